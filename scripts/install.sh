@@ -1,0 +1,70 @@
+# Installs what building and testing need. Sourced by ./run.
+# Packages come from apt; everything else goes under $TOOLS, outside the checkout.
+
+TOOLS=${WEFT_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/weft}
+VENV=$TOOLS/venv
+CLANG=19
+
+BUILD_PACKAGES=(
+  ca-certificates
+  ccache
+  cmake
+  g++
+  libcli11-dev
+  libcurl4-openssl-dev
+  libdnnl-dev
+  libfmt-dev
+  libgtest-dev
+  libhwy-dev
+  libpcre2-dev
+  libutf8proc-dev
+  libxxhash-dev
+  libyaml-cpp-dev
+  libzstd-dev
+  ninja-build
+  nlohmann-json3-dev
+  pkg-config
+  zlib1g-dev
+)
+
+say() { echo "run: $*" >&2; }
+
+install_packages() {
+  if ! command -v dpkg-query >/dev/null; then
+    say "this is not Debian or Ubuntu, so install the equivalents of these yourself: $*"
+    return
+  fi
+  local package missing=() as_root=(env DEBIAN_FRONTEND=noninteractive)
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  say "installing ${missing[*]}"
+  ((EUID == 0)) || as_root=(sudo "${as_root[@]}")
+  "${as_root[@]}" apt-get update -qq >&2
+  "${as_root[@]}" apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+install_build_packages() { install_packages "${BUILD_PACKAGES[@]}"; }
+
+make_venv() {
+  [[ -x $VENV/bin/uv ]] && return
+  install_packages python3-venv
+  python3 -m venv "$VENV"
+  "$VENV/bin/pip" install -q uv
+}
+
+# PyTorch and Transformers, which the tests and benchmarks compare against.
+install_python() {
+  make_venv
+  cmp -s tests/requirements.txt "$VENV/requirements.txt" && return
+  say "installing tests/requirements.txt into $VENV"
+  "$VENV/bin/uv" pip install -q --native-tls --python "$VENV/bin/python" -r tests/requirements.txt
+  cp tests/requirements.txt "$VENV/requirements.txt"
+}
+
+install_linters() {
+  install_packages "clang-format-$CLANG" "clang-tidy-$CLANG" "libomp-$CLANG-dev" git
+  install_python
+}

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/files.h"
+
+namespace weft::cli {
+
+struct Setting {
+  std::string name;  // An option's name, without the leading dashes.
+  std::vector<std::string> values;
+  int line;
+};
+
+// A flat mapping of options to values or lists, in YAML or JSON, or as `name = value` lines.
+std::vector<Setting> read_config_file(const Path& path);
+
+}  // namespace weft::cli

@@ -1,0 +1,63 @@
+#include "core/log.h"
+
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <mutex>
+#include <set>
+#include <string>
+
+namespace weft {
+namespace {
+
+std::mutex terminal_mutex;
+bool line_is_open = false;  // A progress line stands, with no newline after it.
+
+bool on_terminal() {
+  const char* kind = std::getenv("TERM");
+  return isatty(STDERR_FILENO) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
+}
+
+// A line that wraps can't be rewritten.
+std::string_view cut_to_terminal(std::string_view line) {
+  winsize size{};
+  const bool known = ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 1;
+  return known ? line.substr(0, size.ws_col - 1) : line;
+}
+
+void show(std::string_view line, bool leave_open) {
+  const std::lock_guard lock(terminal_mutex);
+  const std::string text =
+      fmt::format("{}{}{}", line_is_open ? "\r\033[K" : "", line, leave_open ? "" : "\n");
+  std::fwrite(text.data(), 1, text.size(), stderr);
+  line_is_open = leave_open;
+}
+
+}  // namespace
+
+void log_line(std::string_view line) { show(line, false); }
+
+void note_once(std::string_view line) {
+  static std::set<std::string> said;
+  {
+    const std::lock_guard lock(terminal_mutex);
+    if (!said.emplace(line).second) return;
+  }
+  log_line(line);
+}
+
+ProgressLine::~ProgressLine() {
+  const std::lock_guard lock(terminal_mutex);
+  if (std::exchange(line_is_open, false)) std::fputc('\n', stderr);
+}
+
+void ProgressLine::update(std::string_view line, bool milestone) {
+  static const bool kRewritten = on_terminal();
+  if (!milestone && since_shown_.seconds() < (kRewritten ? 0.1 : 5.0)) return;
+  show(kRewritten ? cut_to_terminal(line) : line, kRewritten);
+  since_shown_ = {};
+}
+
+}  // namespace weft

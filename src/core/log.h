@@ -1,0 +1,39 @@
+#pragma once
+
+// Messages for the person at the terminal. All go to standard error.
+
+#include <fmt/core.h>
+
+#include <string_view>
+#include <utility>
+
+#include "core/units.h"
+
+namespace weft {
+
+void log_line(std::string_view line);
+
+template <class... Args>
+void note(fmt::format_string<Args...> message, Args&&... args) {
+  log_line(fmt::format(message, std::forward<Args>(args)...));
+}
+
+// Says `line` the first time that this process is given it.
+void note_once(std::string_view line);
+
+// On a terminal, one line that is rewritten in place; elsewhere, a plain line now and then.
+class ProgressLine {
+ public:
+  ProgressLine() = default;
+  ProgressLine(const ProgressLine&) = delete;
+  ProgressLine& operator=(const ProgressLine&) = delete;
+  ~ProgressLine();
+
+  // Cheap to call often. A `milestone` is shown however soon it follows the last update.
+  void update(std::string_view line, bool milestone = false);
+
+ private:
+  Stopwatch since_shown_;
+};
+
+}  // namespace weft

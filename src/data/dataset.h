@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+
+#include "data/batch.h"
+
+namespace weft {
+
+enum class Objective { kPretrain, kSft, kDpo };
+
+// Tokenized data, cut or packed into rows that can be read in any order. Its memory doesn't grow
+// with the corpus.
+class Dataset {
+ public:
+  virtual ~Dataset() = default;
+
+  virtual Objective objective() const = 0;
+  virtual int64_t rows() const = 0;
+  // The most tokens in any row.
+  virtual int64_t row_tokens() const = 0;
+  // Adds the sequences of one row to `batch`.
+  virtual void append_row(int64_t row, Batch& batch) const = 0;
+  // Changes when the rows do, so that a run is never resumed on other data.
+  virtual uint64_t fingerprint() const = 0;
+};
+
+}  // namespace weft
