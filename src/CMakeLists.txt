@@ -1,4 +1,6 @@
 # A folder uses only those above it.
 add_subdirectory(core)
+add_subdirectory(ops)
+add_subdirectory(backends)
 
 add_subdirectory(cli)

@@ -8,7 +8,8 @@
 #ifdef __CUDACC__
 #define WEFT_SCALAR __host__ __device__ inline
 #else
-#define WEFT_SCALAR inline
+// Forced, or loops compiled for another vector unit than the default would call instead of inline.
+#define WEFT_SCALAR __attribute__((always_inline)) inline
 #endif
 
 namespace weft {
@@ -18,10 +19,7 @@ WEFT_SCALAR constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a
 
 template <class To, class From>
 WEFT_SCALAR To bits_as(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  memcpy(&to, &from, sizeof to);
-  return to;
+  return __builtin_bit_cast(To, from);
 }
 
 // Both 16-bit types round to nearest, ties to even, and keep NaN and infinity.
@@ -29,10 +27,11 @@ struct BFloat16 {
   uint16_t bits;
 
   BFloat16() = default;
-  WEFT_SCALAR explicit BFloat16(float value) {
+  WEFT_SCALAR explicit BFloat16(float value) : bits(bits_of(value)) {}
+  static WEFT_SCALAR uint16_t bits_of(float value) {
     const auto wide = bits_as<uint32_t>(value);
     const bool nan = (wide & 0x7fffffffU) > 0x7f800000U;
-    bits = static_cast<uint16_t>(nan ? 0x7fc0U : (wide + 0x7fffU + ((wide >> 16) & 1)) >> 16);
+    return static_cast<uint16_t>(nan ? 0x7fc0U : (wide + 0x7fffU + ((wide >> 16) & 1)) >> 16);
   }
   WEFT_SCALAR operator float() const { return bits_as<float>(uint32_t{bits} << 16); }
 };

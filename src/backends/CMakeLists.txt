@@ -1,0 +1,5 @@
+add_subdirectory(reference)
+add_subdirectory(dry)
+add_subdirectory(cpu)
+
+weft_library(backends USES weft_ops weft_dry PRIVATE weft_reference weft_cpu)

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "ops/backend.h"
+
+namespace weft {
+
+// oneDNN's products, and vector code chosen at run time. For a given number of threads, results
+// repeat bit for bit.
+std::unique_ptr<Backend> open_cpu();
+
+}  // namespace weft

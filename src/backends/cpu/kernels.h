@@ -1,0 +1,79 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "backends/cpu/vectors.h"
+#include "core/parallel.h"
+#include "ops/op.h"
+
+namespace weft::cpu {
+
+using Floats = std::vector<float>;
+
+// Kernels compute on rows of floats. An fp32 row is used where it lies; a bf16 row passes through
+// this buffer, which holds one row at a time.
+class RowBuffer {
+ public:
+  explicit RowBuffer(const Tensor& tensor)
+      : tensor_(tensor), wide_(tensor.dtype == DType::kF32 ? 0 : tensor.cols) {}
+
+  // Where to put a row's new values before store().
+  float* blank(int64_t row) { return wide_.empty() ? tensor_.row<float>(row) : wide_.data(); }
+  float* load(int64_t row) {
+    if (!wide_.empty()) vectors().widen(tensor_.row<BFloat16>(row), wide_.data(), tensor_.cols);
+    return blank(row);
+  }
+  void store(int64_t row) { store(row, blank(row)); }
+  void store(int64_t row, const float* values);
+
+ private:
+  const Tensor& tensor_;
+  Floats wide_;
+};
+
+// All of a tensor, row after row; nothing for an absent one.
+Floats floats_of(const Tensor& tensor);
+
+// Shares rows among the threads, in pieces large enough to be worth it.
+void parallel_rows(const Tensor& rows, const std::function<void(int64_t, int64_t)>& work);
+
+// The same, for work that also adds to column sums. Each piece is given zeros for each of `totals`,
+// as wide as that is; those of present tensors are then added to them, in a fixed order.
+void parallel_rows_summing(const Tensor& rows, const std::vector<Tensor>& totals,
+                           const std::function<void(int64_t, int64_t, std::vector<Floats>&)>& work);
+
+// out [m, n] = alpha * product + beta * out, in fp32. Inside parallel work it uses one thread.
+void multiply(ops::Product form, float alpha, const Tensor& a, const Tensor& b, float beta,
+              const Tensor& out);
+// Whether the processor multiplies bf16 faster than fp32.
+bool has_bf16_products();
+
+void execute(const ops::Fill& op);
+void execute(const ops::FillNormal& op);
+void execute(const ops::Copy& op);
+void execute(const ops::GatherRows& op);
+void execute(const ops::ScatterRows& op);
+void execute(const ops::ColumnSum& op);
+void execute(const ops::Sum& op);
+void execute(const ops::Matmul& op);
+void execute(const ops::Norm& op);
+void execute(const ops::NormBackward& op);
+void execute(const ops::Activation& op);
+void execute(const ops::ActivationBackward& op);
+void execute(const ops::Rope& op);
+void execute(const ops::RopeBackward& op);
+void execute(const ops::Attention& op);
+void execute(const ops::AttentionBackward& op);
+void execute(const ops::CachedAttention& op);
+void execute(const ops::Route& op);
+void execute(const ops::RouteBackward& op);
+void execute(const ops::Combine& op);
+void execute(const ops::CombineBackward& op);
+void execute(const ops::ShardLoss& op);
+void execute(const ops::CrossEntropy& op);
+void execute(const ops::Preference& op);
+void execute(const ops::Sample& op);
+void execute(const ops::AdamW& op);
+
+}  // namespace weft::cpu

@@ -1,0 +1,97 @@
+#include <algorithm>
+
+#include "backends/cpu/kernels.h"
+
+namespace weft::cpu {
+namespace {
+
+// The lowest logit that top-k and top-p keep. Only as much is sorted as top-p needs.
+float lowest_kept(Floats logits, const ops::Sampling& sampling) {
+  if (sampling.top_k > 0 && sampling.top_k < std::ssize(logits)) {
+    std::ranges::nth_element(logits, logits.begin() + sampling.top_k - 1, std::greater());
+    std::erase_if(logits, [least = logits[sampling.top_k - 1]](float x) { return x < least; });
+  }
+  if (sampling.top_p >= 1) return std::ranges::min(logits);
+  std::ranges::make_heap(logits);
+  const auto weight = [&, peak = logits[0]](float x) {
+    return std::exp((x - peak) / sampling.temperature);
+  };
+  double wanted = 0;
+  for (const float logit : logits) wanted += sampling.top_p * weight(logit);
+  for (; logits.size() > 1; logits.pop_back()) {
+    wanted -= weight(logits[0]);
+    if (wanted <= 0) break;
+    std::ranges::pop_heap(logits);
+  }
+  return logits[0];
+}
+
+}  // namespace
+
+void execute(const ops::ShardLoss& op) {
+  parallel_rows(op.logits, [&](int64_t begin, int64_t end) {
+    RowBuffer rows(op.logits);
+    Floats unwanted(op.vocab);
+    for (int64_t r = begin; r < end; ++r) {
+      const float* logits = rows.load(r);
+      const int32_t target = op.targets.data<int32_t>()[r];
+      const float peak = vectors().largest(logits, op.vocab);
+      op.stats.row<float>(r)[0] =
+          peak + std::log(vectors().exponentials(logits, peak, unwanted.data(), op.vocab));
+      op.stats.row<float>(r)[1] = target >= 0 ? logits[target] : 0;
+    }
+  });
+}
+
+void execute(const ops::CrossEntropy& op) {
+  const Vectors& v = vectors();
+  parallel_rows(op.logits, [&](int64_t begin, int64_t end) {
+    RowBuffer rows(op.logits);
+    Floats unwanted(op.weights ? 0 : op.vocab);
+    for (int64_t r = begin; r < end; ++r) {
+      float* logits = rows.load(r);
+      float* grad = op.weights ? logits : unwanted.data();
+      const int32_t target = op.targets.data<int32_t>()[r];
+      const auto [shift, target_logit] =
+          op.shards ? ops::join_shards(op.shards.data<float>(), op.shards.rows, op.logits.rows, r)
+                    : ops::LossTerms{v.largest(logits, op.vocab), logits[target]};
+      const float own_total = v.exponentials(logits, shift, grad, op.vocab);
+      const float total = op.shards ? 1 : own_total;
+      op.losses.data<float>()[r] = shift - target_logit + std::log(total);
+      if (!op.weights) continue;
+      const float weight = op.weights.data<float>()[r];
+      v.affine(grad, weight / total, 0, grad, op.vocab);
+      if (target >= 0) grad[target] -= weight;
+      std::fill(grad + op.vocab, grad + op.logits.cols, 0.0F);
+      rows.store(r);
+    }
+  });
+}
+
+void execute(const ops::Preference& op) {
+  for (int64_t pair = 0; pair < op.totals.cols / 2; ++pair) {
+    ops::score_pair(pair, op.beta, op.scale, op.losses.data<float>(), op.starts.data<int32_t>(),
+                    op.reference.data<float>(), op.totals.data<float>(), op.weights.data<float>());
+  }
+}
+
+void execute(const ops::Sample& op) {
+  parallel_for(op.logits.rows, 1, [&](int64_t r, int64_t) {
+    Floats scores(op.logits.row<float>(r), op.logits.row<float>(r) + op.vocab);
+    if (op.sampling.temperature > 0) {
+      for (float& score : scores) score = std::isnan(score) ? -HUGE_VALF : score;  // For sorting.
+      const float lowest = lowest_kept(scores, op.sampling);
+      const RandomKey key =
+          op.sampling.key.with(op.slots.data<int32_t>()[r]).with(op.positions.data<int32_t>()[r]);
+      for (int64_t id = 0; id < op.vocab; ++id) {
+        scores[id] = scores[id] < lowest
+                         ? -HUGE_VALF
+                         : scores[id] / op.sampling.temperature + ops::gumbel_noise(key, id);
+      }
+    }
+    op.tokens.data<int32_t>()[r] =
+        static_cast<int32_t>(std::ranges::max_element(scores) - scores.begin());
+  });
+}
+
+}  // namespace weft::cpu

@@ -1,0 +1,186 @@
+#include "backends/cpu/vectors.h"
+
+#include <algorithm>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/vectors.cpp"
+#include <hwy/foreach_target.h>  // Includes this file again for each vector unit.
+// These come after it.
+#include <hwy/contrib/math/math-inl.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace weft::cpu::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+constexpr hn::ScalableTag<float> kWide;
+constexpr hn::CappedTag<float, 1> kSingle;
+
+// Calls visit(tag, i) on whole vectors, then on the single values that are left.
+template <class Visitor>
+HWY_INLINE void for_each_vector(int64_t n, const Visitor& visit) {
+  const auto lanes = static_cast<int64_t>(hn::Lanes(kWide));
+  int64_t i = 0;
+  for (; i + lanes <= n; i += lanes) visit(kWide, i);
+  for (; i < n; ++i) visit(kSingle, i);
+}
+
+// The sum of term(tag, i). Short runs are added in fp32 and their totals in double, so the error
+// doesn't grow with n.
+template <class Term>
+HWY_INLINE float sum_of(int64_t n, const Term& term) {
+  const auto lanes = static_cast<int64_t>(hn::Lanes(kWide));
+  double total = 0;
+  int64_t i = 0;
+  while (i + 2 * lanes <= n) {
+    auto even = hn::Zero(kWide);
+    auto odd = even;
+    for (const int64_t end = std::min(n, i + 1024); i + 2 * lanes <= end; i += 2 * lanes) {
+      even = hn::Add(even, term(kWide, i));
+      odd = hn::Add(odd, term(kWide, i + lanes));
+    }
+    total += hn::GetLane(hn::SumOfLanes(kWide, hn::Add(even, odd)));
+  }
+  for (; i < n; ++i) total += hn::GetLane(term(kSingle, i));
+  return static_cast<float>(total);
+}
+
+// Gives 0 rather than a result so small that it, or a product with it, would be subnormal and
+// slow. A NaN stays one.
+template <class Tag, class Vector>
+HWY_INLINE Vector exp_of(Tag d, Vector x) {
+  const Vector least = hn::Set(d, -60.0F);
+  const Vector result = hn::Exp(d, hn::Min(hn::Max(x, least), hn::Set(d, 80.0F)));
+  return hn::IfThenElse(hn::IsNaN(x), x, hn::IfThenZeroElse(hn::Lt(x, least), result));
+}
+
+void widen(const BFloat16* in, float* out, int64_t n) {
+#pragma omp simd
+  for (int64_t i = 0; i < n; ++i) out[i] = in[i];
+}
+
+void narrow(const float* in, BFloat16* out, int64_t n) {
+#pragma omp simd
+  for (int64_t i = 0; i < n; ++i) out[i].bits = BFloat16::bits_of(in[i]);
+}
+
+float sum(const float* x, int64_t n) {
+  return sum_of(n, [&](auto d, int64_t i) HWY_ATTR { return hn::LoadU(d, x + i); });
+}
+
+float largest(const float* x, int64_t n) {
+  const auto lanes = static_cast<int64_t>(hn::Lanes(kWide));
+  auto most = hn::Set(kWide, x[0]);
+  int64_t i = 0;
+  for (; i + lanes <= n; i += lanes) most = hn::Max(most, hn::LoadU(kWide, x + i));
+  float result = hn::GetLane(hn::MaxOfLanes(kWide, most));
+  for (; i < n; ++i) result = std::max(result, x[i]);
+  return result;
+}
+
+float dot(const float* x, const float* y, int64_t n) {
+  return sum_of(n, [&](auto d, int64_t i)
+                       HWY_ATTR { return hn::Mul(hn::LoadU(d, x + i), hn::LoadU(d, y + i)); });
+}
+
+void affine(const float* x, float scale, float shift, float* out, int64_t n) {
+#pragma omp simd
+  for (int64_t i = 0; i < n; ++i) out[i] = x[i] * scale + shift;
+}
+
+void add_scaled(const float* x, float scale, float* out, int64_t n) {
+#pragma omp simd
+  for (int64_t i = 0; i < n; ++i) out[i] += x[i] * scale;
+}
+
+void multiply(const float* x, const float* y, float* out, int64_t n) {
+#pragma omp simd
+  for (int64_t i = 0; i < n; ++i) out[i] = x[i] * y[i];
+}
+
+void add_product(const float* x, const float* y, float* out, int64_t n) {
+#pragma omp simd
+  for (int64_t i = 0; i < n; ++i) out[i] += x[i] * y[i];
+}
+
+float exponentials(const float* x, float shift, float* out, int64_t n) {
+  return sum_of(n, [&](auto d, int64_t i) HWY_ATTR {
+    const auto result = exp_of(d, hn::Sub(hn::LoadU(d, x + i), hn::Set(d, shift)));
+    hn::StoreU(result, d, out + i);
+    return result;
+  });
+}
+
+// The shared formulas, around one vector pass for the sigmoid.
+template <ops::Nonlinearity kKind>
+void activate_as(const float* x, float* values, float* slopes, int64_t n) {
+  constexpr int64_t kRun = 256;
+  float gates[kRun];
+  float unwanted[kRun];
+  for (int64_t start = 0; start < n; start += kRun) {
+    const int64_t count = std::min(kRun, n - start);
+    float* run_slopes = slopes != nullptr ? slopes + start : unwanted;
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) gates[i] = ops::gate_argument(kKind, x[start + i]);
+    for_each_vector(count, [&](auto d, int64_t i) HWY_ATTR {
+      const auto one = hn::Set(d, 1.0F);
+      const auto rest = exp_of(d, hn::Neg(hn::LoadU(d, gates + i)));
+      hn::StoreU(hn::Div(one, hn::Add(one, rest)), d, gates + i);
+    });
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) {
+      const float in = x[start + i];
+      values[start + i] = ops::activation_value(kKind, in, gates[i]);
+      run_slopes[i] = ops::activation_slope(kKind, in, gates[i]);
+    }
+  }
+}
+
+void activate(ops::Nonlinearity kind, const float* x, float* values, float* slopes, int64_t n) {
+  ops::with_nonlinearity(kind, [&](auto known) { activate_as<known.value>(x, values, slopes, n); });
+}
+
+void adamw(const ops::AdamWRule& rule, float* grad, float* weights, float* mean, float* variance,
+           int64_t n) {
+  const ops::AdamWRule local = rule;
+#pragma omp simd
+  for (int64_t i = 0; i < n; ++i) {
+    local.apply(grad[i], weights[i], mean[i], variance[i]);
+    grad[i] = 0;
+  }
+}
+
+}  // namespace
+
+Vectors table() {
+  return {hwy::TargetName(HWY_TARGET),
+          widen,
+          narrow,
+          sum,
+          largest,
+          dot,
+          affine,
+          add_scaled,
+          multiply,
+          add_product,
+          exponentials,
+          activate,
+          adamw};
+}
+
+}  // namespace weft::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace weft::cpu {
+
+HWY_EXPORT(table);
+
+const Vectors& vectors() {
+  static const Vectors kBest = HWY_DYNAMIC_DISPATCH(table)();
+  return kBest;
+}
+
+}  // namespace weft::cpu
+#endif

@@ -1,0 +1,36 @@
+#pragma once
+
+// The inner loops, on runs of n floats. vectors.cpp is compiled once for each vector unit.
+
+#include "ops/math.h"
+
+namespace weft::cpu {
+
+struct Vectors {
+  const char* unit;  // "AVX2"
+
+  void (*widen)(const BFloat16* in, float* out, int64_t n);
+  void (*narrow)(const float* in, BFloat16* out, int64_t n);
+
+  float (*sum)(const float* x, int64_t n);
+  float (*largest)(const float* x, int64_t n);
+  float (*dot)(const float* x, const float* y, int64_t n);
+  // out = x * scale + shift
+  void (*affine)(const float* x, float scale, float shift, float* out, int64_t n);
+  // out += x * scale
+  void (*add_scaled)(const float* x, float scale, float* out, int64_t n);
+  // out = x * y, and out += x * y
+  void (*multiply)(const float* x, const float* y, float* out, int64_t n);
+  void (*add_product)(const float* x, const float* y, float* out, int64_t n);
+  // out = exp(x - shift), whose sum is returned. No x may exceed shift by much.
+  float (*exponentials)(const float* x, float shift, float* out, int64_t n);
+  // `slopes` may be null.
+  void (*activate)(ops::Nonlinearity kind, const float* x, float* values, float* slopes, int64_t n);
+  void (*adamw)(const ops::AdamWRule& rule, float* grad, float* weights, float* mean,
+                float* variance, int64_t n);
+};
+
+// For the best unit that this processor has.
+const Vectors& vectors();
+
+}  // namespace weft::cpu

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "ops/backend.h"
+
+namespace weft {
+
+// The kinds of device, in the order in which `auto` tries them.
+inline constexpr std::string_view kDeviceKinds[] = {"cuda", "sycl", "cpu", "reference"};
+
+// "auto", or a kind with an optional ":N". A device that was named is never replaced by another:
+// if it can't be opened, the error says why.
+std::unique_ptr<Backend> open_device(std::string_view name);
+
+// Fails, with the reason and the mend, when there is none.
+int count_devices(std::string_view kind);
+
+}  // namespace weft

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "ops/backend.h"
+
+namespace weft {
+
+// Computes nothing and holds no data: running a job on it checks every shape, and gives the job's
+// memory and arithmetic. Downloads give zeros.
+class DryBackend : public Backend {
+ public:
+  explicit DryBackend(DeviceInfo imitated) : info_(std::move(imitated)) {}
+
+  const DeviceInfo& info() const override { return info_; }
+  bool holds_data() const override { return false; }
+  void execute(const ops::Op& op) override;
+  Memory allocate_uncounted(int64_t bytes) override;
+  void upload(const Tensor& /*host*/, const Tensor& /*device*/) override {}
+  void download(const Tensor& device, const Tensor& host) override;
+
+  // The most that any operation so far would have asked of a back end's own workspace.
+  int64_t workspace_bytes() const { return workspace_; }
+  double flops() const { return flops_; }
+
+ private:
+  DeviceInfo info_;
+  int64_t workspace_ = 0;
+  double flops_ = 0;
+};
+
+}  // namespace weft

@@ -1,0 +1,1 @@
+weft_library(reference USES weft_ops)

@@ -1,0 +1,165 @@
+#include <numeric>
+
+#include "backends/reference/kernels.h"
+
+namespace weft::reference {
+namespace {
+
+struct Moments {
+  double mean, inverse_deviation;
+};
+
+double average(const Vector& x) {
+  return std::accumulate(x.begin(), x.end(), 0.0) / static_cast<double>(x.size());
+}
+
+Moments moments_of(Vector x, ops::NormKind kind, double eps) {
+  const double mean = kind == ops::NormKind::kLayer ? average(x) : 0;
+  for (double& value : x) value = (value - mean) * (value - mean);
+  return {mean, 1 / std::sqrt(average(x) + eps)};
+}
+
+Vector normalized(Vector x, Moments moments) {
+  for (double& value : x) value = (value - moments.mean) * moments.inverse_deviation;
+  return x;
+}
+
+// From the gradient of normalized(x) * weight to that of x; adds to the weight's.
+Vector norm_gradient(const Vector& x, Moments moments, ops::NormKind kind, const Vector& weight,
+                     Vector grad, Vector& grad_weight) {
+  const Vector unit = normalized(x, moments);
+  for (size_t i = 0; i < x.size(); ++i) {
+    grad_weight[i] += grad[i] * unit[i];
+    grad[i] *= weight[i];
+  }
+  const double shift = kind == ops::NormKind::kLayer ? average(grad) : 0;
+  const double along = dot(grad, unit) / static_cast<double>(x.size());
+  for (size_t i = 0; i < x.size(); ++i) {
+    grad[i] = (grad[i] - shift - unit[i] * along) * moments.inverse_deviation;
+  }
+  return grad;
+}
+
+// The value and the slope.
+std::pair<double, double> activate(ops::Nonlinearity kind, double x) {
+  const double gate = ops::sigmoid(ops::gate_argument(kind, x));
+  return {ops::activation_value(kind, x, gate), ops::activation_slope(kind, x, gate)};
+}
+
+// `direction` is 1, or -1 to turn back.
+Vector rotated(Vector x, const Vector& angles, double direction) {
+  const size_t half = x.size() / 2;
+  for (size_t i = 0; i < half; ++i) {
+    const double cos = angles[i];
+    const double sin = direction * angles[half + i];
+    const double low = x[i];
+    x[i] = low * cos - x[half + i] * sin;
+    x[half + i] = x[half + i] * cos + low * sin;
+  }
+  return x;
+}
+
+}  // namespace
+
+void execute(const ops::Norm& op) {
+  for (int64_t r = 0; r < op.in.rows; ++r) {
+    for (int64_t c = 0; c < op.sum.cols; ++c) {
+      put(op.sum, r, c, get(op.in, r, c) + get(op.addend, r, c));
+    }
+    const Vector x = get_row(op.sum ? op.sum : op.in, r);
+    const Moments moments = moments_of(x, op.kind, op.eps);
+    const Vector unit = normalized(x, moments);
+    put_row(op.stats, r, {moments.mean, moments.inverse_deviation});
+    for (int64_t c = 0; c < op.in.cols; ++c) {
+      put(op.out, r, c, unit[c] * get(op.weight, 0, c) + (op.bias ? get(op.bias, 0, c) : 0));
+    }
+  }
+}
+
+void execute(const ops::NormBackward& op) {
+  Vector grad_weight(op.in.cols);
+  Vector grad_bias(op.in.cols);
+  Vector grad_in_sum(op.in.cols);
+  for (int64_t r = 0; r < op.in.rows; ++r) {
+    const Vector grad_out = get_row(op.grad_out, r);
+    Vector grad = norm_gradient(get_row(op.in, r), {get(op.stats, r, 0), get(op.stats, r, 1)},
+                                op.kind, get_row(op.weight, 0), grad_out, grad_weight);
+    for (int64_t c = 0; c < op.in.cols; ++c) {
+      if (op.grad_residual) grad[c] += get(op.grad_residual, r, c);
+      grad_bias[c] += grad_out[c];
+      grad_in_sum[c] += grad[c];
+    }
+    put_row(op.grad_in, r, grad);
+  }
+  add_to(op.grad_weight, grad_weight);
+  add_to(op.grad_bias, grad_bias);
+  add_to(op.grad_in_sum, grad_in_sum);
+}
+
+void execute(const ops::Activation& op) {
+  for (int64_t r = 0; r < op.out.rows; ++r) {
+    for (int64_t c = 0; c < op.out.cols; ++c) {
+      const double up = op.gated() ? get(op.in, r, op.out.cols + c) : 1;
+      put(op.out, r, c, activate(op.kind, get(op.in, r, c)).first * up);
+    }
+  }
+}
+
+void execute(const ops::ActivationBackward& op) {
+  const int64_t width = op.grad_out.cols;
+  Vector grad_in_sum(op.in.cols);
+  for (int64_t r = 0; r < op.in.rows; ++r) {
+    Vector grad_in(op.in.cols);
+    for (int64_t c = 0; c < width; ++c) {
+      const auto [value, slope] = activate(op.kind, get(op.in, r, c));
+      const double up = op.gated() ? get(op.in, r, width + c) : 1;
+      const double grad = get(op.grad_out, r, c);
+      grad_in[c] = grad * up * slope;
+      if (op.gated()) grad_in[width + c] = grad * value;
+      if (op.out) put(op.out, r, c, value * up);
+    }
+    put_row(op.grad_in, r, grad_in);
+    for (int64_t c = 0; c < op.in.cols; ++c) grad_in_sum[c] += grad_in[c];
+  }
+  add_to(op.grad_in_sum, grad_in_sum);
+}
+
+void execute(const ops::Rope& op) {
+  const int64_t dim = op.heads.dim;
+  for (int64_t r = 0; r < op.in.rows; ++r) {
+    const Vector angles = get_row(op.angles, index_at(op.positions, 0, r));
+    for (int64_t h = 0; h < op.heads.queries + op.heads.keys; ++h) {
+      Vector x = get_row(op.in, r, h * dim, dim);
+      if (op.q_weight) {
+        const Tensor& weight = h < op.heads.queries ? op.q_weight : op.k_weight;
+        x = normalized(x, moments_of(x, ops::NormKind::kRms, op.eps));
+        for (int64_t i = 0; i < dim; ++i) x[i] *= get(weight, 0, i);
+      }
+      put_row(op.out, r, rotated(x, angles, 1), h * dim);
+    }
+  }
+}
+
+void execute(const ops::RopeBackward& op) {
+  const int64_t dim = op.heads.dim;
+  Vector grad_q_weight(dim);
+  Vector grad_k_weight(dim);
+  for (int64_t r = 0; r < op.grad.rows; ++r) {
+    const Vector angles = get_row(op.angles, index_at(op.positions, 0, r));
+    for (int64_t h = 0; h < op.heads.queries + op.heads.keys; ++h) {
+      Vector grad = rotated(get_row(op.grad, r, h * dim, dim), angles, -1);
+      if (op.q_weight) {
+        const bool query = h < op.heads.queries;
+        const Vector x = get_row(op.in, r, h * dim, dim);
+        grad = norm_gradient(x, moments_of(x, ops::NormKind::kRms, op.eps), ops::NormKind::kRms,
+                             get_row(query ? op.q_weight : op.k_weight, 0), grad,
+                             query ? grad_q_weight : grad_k_weight);
+      }
+      put_row(op.grad, r, grad, h * dim);
+    }
+  }
+  add_to(op.grad_q_weight, grad_q_weight);
+  add_to(op.grad_k_weight, grad_k_weight);
+}
+
+}  // namespace weft::reference

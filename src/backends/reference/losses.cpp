@@ -1,0 +1,107 @@
+#include <algorithm>
+#include <functional>
+
+#include "backends/reference/kernels.h"
+
+namespace weft::reference {
+namespace {
+
+// The lowest logit that top-k and top-p keep.
+double lowest_kept(Vector logits, const ops::Sampling& sampling) {
+  std::ranges::sort(logits, std::greater());
+  if (sampling.top_k > 0 && sampling.top_k < std::ssize(logits)) {
+    std::erase_if(logits, [least = logits[sampling.top_k - 1]](double x) { return x < least; });
+  }
+  if (sampling.top_p >= 1) return logits.back();
+  Vector probabilities = logits;
+  for (double& value : probabilities) value /= sampling.temperature;
+  softmax(probabilities);
+  double mass = 0;
+  for (size_t i = 0; i < logits.size(); ++i) {
+    mass += probabilities[i];
+    if (mass >= sampling.top_p) return logits[i];
+  }
+  return logits.back();
+}
+
+}  // namespace
+
+void execute(const ops::ShardLoss& op) {
+  for (int64_t r = 0; r < op.logits.rows; ++r) {
+    const int32_t target = index_at(op.targets, 0, r);
+    Vector logits = get_row(op.logits, r, 0, op.vocab);
+    put_row(op.stats, r, {softmax(logits), target >= 0 ? get(op.logits, r, target) : 0});
+  }
+}
+
+void execute(const ops::CrossEntropy& op) {
+  for (int64_t r = 0; r < op.logits.rows; ++r) {
+    const int32_t target = index_at(op.targets, 0, r);
+    Vector grad = get_row(op.logits, r, 0, op.vocab);
+    Vector log_terms = op.shards ? Vector() : grad;
+    double target_logit = op.shards ? 0 : grad[target];
+    for (int64_t shard = r; shard < op.shards.rows; shard += op.logits.rows) {
+      log_terms.push_back(get(op.shards, shard, 0));
+      target_logit += get(op.shards, shard, 1);
+    }
+    const double log_sum = softmax(log_terms);
+    put(op.losses, 0, r, log_sum - target_logit);
+    if (!op.weights) continue;
+    for (int64_t id = 0; id < op.vocab; ++id) {
+      grad[id] = (std::exp(grad[id] - log_sum) - (id == target ? 1 : 0)) * get(op.weights, 0, r);
+    }
+    grad.resize(op.logits.cols);
+    put_row(op.logits, r, grad);
+  }
+}
+
+void execute(const ops::Preference& op) {
+  const auto start = [&](int64_t s) { return index_at(op.starts, 0, s); };
+  for (int64_t s = 0; s < op.totals.cols; ++s) {
+    double total = 0;
+    for (int64_t t = start(s); t < start(s + 1); ++t) total += get(op.losses, 0, t);
+    put(op.totals, 0, s, total);
+  }
+  for (int64_t s = 0; s < op.reference.cols; s += 2) {
+    const double margin =
+        ops::preference_margin<double>(op.beta, get(op.totals, 0, s), get(op.totals, 0, s + 1),
+                                       get(op.reference, 0, s), get(op.reference, 0, s + 1));
+    const double weight = op.scale * op.beta * ops::sigmoid(-margin);
+    for (int64_t t = start(s); t < start(s + 2); ++t) {
+      put(op.weights, 0, t, t < start(s + 1) ? weight : -weight);
+    }
+  }
+}
+
+void execute(const ops::Sample& op) {
+  for (int64_t r = 0; r < op.logits.rows; ++r) {
+    Vector scores = get_row(op.logits, r, 0, op.vocab);
+    if (op.sampling.temperature > 0) {
+      const double lowest = lowest_kept(scores, op.sampling);
+      const RandomKey key =
+          op.sampling.key.with(index_at(op.slots, 0, r)).with(index_at(op.positions, 0, r));
+      for (int64_t id = 0; id < op.vocab; ++id) {
+        const double noisy = scores[id] / op.sampling.temperature + ops::gumbel_noise(key, id);
+        scores[id] = scores[id] >= lowest ? noisy : -HUGE_VAL;
+      }
+    }
+    index_at(op.tokens, 0, r) =
+        static_cast<int32_t>(std::ranges::max_element(scores) - scores.begin());
+  }
+}
+
+void execute(const ops::AdamW& op) {
+  for (int64_t i = 0; i < op.master.cols; ++i) {
+    double weight = get(op.master, 0, i);
+    double mean = get(op.mean, 0, i);
+    double variance = get(op.variance, 0, i);
+    op.rule.apply(get(op.grad, 0, i), weight, mean, variance);
+    put(op.master, 0, i, weight);
+    put(op.mean, 0, i, mean);
+    put(op.variance, 0, i, variance);
+    put(op.grad, 0, i, 0);
+    if (op.rounded) put(op.rounded, 0, i, weight);
+  }
+}
+
+}  // namespace weft::reference

@@ -1,0 +1,72 @@
+#include "backends/reference/reference.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "backends/reference/kernels.h"
+#include "ops/host_backend.h"
+
+namespace weft {
+namespace reference {
+
+double get(const Tensor& tensor, int64_t row, int64_t col) {
+  if (tensor.dtype == DType::kBF16) return tensor.row<BFloat16>(row)[col];
+  return tensor.row<float>(row)[col];
+}
+
+void put(const Tensor& tensor, int64_t row, int64_t col, double value, bool accumulate) {
+  const auto result = static_cast<float>(accumulate ? value + get(tensor, row, col) : value);
+  if (tensor.dtype == DType::kBF16) {
+    tensor.row<BFloat16>(row)[col] = BFloat16(result);
+  } else {
+    tensor.row<float>(row)[col] = result;
+  }
+}
+
+Vector get_row(const Tensor& tensor, int64_t row) { return get_row(tensor, row, 0, tensor.cols); }
+
+Vector get_row(const Tensor& tensor, int64_t row, int64_t first, int64_t count) {
+  Vector values(count);
+  for (int64_t i = 0; i < count; ++i) values[i] = get(tensor, row, first + i);
+  return values;
+}
+
+void put_row(const Tensor& tensor, int64_t row, const Vector& values, int64_t first) {
+  for (int64_t i = 0; i < std::ssize(values); ++i) put(tensor, row, first + i, values[i]);
+}
+
+void add_to(const Tensor& tensor, const Vector& values) {
+  for (int64_t i = 0; i < tensor.cols; ++i) put(tensor, 0, i, values[i], true);
+}
+
+double dot(const Vector& a, const Vector& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
+
+double softmax(Vector& scores) {
+  const double largest = std::ranges::max(scores);
+  double total = 0;
+  for (double& score : scores) {
+    score = std::exp(score - largest);
+    total += score;
+  }
+  for (double& score : scores) score /= total;
+  return largest + std::log(total);
+}
+
+class ReferenceBackend : public HostBackend {
+ public:
+  ReferenceBackend() : HostBackend("reference", "plain loops in double", DType::kF32) {}
+
+  void execute(const ops::Op& op) override {
+    std::visit([](const auto& chosen) { reference::execute(chosen); }, op);
+  }
+};
+
+}  // namespace reference
+
+std::unique_ptr<Backend> open_reference() {
+  return std::make_unique<reference::ReferenceBackend>();
+}
+
+}  // namespace weft

@@ -1,0 +1,79 @@
+#include "backends/reference/kernels.h"
+#include "core/parallel.h"
+
+namespace weft::reference {
+namespace {
+
+template <class Value>
+void assign(const Tensor& out, bool accumulate, const Value& value_at) {
+  parallel_for(out.rows, 16, [&](int64_t begin, int64_t end) {
+    for (int64_t r = begin; r < end; ++r) {
+      for (int64_t c = 0; c < out.cols; ++c) put(out, r, c, value_at(r, c), accumulate);
+    }
+  });
+}
+
+void multiply(const ops::Matmul& op) {
+  assign(op.out, op.accumulate, [&](int64_t r, int64_t c) {
+    double sum = 0;
+    for (int64_t i = 0; i < op.depth(); ++i) {
+      sum += (op.form == ops::Product::kAtB ? get(op.a, i, r) : get(op.a, r, i)) *
+             (op.form == ops::Product::kABt ? get(op.b, c, i) : get(op.b, i, c));
+    }
+    return op.scale * sum + (op.bias ? get(op.bias, 0, c) : 0);
+  });
+}
+
+}  // namespace
+
+void execute(const ops::Fill& op) {
+  assign(op.out, false, [&](int64_t, int64_t) { return op.value; });
+}
+
+void execute(const ops::FillNormal& op) {
+  assign(op.out, false, [&](int64_t r, int64_t c) {
+    return op.stddev * op.key.normal(op.first + r * op.pitch + c);
+  });
+}
+
+void execute(const ops::Copy& op) {
+  assign(op.out, op.accumulate, [&](int64_t r, int64_t c) { return get(op.in, r, c); });
+}
+
+void execute(const ops::GatherRows& op) {
+  assign(op.out, op.accumulate, [&](int64_t r, int64_t c) {
+    const int32_t source = index_at(op.index, 0, r);
+    return source >= 0 && source < op.table.rows ? get(op.table, source, c) : 0;
+  });
+}
+
+void execute(const ops::ScatterRows& op) {
+  for (int64_t r = 0; r < op.in.rows; ++r) {
+    const int32_t target = index_at(op.index, 0, r);
+    if (target < 0 || target >= op.table.rows) continue;
+    add_to(op.table.slice_rows(target, 1), get_row(op.in, r));
+  }
+}
+
+void execute(const ops::ColumnSum& op) {
+  assign(op.out, true, [&](int64_t, int64_t c) {
+    double sum = 0;
+    for (int64_t r = 0; r < op.in.rows; ++r) sum += get(op.in, r, c);
+    return sum;
+  });
+}
+
+void execute(const ops::Sum& op) {
+  double sum = 0;
+  for (const double value : get_row(op.in, 0)) sum += op.squares ? value * value : value;
+  add_to(op.out, {sum});
+}
+
+void execute(const ops::Matmul& op) {
+  if (!op.groups) return multiply(op);
+  for (int64_t g = 0; g < op.group_count(); ++g) {
+    multiply(op.group(g, index_at(op.groups, 0, g), index_at(op.groups, 0, g + 1)));
+  }
+}
+
+}  // namespace weft::reference

@@ -1,0 +1,1 @@
+weft_library(ops USES weft_core)

@@ -1,0 +1,92 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "ops/op.h"
+
+namespace weft {
+
+struct DeviceInfo {
+  std::string name;         // As --device takes it: "cuda:0".
+  std::string description;  // "NVIDIA H100 80GB HBM3"
+  int64_t memory = 0;       // The bytes that were free when it was opened.
+  DType fastest = DType::kF32;
+};
+
+// A device with one queue. Work runs in the order in which it was given, perhaps after the call
+// has returned, so memory may be reused as soon as its last operation has been given.
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+
+  // False for `dry`, whose downloads mean nothing.
+  virtual bool holds_data() const { return true; }
+
+  // Checks the arguments, and queues the operation.
+  void run(ops::Op op);
+  virtual void execute(const ops::Op& op) = 0;
+
+  // Uninitialised, aligned to 64 bytes or more, and counted in peak_bytes().
+  Memory allocate(int64_t bytes);
+  Tensor allocate(DType dtype, int64_t rows, int64_t cols);
+  Tensor zeros(DType dtype, int64_t rows, int64_t cols);
+  virtual Memory allocate_uncounted(int64_t bytes) = 0;
+  // The most that was allocated at once, the back end's own workspace included.
+  virtual int64_t peak_bytes() const { return usage_->peak; }
+
+  // Between contiguous tensors of one type and size. `host` may be reused when upload returns;
+  // download waits for the queue.
+  virtual void upload(const Tensor& host, const Tensor& device) = 0;
+  virtual void download(const Tensor& device, const Tensor& host) = 0;
+  Tensor to_device(const Tensor& host);
+  Tensor to_host(const Tensor& device);
+
+  // Waits for the queue.
+  virtual void finish() {}
+
+  // The vendor's own handle, such as a cudaStream_t, for ordering communication with the queue.
+  virtual void* native_queue() { return nullptr; }
+
+  // A point in the queue. Asking for the seconds since an earlier mark waits for this one.
+  class Mark {
+   public:
+    virtual ~Mark() = default;
+    virtual double seconds_since(const Mark& earlier) const = 0;
+  };
+  virtual std::unique_ptr<Mark> mark();  // By default, the host's clock after finish().
+
+  // Returns a function that does what `work` does. `work` gives the same operations on the same
+  // memory each time, and no transfers, so a back end may record them and replay the record.
+  virtual std::function<void()> repeatable(std::function<void()> work) { return work; }
+
+  // Names the operations that follow, for dumps and profiles. Use Scope.
+  virtual void enter(std::string_view /*name*/) {}
+  virtual void leave() {}
+
+ private:
+  struct Usage {
+    int64_t live = 0;
+    int64_t peak = 0;
+  };
+  std::shared_ptr<Usage> usage_ = std::make_shared<Usage>();
+};
+
+class Scope {
+ public:
+  Scope(Backend& backend, std::string_view name) : backend_(backend) { backend.enter(name); }
+  Scope(const Scope&) = delete;
+  Scope& operator=(const Scope&) = delete;
+  ~Scope() { backend_.leave(); }
+
+ private:
+  Backend& backend_;
+};
+
+}  // namespace weft

@@ -1,0 +1,1 @@
+weft_test(backends weft_backends)

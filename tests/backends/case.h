@@ -1,0 +1,62 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "ops/backend.h"
+
+namespace weft::test {
+
+// A few operations over host tensors that the case owns, to be run on any back end.
+class Case {
+ public:
+  Case(std::string case_name, DType value_type) : name(std::move(case_name)), dtype(value_type) {}
+
+  Tensor random(int64_t rows, int64_t cols, float stddev = 1) {
+    return random(dtype, rows, cols, stddev);
+  }
+  Tensor random(DType type, int64_t rows, int64_t cols, float stddev = 1);
+  // Full of NaN, or -1, so that an element left unwritten shows.
+  Tensor output(int64_t rows, int64_t cols) { return output(dtype, rows, cols); }
+  Tensor output(DType type, int64_t rows, int64_t cols);
+  Tensor integers(const std::vector<int32_t>& values);
+  Tensor floats(const std::vector<float>& values);
+  Tensor random_integers(int64_t count, int32_t least, int32_t most);
+  ops::Sequences sequences(const std::vector<int32_t>& lengths);
+
+  // Runs the operations on copies of the tensors, and returns those copies afterwards.
+  std::vector<Tensor> run_on(Backend& backend) const;
+  size_t owner_of(const Tensor& view) const;
+  // The same view, of the copy that run_on returned.
+  Tensor view_in(const std::vector<Tensor>& copies, const Tensor& view) const;
+
+  std::string name;
+  DType dtype;
+  std::vector<Tensor> tensors;
+  std::vector<ops::Op> ops;
+
+  // What the error bound is derived from.
+  int64_t terms = 1;      // In the longest sum.
+  int64_t roundings = 0;  // To `dtype`, that a back end may make before the result's own.
+
+  // For finite differences: the backward operations give `gradients` of the sum over `results` of
+  // value · gradient.
+  struct Pair {
+    Tensor value, gradient;
+  };
+  std::vector<Pair> results, gradients;
+
+ private:
+  Tensor own(Tensor tensor);
+  std::deque<std::vector<int32_t>> starts_;
+};
+
+struct CaseFamily {
+  std::string name;
+  std::function<void(DType, std::deque<Case>&)> add_cases;
+};
+const std::vector<CaseFamily>& case_families();
+
+}  // namespace weft::test

@@ -1,0 +1,398 @@
+// Every operation, at odd sizes and at the aligned ones that fast paths take.
+
+#include <fmt/core.h>
+
+#include <numeric>
+
+#include "backends/case.h"
+
+namespace weft::test {
+namespace {
+
+using enum DType;
+using Cases = std::deque<Case>;
+using Shape = std::pair<int64_t, int64_t>;
+
+void add_rows(DType dtype, Cases& cases) {
+  for (const auto& [rows, cols] : {Shape{1, 1}, {7, 13}, {300, 64}, {33, 2056}}) {
+    Case& c = cases.emplace_back(fmt::format("{}x{}", rows, cols), dtype);
+    c.terms = rows;
+    const Tensor in = c.random(rows, cols);
+    const Tensor index = c.random_integers(rows, -1, 9);  // Both ends lie outside the table.
+    const Tensor table = c.random(9, cols);
+    c.ops = {ops::Fill{c.output(rows, cols), 1.5F},
+             ops::Fill{c.output(rows, cols)},
+             ops::FillNormal{c.output(rows, cols), {5}, 0.02F, int64_t{1} << 33, cols + 3},
+             ops::Copy{in, c.output(kF32, rows, cols)},
+             ops::Copy{c.random(kF32, rows, cols), c.output(rows, cols)},
+             ops::Copy{in, c.random(rows, 2 * cols).slice_cols(cols, cols), true},
+             ops::GatherRows{table, index, c.output(rows, cols)},
+             ops::GatherRows{table, index, c.random(rows, cols), true},
+             ops::ScatterRows{in, index, c.random(kF32, 9, cols)},
+             ops::ColumnSum{in, c.random(kF32, 1, cols)}};
+  }
+  for (const int64_t count : {1, 1000, 300001}) {
+    Case& c = cases.emplace_back(fmt::format("sum of {}", count), dtype);
+    c.terms = count;
+    const Tensor in = c.random(kF32, 1, count);
+    c.ops = {ops::Sum{in, c.floats({1000})}, ops::Sum{in, c.floats({3}), true}};
+  }
+}
+
+void add_matmul(DType dtype, Cases& cases) {
+  using enum ops::Product;
+  struct Size {
+    int64_t m, n, k;
+  };
+  for (const auto& [m, n, k] : {Size{1, 1, 1},
+                                {1, 200, 136},
+                                {3, 72, 1032},
+                                {5, 7, 3},
+                                {67, 1, 40},
+                                {130, 67, 259},
+                                {264, 136, 200}}) {
+    Case& c = cases.emplace_back(fmt::format("{}x{}x{}", m, n, k), dtype);
+    c.terms = std::max({m, n, k});
+    const Tensor x = c.random(m, k + 8).slice_cols(8, k);
+    const Tensor weight = c.random(n, k);
+    const Tensor y = c.output(m, n);
+    const Tensor grad_y = c.random(m, n);
+    const Tensor grad_x = c.output(m, k);
+    const Tensor grad_weight = c.random(kF32, n, k);
+    c.ops = {
+        ops::Matmul{.a = x, .b = weight, .out = y, .bias = c.random(1, n)},
+        ops::Matmul{.a = x, .b = weight, .out = c.output(kF32, m, n)},
+        ops::Matmul{.a = x,
+                    .b = weight,
+                    .out = c.random(m, n + 8).slice_cols(0, n),
+                    .scale = 0.25F,
+                    .accumulate = true},
+        ops::Matmul{.form = kAB, .a = grad_y, .b = weight, .out = grad_x},
+        ops::Matmul{.form = kAtB, .a = grad_y, .b = x, .out = grad_weight, .accumulate = true}};
+    c.results = {{y, grad_y}};
+    c.gradients = {{x, grad_x}, {weight, grad_weight}};
+  }
+  for (const auto& [n, k] : {Shape{5, 7}, {136, 72}, {256, 320}}) {
+    Case& c = cases.emplace_back(fmt::format("groups of {}x{}", n, k), dtype);
+    c.terms = 320;
+    const Tensor groups = c.integers({0, 3, 3, 270, 301, 301});
+    const Tensor x = c.random(301, k);
+    const Tensor weight = c.random(5 * n, k);
+    const Tensor y = c.output(301, n);
+    const Tensor grad_y = c.random(301, n);
+    const Tensor grad_x = c.output(301, k);
+    const Tensor grad_weight = c.random(kF32, 5 * n, k);
+    c.ops = {ops::Matmul{.a = x, .b = weight, .out = y, .groups = groups},
+             ops::Matmul{kABt, x, weight, c.random(301, n), {}, groups, 0.5F, true},
+             ops::Matmul{kAB, grad_y, weight, grad_x, {}, groups},
+             ops::Matmul{kAtB, grad_y, x, c.output(kF32, 5 * n, k), {}, groups},
+             ops::Matmul{kAtB, grad_y, x, grad_weight, {}, groups, 1, true}};
+    c.results = {{y, grad_y}};
+    c.gradients = {{x, grad_x}, {weight, grad_weight}};
+  }
+}
+
+void add_norm(DType dtype, Cases& cases) {
+  for (const auto kind : {ops::NormKind::kLayer, ops::NormKind::kRms}) {
+    for (const auto& [rows, cols] :
+         {Shape{1, 5}, {9, 67}, {1100, 64}, {70, 768}, {5, 1536}, {9, 4096}, {3, 16392}}) {
+      const bool layer = kind == ops::NormKind::kLayer;
+      Case& c =
+          cases.emplace_back(fmt::format("{} {}x{}", layer ? "layer" : "rms", rows, cols), dtype);
+      c.terms = std::max(rows, cols);
+      c.roundings = 1;  // grad_in may be rounded before its columns are summed.
+      const Tensor in = c.random(rows, cols, 2);
+      const Tensor weight = c.random(1, cols);
+      const Tensor bias = layer ? c.random(1, cols) : Tensor();
+      const ops::Norm fused{kind,
+                            1e-5F,
+                            in,
+                            c.random(rows, cols),
+                            c.output(rows, cols),
+                            weight,
+                            bias,
+                            c.output(rows, cols),
+                            c.output(kF32, rows, 2)};
+      const ops::NormBackward backward{.kind = kind,
+                                       .in = fused.sum,
+                                       .weight = weight,
+                                       .stats = fused.stats,
+                                       .grad_out = c.random(rows, cols),
+                                       .grad_residual = c.random(rows, cols),
+                                       .grad_in = c.output(rows, cols),
+                                       .grad_weight = c.random(kF32, 1, cols),
+                                       .grad_bias = layer ? c.random(kF32, 1, cols) : Tensor(),
+                                       .grad_in_sum = c.random(kF32, 1, cols)};
+      const Tensor stats = c.output(kF32, rows, 2);
+      const Tensor in_place = c.random(rows, cols);
+      c.ops = {fused, backward,
+               ops::Norm{kind, 0.1F, in, {}, {}, weight, {}, c.output(rows, cols), stats},
+               ops::NormBackward{kind, in, weight, stats, in_place, {}, in_place}};
+      c.results = {{fused.out, backward.grad_out}, {fused.sum, backward.grad_residual}};
+      c.gradients = {{in, backward.grad_in}, {weight, backward.grad_weight}};
+      if (layer) c.gradients.push_back({bias, backward.grad_bias});
+    }
+  }
+}
+
+void add_activation(DType dtype, Cases& cases) {
+  using enum ops::Nonlinearity;
+  for (const auto kind : {kGeluTanh, kGelu, kSilu, kRelu, kSigmoid}) {
+    for (const int64_t parts : {1, 2}) {
+      for (const auto& [rows, cols] : {Shape{3, 1}, {5, 37}, {70, 520}}) {
+        Case& c = cases.emplace_back(
+            fmt::format("kind {} {}x{}x{}", static_cast<int>(kind), rows, parts, cols), dtype);
+        c.terms = rows;
+        c.roundings = 1;  // As in add_norm.
+        const Tensor in = c.random(rows, parts * cols, 3);
+        const Tensor out = c.output(rows, cols);
+        const Tensor grad_out = c.random(rows, cols);
+        const Tensor grad_in = c.output(rows, parts * cols);
+        const Tensor far_in = c.random(rows, parts * cols, 60);  // Where exponentials overflow.
+        const Tensor reused = c.random(rows, cols);
+        c.ops = {ops::Activation{kind, in, out},
+                 ops::ActivationBackward{kind, in, grad_out, grad_in},
+                 ops::ActivationBackward{kind, far_in, reused, far_in, reused,
+                                         c.random(kF32, 1, parts * cols)}};
+        if (kind == kRelu) continue;  // Differences fail at its corner.
+        c.results = {{out, grad_out}};
+        c.gradients = {{in, grad_in}};
+      }
+    }
+  }
+}
+
+void add_rope(DType dtype, Cases& cases) {
+  for (const bool normed : {false, true}) {
+    for (const int64_t dim : {2, 6, 64, 80, 128}) {
+      Case& c = cases.emplace_back(fmt::format("dim {}{}", dim, normed ? " normed" : ""), dtype);
+      const int64_t tokens = 37;
+      const ops::Heads heads{.queries = 4, .keys = 2, .dim = dim};
+      c.terms = 4 * tokens;
+      const Tensor in = c.random(tokens, 8 * dim).slice_cols(0, 6 * dim);
+      const auto weight = [&](DType type) { return normed ? c.random(type, 1, dim) : Tensor(); };
+      const ops::Rope rope{heads,
+                           0.1F,
+                           in,
+                           c.output(tokens, 6 * dim),
+                           c.random_integers(tokens, 0, 19),
+                           c.random(kF32, 20, dim),
+                           weight(dtype),
+                           weight(dtype)};
+      ops::Rope in_place = rope;
+      in_place.in = in_place.out = c.random(tokens, 8 * dim).slice_cols(0, 6 * dim);
+      const Tensor grad_out = c.random(tokens, 6 * dim);
+      const ops::RopeBackward backward{
+          heads,          0.1F,          c.output(tokens, 8 * dim).slice_cols(0, 6 * dim),
+          rope.positions, rope.angles,   normed ? in : Tensor(),
+          rope.q_weight,  rope.k_weight, weight(kF32),
+          weight(kF32)};
+      c.ops = {rope, in_place, ops::Copy{grad_out, backward.grad}, backward};
+      c.results = {{rope.out, grad_out}};
+      c.gradients = {{in, backward.grad}};
+      if (normed) c.gradients.push_back({rope.q_weight, backward.grad_q_weight});
+      if (normed) c.gradients.push_back({rope.k_weight, backward.grad_k_weight});
+    }
+  }
+}
+
+struct Qkv {
+  Qkv(const Tensor& all, const ops::Heads& heads)
+      : q(all.slice_cols(0, heads.query_width())),
+        k(all.slice_cols(q.cols, heads.key_width())),
+        v(all.slice_cols(q.cols + k.cols, k.cols)) {}
+  Tensor q, k, v;
+};
+
+Case& add_case_for(const ops::Heads& heads, DType dtype, Cases& cases) {
+  return cases.emplace_back(fmt::format("#{}: {}/{} heads of {}, window {}", cases.size(),
+                                        heads.queries, heads.keys, heads.dim, heads.window),
+                            dtype);
+}
+
+void add_attention(DType dtype, Cases& cases) {
+  const std::pair<ops::Heads, std::vector<int32_t>> shapes[] = {
+      {{1, 1, 2, 0, 0.7F}, {3}},
+      {{3, 1, 6, 4, 0.4F}, {5, 1, 11}},
+      {{2, 2, 64, 0, 0.125F}, {128, 128}},
+      {{4, 2, 64, 0, 0.125F}, {1, 300, 70, 33, 2}},
+      {{4, 1, 128, 50, 0.09F}, {131, 131}},
+      {{2, 1, 16, 70, 0.25F}, {280, 9}},
+      {{2, 2, 260, 0, 0.06F}, {40, 7}}};
+  for (const auto& [heads, lengths] : shapes) {
+    Case& c = add_case_for(heads, dtype, cases);
+    const ops::Sequences sequences = c.sequences(lengths);
+    const int64_t tokens = sequences.host.back();
+    const int64_t width = heads.query_width() + 2 * heads.key_width();
+    c.terms = std::max(heads.dim, sequences.longest());
+    c.roundings =
+        3;  // The probabilities, the output that the backward reads, the scores' gradient.
+    const Qkv in(c.random(tokens, width), heads);
+    const Qkv grad(c.output(tokens, width), heads);
+    const Tensor out = c.output(tokens, in.q.cols);
+    const Tensor grad_out = c.random(tokens, in.q.cols);
+    const Tensor log_sums = c.output(kF32, tokens, heads.queries);
+    c.ops = {ops::Attention{heads, sequences, in.q, in.k, in.v, out, log_sums},
+             ops::Attention{heads, sequences, in.q, in.k, in.v, c.output(tokens, in.q.cols)},
+             ops::AttentionBackward{heads, sequences, in.q, in.k, in.v, out, log_sums, grad_out,
+                                    grad.q, grad.k, grad.v}};
+    if (tokens > 50) continue;
+    c.results = {{out, grad_out}};
+    c.gradients = {{in.q, grad.q}, {in.k, grad.k}, {in.v, grad.v}};
+  }
+}
+
+void add_cached_attention(DType dtype, Cases& cases) {
+  for (const ops::Heads& heads : {ops::Heads{3, 1, 6, 0, 0.4F},
+                                  {4, 4, 64, 20, 0.125F},
+                                  {12, 2, 128, 0, 0.09F},
+                                  {2, 1, 260, 0, 0.06F}}) {
+    Case& c = add_case_for(heads, dtype, cases);
+    constexpr int32_t kCapacity = 300;
+    c.terms = kCapacity;
+    c.roundings = 1;
+    const Tensor cache = c.output(3 * kCapacity, 2 * heads.key_width());
+    const auto feed = [&](const std::vector<int32_t>& slots,
+                          const std::vector<int32_t>& positions) {
+      const int64_t tokens = std::ssize(slots);
+      const Qkv in(c.random(tokens, heads.query_width() + 2 * heads.key_width()), heads);
+      c.ops.emplace_back(ops::CachedAttention{heads, kCapacity, in.q, in.k, in.v, c.integers(slots),
+                                              c.integers(positions), cache,
+                                              c.output(tokens, in.q.cols)});
+    };
+    std::vector<int32_t> prompt(kCapacity - 2);
+    std::iota(prompt.begin(), prompt.end(), 0);
+    feed(std::vector<int32_t>(prompt.size(), 2), prompt);
+    feed({0, 0, 2}, {0, 1, kCapacity - 2});
+    feed({2}, {kCapacity - 1});
+  }
+}
+
+void add_experts(DType dtype, Cases& cases) {
+  struct Size {
+    int64_t tokens, experts, k, width;
+    bool normalize;
+  };
+  for (const auto& [tokens, experts, k, width, normalize] : {Size{1, 2, 2, 3, false},
+                                                             {9, 5, 2, 7, true},
+                                                             {700, 60, 4, 64, false},
+                                                             {90, 160, 8, 520, true}}) {
+    Case& c = cases.emplace_back(fmt::format("{} tokens, {} of {}", tokens, k, experts), dtype);
+    c.terms = std::max(tokens, width);
+    const ops::Route route{normalize,
+                           c.random(tokens, experts, 2),
+                           c.output(kF32, tokens, experts),
+                           c.output(kI32, tokens, k),
+                           c.output(kF32, tokens, k),
+                           c.output(kI32, tokens, k),
+                           c.output(kI32, 1, tokens * k),
+                           c.output(kI32, 1, experts + 1),
+                           c.random(kF32, 2, experts)};
+    const Tensor in = c.random(tokens * k, width);
+    const Tensor out = c.output(tokens, width);
+    const ops::CombineBackward backward{in,
+                                        route.places,
+                                        route.weights,
+                                        c.random(tokens, width),
+                                        c.output(tokens * k, width),
+                                        c.output(kF32, tokens, k)};
+    const Tensor grad_logits = c.output(tokens, experts);
+    const Tensor in_place = c.random(tokens, width);
+    const Tensor gates = c.random(kF32, tokens, 1);
+    c.ops = {route,
+             ops::Combine{in, route.places, route.weights, out},
+             ops::Combine{in, route.places, {}, c.random(tokens, width), true},
+             ops::Combine{in_place, {}, gates, c.random(tokens, width), true},
+             backward,
+             ops::CombineBackward{
+                 in_place, {}, gates, backward.grad_out, in_place, c.output(kF32, tokens, 1)},
+             ops::RouteBackward{normalize, 0, route.probabilities, route.choices,
+                                backward.grad_weights, route.load, grad_logits},
+             ops::RouteBackward{normalize, 0.3F, route.probabilities, route.choices,
+                                backward.grad_weights, route.load, c.output(tokens, experts)}};
+    if (tokens > 9) continue;  // With many tokens, some difference would change a choice.
+    c.results = {{out, backward.grad_out}};
+    c.gradients = {{in, backward.grad_in}, {route.logits, grad_logits}};
+  }
+}
+
+void add_losses(DType dtype, Cases& cases) {
+  for (const auto& [vocab, padded] :
+       {Shape{2, 2}, {37, 37}, {1001, 1024}, {50257, 50304}, {151936, 151936}}) {
+    Case& c = cases.emplace_back(fmt::format("vocabulary {}", vocab), dtype);
+    c.terms = vocab;
+    const Tensor logits = c.random(5, padded, 3);
+    const Tensor grad = c.output(5, padded);
+    const Tensor targets = c.random_integers(5, 0, static_cast<int32_t>(vocab - 1));
+    const Tensor weights = c.random(kF32, 1, 5);
+    const Tensor losses = c.output(kF32, 1, 5);
+    c.ops = {ops::CrossEntropy{vocab, c.random(5, padded, 100), targets, {}, c.output(kF32, 1, 5)},
+             ops::Copy{logits, grad}, ops::CrossEntropy{vocab, grad, targets, weights, losses}};
+    const Tensor shards = c.output(kF32, 10, 2);
+    const Tensor shard = c.random(5, padded, 3);
+    const Tensor own_targets = c.integers({0, -1, 1, -1, 1});
+    c.ops.insert(
+        c.ops.end(),
+        {ops::ShardLoss{vocab, logits, c.integers({-1, 1, -1, 0, -1}), shards.slice_rows(0, 5)},
+         ops::ShardLoss{vocab, shard, own_targets, shards.slice_rows(5, 5)},
+         ops::CrossEntropy{vocab, shard, own_targets, weights, c.output(kF32, 1, 5), shards}});
+    c.results = {{losses, weights}};
+    c.gradients = {{logits, grad}};
+  }
+  Case& c = cases.emplace_back("preference", dtype);
+  c.terms = 400;
+  const Tensor losses = c.random(kF32, 1, 500);
+  const Tensor starts = c.integers({0, 3, 40, 40, 41, 441, 500});
+  c.ops = {ops::Preference{0, 1, losses, starts, c.output(kF32, 1, 6)},
+           ops::Preference{0.1F, 0.25F, losses, starts, c.output(kF32, 1, 6),
+                           c.random(kF32, 1, 6, 10), c.output(kF32, 1, 500)}};
+}
+
+void add_sample(DType dtype, Cases& cases) {
+  for (const auto& [vocab, padded] : {Shape{3, 3}, {1001, 1024}, {50257, 50304}}) {
+    Case& c = cases.emplace_back(fmt::format("vocabulary {}", vocab), dtype);
+    const Tensor logits = c.output(kF32, 6, padded);
+    c.ops = {ops::Copy{c.random(6, padded, 3), logits}};  // From bf16, there are ties.
+    for (const ops::Sampling& sampling : {ops::Sampling{},
+                                          {1, 0, 1, {1}},
+                                          {2, 5, 1, {2}},
+                                          {0.7F, 0, 0.6F, {3}},
+                                          {1.5F, 40, 0.9F, {4}}}) {
+      c.ops.emplace_back(ops::Sample{sampling, vocab, logits, c.random_integers(6, 0, 9),
+                                     c.random_integers(6, 0, 99), c.output(kI32, 1, 6)});
+    }
+  }
+}
+
+void add_adamw(DType dtype, Cases& cases) {
+  for (const int64_t count : {1, 37, 100000}) {
+    Case& c = cases.emplace_back(fmt::format("{} weights", count), dtype);
+    const Tensor variance = c.output(kF32, 1, count);
+    c.ops = {ops::Fill{variance, 0.01F},
+             ops::AdamW{{0.9F, 0.95F, 0.1F, 0.05F, 1e-8F, 0.99F, 0.3F, 2.5F, 0.5F},
+                        c.random(kF32, 1, count),
+                        c.random(kF32, 1, count),
+                        c.random(kF32, 1, count),
+                        variance,
+                        dtype == kBF16 ? c.output(1, count) : Tensor()}};
+  }
+}
+
+}  // namespace
+
+const std::vector<CaseFamily>& case_families() {
+  static const std::vector<CaseFamily> kFamilies = {{"rows", add_rows},
+                                                    {"matmul", add_matmul},
+                                                    {"norm", add_norm},
+                                                    {"activation", add_activation},
+                                                    {"rope", add_rope},
+                                                    {"attention", add_attention},
+                                                    {"cached_attention", add_cached_attention},
+                                                    {"experts", add_experts},
+                                                    {"losses", add_losses},
+                                                    {"sample", add_sample},
+                                                    {"adamw", add_adamw}};
+  return kFamilies;
+}
+
+}  // namespace weft::test

@@ -1,0 +1,172 @@
+// Every back end present against `reference`, and `reference` against finite differences.
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "backends/case.h"
+#include "backends/devices.h"
+#include "support/testing.h"
+
+namespace weft::test {
+namespace {
+
+constexpr double kFloatRounding = 0x1p-24;
+
+double rounding_of(DType dtype) { return dtype == DType::kBF16 ? 0x1p-8 : kFloatRounding; }
+
+double largest_finite(const std::vector<float>& values) {
+  double largest = 0;
+  for (const float value : values) {
+    if (std::isfinite(value)) largest = std::max<double>(largest, std::abs(value));
+  }
+  return largest;
+}
+
+// Each side rounds its result once. Before that, a back end works in fp32: a formula takes at most
+// some 16 roundings, and those of a sum of n terms add up like a random walk, here to 4 sqrt(n).
+// These, and roundings of intermediate values, scale with the tensor and not with the element.
+testing::AssertionResult agrees(const Case& c, const Tensor& actual, const Tensor& expected) {
+  if (expected.dtype == DType::kI32) {
+    const bool same = bytes_of(actual) == bytes_of(expected);
+    return same ? testing::AssertionSuccess() : testing::AssertionFailure() << "integers differ";
+  }
+  const std::vector<float> got = to_floats(actual);
+  const std::vector<float> want = to_floats(expected);
+  const double working = (16 + 4 * std::sqrt(c.terms)) * kFloatRounding +
+                         static_cast<double>(c.roundings) * rounding_of(c.dtype);
+  const double floor = working * largest_finite(want);
+  for (size_t i = 0; i < want.size(); ++i) {
+    const double bound = floor + 2 * rounding_of(expected.dtype) * std::abs(want[i]);
+    if (std::isnan(want[i]) ? std::isnan(got[i]) : std::abs(got[i] - want[i]) <= bound) continue;
+    return testing::AssertionFailure()
+           << fmt::format("{} at [{}, {}] is {}, not {} ± {:.2g}", expected.describe(),
+                          i / expected.cols, i % expected.cols, got[i], want[i], bound);
+  }
+  return testing::AssertionSuccess();
+}
+
+std::deque<Case> cases_of(const CaseFamily& family, std::initializer_list<DType> dtypes) {
+  std::deque<Case> cases;
+  for (const DType dtype : dtypes) family.add_cases(dtype, cases);
+  return cases;
+}
+
+class Conformance : public testing::TestWithParam<std::tuple<std::string, size_t>> {};
+
+// Whole tensors are compared, inputs too, so that a write outside a view shows.
+TEST_P(Conformance, MatchesReference) {
+  const auto& [device, family] = GetParam();
+  try {
+    count_devices(device);
+  } catch (const Error& error) {
+    GTEST_SKIP() << error.what();
+  }
+  const auto backend = open_device(device);
+  const auto reference = open_device("reference");
+  for (Case& c : cases_of(case_families()[family], {DType::kF32, DType::kBF16})) {
+    SCOPED_TRACE(fmt::format("{}, {}", c.name, name_of(c.dtype)));
+    const std::vector<Tensor> actual = c.run_on(*backend);
+    const std::vector<Tensor> expected = c.run_on(*reference);
+    std::set<size_t> compared;
+    for (size_t i = 0; i < c.ops.size(); ++i) {
+      const ops::Signature signature = ops::signature_of(c.ops[i]);
+      for (const ops::Argument& argument : signature.arguments) {
+        if (!*argument.tensor || argument.access == ops::Access::kPrivate) continue;
+        const size_t owner = c.owner_of(*argument.tensor);
+        if (!compared.insert(owner).second) continue;
+        EXPECT_TRUE(agrees(c, actual[owner], expected[owner]))
+            << "in `" << argument.name << "` of operation " << i << ", " << signature.name;
+      }
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, Conformance,
+                         testing::Combine(testing::Values("cpu", "cuda", "sycl"),
+                                          testing::Range<size_t>(0, case_families().size())),
+                         [](const auto& test) {
+                           return std::get<0>(test.param) + "_" +
+                                  case_families()[std::get<1>(test.param)].name;
+                         });
+
+TEST(Cases, CoverEveryOperation) {
+  std::set<size_t> seen;
+  for (const CaseFamily& family : case_families()) {
+    for (const Case& c : cases_of(family, {DType::kF32})) {
+      for (const ops::Op& op : c.ops) seen.insert(op.index());
+    }
+  }
+  EXPECT_EQ(seen.size(), std::variant_size_v<ops::Op>);
+}
+
+struct Objective {
+  double value = 0;
+  double noise = 0;  // The root of the summed squares of its terms' fp32 roundings.
+};
+
+Objective objective_of(const Case& c, Backend& reference) {
+  const std::vector<Tensor> after = c.run_on(reference);
+  Objective sum;
+  for (const auto& [value, gradient] : c.results) {
+    const std::vector<float> values = to_floats(c.view_in(after, value));
+    const std::vector<float> weights = to_floats(gradient);
+    for (size_t i = 0; i < values.size(); ++i) {
+      const double term = static_cast<double>(values[i]) * weights[i];
+      sum.value += term;
+      sum.noise = std::hypot(sum.noise, term * kFloatRounding);
+    }
+  }
+  return sum;
+}
+
+// Along one random direction for each input. Richardson's combination of two central differences
+// has an error far below the difference between the two, which therefore bounds it.
+void expect_gradient_matches_differences(const Case& c, const Case::Pair& pair,
+                                         Backend& reference) {
+  constexpr float kStep = 0x1p-8F;
+  const std::vector<float> start = to_floats(pair.value);
+  const auto sign = [](size_t i) { return RandomKey{3}.uniform(i) < 0.5F ? -1.0F : 1.0F; };
+  const auto moved_by = [&](float step) {
+    std::vector<float> moved = start;
+    for (size_t i = 0; i < moved.size(); ++i) moved[i] += step * sign(i);
+    convert_on_host(Tensor::borrow(moved).reshape(pair.value.rows, pair.value.cols), pair.value);
+    return objective_of(c, reference);
+  };
+  const double fine = (moved_by(kStep).value - moved_by(-kStep).value) / (2 * kStep);
+  const double coarse = (moved_by(2 * kStep).value - moved_by(-2 * kStep).value) / (4 * kStep);
+  const double noise = moved_by(0).noise / kStep;
+
+  const std::vector<float> before = to_floats(pair.gradient);  // NaN, unless it is added to.
+  const std::vector<float> after = to_floats(c.view_in(c.run_on(reference), pair.gradient));
+  double slope = 0;
+  for (size_t i = 0; i < after.size(); ++i) {
+    slope += sign(i) * (after[i] - (std::isnan(before[i]) ? 0 : before[i]));
+  }
+  EXPECT_NEAR(slope, (4 * fine - coarse) / 3, std::abs(fine - coarse) + 8 * noise) << c.name;
+}
+
+TEST(Reference, GradientsMatchFiniteDifferences) {
+  const auto reference = open_device("reference");
+  for (const CaseFamily& family : case_families()) {
+    SCOPED_TRACE(family.name);
+    for (const Case& c : cases_of(family, {DType::kF32})) {
+      for (const Case::Pair& pair : c.gradients) {
+        if (c.results[0].value.size() > 10000 || pair.value.size() > 10000) continue;
+        expect_gradient_matches_differences(c, pair, *reference);
+      }
+    }
+  }
+}
+
+TEST(Signatures, AWrongShapeIsNamed) {
+  const auto reference = open_device("reference");
+  const ops::Matmul product{.a = reference->zeros(DType::kF32, 2, 3),
+                            .b = reference->zeros(DType::kF32, 4, 5),
+                            .out = reference->zeros(DType::kF32, 2, 4)};
+  EXPECT_TRUE(refuses<Error>([&] { reference->run(product); },
+                             {"matmul", "`b`", "fp32[4, 3]", "fp32[4, 5]"}));
+}
+
+}  // namespace
+}  // namespace weft::test
