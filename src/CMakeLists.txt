@@ -2,5 +2,6 @@
 add_subdirectory(core)
 add_subdirectory(ops)
 add_subdirectory(backends)
+add_subdirectory(formats)
 
 add_subdirectory(cli)

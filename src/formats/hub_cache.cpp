@@ -1,0 +1,115 @@
+#include "formats/hub_cache.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cctype>
+#include <cerrno>
+
+#include "core/log.h"
+#include "formats/http.h"
+
+namespace weft {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The folder that a variable names, with a leading ~ expanded.
+Path folder_in(const char* variable, const Path& otherwise) {
+  const std::string value = setting(variable);
+  if (value.empty()) return otherwise;
+  return value.starts_with("~/") ? setting("HOME") + value.substr(1) : value;
+}
+
+bool is_there(const Path& path) {
+  std::error_code unreadable;
+  return fs::exists(path, unreadable);
+}
+
+// Several ranks may publish the same name at once, so each prepares its own and renames it.
+Path private_name(const Path& path) { return fmt::format("{}.{}", path.string(), getpid()); }
+
+}  // namespace
+
+Path hub_home() {
+  const Path caches = folder_in("XDG_CACHE_HOME", Path(setting("HOME")) / ".cache");
+  return folder_in("HF_HOME", caches / "huggingface");
+}
+
+bool is_plain_name(std::string_view name) {
+  const auto allowed = [](unsigned char c) {
+    return std::isalnum(c) != 0 || c == '_' || c == '-' || c == '.';
+  };
+  return !name.empty() && name.size() <= 200 && name[0] != '.' &&
+         std::ranges::all_of(name, allowed);
+}
+
+bool is_commit(std::string_view revision) {
+  return revision.size() == 40 &&
+         revision.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+HubCache::HubCache(std::string repository) {
+  if (const size_t slash = repository.find('/'); slash != std::string::npos) {
+    repository.replace(slash, 1, "--");
+  }
+  const Path root =
+      folder_in("HF_HUB_CACHE", folder_in("HUGGINGFACE_HUB_CACHE", hub_home() / "hub"));
+  folder_ = root / ("models--" + repository);
+}
+
+std::string HubCache::commit_of(const std::string& revision) const {
+  if (is_commit(revision)) return revision;
+  const Path ref = folder_ / "refs" / revision;
+  const std::string commit = is_there(ref) ? read_file(ref, kKiB).substr(0, 40) : "";
+  return is_commit(commit) ? commit : "";
+}
+
+void HubCache::remember(const std::string& revision, const std::string& commit) const {
+  if (commit_of(revision) == commit) return;
+  const Path ref = folder_ / "refs" / revision;
+  make_folder(ref.parent_path());
+  write_file(private_name(ref), commit);
+  rename_durably(private_name(ref), ref);
+}
+
+bool HubCache::has(const std::string& commit, const std::string& file) const {
+  return is_there(snapshot(commit) / file);
+}
+
+bool HubCache::lacks(const std::string& commit, const std::string& file) const {
+  return is_there(folder_ / ".no_exist" / commit / file);
+}
+
+void HubCache::remember_lack(const std::string& commit, const std::string& file) const {
+  const Path marks = folder_ / ".no_exist" / commit;
+  std::error_code read_only;  // The mark only saves a request, so a shared cache may refuse it.
+  fs::create_directories(marks, read_only);
+  if (access(marks.c_str(), W_OK) == 0) File(marks / file, O_RDONLY | O_CREAT).sync();
+}
+
+File HubCache::lock(const std::string& etag) const {
+  const Path locks = folder_.parent_path() / ".locks" / folder_.filename();
+  make_folder(locks);
+  make_folder(folder_ / "blobs");
+  File file(locks / (etag + ".lock"), O_RDWR | O_CREAT);
+  if (flock(file.descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    note_once("Waiting for another program's download of the same model.");
+    while (flock(file.descriptor(), LOCK_EX) != 0 && errno == EINTR) continue;
+  }
+  return file;
+}
+
+void HubCache::link(const std::string& commit, const std::string& file,
+                    const std::string& etag) const {
+  make_folder(snapshot(commit));
+  const Path name = snapshot(commit) / file;
+  std::error_code no_links;
+  fs::create_symlink(Path("../../blobs") / etag, private_name(name), no_links);
+  if (no_links) fs::copy_file(blob(etag), private_name(name));
+  rename_durably(private_name(name), name);
+}
+
+}  // namespace weft

@@ -1,0 +1,45 @@
+#pragma once
+
+// One repository in the cache that huggingface_hub keeps:
+//   models--OWNER--NAME/refs/REVISION            holds a commit's hash
+//                       blobs/ETAG               a file's bytes
+//                       snapshots/COMMIT/FILE    a link to a blob
+//                       .no_exist/COMMIT/FILE    says that the commit has no such file
+//   .locks/models--OWNER--NAME/ETAG.lock         held while a blob is downloaded
+
+#include <string>
+
+#include "core/files.h"
+
+namespace weft {
+
+// HF_HOME, or its default.
+Path hub_home();
+
+// Letters, digits, '_', '-' and '.', but not a leading '.': safe as a file's name.
+bool is_plain_name(std::string_view name);
+bool is_commit(std::string_view revision);
+
+class HubCache {
+ public:
+  explicit HubCache(std::string repository);
+
+  // The commit that `revision` last stood for, or "".
+  std::string commit_of(const std::string& revision) const;
+  void remember(const std::string& revision, const std::string& commit) const;
+
+  Path snapshot(const std::string& commit) const { return folder_ / "snapshots" / commit; }
+  bool has(const std::string& commit, const std::string& file) const;
+  bool lacks(const std::string& commit, const std::string& file) const;
+  void remember_lack(const std::string& commit, const std::string& file) const;
+
+  Path blob(const std::string& etag) const { return folder_ / "blobs" / etag; }
+  // Waits for any other download of this blob. The lock lasts until the file is closed.
+  File lock(const std::string& etag) const;
+  void link(const std::string& commit, const std::string& file, const std::string& etag) const;
+
+ private:
+  Path folder_;
+};
+
+}  // namespace weft

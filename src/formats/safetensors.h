@@ -1,0 +1,61 @@
+#pragma once
+
+// Hugging Face's weight files: the header's length in 8 bytes, a JSON header, then the tensors.
+
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/files.h"
+
+namespace weft {
+
+constexpr char kWeightsFile[] = "model.safetensors";
+constexpr char kWeightsIndexFile[] = "model.safetensors.index.json";
+
+struct StoredTensor {
+  Path file;
+  std::string name;
+  std::string dtype_name;  // As the file spells it: "BF16".
+  std::vector<int64_t> shape;
+  Memory memory;  // In the mapped file, and perhaps not aligned.
+
+  // [product of the leading dimensions, last dimension]. Refuses a dtype other than F32, F16, BF16
+  // and I32. A file may hold others, such as the masks in old GPT-2 files.
+  Tensor tensor() const;
+};
+
+using TensorMap = std::map<std::string, StoredTensor>;
+
+TensorMap read_safetensors(const Path& file);
+// `file` only names the mapping in messages.
+TensorMap read_safetensors(const MappedFile& mapped, const Path& file);
+
+// model.safetensors, or else the shards that the index names.
+TensorMap read_model_weights(const Path& folder);
+
+// Tensor name to shard. Every shard is a plain name, so it lies beside the index.
+std::map<std::string, std::string> read_weights_index(const Path& index);
+
+// Says why a folder or repository with only PyTorch's pickled weights can't be used.
+[[noreturn]] void refuse_pickled_weights(std::string_view model);
+
+struct TensorToWrite {
+  std::string name;
+  DType dtype;
+  std::vector<int64_t> shape;
+  // Gives a host tensor with that many elements. It is called once, in the list's order, and the
+  // result is converted to `dtype` and dropped before the next call.
+  std::function<Tensor()> fetch;
+};
+
+// Atomic and synced. The same tensors give the same bytes. Returns checksum_file(file).
+uint64_t write_safetensors(const Path& file, const std::vector<TensorToWrite>& tensors);
+
+// One file, or shards and an index, as Transformers writes them. Then removes whatever weight files
+// an earlier model left in the folder.
+void write_model_weights(const Path& folder, const std::vector<TensorToWrite>& tensors,
+                         int64_t shard_bytes = 5'000'000'000);
+
+}  // namespace weft

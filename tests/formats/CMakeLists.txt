@@ -1,0 +1,2 @@
+weft_test(formats weft_formats)
+add_subdirectory(fetch)

@@ -1,0 +1,3 @@
+add_executable(fetch_model fetch_model.cpp)
+target_link_libraries(fetch_model PRIVATE weft_formats)
+set_target_properties(fetch_model PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
