@@ -3,5 +3,6 @@ add_subdirectory(core)
 add_subdirectory(ops)
 add_subdirectory(backends)
 add_subdirectory(formats)
+add_subdirectory(text)
 
 add_subdirectory(cli)

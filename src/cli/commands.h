@@ -7,5 +7,6 @@
 namespace weft::cli {
 
 // One file each.
+std::unique_ptr<Command> tokenize_command();
 
 }  // namespace weft::cli

@@ -30,18 +30,27 @@ std::string dump(const Json& value, int indent) {
   return value.dump(indent, ' ', false, Json::error_handler_t::replace);
 }
 
-}  // namespace
-
-Json parse_json(std::string_view text, std::string_view source) {
+template <class Value>
+Value parse(std::string_view text, std::string_view source) {
   if (text.empty()) refuse("{} is empty, and should hold JSON.", source);
   if (nests_too_deeply(text)) refuse("{} nests deeper than {} levels.", source, kMaxJsonDepth);
   try {
-    return Json::parse(text);
+    return Value::parse(text);
   } catch (const Json::exception& error) {
     std::string_view reason = error.what();  // "[json.exception.kind.N] reason; last read: ..."
     reason.remove_prefix(reason.find("] ") + 2);
     refuse("{} is not valid JSON: {}.", source, reason.substr(0, reason.find("; last read")));
   }
+}
+
+}  // namespace
+
+Json parse_json(std::string_view text, std::string_view source) {
+  return parse<Json>(text, source);
+}
+
+SortedJson parse_sorted_json(std::string_view text, std::string_view source) {
+  return parse<SortedJson>(text, source);
 }
 
 Json read_json_object(const Path& path) {

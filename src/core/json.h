@@ -19,6 +19,10 @@ constexpr int kMaxJsonDepth = 128;
 // Refuses bad syntax and nesting past kMaxJsonDepth. `source` names the text in messages.
 Json parse_json(std::string_view text, std::string_view source);
 
+// Sorts its keys, so it suits large objects.
+using SortedJson = nlohmann::json;
+SortedJson parse_sorted_json(std::string_view text, std::string_view source);
+
 // A settings file of at most 64 MiB that holds one object.
 Json read_json_object(const Path& path);
 void write_json(const Path& path, const Json& value);

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "text/added_tokens.h"
+#include "text/bpe.h"
+#include "text/decoder.h"
+#include "text/normalizer.h"
+#include "text/pre_tokenizer.h"
+
+namespace weft {
+
+// The stages of a tokenizer, in the order that text passes through them.
+struct Pipeline {
+  std::string source;  // The file, for messages.
+  bool can_encode = true;
+
+  AddedTokenFinder raw_tokens;
+  Normalizer normalizer;
+  AddedTokenFinder normalized_tokens;
+  PreTokenizer pre_tokenizer;
+  Bpe model;
+  std::vector<int32_t> prefix, suffix;  // What the post-processor adds.
+  Decoder decoder;
+
+  Vocabulary added;
+  std::vector<bool> special;  // [ids], or fewer.
+  std::optional<int32_t> bos, eos;
+
+  struct Job {
+    std::vector<int32_t>& ids;                 // Appended to.
+    std::vector<ByteRange>* places = nullptr;  // Likewise; needs the piece's origins.
+    bool parse_special = true;
+    std::span<const ByteRange> plain;  // Where special tokens stay text; needs the origins too.
+  };
+  // On the calling thread.
+  void encode(Piece piece, const Job& job) const;
+
+  // How far on each side of a cut the text can bear on it.
+  size_t cut_reach() const;
+  // The first place in [from, to) where the text can be encoded as two parts, the second with
+  // Start::kContinued, and give the same ids.
+  std::optional<size_t> find_cut(std::string_view text, size_t from, size_t to) const;
+
+ private:
+  bool can_cut(std::string_view text, size_t at) const;
+};
+
+}  // namespace weft

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <functional>
+#include <variant>
+#include <vector>
+
+#include "text/pattern.h"
+#include "text/piece.h"
+
+namespace weft {
+
+constexpr std::string_view kGpt2Words =
+    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+constexpr std::string_view kQwen2Words =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N})"
+    R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+constexpr std::string_view kDigit = R"(\p{N})";
+
+// Splits text into the words that are merged one by one.
+struct PreTokenizer {
+  struct Split {
+    // What becomes of a match.
+    enum Behavior { kRemoved, kIsolated, kMergedWithPrevious, kMergedWithNext, kContiguous };
+
+    Pattern pattern;
+    Behavior behavior = kIsolated;
+    bool invert = false;
+  };
+  // Writes each space as `mark`, and puts one before a piece that has none.
+  struct MarkSpaces {
+    enum Prefix { kNever, kFirst, kAlways };
+
+    std::string mark;
+    Prefix prefix = kNever;
+  };
+  using Step = std::variant<Split, MarkSpaces>;
+
+  std::vector<Step> steps;
+
+  void split(Piece piece, const std::function<void(Piece word)>& use, size_t first_step = 0) const;
+
+  // Whether two characters, one that ends a word and a space or punctuation mark, are enough to
+  // tell if a text is split between them, and its two sides can be split apart.
+  bool is_local() const;
+};
+
+}  // namespace weft

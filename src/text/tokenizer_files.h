@@ -1,0 +1,26 @@
+#pragma once
+
+#include "core/json.h"
+#include "text/pipeline.h"
+
+namespace weft {
+
+// A JSON object of at most 256 MiB.
+SortedJson read_tokenizer_object(const Path& path);
+
+// From the contents of a tokenizer.json. Refuses whatever changes ids and is not implemented.
+Pipeline build_pipeline(const SortedJson& spec, const Path& source);
+Pipeline read_tokenizer_json(const Path& path);
+
+// A folder's tokenizer.json, changed by its other files as Transformers' AutoTokenizer changes it.
+Pipeline read_tokenizer_folder(const Path& folder);
+
+// A folder's tokenizer_config.json with the special tokens that Transformers would fill in.
+SortedJson read_tokenizer_config(const Path& folder);
+// The text of each bos_token, eos_token and so on in such a config.
+std::vector<std::pair<std::string, std::string>> named_tokens(const SortedJson& config);
+
+bool is_llmc_tokenizer(const Path& path);
+Pipeline read_llmc_tokenizer(const Path& path);
+
+}  // namespace weft

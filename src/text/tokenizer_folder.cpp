@@ -1,0 +1,230 @@
+// Transformers 5 does not always take tokenizer.json as it stands. Its classes for GPT-2, Llama and
+// Qwen2 keep the vocabulary, the merges and the post-processor, and put their own stages around
+// them. A model trained here is served there, so a folder is read in the same way.
+
+#include <charconv>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "core/error.h"
+#include "text/tokenizer_files.h"
+
+namespace weft {
+namespace {
+
+using Spec = SortedJson;
+
+constexpr std::string_view kEndOfText = "<|endoftext|>";
+
+Spec read_if_present(const Path& path) {
+  return std::filesystem::exists(path) ? read_tokenizer_object(path) : Spec::object();
+}
+
+std::string text_or_empty(const Spec& object, const char* key) {
+  const auto found = object.find(key);
+  return found != object.end() && found->is_string() ? found->get<std::string>() : "";
+}
+
+bool flag(const Spec& config, const char* key, bool otherwise) {
+  const auto found = config.find(key);
+  return found != config.end() && found->is_boolean() ? found->get<bool>() : otherwise;
+}
+
+// The class that AutoTokenizer picks, without "Fast".
+std::string class_for(const Spec& config, const Spec& model_config) {
+  const std::string family = text_or_empty(model_config, "model_type");
+  if (family == "qwen2") return "Qwen2Tokenizer";
+  if (family == "mistral" || family == "mixtral") return "TokenizersBackend";
+  std::string name = text_or_empty(config, "tokenizer_class");
+  if (name.empty()) name = text_or_empty(model_config, "tokenizer_class");
+  if (name.ends_with("Fast")) name.resize(name.size() - 4);
+  if (!name.empty()) return name;
+  if (family.starts_with("qwen")) return "Qwen2Tokenizer";
+  return family == "gpt2" ? "GPT2Tokenizer" : "";
+}
+
+Spec default_tokens_of(std::string_view name) {
+  if (name == "GPT2Tokenizer") {
+    return {{"bos_token", kEndOfText}, {"eos_token", kEndOfText}, {"unk_token", kEndOfText}};
+  }
+  if (name == "Qwen2Tokenizer") {
+    return {{"eos_token", kEndOfText}, {"unk_token", kEndOfText}, {"pad_token", kEndOfText}};
+  }
+  if (name == "LlamaTokenizer") {
+    return {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}};
+  }
+  return Spec::object();
+}
+
+Spec byte_level(bool add_prefix_space, bool use_regex) {
+  return {{"type", "ByteLevel"},
+          {"add_prefix_space", add_prefix_space},
+          {"trim_offsets", true},
+          {"use_regex", use_regex}};
+}
+
+// Returns whether the class has stages of its own. Where a config names a class for the other kind
+// of vocabulary, as some on the hub do, they would garble every text, and the file stands.
+bool use_stages_of_class(const Spec& config, Spec& spec) {
+  const std::string name = text_or_empty(config, "tokenizer_class");
+  const bool is_byte_level =
+      spec["pre_tokenizer"].dump().find("\"ByteLevel\"") != std::string::npos;
+  const bool is_llama = name == "LlamaTokenizer";
+  const bool is_qwen = name == "Qwen2Tokenizer";
+  if (is_byte_level ? !is_qwen && name != "GPT2Tokenizer" : !is_llama) return false;
+  if (!spec["model"].is_object()) return false;
+
+  const bool prefix = flag(config, "add_prefix_space", is_llama);
+  spec["model"].update({{"dropout", nullptr},
+                        {"unk_token", nullptr},
+                        {"ignore_merges", false},
+                        {"byte_fallback", is_llama}});
+  spec["normalizer"] = is_qwen ? Spec{{"type", "NFC"}} : Spec();
+  if (!is_llama) {
+    spec["pre_tokenizer"] = spec["decoder"] = byte_level(prefix, !is_qwen);
+  }
+  if (is_qwen) {
+    const Spec words = {{"type", "Split"},
+                        {"pattern", {{"Regex", kQwen2Words}}},
+                        {"behavior", "Isolated"},
+                        {"invert", false}};
+    spec["pre_tokenizer"] = {{"type", "Sequence"},
+                             {"pretokenizers", Spec::array({words, spec["pre_tokenizer"]})}};
+  }
+  if (is_llama) {
+    const char* scheme = !prefix ? "never" : flag(config, "legacy", false) ? "always" : "first";
+    spec["pre_tokenizer"] = {
+        {"type", "Metaspace"}, {"replacement", "▁"}, {"prepend_scheme", scheme}, {"split", false}};
+    Spec steps =
+        Spec::array({{{"type", "Replace"}, {"pattern", {{"String", "▁"}}}, {"content", " "}},
+                     {{"type", "ByteFallback"}},
+                     {{"type", "Fuse"}}});
+    if (prefix) steps.push_back({{"type", "Strip"}, {"content", " "}, {"start", 1}, {"stop", 0}});
+    spec["decoder"] = {{"type", "Sequence"}, {"decoders", steps}};
+  }
+  return true;
+}
+
+// A config gives a token as its text, or as an object with the text and flags.
+Spec as_entry(const Spec& token) { return token.is_string() ? Spec{{"content", token}} : token; }
+
+// The bos_token, eos_token and so on of a config, in the order in which Transformers adds them.
+std::vector<std::pair<std::string, Spec>> named_entries(const Spec& config) {
+  std::vector<std::pair<std::string, Spec>> entries;
+  for (const char* name : {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token",
+                           "cls_token", "mask_token"}) {
+    Spec entry = as_entry(config.value(name, Spec()));
+    if (!text_or_empty(entry, "content").empty()) entries.emplace_back(name, std::move(entry));
+  }
+  return entries;
+}
+
+// `tokens` gains those that only the config lists, and then its special tokens.
+void add_tokens_of_config(const Spec& config, Spec& tokens) {
+  std::map<int64_t, Spec> by_id;
+  for (const Spec listed = config.value("added_tokens_decoder", Spec::object());
+       const auto& entry : listed.items()) {
+    int64_t id = 0;
+    std::from_chars(entry.key().data(), entry.key().data() + entry.key().size(), id);
+    by_id[id] = entry.value();
+  }
+  for (const auto& [id, entry] : by_id) tokens.push_back(entry);
+
+  std::set<std::string> known;
+  for (const Spec& entry : tokens) known.insert(text_or_empty(entry, "content"));
+  const auto add_special = [&](Spec entry) {
+    const std::string text = text_or_empty(entry, "content");
+    if (text.empty() || !known.insert(text).second) return;
+    entry["special"] = true;
+    tokens.push_back(std::move(entry));
+  };
+  for (const auto& [name, entry] : named_entries(config)) add_special(entry);
+  for (const char* list : {"extra_special_tokens", "additional_special_tokens"}) {
+    for (const Spec& token : config.value(list, Spec())) add_special(as_entry(token));
+  }
+}
+
+}  // namespace
+
+SortedJson read_tokenizer_config(const Path& folder) {
+  Spec config = read_if_present(folder / "tokenizer_config.json");
+  if (!config.contains("added_tokens_decoder")) {
+    config.update(read_if_present(folder / "special_tokens_map.json"));
+  }
+  const std::string name = class_for(config, read_if_present(folder / "config.json"));
+  Spec filled = default_tokens_of(name);
+  filled.update(config);
+  filled["tokenizer_class"] = name;
+  return filled;
+}
+
+std::vector<std::pair<std::string, std::string>> named_tokens(const SortedJson& config) {
+  std::vector<std::pair<std::string, std::string>> tokens;
+  for (const auto& [name, entry] : named_entries(config)) {
+    tokens.emplace_back(name, entry.at("content"));
+  }
+  return tokens;
+}
+
+Pipeline read_tokenizer_folder(const Path& folder) {
+  const Path file = folder / "tokenizer.json";
+  if (!std::filesystem::exists(file)) {
+    refuse(
+        "{} has no tokenizer.json. Transformers writes one with "
+        "AutoTokenizer.from_pretrained(folder).save_pretrained(folder).",
+        folder.string());
+  }
+  Spec spec = read_tokenizer_object(file);
+  const Spec config = read_tokenizer_config(folder);
+  if (flag(config, "split_special_tokens", false)) {
+    refuse("{} sets split_special_tokens, which is not implemented.",
+           (folder / "tokenizer_config.json").string());
+  }
+  const bool rebuilt = use_stages_of_class(config, spec);
+  Spec& tokens = spec["added_tokens"];
+  if (!tokens.is_array() || (rebuilt && config.contains("added_tokens_decoder"))) {
+    tokens = Spec::array();
+  }
+  add_tokens_of_config(config, tokens);
+
+  Pipeline pipeline = build_pipeline(spec, file);
+  // Where the tokenizer's own files don't name these two, the model's may.
+  const Spec model_config = read_if_present(folder / "config.json");
+  const auto added_token_at = [&](const char* key) -> std::optional<int32_t> {
+    Spec id = model_config.value(key, Spec());
+    if (id.is_array() && !id.empty()) id = Spec(id[0]);
+    if (!id.is_number_unsigned() || id >= kMaxTokens || pipeline.added.token(id).empty()) return {};
+    return id.get<int32_t>();
+  };
+  pipeline.bos = added_token_at("bos_token_id");
+  pipeline.eos = added_token_at("eos_token_id");
+  for (const auto& [name, text] : named_tokens(config)) {
+    if (name == "bos_token") pipeline.bos = pipeline.added.id_of(text);
+    if (name == "eos_token") pipeline.eos = pipeline.added.id_of(text);
+  }
+  return pipeline;
+}
+
+void write_byte_tokenizer(const Path& folder) {
+  Spec vocabulary = {{kEndOfText, 256}};
+  for (int byte = 0; byte < 256; ++byte) {
+    vocabulary[spell_bytes(std::string(1, static_cast<char>(byte)))] = byte;
+  }
+  const Spec end = {{"id", 256},           {"content", kEndOfText}, {"special", true},
+                    {"normalized", false}, {"single_word", false},  {"lstrip", false},
+                    {"rstrip", false}};
+  const Spec spec = {
+      {"version", "1.0"},
+      {"added_tokens", Spec::array({end})},
+      {"pre_tokenizer", byte_level(false, true)},
+      {"decoder", byte_level(false, true)},
+      {"model", {{"type", "BPE"}, {"vocab", vocabulary}, {"merges", Spec::array()}}}};
+  const Spec config = {{"tokenizer_class", "PreTrainedTokenizerFast"},
+                       {"bos_token", kEndOfText},
+                       {"eos_token", kEndOfText}};
+  make_folder(folder);
+  write_file(folder / "tokenizer.json", spec.dump(2) + "\n");
+  write_file(folder / "tokenizer_config.json", config.dump(2) + "\n");
+}
+
+}  // namespace weft

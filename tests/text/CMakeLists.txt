@@ -1,0 +1,1 @@
+weft_test(text weft_text)
