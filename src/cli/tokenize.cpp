@@ -5,7 +5,8 @@
 
 #include "cli/commands.h"
 #include "core/error.h"
-#include "text/tokenizer.h"
+#include "formats/hub.h"
+#include "text/chat_template.h"
 
 namespace weft::cli {
 namespace {
@@ -18,6 +19,27 @@ void for_each_input_block(const std::function<void(std::string_view)>& use) {
   if (std::ferror(stdin) != 0) refuse("standard input can't be read.");
 }
 
+// Passes over blank lines.
+void for_each_input_line(const std::function<void(std::string_view, const std::string&)>& use) {
+  std::string line;
+  int64_t number = 0;
+  const auto end_line = [&] {
+    ++number;
+    if (line.find_first_not_of(" \t\r") != std::string::npos) {
+      use(line, fmt::format("standard input line {}", number));
+    }
+    line.clear();
+  };
+  for_each_input_block([&](std::string_view block) {
+    for (size_t end = 0; (end = block.find('\n')) != block.npos; block.remove_prefix(end + 1)) {
+      line += block.substr(0, end);
+      end_line();
+    }
+    line += block;
+  });
+  end_line();
+}
+
 class Tokenize : public Command {
  public:
   void declare(Options& options) override {
@@ -25,12 +47,18 @@ class Tokenize : public Command {
     options.flag("--add-special", add_special_, "Add the tokens that start or end a text");
     options.flag("--special-as-text", special_as_text_, "Leave a typed special token as text");
     options.flag("--decode", decode_, "Read a JSON list of ids, and print their text");
+    options.flag("--chat", chat_,
+                 R"(Read lines of {"messages", "tools"}; print text, ids and mask)");
+    options.add("--chat-template", template_file_, "A Jinja file to use in place of the model's");
   }
 
   int run() override {
-    const Tokenizer tokenizer = Tokenizer::load(model_);
+    const Path model = resolve_model(model_, Need::kTokenizer);
+    const Tokenizer tokenizer = Tokenizer::load(model);
     if (decode_) {
       decode(tokenizer);
+    } else if (chat_) {
+      encode_chats(ChatTemplate::load(model, tokenizer, template_file_));
     } else {
       encode(tokenizer);
     }
@@ -77,7 +105,30 @@ class Tokenize : public Command {
     print({{"text", text}}, text);
   }
 
+  static void encode_chats(const ChatTemplate& chat) {
+    for_each_input_line([&](std::string_view line, const std::string& place) {
+      const Json record = parse_json(line, place);
+      if (!record.is_object()) refuse("{} should be a JSON object.", place);
+      const auto flag = [&](const char* key) { return record.value(key, Json()) == true; };
+      const ChatOptions options{.add_generation_prompt = flag("add_generation_prompt"),
+                                .last_turn_only = flag("last_turn_only"),
+                                .parse_special_in_content = flag("parse_special_in_content")};
+      ChatTemplate::Encoded encoded;
+      try {
+        encoded =
+            chat.encode(record.value("messages", Json()), record.value("tools", Json()), options);
+      } catch (const InputError& error) {
+        refuse("{}: {}", place, error.what());
+      }
+      write_output(fmt::format("{{\"text\":{},\"ids\":[{}],\"mask\":[{}]}}\n",
+                               to_json_line(encoded.text), fmt::join(encoded.ids, ","),
+                               fmt::join(encoded.learned, ",")));
+    });
+  }
+
   std::string model_;
+  std::optional<std::string> template_file_;
+  bool chat_ = false;
   bool add_special_ = false;
   bool special_as_text_ = false;
   bool decode_ = false;

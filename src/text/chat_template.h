@@ -12,7 +12,7 @@
 namespace weft {
 
 struct ChatOptions {
-  bool add_generation_prompt = false;  // Ends with the header of a reply; nothing is learned.
+  bool add_generation_prompt = false;  // Ends with the header of a reply.
   bool last_turn_only = false;         // Learns only the last of the assistant's turns.
   bool parse_special_in_content = false;
 };

@@ -75,16 +75,6 @@ bool is_space(char32_t letter) {
   return (letter >= '\t' && letter <= '\r') || letter == 0x85 || category(letter)[0] == 'Z';
 }
 
-size_t skip_spaces(std::string_view text, size_t at) {
-  while (at < text.size() && is_space(char_at(text, at))) at = next(text, at);
-  return at;
-}
-
-size_t skip_spaces_back(std::string_view text, size_t at) {
-  while (at > 0 && is_space(char_at(text, previous(text, at)))) at = previous(text, at);
-  return at;
-}
-
 std::string_view category(char32_t letter) { return {utf8proc_category_string(letter), 2}; }
 
 }  // namespace weft::utf8

@@ -34,9 +34,23 @@ std::string repair(std::string_view bytes);
 
 // Unicode's White_Space property.
 bool is_space(char32_t letter);
-// The end of the white space that starts at `at`, and the start of that which ends there.
-size_t skip_spaces(std::string_view text, size_t at);
-size_t skip_spaces_back(std::string_view text, size_t at);
+
+// The end of the run of fitting characters that starts at `at`, and the start of that which ends
+// there.
+template <class Test>
+size_t skip(std::string_view text, size_t at, const Test& fits) {
+  while (at < text.size() && fits(char_at(text, at))) at = next(text, at);
+  return at;
+}
+template <class Test>
+size_t skip_back(std::string_view text, size_t at, const Test& fits) {
+  while (at > 0 && fits(char_at(text, previous(text, at)))) at = previous(text, at);
+  return at;
+}
+inline size_t skip_spaces(std::string_view text, size_t at) { return skip(text, at, is_space); }
+inline size_t skip_spaces_back(std::string_view text, size_t at) {
+  return skip_back(text, at, is_space);
+}
 
 // The general category, such as "Lu" or "Nd".
 std::string_view category(char32_t letter);

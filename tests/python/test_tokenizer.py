@@ -3,8 +3,7 @@ import random
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
-from tokenizer_families import FAMILIES, family, random_text, write_folder
+from tokenizer_families import FAMILIES, family, hub_tokenizer, random_text, write_folder
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
@@ -83,10 +82,7 @@ def test_a_folder_gives_the_ids_of_auto_tokenizer(weft, tmp_path, name, model_ty
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_real_tokenizers(weft, name):
-    try:
-        folder = Path(snapshot_download(name, allow_patterns=["tokenizer*.json", "config.json"]))
-    except Exception as error:
-        pytest.skip(f"the hub can't be reached: {error}")
+    folder = hub_tokenizer(name)
     text = Path(__file__).read_text() + random_text(4, 20_000)
     assert ids_of(weft, folder, text) == AutoTokenizer.from_pretrained(folder).encode(text)
     file = folder / "tokenizer.json"

@@ -3,7 +3,10 @@
 import json
 import random
 from functools import cache
+from pathlib import Path
 
+import pytest
+from huggingface_hub import snapshot_download
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, processors
 from tokenizers import pre_tokenizers as pre
 from tokenizers.models import BPE
@@ -75,7 +78,10 @@ def assemble(model, normalizer, pre_tokenizer, decoder, template=None):
     if template:
         ids = [(token, tokenizer.token_to_id(token)) for token in ("<s>", "</s>")]
         tokenizer.post_processor = processors.Sequence(
-            [processors.ByteLevel(), processors.TemplateProcessing(template, special_tokens=ids)]
+            [
+                processors.ByteLevel(trim_offsets=False),
+                processors.TemplateProcessing(template, special_tokens=ids),
+            ]
         )
     return tokenizer
 
@@ -148,3 +154,10 @@ def write_folder(folder, name, model_type="llama", **config):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
     return folder
+
+
+def hub_tokenizer(name):
+    try:
+        return Path(snapshot_download(name, allow_patterns=["tokenizer*.json", "config.json"]))
+    except Exception as error:
+        pytest.skip(f"the hub can't be reached: {error}")

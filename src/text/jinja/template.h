@@ -1,0 +1,30 @@
+#pragma once
+
+#include <functional>
+
+#include "text/jinja/syntax.h"
+
+namespace weft::jinja {
+
+using Variables = std::vector<std::pair<std::string_view, Value>>;
+
+struct RenderOptions {
+  Limits limits;
+  // Chooses the loop items whose passes get kInMarkedPass and kStartsMarkedPass.
+  std::function<bool(const Value& item)> marks_pass;
+};
+
+// The part of Jinja that chat templates use, as Transformers sets it up. Safe to share among
+// threads. Refusals give `name` and the line.
+class Template {
+ public:
+  Template(std::string_view source, std::string name);
+
+  Text render(Variables variables, const RenderOptions& options = {}) const;
+
+ private:
+  std::string name_;
+  Node root_;
+};
+
+}  // namespace weft::jinja
