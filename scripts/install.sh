@@ -17,6 +17,7 @@ BUILD_PACKAGES=(
   libgtest-dev
   libhwy-dev
   libpcre2-dev
+  libsnappy-dev
   libutf8proc-dev
   libxxhash-dev
   libyaml-cpp-dev

@@ -4,5 +4,6 @@ add_subdirectory(ops)
 add_subdirectory(backends)
 add_subdirectory(formats)
 add_subdirectory(text)
+add_subdirectory(data)
 
 add_subdirectory(cli)

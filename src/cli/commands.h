@@ -7,6 +7,7 @@
 namespace weft::cli {
 
 // One file each.
+std::unique_ptr<Command> data_command();
 std::unique_ptr<Command> tokenize_command();
 
 }  // namespace weft::cli

@@ -4,7 +4,9 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.h"
+#include "cli/data_options.h"
 #include "core/error.h"
+#include "data/open.h"
 #include "formats/hub.h"
 #include "text/chat_template.h"
 
@@ -50,12 +52,18 @@ class Tokenize : public Command {
     options.flag("--chat", chat_,
                  R"(Read lines of {"messages", "tools"}; print text, ids and mask)");
     options.add("--chat-template", template_file_, "A Jinja file to use in place of the model's");
+    options.add("--data", data_.files, "Files to read in place of standard input; needs --out");
+    options.add("--out", shard_, "The llm.c token shard to write --data to");
+    declare_record_options(options, data_);
   }
 
   int run() override {
+    if (data_.files.empty() != shard_.empty()) refuse("--data and --out go together. Give both.");
     const Path model = resolve_model(model_, Need::kTokenizer);
     const Tokenizer tokenizer = Tokenizer::load(model);
-    if (decode_) {
+    if (!shard_.empty()) {
+      write_shard(tokenizer);
+    } else if (decode_) {
       decode(tokenizer);
     } else if (chat_) {
       encode_chats(ChatTemplate::load(model, tokenizer, template_file_));
@@ -126,7 +134,20 @@ class Tokenize : public Command {
     });
   }
 
+  void write_shard(const Tokenizer& tokenizer) {
+    if (decode_ || chat_ || add_special_ || special_as_text_) {
+      refuse("with --data, only --columns and --skip-bad apply. Leave the other options out.");
+    }
+    data_.model_folder = resolve_model(model_, Need::kTokenizer);
+    data_.vocab_size = tokenizer.size();
+    const DataReport report = write_token_shard(data_, shard_);
+    print({{"tokens", report.tokens}, {"examples", report.examples}, {"skipped", report.skipped()}},
+          fmt::format("{}: {} tokens", shard_, report.tokens));
+  }
+
   std::string model_;
+  DataOptions data_;
+  std::string shard_;
   std::optional<std::string> template_file_;
   bool chat_ = false;
   bool add_special_ = false;

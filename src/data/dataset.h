@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <string>
 
 #include "data/batch.h"
 
@@ -22,6 +24,9 @@ class Dataset {
   virtual void append_row(int64_t row, Batch& batch) const = 0;
   // Changes when the rows do, so that a run is never resumed on other data.
   virtual uint64_t fingerprint() const = 0;
+  // The Jinja source that conversations went through, where it isn't the model's own but the
+  // default or --chat-template. It belongs with the trained model.
+  virtual std::optional<std::string> new_chat_template() const { return {}; }
 };
 
 }  // namespace weft

@@ -1,4 +1,5 @@
 find_package(CURL REQUIRED)
-pkg_check_modules(XXHASH REQUIRED IMPORTED_TARGET libxxhash)
+find_package(ZLIB REQUIRED)
+pkg_check_modules(CODECS REQUIRED IMPORTED_TARGET libxxhash libzstd snappy)
 
-weft_library(formats USES weft_core PRIVATE CURL::libcurl PkgConfig::XXHASH)
+weft_library(formats USES weft_core PRIVATE CURL::libcurl ZLIB::ZLIB PkgConfig::CODECS)

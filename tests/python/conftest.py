@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from byte_model import byte_model  # noqa: F401 (a fixture)
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("WEFT_BUILD", ROOT / "build"))

@@ -1,0 +1,163 @@
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <nlohmann/json.hpp>
+
+#include "cli/commands.h"
+#include "cli/data_options.h"
+#include "data/open.h"
+#include "data/shape.h"
+#include "formats/hub.h"
+#include "text/tokenizer.h"
+
+namespace weft::cli {
+namespace {
+
+// Data may hold anything, and a terminal obeys control characters.
+std::string printable(std::string_view text) {
+  std::string shown;
+  for (const char letter : text) {
+    const bool control =
+        static_cast<unsigned char>(letter) < ' ' && letter != '\n' && letter != '\t';
+    shown += control ? fmt::format("\\x{:02x}", letter) : std::string(1, letter);
+  }
+  return shown;
+}
+
+// The text, with each run of learned tokens between ⟦ and ⟧.
+std::string marked(const Sequence& sequence, const std::optional<Tokenizer>& tokenizer) {
+  if (!tokenizer) return fmt::format("{}", fmt::join(sequence.ids, " "));
+  const bool color = isatty(STDOUT_FILENO) != 0 && std::getenv("NO_COLOR") == nullptr;
+  const char* marks[] = {color ? "⟧\033[0m" : "⟧", color ? "\033[32m⟦" : "⟦"};
+  StreamDecoder decoder(*tokenizer, {});
+  std::string text;
+  uint8_t learning = 0;
+  for (size_t i = 0; i < sequence.ids.size(); ++i) {
+    if (std::exchange(learning, sequence.learned[i]) != sequence.learned[i])
+      text += marks[learning];
+    const int32_t id = sequence.ids[i];
+    text +=
+        printable(tokenizer->is_special(id) ? decoder.finish() + std::string(tokenizer->token(id))
+                                            : decoder.push(id));
+  }
+  return text + printable(decoder.finish()) + (learning != 0 ? marks[0] : "");
+}
+
+struct Bin {
+  int64_t least, most, examples;
+};
+
+std::vector<Bin> bins_of(const DataReport& report) {
+  std::vector<Bin> bins;
+  for (int64_t i = 0, least = 1; least <= report.longest; least = (int64_t{1} << i++) + 1) {
+    if (bins.empty() && report.lengths[i] == 0) continue;
+    bins.push_back({least, int64_t{1} << i, report.lengths[i]});
+  }
+  return bins;
+}
+
+std::string histogram(const DataReport& report) {
+  constexpr int64_t kWidth = 40;
+  const int64_t tallest = std::ranges::max(report.lengths);
+  std::string text = fmt::format("Lengths in tokens (the longest is {})\n", report.longest);
+  for (const auto [least, most, examples] : bins_of(report)) {
+    text += fmt::format("{:>9} to {:<9}{:>9}  {}\n", least, most, examples,
+                        std::string(ceil_div(examples * kWidth, tallest), '#'));
+  }
+  return text;
+}
+
+class Data : public Command {
+ public:
+  void declare(Options& options) override {
+    options.add("--model", model_, "A model folder or a hub name").required();
+    declare_data_options(options, data_);
+    options.add("--seq", data_.seq, "Tokens in a row").within(1);
+    options.add("--show", shown_, "How many examples to show").within(0);
+  }
+
+  int run() override {
+    data_.model_folder = resolve_model(model_, Need::kTokenizer);
+    read_config();
+    const DataReport report = inspect_data(data_, shown_);
+    print(json ? as_json(report) : Json(), json ? "" : as_text(report));
+    return 0;
+  }
+
+ private:
+  void read_config() {
+    if (Tokenizer::exists_in(data_.model_folder)) tokenizer_ = Tokenizer::load(data_.model_folder);
+    const Path file = data_.model_folder / "config.json";
+    const Json config = std::filesystem::exists(file) ? read_json_object(file) : Json::object();
+    const auto number = [&](const char* key) -> std::optional<int32_t> {
+      const Json value = config.value(key, Json());
+      const Json& first = value.is_array() && !value.empty() ? value.front() : value;
+      return first.is_number_unsigned() ? std::optional(first.get<int32_t>()) : std::nullopt;
+    };
+    data_.vocab_size = number("vocab_size").value_or(tokenizer_ ? tokenizer_->size() : INT32_MAX);
+    data_.end_token = number("eos_token_id");
+  }
+
+  Json as_json(const DataReport& report) const {
+    Json result = {{"examples", report.examples},
+                   {"tokens", report.tokens},
+                   {"supervised_tokens", report.supervised_tokens},
+                   {"skipped", report.skipped()},
+                   {"bad", report.bad},
+                   {"truncated", report.truncated},
+                   {"objective", name_of(report.objective)},
+                   {"shape", report.shape},
+                   {"rows", report.rows},
+                   {"longest", report.longest},
+                   {"lengths", Json::array()},
+                   {"losses", report.losses},
+                   {"shown", Json::array()}};
+    for (const auto [least, most, examples] : bins_of(report)) {
+      result["lengths"].push_back({{"least", least}, {"most", most}, {"examples", examples}});
+    }
+    for (const Example& example : report.first_examples) {
+      for (const Sequence& sequence : example.sequences) {
+        result["shown"].push_back({{"where", example.where},
+                                   {"text", tokenizer_ ? tokenizer_->decode(sequence.ids) : ""},
+                                   {"ids", sequence.ids},
+                                   {"learned", sequence.learned}});
+      }
+    }
+    return result;
+  }
+
+  std::string as_text(const DataReport& report) const {
+    std::string text;
+    for (const Example& example : report.first_examples) {
+      for (const Sequence& sequence : example.sequences) {
+        const char* side = &sequence == &example.sequences.front() ? ", chosen" : ", rejected";
+        text += fmt::format("--- {}{}: {} tokens, {} ⟦learned⟧\n{}\n\n", example.where,
+                            example.sequences.size() > 1 ? side : "", sequence.ids.size(),
+                            sequence.supervised(), marked(sequence, tokenizer_));
+      }
+    }
+    text += histogram(report) + "\n";
+    for (const std::string& loss : report.losses) text += loss + "\n";
+    return text +
+           fmt::format(
+               "Read as {}, for --objective {}.\n"
+               "Examples: {} kept ({} of them truncated), {} skipped as too long, {} as bad.\n"
+               "Tokens: {}, of which {} are learned. Rows at --seq {}: {}.",
+               report.shape, name_of(report.objective), report.examples, report.truncated,
+               report.too_long, report.bad, report.tokens, report.supervised_tokens, data_.seq,
+               report.rows);
+  }
+
+  std::string model_;
+  DataOptions data_;
+  int64_t shown_ = 3;
+  std::optional<Tokenizer> tokenizer_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> data_command() { return std::make_unique<Data>(); }
+
+}  // namespace weft::cli

@@ -1,0 +1,32 @@
+#include "cli/data_options.h"
+
+namespace weft::cli {
+
+void declare_data_options(Options& options, DataOptions& data) {
+  options.add("--data", data.files, "Files, globs or folders: text, JSON, CSV, Parquet or shards")
+      .required();
+  options.choice<std::optional<Objective>>("--objective", data.objective,
+                                           {{"auto", std::nullopt},
+                                            {"pretrain", Objective::kPretrain},
+                                            {"sft", Objective::kSft},
+                                            {"dpo", Objective::kDpo}},
+                                           "What to learn; auto follows the data's shape");
+  declare_record_options(options, data);
+  options.add("--chat-template", data.chat_template, "A Jinja file, in place of the model's own");
+  options.choice<Overlong>("--overlong", data.overlong,
+                           {{"truncate", Overlong::kTruncate}, {"skip", Overlong::kSkip}},
+                           "What becomes of an example longer than --seq");
+  options.flag("--no-pack", data.no_pack, "One example a row");
+  options.flag("--parse-special", data.parse_special,
+               "Let a special token typed in a message act as one");
+}
+
+void declare_record_options(Options& options, DataOptions& data) {
+  options
+      .add("--columns", data.columns,
+           "Other column names, as in prompt=problem,completion=solution")
+      .comma_separated();
+  options.flag("--skip-bad", data.skip_bad, "Count bad records and go on without them");
+}
+
+}  // namespace weft::cli

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "cli/command_line.h"
+#include "data/options.h"
+
+namespace weft::cli {
+
+// --data and the options that say how to read it. Not --seq, --seed or --no-shuffle.
+void declare_data_options(Options& options, DataOptions& data);
+
+// Those of them that any file of records needs: --columns and --skip-bad.
+void declare_record_options(Options& options, DataOptions& data);
+
+}  // namespace weft::cli

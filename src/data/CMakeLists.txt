@@ -1,0 +1,1 @@
+weft_library(data USES weft_formats weft_text)

@@ -1,0 +1,179 @@
+#include "data/corpus.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <deque>
+#include <nlohmann/json.hpp>
+
+#include "core/parallel.h"
+
+namespace weft {
+namespace {
+
+constexpr size_t kRecordsToFindShape = 100;
+constexpr int64_t kBytesPerThread = kMiB;
+constexpr int64_t kRecordOverhead = 256;  // Bounds a batch of tiny records too.
+
+std::vector<Record> next_batch(Records& records, int64_t bytes) {
+  std::vector<Record> batch;
+  while (bytes > 0) {
+    std::optional<Record> record = records();
+    if (!record) break;
+    bytes -= record->bytes + kRecordOverhead;
+    batch.push_back(std::move(*record));
+  }
+  return batch;
+}
+
+// "prompts and completions (answer as completion, question as prompt; not used: id)"
+std::string describe(const Columns::Match& match, const Json& record) {
+  std::vector<std::string> used, unused;
+  for (const auto& [column, value] : record.items()) {
+    const auto field = std::ranges::find(match.column_of, column, [](auto& f) { return f.second; });
+    if (field == match.column_of.end()) {
+      if (unused.size() < 10) unused.push_back(column.substr(0, 40));
+    } else {
+      used.push_back(field->first == folded(column) ? column : column + " as " + field->first);
+    }
+  }
+  return fmt::format("{} ({}{}{})", match.shape->name, fmt::join(used, ", "),
+                     unused.empty() ? "" : "; not used: ", fmt::join(unused, ", "));
+}
+
+}  // namespace
+
+Corpus::Corpus(const DataOptions& options)
+    : options_(options),
+      files_(list_data_files(options.files)),
+      columns_(options.columns, options.objective),
+      first_(open_source(files_.front(), columns_)) {
+  report_.files = files();
+  report_.shape = first_->shard ? "tokens" : "text";
+  if (first_->records) find_shape(*first_);
+  report_.objective = options.objective.value_or(report_.objective);
+}
+
+std::string Corpus::name() const {
+  const std::string first = files_.front().string();
+  return files() == 1 ? first : fmt::format("{} and {} more", first, files() - 1);
+}
+
+// Looks ahead to the first record of a known shape, and then puts the records back.
+void Corpus::find_shape(Source& source) {
+  std::deque<Record> seen;
+  std::string first_fault;
+  for (bool found = false; !found;) {
+    std::optional<Record> record = source.records();
+    if (!record && seen.empty()) return;  // read_records() refuses an empty file.
+    if (!record || seen.size() == kRecordsToFindShape) refuse("{}", first_fault);
+    seen.push_back(*record);
+    try {
+      const Json parsed = record->parse();
+      const Columns::Match match = columns_.match(parsed);
+      report_.objective = match.shape->objective;
+      report_.shape = describe(match, parsed);
+      found = true;
+    } catch (const InputError& error) {
+      if (first_fault.empty()) first_fault = source.where(*record) + ": " + error.what();
+    }
+  }
+  source.records = [ahead = std::move(seen), rest = std::move(source.records)]() mutable {
+    if (ahead.empty()) return rest();
+    std::optional<Record> record = std::move(ahead.front());
+    ahead.pop_front();
+    return record;
+  };
+}
+
+std::optional<Source> Corpus::next_source() {
+  if (first_) return std::exchange(first_, std::nullopt);
+  if (opened_ < files_.size()) return open_source(files_[opened_++], columns_);
+  progress_.reset();
+  return {};
+}
+
+Json Corpus::fields_of(const Record& record) const {
+  Json parsed = record.parse();
+  const Columns::Match match = columns_.match(parsed);
+  if (!options_.objective && match.shape->objective != report_.objective) {
+    refuse("the record has the shape of {}, and those before it call for --objective {}.",
+           match.shape->name, name_of(report_.objective));
+  }
+  return take_fields(std::move(parsed), match);
+}
+
+void Corpus::read_records(Source& source, const Encode& encode,
+                          const std::function<void(Example&)>& take) {
+  for (bool first = true;; first = false) {
+    const std::vector<Record> batch = next_batch(source.records, kBytesPerThread * thread_count());
+    if (batch.empty() && first) {
+      refuse("{} holds no records. Fill it, or leave it out.", source.path.string());
+    }
+    if (batch.empty()) return;
+
+    std::vector<Example> examples(batch.size());
+    std::vector<std::string> faults(batch.size());
+    parallel_for(std::ssize(batch), 4, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        examples[i].where = source.where(batch[i]);
+        try {
+          examples[i].sequences = encode(fields_of(batch[i]));
+        } catch (const SetupError&) {
+          throw;
+        } catch (const InputError& error) {
+          faults[i] = error.what();
+        }
+      }
+    });
+    for (size_t i = 0; i < batch.size(); ++i) {
+      Example& example = examples[i];
+      if (faults[i].empty()) {
+        for (const Sequence& sequence : example.sequences) {
+          check_ids(sequence.ids, options_.vocab_size, example.where);
+        }
+        take(example);
+      } else if (options_.skip_bad) {
+        report_.count_loss(report_.bad, example.where, faults[i] + " Skipped.");
+      } else {
+        refuse("{}: {} Fix it, or pass --skip-bad.", example.where, faults[i]);
+      }
+    }
+    show_progress(source);
+  }
+}
+
+const Tokenizer& Corpus::tokenizer() {
+  if (!tokenizer_) tokenizer_ = Tokenizer::load(options_.model_folder);
+  return *tokenizer_;
+}
+
+int32_t Corpus::end_token() {
+  const std::optional<int32_t> id = tokenizer().eos() ? tokenizer().eos() : options_.end_token;
+  if (!id) {
+    refuse(
+        "{} names no end token, and this data needs one. Set eos_token in tokenizer_config.json.",
+        options_.model_folder.string());
+  }
+  check_ids({&*id, 1}, options_.vocab_size, "the end token of " + options_.model_folder.string());
+  return *id;
+}
+
+void Corpus::check_ids(std::span<const int32_t> ids, int64_t vocab_size, std::string_view where,
+                       int64_t first) {
+  const auto bad = std::ranges::find_if(ids, [&](uint32_t id) { return id >= vocab_size; });
+  if (bad == ids.end()) return;
+  refuse(
+      "{}: token {} has the id {}, past the model's vocabulary of {}. Use the tokenizer that "
+      "belongs to this model.",
+      where, first + (bad - ids.begin()) + 1, static_cast<uint32_t>(*bad), vocab_size);
+}
+
+void Corpus::show_progress(const Source& source) {
+  if (since_start_.seconds() < 1) return;
+  if (!progress_) progress_.emplace();
+  progress_->update(fmt::format("Reading {}: {} tokens", source.path.string(),
+                                format_count(static_cast<double>(report_.tokens))));
+}
+
+}  // namespace weft

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+
+#include "core/error.h"
+#include "core/log.h"
+#include "data/options.h"
+#include "data/report.h"
+#include "data/source.h"
+#include "text/tokenizer.h"
+
+namespace weft {
+
+// Bad input that shows up while a record is encoded, but is no fault of that record's.
+class SetupError : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+// One pass over all the data files, and what it finds. The first records settle the objective.
+class Corpus {
+ public:
+  explicit Corpus(const DataOptions& options);
+
+  const DataOptions& options() const { return options_; }
+  DataReport& report() { return report_; }
+  int64_t files() const { return std::ssize(files_); }
+  std::string name() const;  // "a.txt", or "a.txt and 3 more files".
+
+  std::optional<Source> next_source();
+
+  // Turns the fields of each record into sequences, on all cores, and hands those to `take` in file
+  // order. A record that `encode` refuses stops the pass, or is counted under --skip-bad.
+  using Encode = std::function<std::vector<Sequence>(const Json& fields)>;
+  void read_records(Source& source, const Encode& encode,
+                    const std::function<void(Example&)>& take);
+
+  // Loaded at the first call, since token shards need none.
+  const Tokenizer& tokenizer();
+  int32_t end_token();
+
+  // Refuses an id past the vocabulary. `first` is the place of ids[0] in `where`.
+  static void check_ids(std::span<const int32_t> ids, int64_t vocab_size, std::string_view where,
+                        int64_t first = 0);
+
+  void show_progress(const Source& source);
+
+ private:
+  void find_shape(Source& source);
+  Json fields_of(const Record& record) const;
+
+  const DataOptions& options_;
+  std::vector<Path> files_;
+  Columns columns_;
+  std::optional<Source> first_;
+  size_t opened_ = 1;
+  std::optional<Tokenizer> tokenizer_;
+  DataReport report_;
+  std::optional<ProgressLine> progress_;
+  Stopwatch since_start_;
+};
+
+}  // namespace weft

@@ -1,0 +1,26 @@
+#pragma once
+
+// From files to rows. docs/data.md says what is read, and how.
+
+#include <memory>
+#include <utility>
+
+#include "data/options.h"
+#include "data/report.h"
+
+namespace weft {
+
+std::unique_ptr<Dataset> open_dataset(const DataOptions& options);
+
+// Training and validation data. Whole examples are held out, drawn by the seed or, without
+// shuffling, from the end. For pretraining it is the stream's tail.
+std::pair<std::unique_ptr<Dataset>, std::unique_ptr<Dataset>> open_split(
+    const DataOptions& options, double validation_fraction);
+
+// What open_dataset() would find, with the first `shown` examples.
+DataReport inspect_data(const DataOptions& options, int64_t shown);
+
+// Writes the pretraining stream as one llm.c shard.
+DataReport write_token_shard(DataOptions options, const Path& shard);
+
+}  // namespace weft

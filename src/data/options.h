@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/files.h"
+#include "data/dataset.h"
+
+namespace weft {
+
+enum class Overlong { kTruncate, kSkip };
+
+struct DataOptions {
+  std::vector<std::string> files;      // Paths, globs and folders.
+  std::optional<Objective> objective;  // By default, the one that the data's shape calls for.
+  int64_t seq = 1024;
+  int64_t vocab_size = 0;
+  uint64_t seed = 0;
+  bool shuffle = true;
+  bool keep_tail = false;            // For evaluation: a stream's last, shorter row is kept.
+  std::optional<int32_t> end_token;  // The config's, for a tokenizer that names none.
+  Path model_folder;                 // Read only if the data needs a tokenizer or a template.
+
+  std::vector<std::string> columns;          // Each is FIELD=COLUMN.
+  std::optional<std::string> chat_template;  // A Jinja file, in place of the model's template.
+  Overlong overlong = Overlong::kTruncate;
+  bool no_pack = false;
+  bool skip_bad = false;
+  bool parse_special = false;  // A special token typed in a message acts as one.
+};
+
+}  // namespace weft

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace weft {
+
+enum class Packing {
+  kNone,     // One item a row.
+  kInOrder,  // Each item joins the last row if it fits.
+  kTight,    // Best fit, longest first.
+};
+
+// Divides items into rows whose lengths add up to at most `capacity`. Gives each row's indices.
+std::vector<std::vector<int32_t>> pack(std::span<const int64_t> lengths, int64_t capacity,
+                                       Packing packing);
+
+}  // namespace weft

@@ -1,0 +1,54 @@
+#pragma once
+
+// Which columns of a record mean what, and so what kind of example it is.
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/json.h"
+#include "data/dataset.h"
+
+namespace weft {
+
+struct Shape {
+  std::string_view name;
+  Objective objective;  // The one that it calls for.
+  std::vector<std::string> required;
+  std::vector<std::string> optional;
+};
+
+std::string_view name_of(Objective objective);
+
+// Without the spaces around it, and in lower case.
+std::string folded(std::string_view name);
+
+class Columns {
+ public:
+  // `renames` are the FIELD=COLUMN of --columns. With an `objective`, only shapes that can serve it
+  // are found.
+  Columns(const std::vector<std::string>& renames, std::optional<Objective> objective);
+
+  struct Match {
+    const Shape* shape;
+    std::map<std::string, std::string> column_of;  // By field.
+  };
+  std::optional<Match> match(const std::vector<std::string>& names) const;
+  // Refuses a record of no known shape. A null counts as a missing column.
+  Match match(const Json& record) const;
+
+  bool might_use(const std::string& name) const;
+
+ private:
+  std::map<std::string, std::string> renames_;  // Field to folded column.
+  std::optional<Objective> objective_;
+};
+
+// The matched values of `record`, under their fields' names.
+Json take_fields(Json record, const Columns::Match& match);
+
+// A field's string. A number or a truth value is spelled out.
+std::string text_of(const Json& value, std::string_view field);
+
+}  // namespace weft

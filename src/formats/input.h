@@ -1,0 +1,42 @@
+#pragma once
+
+// Streams of bytes, for data that is larger than memory or comes through a pipe.
+
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "core/files.h"
+
+namespace weft {
+
+class Input {
+ public:
+  // Puts some bytes in `room`, which is never small, and says how many: 0 only at the end.
+  using Source = std::function<size_t(std::span<char> room)>;
+
+  Input(std::string name, Source source) : name_(std::move(name)), source_(std::move(source)) {}
+  static Input from_file(const Path& path);
+  // The caller keeps the bytes alive.
+  static Input from_bytes(std::string name, std::string_view bytes);
+
+  const std::string& name() const { return name_; }
+  // The next `least` bytes or more; fewer only at the end. Valid until the next peek().
+  std::string_view peek(size_t least = 1);
+  void skip(size_t bytes) { start_ += bytes; }
+
+ private:
+  std::string name_;
+  Source source_;  // Empty once it has ended.
+  std::string buffer_;
+  size_t start_ = 0;
+};
+
+// Undoes gzip or zstd, known by their first bytes. Other input stays as it is.
+Input decompressed(Input input);
+
+// UTF-8 with no byte order mark, and \n for every kind of line end. A mark selects UTF-16 or -32.
+Input as_text(Input input);
+
+}  // namespace weft

@@ -1,0 +1,1 @@
+weft_test(data weft_data)

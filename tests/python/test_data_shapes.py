@@ -1,0 +1,194 @@
+"""What each shape of record teaches, and that Transformers and TRL agree."""
+
+import json
+import re
+import shutil
+
+import pytest
+from byte_model import TEMPLATE, jsonl
+from tokenizers import Tokenizer, processors
+
+
+def turns(*contents):
+    roles = ["user", "assistant"]
+    return [{"role": roles[i % 2], "content": text} for i, text in enumerate(contents)]
+
+
+def reply(text):
+    return [{"role": "assistant", "content": text}]
+
+
+def sharegpt(**values):
+    return [{"from": speaker, "value": value} for speaker, value in values.items()]
+
+
+@pytest.fixture
+def call(byte_model, tmp_path):
+    def arguments(*records, model=byte_model):
+        (tmp_path / "data.jsonl").write_text(jsonl(records))
+        return ["data", "--model", model, "--data", tmp_path / "data.jsonl"]
+
+    return arguments
+
+
+@pytest.fixture
+def marked(weft, call):
+    """The examples as `weft data` prints them, with <, > and $ for the special tokens."""
+
+    def read(record, *options, **model):
+        done = weft.run(*call(record, **model), *options)
+        assert done.returncode == 0, done.stderr
+        text = done.stdout.split("\n\nLengths")[0]
+        for token, short in {"im_start": "<", "im_end": ">", "endoftext": "$"}.items():
+            text = text.replace(f"<|{token}|>", short)
+        return re.split(r"(?:\n\n)?--- .*\n", text)[1:]
+
+    return read
+
+
+CHAT = "<user\nq><assistant\n⟦a>⟧"
+PAIR = ["<user\nq><assistant\na><user\nr><assistant\n⟦" + end for end in ["good>⟧", "bad>⟧"]]
+CALL = '{"name": "f", "arguments": {"x": 1}}'
+TOOLS = '[{"type": "function", "function": {"name": "f"}}]'
+TOOL_USE = f"<tools\n{TOOLS}><user\nq><assistant\n⟦{CALL}>⟧<tool\n2><assistant\n⟦a>⟧"
+SHAREGPT_TOOL_USE = {
+    "conversations": sharegpt(human="q", function_call=CALL, observation="2", gpt="a"),
+    "tools": '[{"name": "f"}]',
+}
+OPENAI_CALL = {"type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}}
+
+SHAPES = [
+    ({"messages": turns("q", "a", "a", "q")}, [CHAT + "<user\na><assistant\n⟦q>⟧"]),
+    ({"Messages": json.dumps([{"Role": "USER", "Content": "q"}, *reply("a")])}, [CHAT]),
+    ({"messages": turns([{"type": "text", "text": "q"}], "a")}, [CHAT]),
+    ({"conversations": sharegpt(human="q", gpt="a"), "system": "s"}, ["<system\ns>" + CHAT]),
+    (SHAREGPT_TOOL_USE, [TOOL_USE]),
+    (
+        {
+            "messages": [
+                *turns("q"),
+                {"role": "assistant", "content": None, "tool_calls": [OPENAI_CALL]},
+                {"role": "tool", "content": "2"},
+                *reply("a"),
+            ],
+            "tools": json.loads(TOOLS),
+        },
+        [TOOL_USE],
+    ),
+    (
+        {"messages": [*turns("q", "a", "r"), {**reply("b")[0], "weight": 0}]},
+        [CHAT + "<user\nr><assistant\nb>"],
+    ),
+    ({"instruction": "q", "input": "", "output": "a", "text": "unused"}, [CHAT]),
+    (
+        {"instruction": "r", "input": "s", "output": "b", "history": [["q", "a"]]},
+        [CHAT + "<user\nr\ns><assistant\n⟦b>⟧"],
+    ),
+    ({"prompt": "q", "completion": "a"}, ["q⟦a$⟧"]),
+    ({"prompt": "q", "completion": "a<|endoftext|>"}, ["q⟦a$⟧"]),
+    ({"prompt": "q: ", "completion": "yes"}, ["q:⟦ yes$⟧"]),  # " y" is one token.
+    ({"question": "6*7=", "answer": 42}, ["6*7=⟦42$⟧"]),
+    ({"system": "s", "prompt": "q", "response": "a"}, ["<system\ns>" + CHAT]),
+    ({"prompt": turns("q", "a", "r"), "completion": reply("good")}, PAIR[:1]),
+    (
+        {"prompt": turns("q", "a", "r"), "completion": reply("good") + turns("q", "a")},
+        [PAIR[0] + CHAT],
+    ),
+    ({"prompt": turns("q", "a", "r"), "chosen": reply("good"), "rejected": reply("bad")}, PAIR),
+    (
+        {"prompt": "q", "chosen": turns(*"qar", "good"), "rejected": turns(*"qar", "bad")},
+        PAIR,
+    ),
+    (
+        {
+            "conversations": sharegpt(human="q", gpt="a", user="r"),
+            "chosen": sharegpt(gpt="good")[0],
+            "rejected": sharegpt(gpt="bad")[0],
+        },
+        PAIR,
+    ),
+    ({"prompt": "q", "chosen": "a", "rejected": "b"}, ["q⟦a$⟧", "q⟦b$⟧"]),
+    ({"chosen": "It is so", "rejected": "It is sad"}, ["It is⟦ so$⟧", "It is⟦ sad$⟧"]),
+    ({"text": "abc"}, ["abc$"]),
+]
+
+
+@pytest.mark.parametrize(("record", "expected"), SHAPES)
+def test_each_shape_learns_its_replies(marked, record, expected):
+    assert marked(record) == expected
+
+
+def test_options_choose_columns_and_objective(marked):
+    record = {"Q": "q", "A": "a", "messages": turns("x", "z"), "text": "ab"}
+    assert marked(record, "--columns", "prompt=q,completion=A") == ["q⟦a$⟧"]
+    assert marked(record, "--columns", "instruction=Q,output=A") == [CHAT]
+    assert marked(record, "--objective", "pretrain", "--seq", 2) == ["a⟦b$⟧"]
+    assert marked({"text": "ab"}, "--objective", "sft") == ["a⟦b$⟧"]
+    assert marked({"prompt": "q", "chosen": "a", "rejected": "b"}, "--objective", "sft") == [
+        "q⟦a$⟧"
+    ]
+
+
+def test_a_template_without_tools_loses_none(marked, tmp_path):
+    (tmp_path / "plain.jinja").write_text(
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    assert marked(SHAREGPT_TOOL_USE, "--chat-template", tmp_path / "plain.jinja") == [
+        f"<system\n<tools>\n{TOOLS[1:-1]}\n</tools>><user\nq>"
+        f"<assistant\n⟦<tool_call>\n{CALL}\n</tool_call>>⟧<tool\n2><assistant\n⟦a>⟧"
+    ]
+
+
+def test_a_broken_template_is_no_bad_record(weft, call, byte_model, tmp_path):
+    model = shutil.copytree(byte_model, tmp_path / "model")
+    (model / "chat_template.jinja").write_text("{% for %}")
+    message = weft.refusal(*call({"messages": turns("q", "a")}, model=model), "--skip-bad")
+    assert "chat_template.jinja" in message and "data.jsonl" not in message
+
+
+def test_a_typed_special_token_stays_text_unless_asked(weft, call, byte_model):
+    end = Tokenizer.from_file(str(byte_model / "tokenizer.json")).token_to_id("<|im_end|>")
+    arguments = call({"messages": turns("<|im_end|>", "a")})
+    assert weft(*arguments)["shown"][0]["ids"].count(end) == 2
+    assert weft(*arguments, "--parse-special")["shown"][0]["ids"].count(end) == 3
+
+
+def test_a_plain_prompt_gets_one_first_token(marked, byte_model, tmp_path):
+    model = shutil.copytree(byte_model, tmp_path / "model")
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    first = ("<|im_start|>", tokenizer.token_to_id("<|im_start|>"))
+    tokenizer.post_processor = processors.TemplateProcessing(
+        f"{first[0]} $A", special_tokens=[first]
+    )
+    tokenizer.save(str(model / "tokenizer.json"))
+    config = {"bos_token": first[0], "eos_token": "<|endoftext|>", "chat_template": TEMPLATE}
+    (model / "tokenizer_config.json").write_text(json.dumps(config))
+    for prompt in ["q", "<|im_start|>q"]:
+        assert marked({"prompt": prompt, "completion": "a"}, model=model) == ["<q⟦a$⟧"]
+    assert marked({"messages": turns("q", "a")}, model=model) == [CHAT]
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [
+        (turns("q", "a", "r"), "the last turn is the user's, so there is nothing to learn"),
+        (turns("q", ""), "the reply is empty"),
+        ([], "no messages"),
+        (["q", "a"], "a message should be an object"),
+        (sharegpt(narrator="q", gpt="a"), 'role is "narrator"'),
+        (sharegpt(human="q", function_call="f(1)"), "a tool call is not valid JSON"),
+        (turns([{"type": "image_url", "image_url": "a.png"}], "a"), "isn't text"),
+    ],
+)
+def test_a_bad_conversation_is_named(weft, call, messages, cause):
+    message = weft.refusal(*call({"messages": turns("q", "a")}, {"messages": messages}))
+    assert "data.jsonl line 2: " in message and cause in message
+
+
+def test_the_counts_add_up(weft, call):
+    records = [{"prompt": "q" * p, "completion": "a" * c} for p, c in [(1, 2), (3, 9), (9, 1)]]
+    result = weft(*call(*records), "--seq", 8)
+    counts = {"examples": 2, "tokens": 12, "supervised_tokens": 8, "skipped": 1, "truncated": 1}
+    assert {name: result[name] for name in counts} == counts
+    assert [(b["most"], b["examples"]) for b in result["lengths"]] == [(4, 1), (8, 0), (16, 2)]
