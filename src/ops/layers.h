@@ -15,7 +15,7 @@ struct Norm {
   NormKind kind = NormKind::kRms;
   float eps = 1e-5F;
   Tensor in;           // [tokens, width]
-  Tensor addend, sum;  // Optional, together. Without them `in` is normalized.
+  Tensor addend, sum;  // Optional, together, and may be the same. Without them `in` is normalized.
   Tensor weight;       // [1, width]
   Tensor bias;         // Optional.
   Tensor out;

@@ -148,7 +148,9 @@ void add_activation(DType dtype, Cases& cases) {
         const Tensor out = c.output(rows, cols);
         const Tensor grad_out = c.random(rows, cols);
         const Tensor grad_in = c.output(rows, parts * cols);
-        const Tensor far_in = c.random(rows, parts * cols, 60);  // Where exponentials overflow.
+        // Out to where exponentials overflow. 1 - sigmoid has an absolute error, so the bound needs
+        // some values that aren't saturated, and the smallest shape would have none.
+        const Tensor far_in = c.random(rows, parts * cols, cols > 1 ? 60 : 1);
         const Tensor reused = c.random(rows, cols);
         c.ops = {ops::Activation{kind, in, out},
                  ops::ActivationBackward{kind, in, grad_out, grad_in},

@@ -1,0 +1,1 @@
+weft_library(comm USES weft_ops)

@@ -1,0 +1,1 @@
+weft_library(model USES weft_parallel weft_formats)

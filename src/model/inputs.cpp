@@ -1,0 +1,56 @@
+#include "model/inputs.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+
+namespace weft {
+
+VocabularyShard::VocabularyShard(int64_t vocab, const Place& place)
+    : first(vocab * place.tp() / place.layout.tp),
+      count(vocab * (place.tp() + 1) / place.layout.tp - first),
+      padded(round_up(ceil_div(vocab, place.layout.tp), 128)) {}
+
+Inputs::Inputs(const Step& step, const ModelConfig& config, const Batch& batch, CachePlaces places)
+    : starts_(batch.starts) {
+  // The lists lie a fixed way apart in one buffer, so that one transfer carries them all.
+  Tensor* const lists[] = {&rows,     &trained_rows, &positions,       &slots,           &selection,
+                           &selected, &targets,      &selected_starts, &sequences.starts};
+  const int64_t pitch = round_up(step.capacity + 1, 64);
+  const Tensor device = step.fixed(DType::kI32, std::ssize(lists), pitch);
+  std::vector<int32_t> host(device.size());
+  for (int64_t i = 0; i < device.rows; ++i) *lists[i] = device.slice_rows(i, 1).slice_cols(0, 0);
+  const auto append = [&](Tensor& list, int64_t value) {
+    host[list.data<int32_t>() - device.data<int32_t>() + list.cols++] = static_cast<int32_t>(value);
+  };
+
+  if (batch.size() > step.capacity)
+    fail("a batch of {} tokens was planned for {}", batch.size(), step.capacity);
+  const VocabularyShard shard(config.vocab, step.groups.place);
+  append(selected_starts, 0);
+  for (int64_t s = 0; s < batch.sequences(); ++s) {
+    for (int32_t t = batch.starts[s]; t < batch.starts[s + 1]; ++t) {
+      const int32_t id = batch.tokens[t];
+      if (const int32_t largest = std::max(id, batch.targets[t]); largest >= config.vocab) {
+        refuse(
+            "token {} is past the model's vocabulary of {}. The tokenizer doesn't belong to this "
+            "config.json.",
+            largest, config.vocab);
+      }
+      append(rows, shard.row_of(id));
+      append(trained_rows, id == config.untrained_row ? -1 : shard.row_of(id));
+      append(positions, places.positions.empty() ? t - batch.starts[s] : places.positions[t]);
+      append(slots, places.slots.empty() ? 0 : places.slots[t]);
+      append(selection, batch.targets[t] == kNoTarget ? -1 : selected.cols);
+      if (batch.targets[t] == kNoTarget) continue;
+      append(selected, t);
+      append(targets, shard.row_of(batch.targets[t]));
+    }
+    append(selected_starts, selected.cols);
+  }
+  for (const int32_t start : starts_) append(sequences.starts, start);
+  sequences.host = starts_;
+  step.backend.upload(Tensor::borrow(host), device.flat());
+}
+
+}  // namespace weft

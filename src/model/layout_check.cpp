@@ -1,0 +1,89 @@
+#include "model/layout_check.h"
+
+#include <cmath>
+
+#include "core/error.h"
+
+namespace weft {
+namespace {
+
+std::vector<int> divisors(int number) {
+  std::vector<int> result;
+  for (int i = 1; i <= number; ++i) {
+    if (number % i == 0) result.push_back(i);
+  }
+  return result;
+}
+
+double distance(const Layout& a, const Layout& b) {
+  double total = 0;
+  for (const auto field : {&Layout::dp, &Layout::tp, &Layout::pp, &Layout::ep, &Layout::vpp}) {
+    total += std::abs(std::log2(a.*field) - std::log2(b.*field));
+  }
+  return total;
+}
+
+Layout nearest(const ModelConfig& config, const Layout& wanted, int64_t accum, int ranks) {
+  Layout best{.dp = ranks, .zero = wanted.zero};  // This always works.
+  for (const int tp : divisors(ranks)) {
+    for (const int pp : divisors(ranks / tp)) {
+      for (const int ep : divisors(ranks / tp / pp)) {
+        for (int vpp = 1; vpp <= wanted.vpp; ++vpp) {
+          const Layout layout{ranks / tp / pp,       tp, pp, ep, vpp, wanted.zero,
+                              tp > 1 ? wanted.sp : 0};
+          if (distance(layout, wanted) < distance(best, wanted) &&
+              layout_problem(config, layout, accum).empty()) {
+            best = layout;
+          }
+        }
+      }
+    }
+  }
+  return best;
+}
+
+}  // namespace
+
+std::string layout_problem(const ModelConfig& c, const Layout& layout, int64_t accum) {
+  const bool has_dense = c.sparse_layers() < std::ssize(c.layers);
+  const std::pair<int64_t, const char*> split[] = {
+      {c.key_heads, "key and value heads"},
+      {has_dense ? c.inner : 0, "MLP columns"},
+      {c.experts.inner, "columns of an expert"},
+      {c.experts.shared_inner, "columns of the shared expert"}};
+  for (const auto& [count, what] : split) {
+    if (count % layout.tp != 0)
+      return fmt::format("tp={} doesn't divide the model's {} {}", layout.tp, count, what);
+  }
+  if (layout.tp > c.vocab) return fmt::format("tp={} exceeds the vocabulary", layout.tp);
+  if (layout.chunks() > std::ssize(c.layers)) {
+    return fmt::format("pp × vpp is {}, and the model has {} layers", layout.chunks(),
+                       c.layers.size());
+  }
+  if (layout.vpp > 1 && layout.pp == 1) return "vpp needs a pipeline, and pp is 1";
+  if (layout.vpp > 1 && accum % layout.pp != 0) {
+    return fmt::format("vpp needs --accum to be a multiple of pp={}, and it is {}", layout.pp,
+                       accum);
+  }
+  if (layout.ep > 1 && c.sparse_layers() == 0) return "ep needs experts, and the model has none";
+  if (c.experts.count % layout.ep != 0) {
+    return fmt::format("ep={} doesn't divide the model's {} experts", layout.ep, c.experts.count);
+  }
+  if (layout.dp % layout.ep != 0)
+    return fmt::format("ep={} doesn't divide dp={}", layout.ep, layout.dp);
+  return "";
+}
+
+void check_layout(const ModelConfig& config, const Layout& layout, int64_t accum, int ranks) {
+  const std::string problem =
+      layout.ranks() == ranks
+          ? layout_problem(config, layout, accum)
+          : fmt::format(
+                "it takes {} ranks, and the job has {}; --ranks starts them on this machine",
+                layout.ranks(), ranks);
+  if (problem.empty()) return;
+  refuse("--layout {} can't work: {}. The nearest that can is {}.", layout.text(), problem,
+         nearest(config, layout, accum, ranks).text());
+}
+
+}  // namespace weft

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <string>
+#include <vector>
+
+namespace weft {
+
+// Low-rank adapters: y = x Wᵀ + scale · (x Aᵀ) Bᵀ, with the rest of the model frozen.
+struct Lora {
+  int64_t rank = 0;  // 0 is no adapter.
+  double alpha = 0;
+  bool rank_stabilized = false;
+  // As PEFT matches them: whole names of modules, or their last parts. None is all linear layers.
+  std::vector<std::string> targets;
+
+  static bool names(const std::string& target, const std::string& module) {
+    return module == target || module.ends_with("." + target);
+  }
+  bool adapts(const std::string& module) const {
+    const auto matches = [&](const std::string& target) { return names(target, module); };
+    return rank > 0 && (targets.empty() || std::ranges::any_of(targets, matches));
+  }
+  float scale() const {
+    return static_cast<float>(alpha / (rank_stabilized ? std::sqrt(rank) : rank));
+  }
+
+  // In PEFT's files. `factor` is 'A' or 'B'.
+  static constexpr std::string_view kPrefix = "base_model.model.";
+  static std::string weight_name(const std::string& module, char factor) {
+    return std::string(kPrefix) + module + ".lora_" + factor + ".weight";
+  }
+};
+
+}  // namespace weft

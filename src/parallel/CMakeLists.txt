@@ -1,0 +1,1 @@
+weft_library(parallel USES weft_comm)

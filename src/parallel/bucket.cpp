@@ -1,0 +1,79 @@
+#include "parallel/bucket.h"
+
+#include <algorithm>
+
+namespace weft {
+namespace {
+
+constexpr int64_t kAlignment = 128;  // Elements: 256 bytes of bf16, which cuBLAS likes best.
+
+auto treatment(const Parameter* parameter) {
+  return std::pair(parameter->spread, parameter->decays());
+}
+
+}  // namespace
+
+Bucket::Bucket(std::vector<Parameter*> parameters, const Unit& owner, Communicator& group,
+               bool sharded)
+    : unit(&owner), replicas(&group), frozen(parameters.front()->frozen) {
+  std::ranges::stable_sort(parameters, {}, treatment);
+  for (Parameter* parameter : parameters) {
+    members.push_back({parameter, size});
+    size += round_up(parameter->size(), kAlignment);
+  }
+  const int shards = sharded ? group.size() : 1;
+  size = round_up(size, shards * kAlignment);
+  shard_size = size / shards;
+  shard_start = sharded ? group.rank() * shard_size : 0;
+}
+
+std::vector<Bucket::Span> Bucket::spans() const {
+  std::vector<Span> result;
+  for (const auto& [parameter, offset] : members) {
+    const int64_t begin = std::max<int64_t>(offset - shard_start, 0);
+    const int64_t end =
+        std::min(offset + round_up(parameter->size(), kAlignment) - shard_start, shard_size);
+    if (begin >= end) continue;
+    if (result.empty() ||
+        std::pair(result.back().spread, result.back().decays) != treatment(parameter)) {
+      result.push_back({begin, 0, parameter->decays(), parameter->spread});
+    }
+    result.back().size += end - begin;
+  }
+  return result;
+}
+
+std::vector<Bucket::Owned> Bucket::owned() const {
+  std::vector<Owned> result;
+  for (const auto& [parameter, offset] : members) {
+    int64_t start = offset - shard_start;
+    for (const Piece& piece : parameter->pieces) {
+      // A shard may begin and end in the middle of a row.
+      const int64_t end = std::min(piece.rows * piece.cols, shard_size - start);
+      for (int64_t at = std::max<int64_t>(-start, 0); at < end;) {
+        const int64_t col = at % piece.cols;
+        const int64_t cols = std::min(piece.cols - col, end - at);
+        const int64_t rows = cols == piece.cols ? (end - at) / cols : 1;
+        result.push_back(
+            {{piece.weight.name, piece.row + at / piece.cols, piece.col + col, rows, cols},
+             start + at,
+             parameter,
+             &piece.weight});
+        at += rows * cols;
+      }
+      start += piece.rows * piece.cols;
+    }
+  }
+  return result;
+}
+
+void Bucket::bind(Tensor Parameter::* field, const Tensor& whole) const {
+  for (const auto& [parameter, offset] : members) {
+    parameter->*field =
+        whole
+            ? whole.slice_cols(offset, parameter->size()).reshape(parameter->rows, parameter->cols)
+            : Tensor();
+  }
+}
+
+}  // namespace weft

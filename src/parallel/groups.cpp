@@ -1,0 +1,25 @@
+#include "parallel/groups.h"
+
+namespace weft {
+
+Groups::Groups(Communicator& all, const Layout& layout) : place{layout, all.rank()}, world(all) {
+  // `count` ranks, `stride` apart, of which this is number `index`.
+  const auto along = [&](int index, int count, int stride) -> std::unique_ptr<Communicator> {
+    if (count == 1) return std::make_unique<SilentCommunicator>();
+    std::vector<int> members(count);
+    for (int i = 0; i < count; ++i) members[i] = place.rank + (i - index) * stride;
+    return world.split(members);
+  };
+  const int stage = layout.tp * layout.dp;
+  tp = along(place.tp(), layout.tp, 1);
+  dp = along(place.dp(), layout.dp, layout.tp);
+  pp = along(place.pp(), layout.pp, stage);
+  ep = along(place.ep(), layout.ep, layout.tp);
+  expert_dp = along(place.dp() / layout.ep, layout.dp / layout.ep, layout.tp * layout.ep);
+  const bool in_the_middle = place.pp() != 0 && place.pp() != layout.pp - 1;
+  ends = in_the_middle
+             ? world.split({place.rank})
+             : along(place.pp() == 0 ? 0 : 1, std::min(layout.pp, 2), stage * (layout.pp - 1));
+}
+
+}  // namespace weft

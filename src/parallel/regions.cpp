@@ -1,0 +1,52 @@
+#include "parallel/regions.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+
+namespace weft {
+namespace {
+
+Region overlap(const Region& a, const Region& b) {
+  Region both{a.name, std::max(a.row, b.row), std::max(a.col, b.col)};
+  both.rows = std::max<int64_t>(0, std::min(a.row + a.rows, b.row + b.rows) - both.row);
+  both.cols = std::max<int64_t>(0, std::min(a.col + a.cols, b.col + b.cols) - both.col);
+  return both;
+}
+
+Tensor part_of(const Tensor& values, const Region& whole, const Region& part) {
+  return values.slice_rows(part.row - whole.row, part.rows)
+      .slice_cols(part.col - whole.col, part.cols);
+}
+
+}  // namespace
+
+void RegionSource::add(Region region, std::function<Tensor()> fetch) {
+  std::vector<Held>& pieces = held_[region.name];
+  pieces.push_back({std::move(region), std::move(fetch)});
+}
+
+Tensor RegionSource::read(const Region& wanted, DType dtype) const {
+  if (!has(wanted.name)) refuse("the stored weights have no `{}`.", wanted.name);
+  Tensor result;
+  int64_t covered = 0;
+  for (const Held& held : held_.at(wanted.name)) {
+    const Region shared = overlap(wanted, held.region);
+    if (shared.size() == 0) continue;
+    Tensor values = part_of(held.fetch(), held.region, shared);
+    const bool aligned = reinterpret_cast<uintptr_t>(values.data()) % size_of(values.dtype) == 0;
+    if (shared.size() == wanted.size() && values.dtype == dtype && values.contiguous() && aligned) {
+      return values;
+    }
+    if (!result) result = Tensor::on_host(dtype, wanted.rows, wanted.cols);
+    convert_on_host(values, part_of(result, wanted, shared));
+    covered += shared.size();
+  }
+  if (covered != wanted.size()) {
+    refuse("the stored weights hold {} of the {} values of `{}` that this model needs.", covered,
+           wanted.size(), wanted.name);
+  }
+  return result;
+}
+
+}  // namespace weft

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/tensor.h"
+
+namespace weft {
+
+// A rectangle of a named tensor of the whole model. Matrices are [outputs, inputs].
+struct Region {
+  std::string name;
+  int64_t row = 0, col = 0;
+  int64_t rows = 0, cols = 0;
+
+  int64_t size() const { return rows * cols; }
+};
+
+// Tensors held in any number of pieces, from which any rectangle can be read. Loading a shard from
+// a model's files, resuming under another layout and joining shards for export are all this.
+class RegionSource {
+ public:
+  // `fetch` gives the region's values on the host. Regions of one name don't overlap.
+  void add(Region region, std::function<Tensor()> fetch);
+  bool has(const std::string& name) const { return held_.contains(name); }
+
+  // Contiguous, and perhaps a view of what `fetch` gave. Fails unless all of it is held.
+  Tensor read(const Region& wanted, DType dtype) const;
+
+ private:
+  struct Held {
+    Region region;
+    std::function<Tensor()> fetch;
+  };
+  std::map<std::string, std::vector<Held>> held_;
+};
+
+}  // namespace weft
