@@ -8,38 +8,38 @@
 #include "core/error.h"
 #include "data/open.h"
 #include "formats/hub.h"
+#include "formats/records.h"
 #include "text/chat_template.h"
 
 namespace weft::cli {
 namespace {
 
-void for_each_input_block(const std::function<void(std::string_view)>& use) {
-  std::vector<char> block(1 << 20);
-  while (const size_t size = std::fread(block.data(), 1, block.size(), stdin)) {
-    use({block.data(), size});
-  }
-  if (std::ferror(stdin) != 0) refuse("standard input can't be read.");
+Input standard_input() {
+  return {"standard input", [](std::span<char> room) {
+            const size_t size = std::fread(room.data(), 1, room.size(), stdin);
+            if (std::ferror(stdin) != 0) refuse("standard input can't be read.");
+            return size;
+          }};
 }
 
-// Passes over blank lines.
-void for_each_input_line(const std::function<void(std::string_view, const std::string&)>& use) {
-  std::string line;
-  int64_t number = 0;
-  const auto end_line = [&] {
-    ++number;
-    if (line.find_first_not_of(" \t\r") != std::string::npos) {
-      use(line, fmt::format("standard input line {}", number));
-    }
-    line.clear();
-  };
-  for_each_input_block([&](std::string_view block) {
-    for (size_t end = 0; (end = block.find('\n')) != block.npos; block.remove_prefix(end + 1)) {
-      line += block.substr(0, end);
-      end_line();
-    }
-    line += block;
-  });
-  end_line();
+void for_each_input_block(const std::function<void(std::string_view)>& use) {
+  Input input = standard_input();
+  for (std::string_view block; !(block = input.peek()).empty(); input.skip(block.size()))
+    use(block);
+}
+
+ChatTemplate::Encoded encode_record(const ChatTemplate& chat, const Record& record) {
+  try {
+    const Json fields = record.parse();
+    if (!fields.is_object()) refuse("it should be a JSON object.");
+    const auto flag = [&](const char* key) { return fields.value(key, Json()) == true; };
+    return chat.encode(fields.value("messages", Json()), fields.value("tools", Json()),
+                       {.add_generation_prompt = flag("add_generation_prompt"),
+                        .last_turn_only = flag("last_turn_only"),
+                        .parse_special_in_content = flag("parse_special_in_content")});
+  } catch (const InputError& error) {
+    refuse("standard input line {}: {}", record.place, error.what());
+  }
 }
 
 class Tokenize : public Command {
@@ -114,24 +114,13 @@ class Tokenize : public Command {
   }
 
   static void encode_chats(const ChatTemplate& chat) {
-    for_each_input_line([&](std::string_view line, const std::string& place) {
-      const Json record = parse_json(line, place);
-      if (!record.is_object()) refuse("{} should be a JSON object.", place);
-      const auto flag = [&](const char* key) { return record.value(key, Json()) == true; };
-      const ChatOptions options{.add_generation_prompt = flag("add_generation_prompt"),
-                                .last_turn_only = flag("last_turn_only"),
-                                .parse_special_in_content = flag("parse_special_in_content")};
-      ChatTemplate::Encoded encoded;
-      try {
-        encoded =
-            chat.encode(record.value("messages", Json()), record.value("tools", Json()), options);
-      } catch (const InputError& error) {
-        refuse("{}: {}", place, error.what());
-      }
+    const Records records = json_records(as_text(standard_input()));
+    while (const std::optional<Record> record = records()) {
+      const ChatTemplate::Encoded encoded = encode_record(chat, *record);
       write_output(fmt::format("{{\"text\":{},\"ids\":[{}],\"mask\":[{}]}}\n",
                                to_json_line(encoded.text), fmt::join(encoded.ids, ","),
                                fmt::join(encoded.learned, ",")));
-    });
+    }
   }
 
   void write_shard(const Tokenizer& tokenizer) {

@@ -72,7 +72,7 @@ bool Pipeline::can_cut(std::string_view text, size_t at) const {
   size_t end = std::min(text.size(), at + cut_reach());
   while (begin < at && utf8::is_continuation(text[begin])) ++begin;
   end -= utf8::unfinished_size(text.substr(0, end));
-  if (utf8::valid_size(text.substr(begin, end - begin)) < end - begin) return false;
+  if (begin == at || utf8::valid_size(text.substr(begin, end - begin)) < end - begin) return false;
   std::string normal = normalizer.apply(text.substr(begin, at - begin), Start::kContinued);
   const size_t cut = normal.size();
   normal += normalizer.apply(text.substr(at, end - at), Start::kContinued);

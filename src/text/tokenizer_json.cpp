@@ -23,7 +23,7 @@ const Spec& field(const Spec& spec, const char* key) {
 }
 
 template <class T>
-T value_or(const Spec& spec, const char* key, T otherwise) {
+T value_or(const Spec& spec, const char* key, const T& otherwise) {
   const Spec& value = field(spec, key);
   return value.is_null() ? otherwise : value.get<T>();
 }
@@ -149,7 +149,8 @@ Bpe read_model(const Spec& model, bool byte_level) {
   if (type != "BPE") refuse("the type is {}, and only BPE is implemented", type);
   for (const char* key : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
     const Spec& value = field(model, key);
-    if (!value.is_null() && value != "" && value != 0) refuse("{} is not implemented", key);
+    const bool is_off = value.is_string() ? text_of(value).empty() : value.is_null() || value == 0;
+    if (!is_off) refuse("{} is not implemented", key);
   }
 
   Vocabulary vocabulary;

@@ -37,7 +37,7 @@ void Vocabulary::add(std::string token, int64_t id) {
     refuse("the token \"{}\" has the id {}, and ids go from 0 to {}", token, id, kMaxTokens - 1);
   }
   if (id >= end()) tokens_.resize(id + 1);
-  tokens_[id] = storage_.emplace_back(std::move(token));
+  tokens_[id] = storage_->emplace_back(std::move(token));
   ids_[tokens_[id]] = static_cast<int32_t>(id);
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -15,16 +16,12 @@ constexpr int32_t kMaxTokens = 1 << 22;
 // Tokens and their ids, both ways.
 class Vocabulary {
  public:
-  Vocabulary() = default;
-  Vocabulary(Vocabulary&&) = default;
-  Vocabulary& operator=(Vocabulary&&) = default;
-
   void reserve(size_t tokens) { ids_.reserve(tokens); }
   // Refuses an id outside [0, kMaxTokens).
   void add(std::string token, int64_t id);
   // Changes what token(id) gives, and not what id_of() takes.
   void respell(int32_t id, std::string token) {
-    tokens_[id] = storage_.emplace_back(std::move(token));
+    tokens_[id] = storage_->emplace_back(std::move(token));
   }
 
   std::optional<int32_t> id_of(std::string_view token) const;
@@ -36,7 +33,8 @@ class Vocabulary {
   int32_t end() const { return static_cast<int32_t>(tokens_.size()); }  // Past the largest id.
 
  private:
-  std::deque<std::string> storage_;
+  // Behind a pointer, so that the views below survive a move and can't be copied.
+  std::unique_ptr<std::deque<std::string>> storage_ = std::make_unique<std::deque<std::string>>();
   std::vector<std::string_view> tokens_;
   std::unordered_map<std::string_view, int32_t> ids_;
 };

@@ -142,7 +142,7 @@ TEST_F(Chat, RefusesMalformedConversations) {
 }
 
 std::string render(const std::string& source) {
-  const jinja::Limits limits{.steps = 100000, .text_bytes = 10000};
+  const jinja::Limits limits{.steps = 200000, .text_bytes = 10000};
   return jinja::Template(source, "t.jinja").render({}, {.limits = limits}).bytes();
 }
 

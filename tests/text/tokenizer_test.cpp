@@ -206,6 +206,8 @@ TEST(Tokenizer, RefusesWhatItCannotFollow) {
   }
   EXPECT_TRUE(refuses([] { Tokenizer::load(TempFolder().path()); }, {"no tokenizer.json"}));
   EXPECT_TRUE(refuses([] { load(kGpt2).encode("caf\xE9 "); }, {"UTF-8", "byte 3"}));
+  const std::string broken_at_a_cut = std::string(200000, 'a') + std::string(999, '\x80') + " a";
+  EXPECT_TRUE(refuses([&] { load(kGpt2).encode(broken_at_a_cut); }, {"UTF-8", "byte 200000"}));
 }
 
 }  // namespace

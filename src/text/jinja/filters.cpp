@@ -18,8 +18,8 @@ using With = const Arguments&;
 
 Value as_string(Self self) { return self.is<Text>() ? self : Value(to_text(self)); }
 
-Value or_else(const Value& given, Value otherwise) {
-  return given.is<Undefined>() ? std::move(otherwise) : given;
+Value or_else(const Value& given, const Value& otherwise) {
+  return given.is<Undefined>() ? otherwise : given;
 }
 
 // Follows a path such as "function.name" or "0"; with no path, gives the item itself.

@@ -11,7 +11,7 @@ struct Limits {
   int64_t steps = 50'000'000;
   size_t text_bytes = size_t{128} << 20;
 };
-constexpr int kMaxDepth = 200;  // Of syntax, of values, and of calls.
+constexpr int kMaxDepth = 400;  // Of syntax, of values, and of calls.
 
 // Puts limits in force on this thread while it lives.
 class Budget {
