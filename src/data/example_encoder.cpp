@@ -66,7 +66,7 @@ Sequence ExampleEncoder::encode_side(const Json& fields, const std::string& repl
   const auto text = [&](const std::string& field) { return text_of(fields[field], field); };
   if (fields.contains("text")) return encode_plain(text("text"), 0);
   if (!is_plain(fields)) return encode_chat(fields, reply);
-  if (fields[reply] == "") check_silence_is_allowed();
+  if (text(reply).empty()) check_silence_is_allowed();
   if (!fields.contains("prompt")) {
     return encode_plain(text(reply), shared_prompt_bytes(text("chosen"), text("rejected")));
   }
@@ -99,7 +99,8 @@ Sequence ExampleEncoder::encode_plain(const std::string& text, size_t prompt_byt
 Sequence ExampleEncoder::encode_chat(const Json& fields, const std::string& reply) {
   Conversation conversation = to_conversation(fields, reply);
   const Json& last = conversation.messages.back();
-  if (last["content"] == "" && !last.contains("tool_calls")) check_silence_is_allowed();
+  if (text_of(last["content"], "content").empty() && !last.contains("tool_calls"))
+    check_silence_is_allowed();
   const ChatTemplate& chat = chat_template();
   const auto ignores = [&](const char* word) {
     return chat.source().find(word) == std::string::npos;

@@ -98,7 +98,7 @@ std::unique_ptr<Dataset> open_dataset(const DataOptions& options) {
 }
 
 Split open_split(const DataOptions& options, double validation_fraction) {
-  if (!(validation_fraction > 0 && validation_fraction < 1)) {
+  if (std::isnan(validation_fraction) || validation_fraction <= 0 || validation_fraction >= 1) {
     refuse("the share held out for validation is {}, and must lie between 0 and 1.",
            validation_fraction);
   }

@@ -13,7 +13,7 @@ std::vector<std::vector<int32_t>> pack(std::span<const int64_t> lengths, int64_t
   std::vector<int32_t> order(lengths.size());
   std::iota(order.begin(), order.end(), 0);
   if (packing == Packing::kTight) {
-    std::ranges::stable_sort(order, std::greater(), [&](int32_t item) { return lengths[item]; });
+    std::ranges::sort(order, {}, [&](int32_t item) { return std::pair(-lengths[item], item); });
   }
 
   std::vector<std::vector<int32_t>> rows;

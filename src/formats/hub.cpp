@@ -88,7 +88,7 @@ std::string gather(Need need, const Path& folder,
     get(file);
   }
   if (need == Need::kTokenizer) return "";
-  const std::string weights = adapter ? "adapter_model.safetensors" : kWeightsFile;
+  const char* weights = adapter ? "adapter_model.safetensors" : kWeightsFile;
   if (get(weights)) return "";
   if (adapter || !get(kWeightsIndexFile)) return weights;
   for (const auto& [tensor, shard] : read_weights_index(folder / kWeightsIndexFile)) {

@@ -21,9 +21,10 @@ constexpr size_t kPiece = 128 * kKiB;
 
 // A stream that `step(input, room)` makes of another.
 template <class Step>
-Input filtered(Input input, Step step) {
+Input filtered(Input input, const Step& step) {
   const auto from = std::make_shared<Input>(std::move(input));
-  return {from->name(), [from, step](std::span<char> room) mutable { return step(*from, room); }};
+  return {from->name(),
+          [from, step = step](std::span<char> room) mutable { return step(*from, room); }};
 }
 
 // What one call of a decompressor did.
@@ -35,7 +36,7 @@ struct Progress {
 };
 
 template <class Decompressor>
-Input unpacked(Input input, Decompressor decompress) {
+Input unpacked(Input input, const Decompressor& decompress) {
   return filtered(std::move(input), [=, whole = false](Input& from, std::span<char> room) mutable {
     while (!whole || !from.peek().empty()) {
       const Progress done = decompress(from.peek().substr(0, kPiece), room);

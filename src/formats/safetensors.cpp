@@ -125,9 +125,8 @@ Tensor StoredTensor::tensor() const {
   return Tensor::over(memory, dtype->first, rows, shape.empty() ? 1 : shape.back());
 }
 
-TensorMap read_safetensors(const Path& file) { return read_safetensors(MappedFile(file), file); }
-
-TensorMap read_safetensors(const MappedFile& mapped, const Path& file) {
+TensorMap read_safetensors(const Path& file) {
+  const MappedFile mapped(file);
   const std::string path = file.string();
   const std::string_view text = header_of(mapped.bytes(), path);
   const Json header = Json::parse(text, nullptr, false);

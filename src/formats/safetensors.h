@@ -29,8 +29,6 @@ struct StoredTensor {
 using TensorMap = std::map<std::string, StoredTensor>;
 
 TensorMap read_safetensors(const Path& file);
-// `file` only names the mapping in messages.
-TensorMap read_safetensors(const MappedFile& mapped, const Path& file);
 
 // model.safetensors, or else the shards that the index names.
 TensorMap read_model_weights(const Path& folder);

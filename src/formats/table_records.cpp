@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "core/log.h"
 #include "formats/records.h"
 
 namespace weft {
@@ -96,6 +97,9 @@ class TableReader {
   TableReader(Input text, char usual_separator, const HeaderTest& is_header)
       : text_(std::move(text)), dialect_{usual_separator} {
     if (!find_header(is_header)) find_header([](const auto&) { return true; });
+    if (line_ > 1) {
+      note_once(fmt::format("{}: the header is taken from line {}.", text_.name(), line_));
+    }
     std::vector<std::string> sorted = *names_;
     std::erase(sorted, "");
     std::ranges::sort(sorted);
