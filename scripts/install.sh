@@ -69,3 +69,20 @@ install_linters() {
   install_packages "clang-format-$CLANG" "clang-tidy-$CLANG" "libomp-$CLANG-dev" git
   install_python
 }
+
+# Intel's SYCL compiler, its OpenCL driver for processors, and oneMKL: about 4 GB.
+install_sycl() {
+  local prefix=$TOOLS/sycl release='2025.3.*'
+  [[ -x $prefix/bin/icpx && -e $prefix/include/oneapi/mkl/blas.hpp ]] && return
+  if ! command -v micromamba >/dev/null; then
+    say "installing SYCL needs micromamba, a single program. Get it from your package manager or" \
+      "as the Mamba project's installation guide says, and put it on PATH."
+    return 1
+  fi
+  say "installing icpx and oneMKL into $prefix"
+  micromamba create -q -y -p "$prefix" -c conda-forge "dpcpp_linux-64=$release" intel-opencl-rt >&2
+  # Intel's wheels have oneMKL's SYCL interface, and a TBB that loads beside an older libstdc++.
+  make_venv
+  "$VENV/bin/uv" pip install -q --native-tls --python "$VENV/bin/python" --link-mode copy --no-deps \
+    --prefix "$prefix" {mkl,mkl-include,onemkl-sycl-blas,onemkl-sycl-include}"==$release" 'tbb==2022.3.*'
+}

@@ -1,5 +1,6 @@
 add_subdirectory(reference)
 add_subdirectory(dry)
 add_subdirectory(cpu)
+add_subdirectory(sycl)
 
 weft_library(backends USES weft_ops weft_dry PRIVATE weft_reference weft_cpu)

@@ -26,7 +26,7 @@ const BackendModule& load_module(std::string_view kind) {
   if (!std::filesystem::exists(path)) {
     refuse("this build has no {} back end ({} is missing). Install {}, and run ./run build again.",
            kind, path.string(),
-           kind == "cuda" ? "the CUDA toolkit and cuDNN" : "the icpx compiler");
+           kind == "cuda" ? "the CUDA toolkit and cuDNN" : "icpx with ./run install-sycl");
   }
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry = library != nullptr ? dlsym(library, "weft_backend_module") : nullptr;

@@ -7,6 +7,9 @@
 #include "ops/op.h"
 
 namespace weft {
+namespace ops {
+struct Gemm;
+}
 
 struct DeviceInfo {
   std::string name;         // As --device takes it: "cuda:0".
@@ -32,6 +35,8 @@ class Backend {
   // Checks the arguments, and queues the operation.
   void run(ops::Op op);
   virtual void execute(const ops::Op& op) = 0;
+  // Queues a batch of products for weft/gemm.h. False if this back end has no way to compute it.
+  virtual bool gemm(const ops::Gemm& /*gemm*/) { return false; }
 
   // Uninitialised, aligned to 64 bytes or more, and counted in peak_bytes().
   Memory allocate(int64_t bytes);

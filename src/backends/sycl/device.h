@@ -1,0 +1,93 @@
+#pragma once
+
+#include <sycl/sycl.hpp>
+
+#include "ops/backend.h"
+#include "ops/gemm.h"
+
+// Not `sycl`, which would hide the standard's namespace.
+namespace weft::portable {
+
+// What kernels are sized from.
+struct Limits {
+  int64_t group_size;   // The work-items that kernels put in a work-group, a power of two.
+  int64_t local_bytes;  // The local memory that a work-group may have.
+  int64_t sub_group;    // The width to expect of a sub-group. Kernels are right with any.
+  int64_t team_size;    // The work-items that share one long row.
+};
+
+class Device : public Backend {
+ public:
+  Device(const sycl::device& device, int index);
+  ~Device() override { queue.wait(); }
+
+  const DeviceInfo& info() const override { return info_; }
+  void execute(const ops::Op& op) override;
+  bool gemm(const ops::Gemm& gemm) override;
+  Memory allocate_uncounted(int64_t bytes) override;
+  void upload(const Tensor& host, const Tensor& device) override { copy(host, device); }
+  void download(const Tensor& device, const Tensor& host) override { copy(device, host); }
+  void finish() override;
+  void* native_queue() override { return &queue; }
+  std::unique_ptr<Mark> mark() override;
+
+  // Memory that lasts until the next request of the same kind. Column sums have their own, since
+  // other operations call them.
+  enum Workspace : uint8_t { kScratch, kPartialSums };
+  template <class T>
+  T* workspace(int64_t count, Workspace kind = kScratch) {
+    Tensor& held = workspaces_[kind];
+    if (held.cols < count) held = allocate(DType::kF32, 1, count);
+    static_assert(sizeof(T) == sizeof(float));
+    return held.data<T>();
+  }
+
+  sycl::queue queue;
+  const Limits limits;
+
+ private:
+  void copy(const Tensor& from, const Tensor& to);
+
+  DeviceInfo info_;
+  Tensor workspaces_[2];
+  std::shared_ptr<Device*> alive_ = std::make_shared<Device*>(this);  // Memory may outlast it.
+};
+
+#ifdef WEFT_ONEMKL
+constexpr bool kHasOneMkl = true;
+#else
+constexpr bool kHasOneMkl = false;
+#endif
+
+// False if oneMKL is absent, or lacks the case.
+bool multiply_with_onemkl(Device& device, const ops::Gemm& gemm);
+void multiply(Device& device, const ops::Gemm& gemm);
+
+void execute(Device& device, const ops::Fill& op);
+void execute(Device& device, const ops::FillNormal& op);
+void execute(Device& device, const ops::Copy& op);
+void execute(Device& device, const ops::GatherRows& op);
+void execute(Device& device, const ops::ScatterRows& op);
+void execute(Device& device, const ops::ColumnSum& op);
+void execute(Device& device, const ops::Sum& op);
+void execute(Device& device, const ops::Matmul& op);
+void execute(Device& device, const ops::Norm& op);
+void execute(Device& device, const ops::NormBackward& op);
+void execute(Device& device, const ops::Activation& op);
+void execute(Device& device, const ops::ActivationBackward& op);
+void execute(Device& device, const ops::Rope& op);
+void execute(Device& device, const ops::RopeBackward& op);
+void execute(Device& device, const ops::Attention& op);
+void execute(Device& device, const ops::AttentionBackward& op);
+void execute(Device& device, const ops::CachedAttention& op);
+void execute(Device& device, const ops::Route& op);
+void execute(Device& device, const ops::RouteBackward& op);
+void execute(Device& device, const ops::Combine& op);
+void execute(Device& device, const ops::CombineBackward& op);
+void execute(Device& device, const ops::ShardLoss& op);
+void execute(Device& device, const ops::CrossEntropy& op);
+void execute(Device& device, const ops::Preference& op);
+void execute(Device& device, const ops::Sample& op);
+void execute(Device& device, const ops::AdamW& op);
+
+}  // namespace weft::portable
