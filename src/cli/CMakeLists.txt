@@ -3,5 +3,5 @@ find_package(yaml-cpp REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(weft ${sources})
-target_link_libraries(weft PRIVATE weft_core weft_formats weft_text weft_data CLI11::CLI11 yaml-cpp)
+target_link_libraries(weft PRIVATE weft_core weft_formats weft_text weft_data weft_backends weft_infer weft_train CLI11::CLI11 yaml-cpp)
 set_source_files_properties(command_line.cpp PROPERTIES COMPILE_DEFINITIONS WEFT_VERSION="${PROJECT_VERSION}")

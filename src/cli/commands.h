@@ -7,7 +7,15 @@
 namespace weft::cli {
 
 // One file each.
+std::unique_ptr<Command> bench_generate_command();
+std::unique_ptr<Command> bench_train_command();
+std::unique_ptr<Command> chat_command();
 std::unique_ptr<Command> data_command();
+std::unique_ptr<Command> doctor_command();
+std::unique_ptr<Command> eval_command();
+std::unique_ptr<Command> export_command();
+std::unique_ptr<Command> generate_command();
+std::unique_ptr<Command> train_command();
 std::unique_ptr<Command> tokenize_command();
 
 }  // namespace weft::cli

@@ -3,7 +3,20 @@
 int main(int argc, char** argv) {
   using namespace weft::cli;
   std::vector<CommandEntry> commands;
+  commands.push_back({"train", "Train or fine-tune a model", train_command()});
+  commands.push_back({"eval", "Measure a model's loss on data", eval_command()});
+  commands.push_back({"generate", "Continue a prompt", generate_command()});
+  commands.push_back({"chat", "Talk to a model", chat_command()});
+  commands.push_back(
+      {"export", "Write a model in another format, with its adapter merged", export_command()});
   commands.push_back({"tokenize", "Turn text into token ids", tokenize_command()});
   commands.push_back({"data", "Show data as training would see it", data_command()});
+  commands.push_back({"bench", "Measure speed"});
+  commands.push_back({"bench train", "Random weights and tokens through the training step",
+                      bench_train_command()});
+  commands.push_back(
+      {"bench generate", "Random weights through generation", bench_generate_command()});
+  commands.push_back(
+      {"doctor", "Say what works here, what doesn't, and the mend", doctor_command()});
   return run_command_line(std::move(commands), argc, argv);
 }

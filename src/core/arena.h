@@ -12,6 +12,7 @@ namespace weft {
 class Arena {
  public:
   static constexpr int64_t kAlignment = 256;
+  static constexpr int64_t kUnlimited = int64_t{1} << 60;  // For a dry run.
 
   Arena(Memory block, int64_t capacity) : block_(std::move(block)), capacity_(capacity) {}
   Arena(const Arena&) = delete;

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "core/files.h"
+#include "model/settings.h"
 #include "ops/layers.h"
 
 namespace weft {
@@ -75,8 +75,7 @@ struct ModelConfig {
   int64_t sparse_layers() const;
 };
 
-// Reads config.json, and generation_config.json's end tokens. Refuses a family, or a setting that
-// changes the arithmetic, which weft doesn't implement.
-ModelConfig read_config(const Path& folder);
+// Refuses a family, or a setting that changes the arithmetic, which weft doesn't implement.
+ModelConfig read_config(const Settings& json);
 
 }  // namespace weft

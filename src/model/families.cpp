@@ -246,8 +246,7 @@ int64_t ModelConfig::sparse_layers() const {
   return std::ranges::count(layers, true, &LayerConfig::sparse);
 }
 
-ModelConfig read_config(const Path& folder) {
-  const Settings json(folder / "config.json");
+ModelConfig read_config(const Settings& json) {
   const Family* family = std::ranges::find(kFamilies, json.text("model_type"), &Family::name);
   if (family == std::end(kFamilies)) {
     std::string known;
@@ -262,10 +261,6 @@ ModelConfig read_config(const Path& folder) {
   ModelConfig config = family->read(json);
   config.family = family->name;
   config.end_tokens = json.integers("eos_token_id");
-  if (const Path path = folder / "generation_config.json"; std::filesystem::exists(path)) {
-    const Settings generation(path);
-    if (generation.has("eos_token_id")) config.end_tokens = generation.integers("eos_token_id");
-  }
   return config;
 }
 

@@ -18,10 +18,11 @@ Inputs::Inputs(const Step& step, const ModelConfig& config, const Batch& batch, 
                            &selected, &targets,      &selected_starts, &sequences.starts};
   const int64_t pitch = round_up(step.capacity + 1, 64);
   const Tensor device = step.fixed(DType::kI32, std::ssize(lists), pitch);
-  std::vector<int32_t> host(device.size());
+  const Tensor host = Tensor::on_host(DType::kI32, device.rows, pitch);
   for (int64_t i = 0; i < device.rows; ++i) *lists[i] = device.slice_rows(i, 1).slice_cols(0, 0);
   const auto append = [&](Tensor& list, int64_t value) {
-    host[list.data<int32_t>() - device.data<int32_t>() + list.cols++] = static_cast<int32_t>(value);
+    host.data<int32_t>()[list.data<int32_t>() - device.data<int32_t>() + list.cols++] =
+        static_cast<int32_t>(value);
   };
 
   if (batch.size() > step.capacity)
@@ -50,7 +51,7 @@ Inputs::Inputs(const Step& step, const ModelConfig& config, const Batch& batch, 
   }
   for (const int32_t start : starts_) append(sequences.starts, start);
   sequences.host = starts_;
-  step.backend.upload(Tensor::borrow(host), device.flat());
+  step.backend.upload(host, device);
 }
 
 }  // namespace weft

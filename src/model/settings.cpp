@@ -7,8 +7,10 @@
 
 namespace weft {
 
-Settings::Settings(const Path& file)
-    : object_(std::make_shared<Json>(read_json_object(file))), file_(file) {}
+Settings::Settings(const Path& file) : Settings(read_json_object(file), file) {}
+
+Settings::Settings(const Json& object, std::string source)
+    : object_(std::make_shared<Json>(object)), file_(std::move(source)) {}
 
 void Settings::reject(const std::string& key, std::string_view why) const {
   const std::string value = object_->contains(key) ? to_json_line(object_->at(key)) : "missing";

@@ -14,6 +14,9 @@ namespace weft {
 class Settings {
  public:
   explicit Settings(const Path& file);
+  Settings(const Json& object, std::string source);
+
+  const Json& json() const { return *object_; }
 
   bool has(const std::string& key) const;
   bool is_null(const std::string& key) const;  // Present, and null.

@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import subprocess
@@ -45,3 +46,32 @@ class Weft:
 @pytest.fixture(scope="session")
 def weft():
     return Weft()
+
+
+@pytest.fixture(scope="session")
+def working(weft):
+    """The names of `weft doctor`'s checks that pass, such as "cuda:0"."""
+    return {check["name"] for check in weft("doctor")["checks"] if check["ok"]}
+
+
+@pytest.fixture(params=["cpu", "cuda", "sycl"])
+def device(request, working):
+    if request.param != "cpu" and f"{request.param}:0" not in working:
+        pytest.skip(f"there is no {request.param} device")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family)` is the folder of a tiny random model, which tests leave as it is."""
+    from families import make_model
+
+    return functools.cache(lambda family: make_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def shard(tmp_path_factory):
+    """2,001 random tokens."""
+    from families import random_tokens, write_shard
+
+    return write_shard(tmp_path_factory.mktemp("data") / "tokens.bin", random_tokens(2001))

@@ -18,6 +18,9 @@ int64_t workspace_of(const ops::Op& op, const DeviceInfo& device) {
 
 }  // namespace
 
+DryBackend::DryBackend(DeviceInfo imitated)
+    : info_(std::move(imitated)), workspace_(workspace_of(ops::Fill(), info_)) {}
+
 void DryBackend::execute(const ops::Op& op) {
   ops::Op copy = op;
   flops_ += ops::signature_of(copy).flops;

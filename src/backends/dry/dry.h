@@ -8,7 +8,7 @@ namespace weft {
 // memory and arithmetic. Downloads give zeros.
 class DryBackend : public Backend {
  public:
-  explicit DryBackend(DeviceInfo imitated) : info_(std::move(imitated)) {}
+  explicit DryBackend(DeviceInfo imitated);
 
   const DeviceInfo& info() const override { return info_; }
   bool holds_data() const override { return false; }

@@ -1,0 +1,76 @@
+#include <nlohmann/json.hpp>
+
+#include "cli/commands.h"
+#include "cli/job_options.h"
+#include "core/error.h"
+#include "core/units.h"
+#include "train/memory_plan.h"
+#include "train/run.h"
+
+namespace weft::cli {
+namespace {
+
+class BenchTrain : public Command {
+ public:
+  void declare(Options& options) override {
+    model_.declare(options);
+    device_.declare(options);
+    step_.declare(options, true);
+    options.add("--steps", steps_, "Steps to time; the median is reported").within(1);
+    options.add("--warmup", warmup_, "Steps to run first").within(0);
+  }
+
+  int run() override {
+    const Stopwatch since_start;
+    ModelFiles files = ModelFiles::open(model_.model, Need::kConfig);
+    Job job(device_, step_, files.config);
+    Backend& backend = job.backend();
+    const TrainerSettings settings = step_.settings(files, device_.dtype(backend));
+    const Place& place = job.groups().place;
+    const MemoryPlan memory = require_memory(settings, place, backend.info());
+    Trainer trainer(backend, job.groups(), settings, memory.arena);
+    set_start_weights(trainer.model().store(), {}, model_.seed);
+    trainer.model().store().publish();
+
+    std::vector<double> seconds;
+    double first_step_s = 0;
+    StepResult result;
+    for (int64_t step = 1; step <= warmup_ + steps_; ++step) {
+      const Stopwatch watch;
+      const Scope scope(backend, fmt::format("step {}", step));
+      const RandomKey key = RandomKey().with(model_.seed).with(step).with(place.dp());
+      result = trainer.step(random_batches(settings, settings.batch, key), step, 1e-4);
+      backend.finish();
+      if (!result.applied) fail("the loss or the gradient is not finite at step {}.", step);
+      if (step > warmup_) seconds.push_back(watch.seconds());
+      if (step == 1) first_step_s = since_start.seconds();
+    }
+    std::ranges::sort(seconds);
+    const double median = (seconds[steps_ / 2] + seconds[(steps_ - 1) / 2]) / 2;
+    const double rate = result.totals.tokens / median;
+    if (!job.leads()) return 0;
+    print({{"tokens_per_s", rate},
+           {"step_ms", 1e3 * median},
+           {"peak_gib", in_gib(backend.peak_bytes())},
+           {"planned_gib", in_gib(memory.total())},
+           {"first_step_s", first_step_s},
+           {"loss", result.totals.mean_loss()},
+           {"device", backend.info().description},
+           {"precision", name_of(settings.dtype)}},
+          fmt::format("{:.0f} tokens/s, {:.1f} ms a step, {:.2f} GiB", rate, 1e3 * median,
+                      in_gib(backend.peak_bytes())));
+    return 0;
+  }
+
+ private:
+  ModelOptions model_;
+  DeviceOptions device_;
+  StepOptions step_;
+  int64_t steps_ = 6, warmup_ = 2;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> bench_train_command() { return std::make_unique<BenchTrain>(); }
+
+}  // namespace weft::cli

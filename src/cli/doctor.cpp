@@ -1,0 +1,83 @@
+#include <nlohmann/json.hpp>
+
+#include "backends/devices.h"
+#include "cli/commands.h"
+#include "core/error.h"
+#include "core/files.h"
+#include "core/units.h"
+
+namespace weft::cli {
+namespace {
+
+// Opens the device, and has it multiply.
+std::string try_device(const std::string& name) {
+  const std::unique_ptr<Backend> backend = open_device(name);
+  constexpr int64_t kSize = 64;
+  const Tensor ones = backend->allocate(backend->info().fastest, kSize, kSize);
+  const Tensor product = backend->allocate(DType::kF32, kSize, kSize);
+  backend->run(ops::Fill{ones, 1});
+  backend->run(ops::Matmul{.a = ones, .b = ones, .out = product});
+  if (to_floats(backend->to_host(product)) != std::vector<float>(kSize * kSize, kSize)) {
+    fail("it gave a wrong product. Reinstall its driver and libraries.");
+  }
+  const DeviceInfo& info = backend->info();
+  return fmt::format("{}, {} free, fastest in {}", info.description, format_bytes(info.memory),
+                     name_of(info.fastest));
+}
+
+std::string try_temporary_folder() {
+  File file = File::temporary();
+  file.write("weft");
+  const Path folder = file.path().parent_path();
+  return fmt::format("{} has {} free for tokenized data", folder.string(),
+                     format_bytes(static_cast<int64_t>(std::filesystem::space(folder).available)));
+}
+
+class Doctor : public Command {
+ public:
+  void declare(Options& /*options*/) override {}
+
+  int run() override {
+    for (const std::string_view kind : kDeviceKinds) {
+      if (kind != "reference") check_devices(std::string(kind));
+    }
+    check("TMPDIR", try_temporary_folder);
+    text_.pop_back();
+    print({{"checks", checks_}}, text_);
+    return 0;
+  }
+
+ private:
+  void report(const std::string& name, bool works, const std::string& detail) {
+    checks_.push_back({{"name", name}, {"ok", works}, {"detail", detail}});
+    text_ += fmt::format("{:<4}{:<9}{}\n", works ? "ok" : "no", name, detail);
+  }
+
+  void check(const std::string& name, const std::function<std::string()>& attempt) {
+    try {
+      report(name, true, attempt());
+    } catch (const std::exception& error) {
+      report(name, false, error.what());
+    }
+  }
+
+  void check_devices(const std::string& kind) {
+    try {
+      for (int i = 0, count = count_devices(kind); i < count; ++i) {
+        const std::string name = kind == "cpu" ? kind : fmt::format("{}:{}", kind, i);
+        check(name, [&] { return try_device(name); });
+      }
+    } catch (const Error& error) {
+      report(kind, false, error.what());
+    }
+  }
+
+  Json checks_ = Json::array();
+  std::string text_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> doctor_command() { return std::make_unique<Doctor>(); }
+
+}  // namespace weft::cli

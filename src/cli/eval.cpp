@@ -1,0 +1,59 @@
+#include <nlohmann/json.hpp>
+
+#include "cli/commands.h"
+#include "cli/data_options.h"
+#include "cli/job_options.h"
+#include "core/error.h"
+#include "data/open.h"
+#include "train/feed.h"
+#include "train/memory_plan.h"
+
+namespace weft::cli {
+namespace {
+
+class Eval : public Command {
+ public:
+  void declare(Options& options) override {
+    model_.declare(options);
+    device_.declare(options);
+    step_.declare(options, false);
+    declare_data_options(options, data_);
+  }
+
+  int run() override {
+    ModelFiles files = model_.open();
+    Job job(device_, step_, files.config);
+    TrainerSettings settings = step_.settings(files, device_.dtype(job.backend()));
+    fit_data_to(files, settings, data_);
+    const std::unique_ptr<Dataset> data = open_dataset(data_);
+    settings.learns = false;
+    settings.row_tokens = data->row_tokens();
+    const MemoryPlan memory = require_memory(settings, job.groups().place, job.backend().info());
+    Trainer trainer(job.backend(), job.groups(), settings, memory.arena);
+    model_.load_weights(files, trainer.model().store());
+
+    const Totals totals = Feed(*data, trainer, 0, false).evaluate(data->rows());
+    const double loss = totals.mean_loss();
+    if (!std::isfinite(loss))
+      fail("{}: the loss is not finite. Check the model's weights.", model_.model);
+    const auto tokens = static_cast<int64_t>(totals.supervised);
+    if (job.leads()) {
+      print({{"loss", loss}, {"perplexity", std::exp(loss)}, {"tokens", tokens}},
+            fmt::format("loss {:.4f}, perplexity {:.2f}, over {} tokens", loss, std::exp(loss),
+                        tokens));
+    }
+    return 0;
+  }
+
+ private:
+  ModelOptions model_;
+  DeviceOptions device_;
+  StepOptions step_;
+  DataOptions data_{.shuffle = false, .keep_tail = true};
+};
+
+}  // namespace
+
+std::unique_ptr<Command> eval_command() { return std::make_unique<Eval>(); }
+
+}  // namespace weft::cli

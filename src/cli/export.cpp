@@ -1,0 +1,70 @@
+#include <nlohmann/json.hpp>
+
+#include "cli/commands.h"
+#include "core/error.h"
+#include "model/llmc.h"
+#include "model/model_files.h"
+#include "model/peft.h"
+
+namespace weft::cli {
+namespace {
+
+enum class Format : uint8_t { kHf, kLlmc };
+
+class Export : public Command {
+ public:
+  void declare(Options& options) override {
+    options
+        .add("--model", model_,
+             "A Hugging Face folder or hub name, a PEFT adapter, or an llm.c .bin")
+        .required();
+    options.add("--out", out_, "The folder (hf) or file to write").required();
+    options.choice<Format>("--format", format_, {{"hf", Format::kHf}, {"llmc", Format::kLlmc}},
+                           "What to write");
+    options.choice<DType>("--precision", dtype_,
+                          {{"fp32", DType::kF32}, {"bf16", DType::kBF16}, {"fp16", DType::kF16}},
+                          "Of the weights");
+    options.flag("--overwrite", overwrite_, "Replace a model that stands at --out");
+  }
+
+  int run() override {
+    const ModelFiles files = ModelFiles::open(model_, Need::kWeights);
+    require_free(files);
+    const RegionSource stored = files.read_weights();
+    const RegionSource merged =
+        merge_adapter(stored, list_weights(files.config, {}, false), files.lora);
+    if (format_ == Format::kHf) {
+      make_folder(out_);
+      remove_model_files(out_);
+      files.write_model(out_, merged, dtype_);
+    } else {
+      if (dtype_ == DType::kF16) refuse("llm.c's format has no fp16. Use fp32 or bf16.");
+      write_llmc_model(out_, files.config, merged, dtype_);
+    }
+    print({{"out", out_}}, out_);
+    return 0;
+  }
+
+ private:
+  void require_free(const ModelFiles& files) const {
+    for (const Path& source : {files.path, files.adapter_folder}) {
+      if (std::error_code missing; std::filesystem::equivalent(source, out_, missing)) {
+        refuse("--out {} is the model itself. Choose another.", out_);
+      }
+    }
+    if (!overwrite_ && (has_model_files(out_) || std::filesystem::is_regular_file(out_))) {
+      refuse("{} already holds something. Choose another --out, or pass --overwrite.", out_);
+    }
+  }
+
+  std::string model_, out_;
+  Format format_ = Format::kHf;
+  DType dtype_ = DType::kF32;
+  bool overwrite_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> export_command() { return std::make_unique<Export>(); }
+
+}  // namespace weft::cli

@@ -1,0 +1,126 @@
+#include "cli/job_options.h"
+
+#include "backends/devices.h"
+#include "core/error.h"
+#include "model/layout_check.h"
+#include "train/run.h"
+
+namespace weft::cli {
+namespace {
+
+constexpr int64_t kDefaultSeq = 1024;
+
+void require_targets_exist(const ModelConfig& config, const Lora& lora) {
+  for (const std::string& target : lora.targets) {
+    if (!list_weights(config, {lora.rank, lora.alpha, false, {target}}, true).empty()) continue;
+    refuse(
+        "--lora-targets {}: no linear layer of attention or an MLP has that name. This model has "
+        "names such as {} and {}.",
+        target, config.names.qkv[0], config.names.mlp.down);
+  }
+}
+
+}  // namespace
+
+void ModelOptions::declare(Options& options) {
+  options
+      .add("--model", model, "A Hugging Face folder or hub name, a PEFT adapter, or an llm.c .bin")
+      .required();
+  options.add("--tokenizer", tokenizer, "A folder or hub name to take the tokenizer from instead");
+  options.flag("--from-scratch", from_scratch, "Start from random weights");
+  options.add("--seed", seed, "For random weights, shuffling and sampling").within(0, 0x1p63);
+}
+
+ModelFiles ModelOptions::open() const {
+  ModelFiles files = ModelFiles::open(model, from_scratch ? Need::kTokenizer : Need::kWeights);
+  if (!tokenizer.empty()) files.tokenizer_folder = resolve_model(tokenizer, Need::kTokenizer);
+  return files;
+}
+
+void ModelOptions::load_weights(const ModelFiles& files, ParameterStore& store) const {
+  set_start_weights(store, from_scratch ? RegionSource() : files.read_weights(), seed);
+  store.publish();
+}
+
+void DeviceOptions::declare(Options& options) {
+  options.add("--device", device, "auto, cpu, cuda or sycl, with an optional :N");
+  options.choice<std::optional<DType>>(
+      "--precision", precision,
+      {{"auto", std::nullopt}, {"fp32", DType::kF32}, {"bf16", DType::kBF16}},
+      "Of the products; auto is the device's faster");
+}
+
+std::unique_ptr<Backend> DeviceOptions::open() const { return open_device(device); }
+
+void StepOptions::declare(Options& options, bool training) {
+  options.add("--batch", batch, "Rows in a micro-batch").within(1);
+  options.add("--seq", seq, "Tokens in a row (default: 1024, or the model's most)").within(1);
+  options.add("--accum", accum, "Micro-batches in a step").within(1, 1 << 16);
+  options.add("--layout", layout, "Such as dp=2,tp=2,pp=2; also ep, zero, vpp and sp");
+  if (!training) return;
+  options.choice<Recompute>("--recompute", recompute,
+                            {{"none", Recompute::kNone},
+                             {"selective", Recompute::kSelective},
+                             {"full", Recompute::kFull}},
+                            "Trade arithmetic for memory");
+  options.add("--lora", lora_rank, "Train adapters of this rank, and freeze the model")
+      .within(0, 4096);
+  options.add("--lora-alpha", lora_alpha, "The adapters' scale is alpha / rank (default: 2 × rank)")
+      .within(1e-6);
+  options.add("--lora-targets", lora_targets, "Such as q_proj,v_proj (default: all linear layers)")
+      .comma_separated();
+  options.choice<BalanceScope>(
+      "--balance", balance,
+      {{"step", BalanceScope::kStep}, {"micro-batch", BalanceScope::kMicroBatch}},
+      "The tokens over which experts are balanced");
+}
+
+TrainerSettings StepOptions::settings(ModelFiles& files, DType dtype) const {
+  const ModelConfig& config = files.config;
+  if (files.lora.rank > 0) {
+    if ((lora_rank > 0 && lora_rank != files.lora.rank) ||
+        lora_alpha.value_or(files.lora.alpha) != files.lora.alpha || !lora_targets.empty()) {
+      refuse(
+          "{} is an adapter of rank {}, which training would continue as it is. Leave out the "
+          "--lora "
+          "options, or merge it first with weft export.",
+          files.adapter_folder.string(), files.lora.rank);
+    }
+  } else if (lora_rank > 0) {
+    files.lora = {lora_rank, lora_alpha.value_or(2.0 * lora_rank), false, lora_targets};
+    std::erase_if(files.lora.targets,
+                  [](const std::string& name) { return name == "all" || name == "all-linear"; });
+    require_targets_exist(config, files.lora);
+  } else if (lora_alpha || !lora_targets.empty()) {
+    refuse("--lora-alpha and --lora-targets need --lora RANK.");
+  }
+  const int64_t tokens = seq.value_or(std::min(kDefaultSeq, config.max_positions));
+  if (config.learned_positions() && tokens > config.max_positions) {
+    refuse("--seq {}: this model has positions for {} tokens. Ask for no more.", tokens,
+           config.max_positions);
+  }
+  return {.model = config,
+          .lora = files.lora,
+          .dtype = dtype,
+          .batch = batch,
+          .row_tokens = tokens,
+          .accum = accum,
+          .recompute = recompute,
+          .balance = balance};
+}
+
+void fit_data_to(const ModelFiles& files, const TrainerSettings& settings, DataOptions& data) {
+  data.seq = settings.row_tokens;
+  data.vocab_size = files.config.vocab;
+  data.model_folder = files.tokenizer_folder;
+  if (!files.config.end_tokens.empty()) data.end_token = files.config.end_tokens.front();
+}
+
+Job::Job(const DeviceOptions& device, const StepOptions& step, const ModelConfig& config)
+    : backend_(device.open()), world_(std::make_unique<SilentCommunicator>()) {
+  const Layout layout = Layout::parse(step.layout, world_->size());
+  check_layout(config, layout, step.accum, world_->size());
+  groups_.emplace(*world_, layout);
+}
+
+}  // namespace weft::cli

@@ -1,0 +1,67 @@
+#pragma once
+
+// What the commands that run a model have in common.
+
+#include "cli/command_line.h"
+#include "data/options.h"
+#include "model/model_files.h"
+#include "train/trainer.h"
+
+namespace weft::cli {
+
+struct ModelOptions {
+  std::string model, tokenizer;
+  bool from_scratch = false;
+  int64_t seed = 0;
+
+  void declare(Options& options);
+  ModelFiles open() const;
+  // Stored weights, or random ones under --from-scratch.
+  void load_weights(const ModelFiles& files, ParameterStore& store) const;
+};
+
+struct DeviceOptions {
+  std::string device = "auto";
+  std::optional<DType> precision;
+
+  void declare(Options& options);
+  std::unique_ptr<Backend> open() const;
+  DType dtype(const Backend& backend) const { return precision.value_or(backend.info().fastest); }
+};
+
+// The shape of a step, and how it is divided.
+struct StepOptions {
+  int64_t batch = 4, accum = 1;
+  std::optional<int64_t> seq;
+  std::string layout;
+  Recompute recompute = Recompute::kNone;
+  BalanceScope balance = BalanceScope::kStep;
+  int64_t lora_rank = 0;
+  std::optional<double> lora_alpha;
+  std::vector<std::string> lora_targets;
+
+  void declare(Options& options, bool training);
+  // Also gives `files` the adapter that --lora asks for.
+  TrainerSettings settings(ModelFiles& files, DType dtype) const;
+};
+
+// Tells the data what it needs to know of the model and the step.
+void fit_data_to(const ModelFiles& files, const TrainerSettings& settings, DataOptions& data);
+
+// A device, and this process's place among the job's ranks.
+class Job {
+ public:
+  Job(const DeviceOptions& device, const StepOptions& step, const ModelConfig& config);
+
+  Backend& backend() { return *backend_; }
+  const Groups& groups() const { return *groups_; }
+  // Only one rank prints the result.
+  bool leads() const { return world_->rank() == 0; }
+
+ private:
+  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Communicator> world_;
+  std::optional<Groups> groups_;
+};
+
+}  // namespace weft::cli

@@ -1,0 +1,52 @@
+#pragma once
+
+// What `generate` and `chat` have in common.
+
+#include "cli/job_options.h"
+#include "infer/generator.h"
+#include "text/tokenizer.h"
+
+namespace weft::cli {
+
+struct SpeakerOptions {
+  ModelOptions model;
+  DeviceOptions device;
+  int64_t max_tokens = 128;
+  std::optional<double> temperature;
+  int64_t top_k = 0;
+  double top_p = 1;
+
+  void declare(Options& options);
+};
+
+// A model and its tokenizer, continuing one text at a time.
+class Speaker {
+ public:
+  struct Reply {
+    std::string text;
+    Tokens ids;             // With the end token, if it came.
+    std::string_view stop;  // "end" or "length".
+  };
+
+  explicit Speaker(const SpeakerOptions& options);
+
+  const ModelFiles& files() const { return files_; }
+  const Tokenizer& tokenizer() const { return tokenizer_; }
+  void also_stop_at(const Tokens& ids) { ends_.insert(ends_.end(), ids.begin(), ids.end()); }
+  // Loads the weights, with room for texts of `tokens`, or as many as the model has positions for.
+  void load(int64_t tokens);
+  int64_t capacity() const { return generator_->capacity(); }
+
+  // With `stream`, the text is also printed as it comes.
+  Reply continue_from(const Tokens& prompt, bool stream);
+
+ private:
+  const SpeakerOptions& options_;
+  ModelFiles files_;
+  Tokenizer tokenizer_;
+  Tokens ends_;
+  std::unique_ptr<Backend> backend_;
+  std::optional<Generator> generator_;
+};
+
+}  // namespace weft::cli

@@ -1,0 +1,123 @@
+#include <nlohmann/json.hpp>
+
+#include "cli/commands.h"
+#include "cli/data_options.h"
+#include "cli/job_options.h"
+#include "core/error.h"
+#include "train/run.h"
+
+namespace weft::cli {
+namespace {
+
+class Train : public Command {
+ public:
+  void declare(Options& options) override {
+    model_.declare(options);
+    options.add("--out", out_, "The folder for the model, its checkpoints and metrics").required();
+    device_.declare(options);
+
+    options.section("Data");
+    declare_data_options(options, run_.data);
+    options.flag("--no-shuffle", in_order_, "Take the rows in file order");
+
+    options.section("Steps");
+    step_.declare(options, true);
+    options.add("--steps", run_.steps, "Stop after this many steps").within(1);
+    options.add("--epochs", run_.epochs, "Stop after this many passes over the data (default: 1)")
+        .within(1e-9, 1e6);
+
+    options.section("Optimizer");
+    options.add("--lr", run_.lr, "The peak learning rate (default: by the kind of run)")
+        .within(0, 1e38);
+    options.choice<Decay>("--schedule", run_.decay,
+                          {{"constant", Decay::kConstant},
+                           {"linear", Decay::kLinear},
+                           {"cosine", Decay::kCosine},
+                           {"wsd", Decay::kWsd}},
+                          "How the rate decays");
+    options.add("--warmup", run_.warmup, "Steps to reach the peak (default: 3%, or 0 if constant)")
+        .within(0);
+    options.add("--min-lr", run_.min_lr, "What the rate decays toward").within(0);
+    options.add("--beta1", optimizer_.beta1, "AdamW's decay of the mean").within(0, 0.9999999);
+    options.add("--beta2", optimizer_.beta2, "AdamW's decay of the variance").within(0, 0.9999999);
+    options.add("--eps", optimizer_.eps, "AdamW's epsilon").within(1e-30);
+    options.add("--weight-decay", optimizer_.weight_decay, "On matrices, not norms or biases")
+        .within(0);
+    options.add("--clip", optimizer_.clip, "The largest gradient norm; 0 is no clipping")
+        .within(0, 1e38);
+    options.add("--dpo-beta", dpo_beta_, "How closely DPO holds to the reference").within(1e-9);
+
+    options.section("Validation");
+    options.add("--eval-data", run_.eval_files, "Files to validate on");
+    options.add("--eval-split", run_.eval_split, "Or the fraction of --data to hold out")
+        .within(0, 0.9);
+    options
+        .add("--eval-every", run_.eval_every,
+             "Steps between validations (default: a tenth of the run)")
+        .within(1);
+    options.add("--eval-steps", run_.eval_steps, "Validate on no more than this many steps' rows")
+        .within(1);
+    options.flag("--keep-best", run_.keep_best, "Write the model of the lowest validation loss");
+    options.add("--patience", run_.patience, "Stop after so many validations without a better loss")
+        .within(0);
+
+    options.section("Checkpoints");
+    options.add("--save-every", run_.save_every, "Steps between checkpoints; 0 is only the last")
+        .within(0);
+    options.add("--keep", run_.keep, "How many checkpoints to keep").within(0);
+    options.flag("--resume", run_.resume,
+                 "Go on from the newest whole checkpoint, if there is one");
+    options.flag("--overwrite", run_.overwrite, "Replace what an earlier run left in --out");
+  }
+
+  int run() override {
+    if (!run_.eval_files.empty() && run_.eval_split > 0)
+      refuse("give --eval-data or --eval-split, not both.");
+    if ((run_.keep_best || run_.patience > 0) && run_.eval_files.empty() && run_.eval_split == 0) {
+      refuse("--keep-best and --patience go by validation. Add --eval-data or --eval-split.");
+    }
+    ModelFiles files = model_.open();
+    for (const Path& source : {files.path, files.adapter_folder, files.tokenizer_folder}) {
+      if (std::error_code missing; std::filesystem::equivalent(source, out_, missing)) {
+        refuse("--out {} is the model's own folder. Choose another, so that the model isn't lost.",
+               out_);
+      }
+    }
+    Job job(device_, step_, files.config);
+    run_.out = out_;
+    run_.from_scratch = model_.from_scratch;
+    run_.trainer = step_.settings(files, device_.dtype(job.backend()));
+    run_.trainer.optimizer = optimizer_;
+    run_.trainer.dpo_beta = dpo_beta_;
+    fit_data_to(files, run_.trainer, run_.data);
+    run_.data.seed = model_.seed;
+    run_.data.shuffle = !in_order_;
+
+    const std::string last = train(files, run_, job.backend(), job.groups());
+    if (!job.leads()) return 0;
+    const Json line = last.empty() ? Json::object() : Json::parse(last);
+    std::string text;
+    for (const char* key : {"step", "loss", "eval_loss"}) {
+      if (!line.contains(key) || !line[key].is_number()) continue;
+      text += fmt::format("{}{} {:.6g}", text.empty() ? "" : ", ", key, line[key].get<double>());
+    }
+    print(line, text);
+    return 0;
+  }
+
+ private:
+  ModelOptions model_;
+  DeviceOptions device_;
+  StepOptions step_;
+  RunOptions run_;
+  OptimizerSettings optimizer_;
+  std::string out_;
+  double dpo_beta_ = TrainerSettings().dpo_beta;
+  bool in_order_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> train_command() { return std::make_unique<Train>(); }
+
+}  // namespace weft::cli

@@ -1,0 +1,1 @@
+weft_library(infer USES weft_model PRIVATE weft_dry)

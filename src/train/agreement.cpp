@@ -1,0 +1,29 @@
+#include "train/agreement.h"
+
+#include "core/error.h"
+#include "core/random.h"
+
+namespace weft {
+
+void require_agreement(Communicator& world, const Description& own) {
+  constexpr size_t kMostAspects = 16;  // A fixed size, since even the number of aspects may differ.
+  if (own.size() > kMostAspects) fail("a job's description has {} aspects", own.size());
+  std::vector<double> hashes(world.size() * kMostAspects);
+  size_t i = world.rank() * kMostAspects;
+  for (const auto& [what, value] : own) {
+    hashes[i++] = static_cast<double>(RandomKey().with(what).with(value).state >> 12);
+  }
+  world.sum_on_host(hashes);
+  for (int rank = 1; rank < world.size(); ++rank) {
+    i = 0;
+    for (const auto& aspect : own) {
+      if (hashes[rank * kMostAspects + i] != hashes[i]) {
+        refuse("rank {} differs from rank 0 in {}. Give every rank the same command and files.",
+               rank, aspect.first);
+      }
+      ++i;
+    }
+  }
+}
+
+}  // namespace weft

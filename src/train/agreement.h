@@ -1,0 +1,16 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "comm/communicator.h"
+
+namespace weft {
+
+// Aspects of a job, named as a user would know them, and their values.
+using Description = std::map<std::string, std::string>;
+
+// Refuses on every rank, naming a rank and the aspect, unless all ranks' descriptions are the same.
+void require_agreement(Communicator& world, const Description& own);
+
+}  // namespace weft

@@ -1,0 +1,71 @@
+#include "train/balance.h"
+
+namespace weft {
+
+Balancer::Balancer(Backend& backend, const Groups& groups, const ModelConfig& config,
+                   int64_t micro_batches, BalanceScope scope)
+    : backend_(backend),
+      groups_(groups),
+      experts_(config.experts),
+      micro_batches_(micro_batches),
+      scope_(experts_.balance > 0 ? scope : BalanceScope::kMicroBatch),
+      all_layers_(static_cast<double>(config.sparse_layers())),
+      loads_(backend.zeros(DType::kF32, scope_ == BalanceScope::kStep ? 2 : 2 * micro_batches,
+                           experts_.count)) {
+  const std::vector<int64_t> bounds = chunk_bounds(config, groups.place.layout.chunks());
+  for (int chunk = 0; chunk < groups.place.layout.chunks(); ++chunk) {
+    for (int64_t layer = bounds[chunk]; layer < bounds[chunk + 1]; ++layer) {
+      if (groups.place.holds_chunk(chunk) && config.layers[layer].sparse) ++own_layers_;
+    }
+  }
+}
+
+bool Balancer::needs_look_ahead() const {
+  return scope_ == BalanceScope::kStep && (micro_batches_ > 1 || groups_.pp->size() > 1);
+}
+
+void Balancer::start_step(double all_tokens) {
+  all_tokens_ = all_tokens;
+  closed_ = false;
+  backend_.run(ops::Fill{loads_});
+}
+
+Tensor Balancer::load_of(int64_t micro_batch) const {
+  return loads_.slice_rows(scope_ == BalanceScope::kStep ? 0 : 2 * micro_batch, 2);
+}
+
+Balance Balancer::for_forward(int64_t micro_batch) const {
+  return {load_of(micro_batch), !closed_};
+}
+
+Balance Balancer::for_backward(int64_t micro_batch, int64_t tokens) {
+  if (scope_ == BalanceScope::kStep) close_counts();
+  // A pool of n routings has the loss experts × Σ count · probabilities / n², and weighs n / all.
+  const double all = all_tokens_ * all_layers_;
+  const double pool = scope_ == BalanceScope::kStep ? all : std::max(1.0, tokens * own_layers_);
+  return {load_of(micro_batch), false,
+          static_cast<float>(experts_.balance * experts_.count / (pool * all))};
+}
+
+void Balancer::close_counts() {
+  if (closed_) return;
+  closed_ = true;
+  groups_.dp->run(comm::AllReduce{loads_});
+  groups_.pp->run(comm::AllReduce{loads_});
+}
+
+ExpertLoad Balancer::collect() {
+  close_counts();
+  const Tensor loads = backend_.to_host(loads_);
+  const double all = all_tokens_ * all_layers_;
+  ExpertLoad result;
+  for (int64_t e = 0; e < experts_.count; ++e) {
+    double sums[2] = {};  // Copies, and probabilities.
+    for (int64_t r = 0; r < loads.rows; ++r) sums[r % 2] += loads.row<float>(r)[e];
+    result.balance_loss += experts_.count * sums[0] * sums[1] / (all * all);
+    result.shares.push_back(sums[0] / (all * experts_.chosen));
+  }
+  return result;
+}
+
+}  // namespace weft

@@ -1,0 +1,75 @@
+#include "train/feed.h"
+
+#include "core/log.h"
+
+namespace weft {
+
+Feed::Feed(const Dataset& data, Trainer& trainer, uint64_t seed, bool shuffle)
+    : data_(data), trainer_(trainer), sampler_(data.rows(), seed, shuffle) {}
+
+int64_t Feed::rows_per_step() const {
+  const TrainerSettings& s = trainer_.settings();
+  return std::min(data_.rows(), trainer_.groups().place.layout.dp * s.accum * s.batch);
+}
+
+void Feed::for_own_rows(int64_t position, int64_t end,
+                        const std::function<void(int64_t, int64_t)>& visit) const {
+  const TrainerSettings& s = trainer_.settings();
+  end = std::min(end, position + rows_per_step());
+  const int64_t first = position + trainer_.groups().place.dp() * s.accum * s.batch;
+  for (int64_t i = 0; i < s.accum * s.batch && first + i < end; ++i)
+    visit(i / s.batch, sampler_.row_at(first + i));
+}
+
+std::vector<MicroBatch> Feed::step_at(int64_t position, int64_t end) const {
+  std::vector<MicroBatch> micros(trainer_.settings().accum);
+  for_own_rows(position, end, [&](int64_t m, int64_t row) {
+    data_.append_row(row, micros[m].batch);
+    if (const auto found = reference_.find(row); found != reference_.end()) {
+      micros[m].reference.insert(micros[m].reference.end(), found->second.begin(),
+                                 found->second.end());
+    }
+  });
+  return micros;
+}
+
+Totals Feed::evaluate(int64_t end) const {
+  Totals totals;
+  ProgressLine progress;
+  for (int64_t position = 0; position < end; position += rows_per_step()) {
+    totals += trainer_.evaluate(step_at(position, end));
+    if (!trainer_.settings().learns) {
+      progress.update(fmt::format("{}% evaluated, loss {:.4f}",
+                                  100 * std::min(end, position + rows_per_step()) / end,
+                                  totals.mean_loss()));
+    }
+  }
+  return totals;
+}
+
+// Rows are batched as training will batch them, so the first step's margins are exactly 0.
+void Feed::score_reference(int64_t begin, int64_t end) {
+  const auto& loss = dynamic_cast<const PreferenceLoss&>(trainer_.loss());
+  ProgressLine progress;
+  for (int64_t position = begin; position < end; position += rows_per_step()) {
+    double unscored = 0;
+    for_own_rows(position, end,
+                 [&](int64_t, int64_t row) { unscored += reference_.contains(row) ? 0 : 1; });
+    trainer_.groups().dp->sum_on_host({&unscored, 1});
+    if (unscored == 0) continue;
+    std::vector<MicroBatch> micros = step_at(position, end);
+    for (MicroBatch& micro : micros) micro.reference.clear();
+    trainer_.evaluate(micros);
+    std::vector<int64_t> sequence(micros.size());
+    for_own_rows(position, end, [&](int64_t m, int64_t row) {
+      Batch alone;
+      data_.append_row(row, alone);
+      std::vector<float> losses(alone.sequences());
+      for (float& value : losses) value = loss.sequence_loss(m, sequence[m]++);
+      reference_.emplace(row, std::move(losses));
+    });
+    progress.update(fmt::format("scoring with the reference model: {} rows", reference_.size()));
+  }
+}
+
+}  // namespace weft

@@ -1,0 +1,135 @@
+#include "train/memory_plan.h"
+
+#include <fmt/format.h>
+
+#include "backends/dry/dry.h"
+#include "core/error.h"
+#include "core/units.h"
+
+namespace weft {
+namespace {
+
+constexpr int64_t kMostTokens = 1 << 28;  // In a micro-batch: routed copies are counted in int32.
+
+struct Alternative {
+  std::string options;
+  TrainerSettings settings;
+  Place place;
+};
+
+// Each list goes from the mildest change to the harshest.
+std::vector<std::vector<Alternative>> alternatives(const TrainerSettings& given,
+                                                   const Place& place) {
+  const auto smaller_batches = [&](Alternative base) {
+    std::vector<Alternative> list;
+    for (int64_t parts = 2; parts <= given.batch; ++parts) {
+      if (given.batch % parts != 0) continue;
+      Alternative next = base;
+      next.settings.batch /= parts;
+      next.settings.accum *= parts;
+      next.options += fmt::format(" --batch {}", next.settings.batch);
+      if (given.learns) next.options += fmt::format(" --accum {}", next.settings.accum);
+      list.push_back(std::move(next));
+    }
+    return list;
+  };
+  const Alternative same{"", given, place};
+  std::vector<std::vector<Alternative>> lists = {smaller_batches(same)};
+  if (!given.learns) return lists;
+  Alternative selective{" --recompute selective", given, place};
+  selective.settings.recompute = Recompute::kSelective;
+  Alternative full{" --recompute full", given, place};
+  full.settings.recompute = Recompute::kFull;
+  lists.push_back({selective, full});
+
+  std::vector<Alternative> stronger = {full};
+  if (place.layout.dp > 1 && place.layout.zero < 3) {
+    stronger.push_back(full);
+    stronger.back().place.layout.zero = 3;
+    stronger.back().options += " --layout " + stronger.back().place.layout.text();
+  }
+  if (given.lora.rank == 0) {
+    stronger.push_back(stronger.back());
+    stronger.back().settings.lora = {.rank = 16, .alpha = 32};
+    stronger.back().options += " --lora 16";
+  }
+  for (const Alternative& base : stronger) {
+    lists.push_back(smaller_batches(base));
+    lists.back().insert(lists.back().begin(), base);
+  }
+  return lists;
+}
+
+}  // namespace
+
+std::vector<MicroBatch> random_batches(const TrainerSettings& settings, int64_t rows,
+                                       RandomKey key) {
+  const bool pairs = settings.objective == Objective::kDpo;
+  std::vector<MicroBatch> micros(settings.accum);
+  uint64_t drawn = 0;
+  const auto draw = [&] { return static_cast<int32_t>(key.bits(drawn++) % settings.model.vocab); };
+  for (auto& [batch, reference] : micros) {
+    for (int64_t row = 0; row < rows; ++row) {
+      if (pairs)
+        batch.starts.push_back(static_cast<int32_t>(batch.size() + settings.row_tokens / 2));
+      for (int64_t t = 0; t < settings.row_tokens; ++t) {
+        batch.tokens.push_back(draw());
+        batch.targets.push_back(draw());
+      }
+      batch.starts.push_back(static_cast<int32_t>(batch.size()));
+    }
+    if (pairs) reference.resize(batch.sequences());
+  }
+  return micros;
+}
+
+MemoryPlan plan_memory(const TrainerSettings& settings, const Place& place,
+                       const DeviceInfo& device) {
+  // The arena is laid out by capacity alone, and without a pipeline it is empty between
+  // micro-batches, so a few rows show what all would.
+  TrainerSettings brief = settings;
+  if (place.layout.pp == 1) brief.accum = std::min<int64_t>(settings.accum, 2);
+  const int64_t rows = std::min(settings.batch, ceil_div(1 << 14, settings.row_tokens));
+  DryBackend dry(device);
+  SilentCommunicator world(place.rank, place.layout.ranks());
+  const Groups groups(world, place.layout);
+  Trainer trainer(dry, groups, brief, Arena::kUnlimited);
+  const std::vector<MicroBatch> micros = random_batches(brief, rows, {});
+  const int64_t at_rest = dry.workspace_bytes();
+  trainer.evaluate(micros);
+  if (settings.learns) trainer.step(micros, 1, 0);
+  return {dry.peak_bytes() - Arena::kUnlimited, trainer.arena().peak(),
+          at_rest + (dry.workspace_bytes() - at_rest) / rows * settings.batch};
+}
+
+MemoryPlan require_memory(const TrainerSettings& settings, const Place& place,
+                          const DeviceInfo& device) {
+  if (settings.capacity() > kMostTokens) {
+    refuse(
+        "--batch × --seq is {} tokens, more memory than any device has. Lower --batch, and raise "
+        "--accum.",
+        settings.capacity());
+  }
+  const MemoryPlan plan = plan_memory(settings, place, device);
+  if (plan.total() <= device.memory) return plan;
+
+  std::vector<std::string> mends;
+  const std::vector<std::vector<Alternative>> lists = alternatives(settings, place);
+  for (size_t i = 0; i < lists.size() && (i < 2 || mends.empty()); ++i) {
+    for (const Alternative& other : lists[i]) {
+      const int64_t bytes = plan_memory(other.settings, other.place, device).total();
+      if (bytes > device.memory) continue;
+      mends.push_back(fmt::format("{} ({:.1f})", other.options, in_gib(bytes)));
+      break;
+    }
+  }
+  refuse("this job needs {:.1f} GiB and {} has {:.1f}. {}", in_gib(plan.total()), device.name,
+         in_gib(device.memory),
+         mends.empty()
+             ? fmt::format("Its weights and their state alone take {:.1f}: use a smaller --seq or "
+                           "model, or more devices with --layout zero=3.",
+                           in_gib(plan.state))
+             : fmt::format("It fits with{}.", fmt::join(mends, " or")));
+}
+
+}  // namespace weft

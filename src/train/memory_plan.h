@@ -1,0 +1,27 @@
+#pragma once
+
+#include "train/trainer.h"
+
+namespace weft {
+
+// One rank's bytes, found by running the real step on the dry back end.
+struct MemoryPlan {
+  int64_t state = 0;  // Weights, gradients and the optimizer's.
+  int64_t arena = 0;
+  int64_t workspace = 0;
+
+  int64_t total() const { return state + arena + workspace; }
+};
+
+MemoryPlan plan_memory(const TrainerSettings& settings, const Place& place,
+                       const DeviceInfo& device);
+
+// The same, but refuses a job that doesn't fit, and names settings that would.
+MemoryPlan require_memory(const TrainerSettings& settings, const Place& place,
+                          const DeviceInfo& device);
+
+// `accum` micro-batches of `rows` full rows of random tokens, for dry runs and benchmarks.
+std::vector<MicroBatch> random_batches(const TrainerSettings& settings, int64_t rows,
+                                       RandomKey key);
+
+}  // namespace weft

@@ -1,0 +1,56 @@
+#include "train/metrics.h"
+
+#include <nlohmann/json.hpp>
+
+namespace weft {
+
+void add_totals(Json& line, const std::string& prefix, const Totals& totals) {
+  line[prefix + "loss"] = totals.mean_loss();
+  if (totals.pairs == 0) return;
+  line[prefix + "margin"] = totals.margin / totals.pairs;
+  line[prefix + "accuracy"] = totals.correct / totals.pairs;
+}
+
+Json metrics_line(const RunState& state, const StepResult& result, double lr, double seconds,
+                  int64_t peak_bytes) {
+  constexpr int kVersion = 1;
+  Json line = {{"step", state.step}};
+  add_totals(line, "", result.totals);
+  line.update({{"grad_norm", result.gradient_norm},
+               {"lr", lr},
+               {"tokens", static_cast<int64_t>(result.totals.tokens)},
+               {"supervised_tokens", static_cast<int64_t>(result.totals.supervised)},
+               {"total_tokens", state.tokens},
+               {"tokens_per_s", result.totals.tokens / seconds},
+               {"peak_gib", in_gib(peak_bytes)},
+               {"version", kVersion}});
+  if (result.experts) {
+    line["balance_loss"] = result.experts->balance_loss;
+    line["expert_load"] = result.experts->shares;
+  }
+  if (!result.applied) line["skipped"] = true;
+  return line;
+}
+
+void TrainingProgress::show(const Json& line) {
+  const int64_t step = line["step"];
+  const auto number = [&](const char* key) { return line[key].get<double>(); };
+  if (line.contains("skipped"))
+    note("warning: step {} is skipped: its loss or gradient is not finite", step);
+  std::string text = fmt::format("step {}/{}  loss {:.4f}", step, last_, number("loss"));
+  if (line.contains("margin"))
+    text += fmt::format("  margin {:.3f}  accuracy {:.2f}", number("margin"), number("accuracy"));
+  text += fmt::format("  {} tokens/s  {:.1f} GiB", format_count(number("tokens_per_s")),
+                      number("peak_gib"));
+  if (step == first_) {
+    since_first_ = {};
+  } else if (step < last_) {
+    text += fmt::format("  {} left",
+                        format_duration(since_first_.seconds() / (step - first_) * (last_ - step)));
+  }
+  if (line.contains("eval_loss"))
+    note("step {}  validation loss {:.4f}", step, number("eval_loss"));
+  progress_.update(text, step == first_ || step == last_);
+}
+
+}  // namespace weft

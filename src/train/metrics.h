@@ -1,0 +1,27 @@
+#pragma once
+
+#include "core/json.h"
+#include "core/log.h"
+#include "train/checkpoints.h"
+#include "train/trainer.h"
+
+namespace weft {
+
+// One line of metrics.jsonl, whose fields docs/training.md lists.
+Json metrics_line(const RunState& state, const StepResult& result, double lr, double seconds,
+                  int64_t peak_bytes);
+// The loss, and DPO's margin and accuracy, under names that begin with `prefix`.
+void add_totals(Json& line, const std::string& prefix, const Totals& totals);
+
+class TrainingProgress {
+ public:
+  TrainingProgress(int64_t steps_done, int64_t steps) : first_(steps_done + 1), last_(steps) {}
+  void show(const Json& line);
+
+ private:
+  int64_t first_, last_;
+  Stopwatch since_first_;  // The first step is slow, so it is left out of the estimate.
+  ProgressLine progress_;
+};
+
+}  // namespace weft

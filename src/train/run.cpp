@@ -1,0 +1,325 @@
+#include "train/run.h"
+
+#include <csignal>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/log.h"
+#include "data/open.h"
+#include "formats/checksum.h"
+#include "train/agreement.h"
+#include "train/checkpoints.h"
+#include "train/feed.h"
+#include "train/memory_plan.h"
+#include "train/metrics.h"
+#include "train/run_folder.h"
+
+namespace weft {
+namespace {
+
+constexpr int64_t kMostSkippedInARow = 5;
+
+volatile std::sig_atomic_t stop_requested = 0;
+
+// While one exists, SIGINT and SIGTERM only ask for a stop.
+class StopSignals {
+ public:
+  StopSignals() {
+    stop_requested = 0;
+    const auto request = [](int) { stop_requested = 1; };
+    interrupt_ = std::signal(SIGINT, request);
+    terminate_ = std::signal(SIGTERM, request);
+  }
+  StopSignals(const StopSignals&) = delete;
+  ~StopSignals() {
+    std::signal(SIGINT, interrupt_);
+    std::signal(SIGTERM, terminate_);
+  }
+
+ private:
+  void (*interrupt_)(int);
+  void (*terminate_)(int);
+};
+
+double default_lr(const RunOptions& options) {
+  const bool dpo = options.trainer.objective == Objective::kDpo;
+  if (options.trainer.lora.rank > 0) return dpo ? 2e-5 : 2e-4;
+  if (options.from_scratch) return 6e-4;
+  return dpo ? 1e-6 : 5e-5;
+}
+
+class Run {
+ public:
+  Run(ModelFiles model, RunOptions options, Backend& backend, const Groups& groups)
+      : model_(std::move(model)),
+        options_(std::move(options)),
+        backend_(backend),
+        groups_(groups),
+        checkpoints_(options_.out / RunFolder::kCheckpoints, backend, groups, options_.keep) {}
+
+  std::string execute() {
+    if (groups_.world.rank() == 0)
+      folder_.emplace(options_.out, options_.resume, options_.overwrite);
+    const RegionSource stored = options_.from_scratch ? RegionSource() : model_.read_weights();
+    open_data();
+    const MemoryPlan memory = require_memory(options_.trainer, groups_.place, backend_.info());
+    require_agreement(groups_.world, describe_job(true));
+    trainer_.emplace(backend_, groups_, options_.trainer, memory.arena);
+    feed_.emplace(*data_, *trainer_, options_.data.seed, options_.data.shuffle);
+    if (eval_data_) eval_feed_.emplace(*eval_data_, *trainer_, 0, false);
+    find_state();
+    plan_steps();
+    announce(memory);
+    load_weights(stored);
+    if (folder_) last_line_ = folder_->continue_from(state_.step);
+    const StopSignals signals;
+    loop();
+    write_result();
+    return last_line_;
+  }
+
+ private:
+  void open_data() {
+    if (options_.eval_split > 0) {
+      std::tie(data_, eval_data_) = open_split(options_.data, options_.eval_split);
+    } else {
+      data_ = open_dataset(options_.data);
+    }
+    if (!options_.eval_files.empty()) {
+      DataOptions held_out = options_.data;
+      held_out.files = options_.eval_files;
+      held_out.objective = data_->objective();
+      held_out.shuffle = false;
+      held_out.keep_tail = true;
+      eval_data_ = open_dataset(held_out);
+    }
+    options_.trainer.objective = data_->objective();
+    options_.trainer.row_tokens =
+        std::max(data_->row_tokens(), eval_data_ ? eval_data_->row_tokens() : 0);
+    model_.chat_template = data_->new_chat_template();
+  }
+
+  // What a resume must keep; and with `for_ranks`, all that ranks must agree on.
+  Description describe_job(bool for_ranks) const {
+    const RunOptions& o = options_;
+    const TrainerSettings& t = o.trainer;
+    Checksum shapes;
+    for (const Weight& weight : list_weights(t.model, t.lora, t.lora.rank > 0)) {
+      shapes.add(fmt::format("{} {} {}", weight.name, weight.rows, weight.cols));
+    }
+    Description job = {{"the model's shapes or --lora", fmt::format("{:016x}", shapes.value())},
+                       {"--data or --seq", fmt::format("{:016x}", data_->fingerprint())},
+                       {"--seed", std::to_string(o.data.seed)},
+                       {"--no-shuffle", o.data.shuffle ? "off" : "on"}};
+    if (t.lora.rank > 0) job["--lora-alpha"] = fmt::format("{}", t.lora.alpha);
+    if (!for_ranks) return job;
+    const OptimizerSettings& a = t.optimizer;
+    job["--layout"] = groups_.place.layout.text();
+    job["--batch, --accum, --precision or --recompute"] = fmt::format(
+        "{} {} {} {}", t.batch, t.accum, name_of(t.dtype), static_cast<int>(t.recompute));
+    job["--steps or --epochs"] = fmt::format("{} {}", o.steps.value_or(0), o.epochs.value_or(0));
+    job["--lr or the optimizer's options"] =
+        fmt::format("{} {} {} {} {} {} {} {} {} {} {}", o.lr.value_or(-1), o.min_lr,
+                    static_cast<int>(o.decay), o.warmup.value_or(-1), a.beta1, a.beta2, a.eps,
+                    a.weight_decay, a.clip, t.dpo_beta, static_cast<int>(t.balance));
+    job["the options for saving and validation"] =
+        fmt::format("{} {} {} {} {} {} {} {}", o.from_scratch, o.resume, o.save_every,
+                    o.eval_every.value_or(0), o.eval_steps.value_or(0),
+                    eval_data_ ? eval_data_->fingerprint() : 0, o.keep_best, o.patience);
+    return job;
+  }
+
+  void find_state() {
+    const Description job = describe_job(false);
+    if (options_.resume) state_ = checkpoints_.find_newest().value_or(RunState());
+    require_agreement(groups_.world,
+                      {{"the checkpoints that it finds in --out", std::to_string(state_.step)}});
+    for (const auto& [what, value] : state_.job) {
+      if (job.contains(what) && job.at(what) == value) continue;
+      refuse(
+          "{} can't be resumed, because {} changed since its checkpoint. Give what that run had, "
+          "or another --out.",
+          options_.out.string(), what);
+    }
+    state_.job = job;
+    saved_step_ = state_.step;
+  }
+
+  // The run ends after --steps or --epochs, whichever comes first.
+  void plan_steps() {
+    const RunOptions& o = options_;
+    const int64_t per_step = feed_->rows_per_step();
+    end_ = o.steps ? state_.position + (*o.steps - state_.step) * per_step : INT64_MAX;
+    if (o.epochs || !o.steps) {
+      end_ = std::min(end_, static_cast<int64_t>(std::ceil(o.epochs.value_or(1) * data_->rows())));
+    }
+    const int64_t steps =
+        state_.step + ceil_div(std::max<int64_t>(end_ - state_.position, 0), per_step);
+    rate_ = {o.decay, o.lr.value_or(default_lr(o)), o.min_lr,
+             o.warmup.value_or(o.decay == Decay::kConstant ? 0 : steps * 3 / 100), steps};
+  }
+
+  int64_t eval_end() const {
+    return std::min(eval_data_->rows(),
+                    options_.eval_steps.value_or(INT32_MAX) * eval_feed_->rows_per_step());
+  }
+
+  void announce(const MemoryPlan& memory) const {
+    const TrainerSettings& t = options_.trainer;
+    const auto count = [&](bool of_adapter) {
+      double total = 0;
+      for (const Weight& weight : list_weights(t.model, t.lora, of_adapter))
+        total += weight.rows * weight.cols;
+      return format_count(total);
+    };
+    note("{} with {} parameters{}, in {} on {} ({}){}, in {}", t.model.family, count(false),
+         t.lora.rank > 0 ? fmt::format(" and {} of LoRA", count(true)) : "", name_of(t.dtype),
+         backend_.info().name, backend_.info().description,
+         groups_.world.size() > 1 ? ", " + groups_.place.layout.text() : "",
+         format_bytes(memory.total()));
+    note("{} rows of up to {} tokens, {} a step, for {} steps{}", data_->rows(),
+         data_->row_tokens(), feed_->rows_per_step(), rate_.steps,
+         state_.step > 0 ? fmt::format("; resuming after step {}", state_.step) : "");
+  }
+
+  void load_weights(const RegionSource& stored) {
+    ParameterStore& store = trainer_->model().store();
+    set_start_weights(store, stored, options_.data.seed);
+    store.publish();
+    if (data_->objective() == Objective::kDpo) {
+      feed_->score_reference(state_.position, end_);
+      if (eval_feed_) eval_feed_->score_reference(0, eval_end());
+    }
+    if (state_.step == 0) return;
+    checkpoints_.restore(state_.step, store);
+    store.publish();
+  }
+
+  bool out_of_patience() const {
+    return options_.patience > 0 && state_.evaluations_since_best >= options_.patience;
+  }
+
+  void loop() {
+    TrainingProgress progress(state_.step, rate_.steps);
+    int64_t skipped_in_a_row = 0;
+    while (state_.step < rate_.steps && !out_of_patience()) {
+      const Json line = take_step();
+      if (folder_) folder_->append_metrics(line);
+      last_line_ = to_json_line(line);
+      progress.show(line);
+
+      skipped_in_a_row = line.contains("skipped") ? skipped_in_a_row + 1 : 0;
+      if (skipped_in_a_row == kMostSkippedInARow ||
+          (skipped_in_a_row > 0 && state_.step == rate_.steps)) {
+        checkpoints_.commit();
+        fail(
+            "the loss or the gradient is not finite at step {}, so training stops, and {}. Lower "
+            "--lr, "
+            "or check the model's weights.",
+            state_.step,
+            saved_step_ > 0 ? fmt::format("the checkpoint of step {} stands", saved_step_)
+                            : "nothing was saved");
+      }
+      double stops = stop_requested;
+      groups_.world.sum_on_host({&stops, 1});
+      const bool is_best = options_.keep_best && state_.best_step == state_.step;
+      const bool due =
+          is_best || (options_.save_every > 0 && state_.step % options_.save_every == 0);
+      if ((due || stops > 0) && skipped_in_a_row == 0) save();
+      checkpoints_.commit_if_ready();
+      if (stops > 0 && state_.step < rate_.steps) {
+        checkpoints_.commit();
+        fail("stopped by a signal, with a checkpoint of step {}. Add --resume to go on.",
+             saved_step_);
+      }
+    }
+    if (out_of_patience())
+      note("stopping early: validation has not improved since step {}", state_.best_step);
+  }
+
+  Json take_step() {
+    const double lr = rate_.at(++state_.step);
+    const Stopwatch watch;
+    const Scope scope(backend_, fmt::format("step {}", state_.step));
+    const StepResult result =
+        trainer_->step(feed_->step_at(state_.position, end_), state_.updates + 1, lr);
+    backend_.finish();
+    state_.position = std::min(end_, state_.position + feed_->rows_per_step());
+    state_.tokens += static_cast<int64_t>(result.totals.tokens);
+    state_.updates += result.applied ? 1 : 0;
+    Json line = metrics_line(state_, result, lr, watch.seconds(), backend_.peak_bytes());
+    line["epoch"] = static_cast<double>(state_.position) / data_->rows();
+
+    const int64_t every = options_.eval_every.value_or(ceil_div(rate_.steps, 10));
+    if (eval_feed_ && (state_.step % every == 0 || state_.step == rate_.steps)) validate(line);
+    return line;
+  }
+
+  void validate(Json& line) {
+    const Scope scope(backend_, "validation");
+    const Totals totals = eval_feed_->evaluate(eval_end());
+    add_totals(line, "eval_", totals);
+    ++state_.evaluations_since_best;
+    const double loss = totals.mean_loss();
+    if (line.contains("skipped") || !std::isfinite(loss) ||
+        (state_.best_step > 0 && loss >= state_.best_loss))
+      return;
+    state_.best_step = state_.step;
+    state_.best_loss = loss;
+    state_.evaluations_since_best = 0;
+  }
+
+  void save() {
+    if (std::exchange(saved_step_, state_.step) == state_.step) return;
+    if (folder_) folder_->sync_metrics();
+    checkpoints_.save(trainer_->model().store(), state_, options_.keep_best ? state_.best_step : 0);
+  }
+
+  // The model is put together from a checkpoint, so no rank ever holds all of it.
+  void write_result() {
+    save();
+    checkpoints_.commit();
+    if (!folder_) return;
+    const int64_t step =
+        options_.keep_best && state_.best_step > 0 ? state_.best_step : state_.step;
+    const RegionSource weights = checkpoints_.weights(step);
+    if (model_.lora.rank > 0) {
+      model_.write_adapter(options_.out, weights);
+    } else {
+      model_.write_model(options_.out, weights, options_.trainer.dtype);
+    }
+    if (options_.keep == 0) std::filesystem::remove_all(options_.out / RunFolder::kCheckpoints);
+    note("wrote the {} of step {} to {}", model_.lora.rank > 0 ? "adapter" : "model", step,
+         options_.out.string());
+  }
+
+  ModelFiles model_;
+  RunOptions options_;
+  Backend& backend_;
+  const Groups& groups_;
+  std::optional<RunFolder> folder_;  // On rank 0.
+  std::unique_ptr<Dataset> data_, eval_data_;
+  std::optional<Trainer> trainer_;
+  std::optional<Feed> feed_, eval_feed_;
+  Checkpoints checkpoints_;
+  RunState state_;
+  int64_t saved_step_ = 0;
+  int64_t end_ = 0;  // The position at which the run ends.
+  LearningRate rate_;
+  std::string last_line_;
+};
+
+}  // namespace
+
+void set_start_weights(ParameterStore& store, const RegionSource& stored, uint64_t seed) {
+  store.randomize({seed}, [&](const Parameter& parameter) {
+    return !stored.has(parameter.pieces[0].weight.name);
+  });
+  store.load(stored);
+}
+
+std::string train(ModelFiles model, RunOptions options, Backend& backend, const Groups& groups) {
+  return Run(std::move(model), std::move(options), backend, groups).execute();
+}
+
+}  // namespace weft

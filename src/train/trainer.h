@@ -1,0 +1,69 @@
+#pragma once
+
+#include "data/dataset.h"
+#include "parallel/schedule.h"
+#include "train/balance.h"
+#include "train/losses.h"
+#include "train/optimizer.h"
+
+namespace weft {
+
+// All that decides a step's shapes and arithmetic.
+struct TrainerSettings {
+  ModelConfig model;
+  Lora lora;
+  DType dtype = DType::kF32;
+  int64_t batch = 1, row_tokens = 0, accum = 1;
+  Recompute recompute = Recompute::kNone;
+  bool learns = true;  // False for evaluation alone, which needs no gradients.
+  Objective objective = Objective::kPretrain;
+  double dpo_beta = 0.1;
+  BalanceScope balance = BalanceScope::kStep;
+  OptimizerSettings optimizer;
+
+  int64_t capacity() const { return batch * row_tokens; }
+};
+
+struct StepResult {
+  Totals totals;
+  double gradient_norm = 0;
+  bool applied = false;  // False when the loss or a gradient wasn't finite.
+  std::optional<ExpertLoad> experts;
+};
+
+// One rank's share of the training step, under any layout and on any back end.
+class Trainer {
+ public:
+  // `arena_bytes` comes from plan_memory(). The weights are then set through model().store().
+  Trainer(Backend& backend, const Groups& groups, TrainerSettings settings, int64_t arena_bytes);
+
+  // Each takes this rank's `accum` micro-batches, some perhaps empty, and every rank calls it.
+  // `update` counts from 1.
+  StepResult step(std::span<const MicroBatch> micros, int64_t update, double lr);
+  Totals evaluate(std::span<const MicroBatch> micros);
+
+  Decoder& model() { return model_; }
+  const Loss& loss() const { return *loss_; }
+  const TrainerSettings& settings() const { return settings_; }
+  const Groups& groups() const { return groups_; }
+  const Arena& arena() const { return arena_; }
+
+ private:
+  enum class Purpose : uint8_t { kCountRouting, kEvaluate, kLearn };
+
+  Totals count(std::span<const MicroBatch> micros) const;
+  void sweep(std::span<const MicroBatch> micros, const Totals& all, Purpose purpose);
+  void collect(std::span<const MicroBatch> micros, Totals& totals);
+
+  Backend& backend_;
+  const Groups& groups_;
+  TrainerSettings settings_;
+  Arena arena_;
+  Decoder model_;
+  std::unique_ptr<Loss> loss_;
+  std::optional<Optimizer> optimizer_;
+  std::optional<Balancer> balancer_;
+  std::vector<Action> forward_schedule_, full_schedule_;
+};
+
+}  // namespace weft

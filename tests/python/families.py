@@ -1,0 +1,192 @@
+"""Tiny random models of each family, and what Transformers and PyTorch make of them."""
+
+import json
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file
+
+VOCAB = 300
+GPT2 = {"n_embd": 48, "n_head": 4, "n_layer": 4, "n_positions": 128}
+NO_DROPOUT = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
+LLAMA = {
+    "hidden_size": 64,
+    "intermediate_size": 88,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+}
+EXPERTS = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.05}
+QWEN_EXPERTS = {**LLAMA, **EXPERTS, "num_experts": 4, "moe_intermediate_size": 24}
+
+
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}}
+
+
+TRAINED_ON_32 = {"factor": 4.0, "original_max_position_embeddings": 32}
+FAMILIES = {
+    "gpt2": ("gpt2", {**GPT2, **NO_DROPOUT}),
+    "llama": ("llama", {**LLAMA, "tie_word_embeddings": True, "pad_token_id": 7}),
+    "llama-linear": (
+        "llama",
+        {**LLAMA, **rope("linear", factor=2.0), "attention_bias": True, "mlp_bias": True},
+    ),
+    "llama3": (
+        "llama",
+        {**LLAMA, **rope("llama3", **TRAINED_ON_32, low_freq_factor=1.0, high_freq_factor=4.0)},
+    ),
+    "llama-yarn": ("llama", {**LLAMA, **rope("yarn", **TRAINED_ON_32), "head_dim": 10}),
+    "mistral": ("mistral", {**LLAMA, "sliding_window": 9}),
+    "qwen2": (
+        "qwen2",
+        {**LLAMA, "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 2},
+    ),
+    "qwen3": ("qwen3", {**LLAMA, "head_dim": 24, "tie_word_embeddings": True}),
+    "mixtral": ("mixtral", {**LLAMA, **EXPERTS, "num_local_experts": 4}),
+    "qwen2-moe": (
+        "qwen2_moe",
+        {**QWEN_EXPERTS, "shared_expert_intermediate_size": 40, "mlp_only_layers": [1]},
+    ),
+    "qwen3-moe": ("qwen3_moe", {**QWEN_EXPERTS, "norm_topk_prob": True, "head_dim": 16}),
+}
+
+
+def make_model(folder, family, **changes):
+    """Writes the model, with norms and biases moved off the ones and zeros that hide faults."""
+    kind, settings = FAMILIES[family]
+    settings = {"vocab_size": VOCAB, "bos_token_id": 256, "eos_token_id": 256, **settings}
+    config = transformers.AutoConfig.for_model(
+        kind, **{**settings, "initializer_range": 0.08, **changes}
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    write_byte_tokenizer(folder)
+    return folder
+
+
+def write_byte_tokenizer(folder):
+    import tokenizers
+
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    end = "<|endoftext|>"
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token=end)
+    wrapped.save_pretrained(folder)
+
+
+def load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+
+
+def write_shard(path, tokens):
+    header = np.zeros(256, np.int32)
+    header[:3] = 20240520, 1, len(tokens)
+    path.write_bytes(header.tobytes() + np.asarray(tokens, np.uint16).tobytes())
+    return path
+
+
+def random_tokens(count, vocab=VOCAB):
+    return np.random.default_rng(1).integers(0, vocab, count)
+
+
+def rows_of(tokens, seq):
+    """[rows, seq + 1]: each row's inputs and, one further on, its targets."""
+    return torch.as_tensor(tokens).unfold(0, seq + 1, seq)
+
+
+def token_loss(model, rows):
+    """The next-token loss, and the objective: that plus any weighted balance loss."""
+    balance = getattr(model.config, "router_aux_loss_coef", 0)
+    output = model(rows[:, :-1], **({"output_router_logits": True} if balance else {}))
+    loss = torch.nn.functional.cross_entropy(
+        output.logits.flatten(0, 1).float(), rows[:, 1:].flatten()
+    )
+    return loss, loss + (balance * output.aux_loss if balance else 0)
+
+
+def torch_steps(model, batches, loss_of, lr, weight_decay=0.0, clip=1.0):
+    """AdamW at a constant rate. Gives each step's loss and gradient norm."""
+    trained = [p for p in model.parameters() if p.requires_grad]
+    groups = [
+        {"params": [p for p in trained if p.dim() > 1], "weight_decay": weight_decay},
+        {"params": [p for p in trained if p.dim() == 1], "weight_decay": 0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=lr)
+    history = []
+    for batch in batches:
+        loss, objective = loss_of(model, batch)
+        objective.backward()
+        norm = torch.nn.utils.clip_grad_norm_(trained, clip)
+        optimizer.step()
+        optimizer.zero_grad()
+        history.append((loss.item(), norm.item()))
+    return history
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def history(folder):
+    return [(line["loss"], line["grad_norm"]) for line in metrics(folder)]
+
+
+def weights(folder):
+    (file,) = folder.glob("*model.safetensors")
+    return load_file(file)
+
+
+# One step with these moves each weight by minus its gradient: the update is lr * g / (|g| + eps).
+GRADIENT_STEP = ["--steps", 1, "--lr", 2**30, "--eps", 2**30, "--clip", 0, "--schedule", "constant"]
+
+
+def gradients_from(before, after):
+    start, end = weights(before), weights(after)
+    assert start.keys() == end.keys()
+    return {name: start[name] - end[name] for name in start}
+
+
+def stored_gradients(model, folder):
+    """The model's gradients, under the names and in the layout that its files use."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.copy_(parameter.grad)
+    model.save_pretrained(folder)
+    return weights(folder)
+
+
+def assert_close(actual, expected, tolerance=1e-4, floor=2e-7):
+    """Each tensor within `tolerance` of its largest value. `floor` is the fp32 rounding of a weight
+    near 1, through which a gradient is read."""
+    assert actual.keys() == expected.keys()
+    for name, wanted in expected.items():
+        error = (actual[name] - wanted).abs().max().item()
+        assert error <= tolerance * wanted.abs().max().item() + floor, name
+
+
+def master_weights(out, like):
+    """The fp32 weights in a one-rank run's last checkpoint, laid out as those of `like`."""
+    checkpoint = max((out / "checkpoints").iterdir())
+    flat = load_file(checkpoint / "shard-00000.safetensors")
+    transposed = json.loads((out / "config.json").read_text())["model_type"] == "gpt2"
+    result = {name: torch.full_like(tensor, torch.nan) for name, tensor in like.items()}
+    for r in json.loads((checkpoint / "shard-00000.json").read_text())["regions"]:
+        whole = torch.atleast_2d(result[r["name"]])
+        if transposed and ".h." in r["name"] and like[r["name"]].dim() == 2:
+            whole = whole.T
+        part = whole[r["row"] : r["row"] + r["rows"], r["col"] : r["col"] + r["cols"]]
+        part.copy_(flat[f"{r['bucket']}.master"][r["offset"] :][: part.numel()].view(part.shape))
+    return result

@@ -1,0 +1,163 @@
+"""Each family against Transformers."""
+
+import json
+import shutil
+
+import families
+import numpy as np
+import pytest
+import torch
+import transformers
+from families import FAMILIES, GRADIENT_STEP
+
+BATCH, SEQ = 3, 40
+SHAPE = ["--batch", BATCH, "--seq", SEQ]
+ROWS = families.rows_of(families.random_tokens(2001), SEQ)
+
+each_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+@pytest.fixture
+def train(weft, tiny, shard, tmp_path, device):
+    def run(family, *options, precision="fp32"):
+        model = ["--model", tiny(family), "--device", device, "--precision", precision]
+        weft("train", *model, "--data", shard, "--no-shuffle", "--out", tmp_path / "out", *options)
+        return tmp_path / "out"
+
+    return run
+
+
+def torch_gradients(folder, scratch, device="cpu", autocast=False):
+    model = families.load(folder).to(device)
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        families.token_loss(model, ROWS[:BATCH].to(device))[1].backward()
+    return families.stored_gradients(model, scratch)
+
+
+@each_family
+def test_every_gradient(train, tiny, tmp_path, family):
+    actual = families.gradients_from(tiny(family), train(family, *SHAPE, *GRADIENT_STEP))
+    families.assert_close(actual, torch_gradients(tiny(family), tmp_path / "torch"))
+
+
+@each_family
+def test_ten_steps_and_the_saved_model(train, tiny, family):
+    options = ["--steps", 10, "--lr", 1e-3, "--schedule", "constant", "--weight-decay", 0.1]
+    out = train(family, *SHAPE, *options)
+    model = families.load(tiny(family))
+    expected = families.torch_steps(model, ROWS[:30].split(BATCH), families.token_loss, 1e-3, 0.1)
+    np.testing.assert_allclose(families.history(out), expected, atol=1e-4, rtol=0)
+    losses = [families.token_loss(m, ROWS[30:])[0].item() for m in (families.load(out), model)]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4)
+
+
+# A mixture is left out: rounding changes which experts a token gets, in PyTorch too.
+@pytest.mark.parametrize("family", ["gpt2", "llama", "llama3", "mistral", "qwen2", "qwen3"])
+def test_bf16_errs_at_most_twice_as_much_as_autocast(train, tiny, tmp_path, device, family):
+    out = train(family, *SHAPE, *GRADIENT_STEP, precision="bf16")
+    exact = torch_gradients(tiny(family), tmp_path / "exact")
+    peer = torch_gradients(tiny(family), tmp_path / "peer", device.replace("sycl", "cpu"), True)
+    start = families.weights(tiny(family))
+    ours = {name: start[name] - end for name, end in families.master_weights(out, start).items()}
+
+    def error(gradients):
+        return torch.cat([(gradients[name] - exact[name]).flatten() for name in exact]).norm()
+
+    print(f"bf16 error over autocast's: {error(ours) / error(peer):.2f}")
+    assert error(ours) <= 2 * error(peer)
+
+
+@each_family
+def test_greedy_generation(weft, tiny, device, family):
+    prompt = "A prompt that is longer than a window."
+    options = ["--device", device, "--precision", "fp32", "--max-tokens", 24]
+    actual = weft("generate", "--model", tiny(family), "--prompt", prompt, *options)
+    ids = transformers.PreTrainedTokenizerFast.from_pretrained(tiny(family))(prompt).input_ids
+    model = families.load(tiny(family))
+    inputs = torch.tensor([ids])
+    expected = model.generate(
+        inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=24, do_sample=False
+    )
+    assert actual["ids"] == expected[0, len(ids) :].tolist()
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen3", "qwen2-moe"])
+@pytest.mark.parametrize("recompute", ["selective", "full"])
+def test_accumulation_and_recomputation_change_nothing(train, tiny, tmp_path, family, recompute):
+    shape = ["--batch", 1, "--accum", BATCH, "--seq", SEQ, "--recompute", recompute]
+    actual = families.gradients_from(tiny(family), train(family, *shape, *GRADIENT_STEP))
+    families.assert_close(actual, torch_gradients(tiny(family), tmp_path / "torch"))
+
+
+def evaluate(weft, model, shard):
+    return weft("eval", "--model", model, "--data", shard, *SHAPE, "--precision", "fp32")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_sharded_files_of_each_type(weft, tiny, shard, tmp_path, dtype):
+    model = families.load(tiny("qwen2")).to(dtype)
+    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    result = evaluate(weft, tmp_path, shard)
+    expected = families.token_loss(families.load(tmp_path), ROWS)[0].item()
+    assert result["loss"] == pytest.approx(expected, abs=1e-4)
+    assert result["tokens"] == 2000
+
+
+@pytest.mark.parametrize("family", ["llama3", "llama-yarn", "llama-linear"])
+def test_the_spellings_of_transformers_4(weft, tiny, shard, tmp_path, family):
+    old = shutil.copytree(tiny(family), tmp_path / "old")
+    config = json.loads((old / "config.json").read_text())
+    scaling = config.pop("rope_parameters")
+    scaling["type"] = scaling.pop("rope_type")
+    config.update(rope_theta=scaling.pop("rope_theta"), rope_scaling=scaling)
+    (old / "config.json").write_text(json.dumps(config))
+    assert evaluate(weft, old, shard) == evaluate(weft, tiny(family), shard)
+
+
+def test_rotary_angles_keep_their_precision_far_out(weft, tmp_path):
+    """In bf16, positions past 256 would fall together."""
+    model = families.make_model(tmp_path / "model", "llama", num_hidden_layers=1)
+    tokens = families.random_tokens(3001)
+    data = ["--data", families.write_shard(tmp_path / "long.bin", tokens), "--seq", 3000]
+    actual = weft("eval", "--model", model, *data, "--precision", "fp32")["loss"]
+    expected = families.token_loss(families.load(model), families.rows_of(tokens, 3000))[0].item()
+    assert actual == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"model_type": "bert"}, ["model_type", "bert", "llama"]),
+        ({"hidden_size": 32}, ["model.safetensors", "embed_tokens", "[300, 64]", "[300, 32]"]),
+        ({"num_hidden_layers": 5}, ["no tensor", "layers.4"]),
+        ({"hidden_size": "wide"}, ["config.json", "hidden_size", "whole number"]),
+        ({"num_key_value_heads": 3}, ["num_key_value_heads", "divide"]),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, ["rope_parameters.rope_type", "yarn"]),
+        ({"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
+        ({"hidden_act": "mish"}, ["hidden_act", "silu"]),
+        ({"quantization_config": {"bits": 4}}, ["quantization_config"]),
+    ],
+)
+def test_a_bad_configuration_is_named(weft, tiny, shard, tmp_path, change, words):
+    model = shutil.copytree(tiny("llama"), tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps({**config, **change}))
+    message = weft.refusal("eval", "--model", model, "--data", shard)
+    assert all(word in message for word in words), message
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_gpt2_to_llmc_and_back_bit_for_bit(weft, tiny, tmp_path, precision):
+    file, back = tmp_path / "gpt2.bin", tmp_path / "back"
+    wanted = ["--precision", precision]
+    weft("export", "--model", tiny("gpt2"), "--format", "llmc", "--out", file, *wanted)
+    weft("export", "--model", file, "--out", back, *wanted)
+    header = np.frombuffer(file.read_bytes()[:32], np.int32).tolist()
+    assert header == [20240326, 3 if precision == "fp32" else 5, 128, 300, 4, 4, 48, 384]
+    actual = families.weights(back)
+    for name, original in families.weights(tiny("gpt2")).items():
+        assert torch.equal(actual[name], original.to(actual[name].dtype)), name
+    assert families.load(back).config.n_embd == 48
+
+    file.write_bytes(file.read_bytes()[:-10])
+    assert "cut short" in weft.refusal("export", "--model", file, "--out", tmp_path / "again")
