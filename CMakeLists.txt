@@ -7,6 +7,7 @@ option(WEFT_FUZZ "Build the libFuzzer targets in tests/fuzz; needs clang" OFF)
 set(WEFT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 include(cmake/Settings.cmake)
+include(cmake/Cuda.cmake)
 include(cmake/Targets.cmake)
 
 add_subdirectory(src)

@@ -37,3 +37,11 @@ if(WEFT_SANITIZE)
 endif()
 
 find_package(PkgConfig REQUIRED)
+
+# Where ./run installs what has no system package.
+set(tools $ENV{HOME}/.cache/weft)
+if(DEFINED ENV{WEFT_TOOLS})
+  set(tools $ENV{WEFT_TOOLS})
+elseif(DEFINED ENV{XDG_CACHE_HOME})
+  set(tools $ENV{XDG_CACHE_HOME}/weft)
+endif()

@@ -47,7 +47,21 @@ install_packages() {
   "${as_root[@]}" apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-install_build_packages() { install_packages "${BUILD_PACKAGES[@]}"; }
+install_build_packages() {
+  install_packages "${BUILD_PACKAGES[@]}"
+  if command -v nvcc >/dev/null || [[ -x ${CUDA_HOME:-/usr/local/cuda}/bin/nvcc ]]; then
+    install_cudnn_frontend
+  fi
+}
+
+# NVIDIA ships cuDNN's C++ headers in a wheel.
+install_cudnn_frontend() {
+  [[ -e $TOOLS/cudnn-frontend/include/cudnn_frontend.h ]] && return
+  say "installing cuDNN's front-end headers into $TOOLS"
+  make_venv
+  "$VENV/bin/uv" pip install -q --native-tls --python "$VENV/bin/python" --no-deps \
+    --target "$TOOLS/cudnn-frontend" nvidia-cudnn-frontend==1.18.0
+}
 
 make_venv() {
   [[ -x $VENV/bin/uv ]] && return

@@ -1,10 +1,4 @@
 # The module is built by icpx, whatever compiles the rest, and left out when there is none.
-set(tools $ENV{HOME}/.cache/weft)
-if(DEFINED ENV{WEFT_TOOLS})
-  set(tools $ENV{WEFT_TOOLS})
-elseif(DEFINED ENV{XDG_CACHE_HOME})
-  set(tools $ENV{XDG_CACHE_HOME}/weft)
-endif()
 option(WEFT_SYCL "Build the SYCL back end if icpx is found" ON)
 option(WEFT_ONEMKL "Use oneMKL in the SYCL back end if it is found" ON)
 find_program(ICPX icpx PATHS ${tools}/sycl/bin)

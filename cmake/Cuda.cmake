@@ -1,0 +1,16 @@
+# The CUDA modules are built when nvcc is there, unless WEFT_CUDA is turned off.
+find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
+include(CMakeDependentOption)
+cmake_dependent_option(WEFT_CUDA "Build the CUDA modules" ON "CMAKE_CUDA_COMPILER;NOT WEFT_SANITIZE" OFF)
+
+if(WEFT_CUDA)
+  # Machine code for Ampere and Hopper, and PTX that later GPUs compile when they first see it.
+  set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "The GPUs to compile for")
+  enable_language(CUDA)
+  if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # CMake before 3.25.2 doesn't know that nvcc has it.
+    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+    set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  endif()
+  set(CMAKE_CUDA_STANDARD 20)
+  find_package(CUDAToolkit REQUIRED)
+endif()

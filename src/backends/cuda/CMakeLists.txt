@@ -1,0 +1,25 @@
+find_library(CUDNN_LIBRARY cudnn HINTS ${CUDAToolkit_LIBRARY_DIR})
+find_path(CUDNN_INCLUDE_DIR cudnn.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+find_path(CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h HINTS ${tools}/cudnn-frontend/include)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu)
+if(CUDNN_LIBRARY AND CUDNN_INCLUDE_DIR AND CUDNN_FRONTEND_INCLUDE_DIR)
+  set(cudnn ${CUDNN_LIBRARY})
+  set(cudnn_headers ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR})
+  # The front end is a large header, and only builds descriptions.
+  set_source_files_properties(fused_attention.cpp PROPERTIES COMPILE_OPTIONS -O0
+                              COMPILE_DEFINITIONS "WEFT_CUDNN;CUDNN_FRONTEND_SKIP_JSON_LIB")
+else()
+  message(WARNING "cuDNN or its front-end headers are missing, so attention on CUDA will be slow.")
+endif()
+
+add_library(weft-cuda MODULE ${sources})
+target_include_directories(weft-cuda SYSTEM PRIVATE ${cudnn_headers})
+target_link_libraries(weft-cuda PRIVATE weft_ops CUDA::cublasLt CUDA::cudart_static ${cudnn})
+target_link_options(weft-cuda PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+set(flags --extended-lambda --expt-relaxed-constexpr -Xcompiler=-Wall)
+if(WEFT_WERROR)
+  list(APPEND flags -Werror=all-warnings)
+endif()
+target_compile_options(weft-cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
+set_target_properties(weft-cuda PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)

@@ -1,0 +1,97 @@
+#include "backends/cuda/kernel.cuh"
+
+namespace weft::cuda {
+namespace {
+
+using ops::Nonlinearity;
+
+// The two that models use are compiled in. The others share one kernel that asks at run time.
+constexpr auto kAny = static_cast<Nonlinearity>(0xff);
+
+template <Nonlinearity kKnown>
+struct Function {
+  Nonlinearity given;
+
+  __device__ Nonlinearity kind() const { return kKnown == kAny ? given : kKnown; }
+  __device__ float gate(float x) const {
+    return __fdividef(1, 1 + __expf(-ops::gate_argument(kind(), x)));
+  }
+  __device__ float value(float x) const { return ops::activation_value(kind(), x, gate(x)); }
+  __device__ float slope(float x) const { return ops::activation_slope(kind(), x, gate(x)); }
+};
+
+template <class T, int N, Nonlinearity kKind>
+void forward(Device& device, const ops::Activation& op) {
+  const Matrix<T, N> in = op.in, out = op.out;
+  const Function<kKind> f{op.kind};
+  for_each_pack<N>(device, op.out.rows, op.out.cols,
+                   [=, width = op.out.cols, gated = op.gated()] __device__(int64_t r, int64_t c) {
+                     Floats<N> x = in.load(r, c);
+                     const Floats<N> up = gated ? in.load(r, width + c) : x;
+                     for (int i = 0; i < N; ++i) x[i] = f.value(x[i]) * (gated ? up[i] : 1);
+                     out.store(r, c, x);
+                   });
+}
+
+template <class T, int N, Nonlinearity kKind>
+struct Backward {
+  Matrix<T, N> in, grad_out, grad_in, out;
+  Function<kKind> f;
+  int64_t width;
+  bool gated;
+
+  __device__ Floats<N> operator()(int64_t r, int64_t c) const {
+    const Floats<N> x = in.load(r, c), grad = grad_out.load(r, c);
+    const Floats<N> up = gated ? in.load(r, width + c) : x;
+    Floats<N> result, grad_x, grad_up;
+    for (int i = 0; i < N; ++i) {
+      const float value = f.value(x[i]), factor = gated ? up[i] : 1;
+      result[i] = value * factor;
+      grad_x[i] = grad[i] * factor * f.slope(x[i]);
+      grad_up[i] = grad[i] * value;
+    }
+    grad_in.store(r, c, grad_x);
+    if (gated) grad_in.store(r, width + c, grad_up);
+    if (out) out.store(r, c, result);
+    return grad_x;
+  }
+};
+
+template <class Visitor>
+void with_kind(Nonlinearity kind, std::initializer_list<Tensor> tensors, const Visitor& visit) {
+  with_packs(tensors, [&]<class T, int N>() {
+    if constexpr (N == 8) {
+      if (kind == Nonlinearity::kSilu)
+        return visit.template operator()<T, N, Nonlinearity::kSilu>();
+      if (kind == Nonlinearity::kGeluTanh)
+        return visit.template operator()<T, N, Nonlinearity::kGeluTanh>();
+    }
+    visit.template operator()<T, N, kAny>();
+  });
+}
+
+}  // namespace
+
+void execute(Device& device, const ops::Activation& op) {
+  with_kind(op.kind, {op.in, op.out},
+            [&]<class T, int N, Nonlinearity kKind>() { forward<T, N, kKind>(device, op); });
+}
+
+void execute(Device& device, const ops::ActivationBackward& op) {
+  const bool sums_on_the_way = op.grad_in_sum && !op.gated();  // Gated MLPs seldom have biases.
+  with_kind(op.kind, {op.in, op.grad_out, op.grad_in, op.out},
+            [&]<class T, int N, Nonlinearity kKind>() {
+              const Backward<T, N, kKind> body{op.in,     op.grad_out,      op.grad_in, op.out,
+                                               {op.kind}, op.grad_out.cols, op.gated()};
+              if (sums_on_the_way) {
+                for_each_pack_summing<N>(device, op.in.rows, body.width,
+                                         op.grad_in_sum.data<float>(), body);
+              } else {
+                for_each_pack<N>(device, op.in.rows, body.width, body);
+              }
+            });
+  if (op.grad_in_sum && !sums_on_the_way)
+    execute(device, ops::ColumnSum{op.grad_in, op.grad_in_sum});
+}
+
+}  // namespace weft::cuda

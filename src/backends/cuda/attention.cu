@@ -1,0 +1,227 @@
+// Attention for fp32, and for whatever cuDNN refuses: square tiles in shared memory, with a running
+// softmax, on the plain arithmetic units.
+
+#include <cfloat>
+
+#include "backends/cuda/fused_attention.h"
+#include "backends/cuda/kernel.cuh"
+#include "core/error.h"
+
+namespace weft::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+struct Tile {
+  float* data;
+  int rows, cols, pitch;  // An odd pitch spreads a column over the banks.
+
+  __device__ float& operator()(int r, int c) const { return data[r * pitch + c]; }
+
+  // All threads share out the elements, and then wait for each other.
+  template <class Visitor>
+  __device__ void each(const Visitor& visit) const {
+    for (int i = threadIdx.x; i < rows * cols; i += kThreads)
+      visit(i / cols, i % cols, (*this)(i / cols, i % cols));
+    __syncthreads();
+  }
+};
+
+__device__ float dot(const float* a, int a_step, const float* b, int b_step, int count) {
+  float sum = 0;
+#pragma unroll 8
+  for (int i = 0; i < count; ++i) sum += a[i * a_step] * b[i * b_step];
+  return sum;
+}
+__device__ float row_by_row(const Tile& a, int i, const Tile& b, int j) {
+  return dot(&a(i, 0), 1, &b(j, 0), 1, a.cols);
+}
+__device__ float row_by_col(const Tile& a, int i, const Tile& b, int j) {
+  return dot(&a(i, 0), 1, &b(0, j), b.pitch, a.cols);
+}
+__device__ float col_by_col(const Tile& a, int i, const Tile& b, int j) {
+  return dot(&a(0, i), a.pitch, &b(0, j), b.pitch, a.rows);
+}
+
+// A block's view of its sequence, blockIdx.x.
+struct Problem {
+  ops::Heads heads;
+  const int32_t* starts;
+  float* log_sums;
+  bool dense;
+  int tile;
+
+  __device__ int64_t start() const { return starts[blockIdx.x]; }
+  __device__ int length() const { return starts[blockIdx.x + 1] - starts[blockIdx.x]; }
+  __device__ bool sees(int query, int key) const {
+    return query < length() && key <= query && key >= ops::first_visible(query, heads.window);
+  }
+  __device__ float& log_sum(int t, int head) const {
+    return log_sums[start() * heads.queries +
+                    (dense ? head * length() + t : t * heads.queries + head)];
+  }
+  __device__ Tile carve(float*& room, int cols) const {
+    const Tile result{room, tile, cols, cols | 1};
+    room += tile * result.pitch;
+    return result;
+  }
+  template <class T>
+  __device__ void load(const Tile& to, const Matrix<T>& from, int first, int head) const {
+    to.each([&](int r, int c, float& x) {
+      x = first + r < length() ? static_cast<float>(from(start() + first + r, head * heads.dim + c))
+                               : 0;
+    });
+  }
+  template <class T>
+  __device__ void store(const Tile& from, const Matrix<T>& to, int first, int head) const {
+    from.each([&](int r, int c, float x) {
+      if (first + r < length()) to(start() + first + r, head * heads.dim + c) = x;
+    });
+  }
+};
+
+// blockIdx.y is the tile of queries, and z the head.
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    forward_kernel(Problem p, Matrix<T> q, Matrix<T> k, Matrix<T> v, Matrix<T> out) {
+  extern __shared__ float shared[];
+  const int first = blockIdx.y * p.tile, head = blockIdx.z, dim = p.heads.dim;
+  if (first >= p.length()) return;
+  float* room = shared;
+  const Tile queries = p.carve(room, dim), other = p.carve(room, dim), sums = p.carve(room, dim);
+  const Tile scores = p.carve(room, p.tile), peaks = p.carve(room, 1), totals = p.carve(room, 1),
+             fades = p.carve(room, 1);
+  p.load(queries, q, first, head);
+  sums.each([](int, int, float& x) { x = 0; });
+  peaks.each([&](int r, int, float& x) { x = -FLT_MAX, totals(r, 0) = 0; });
+
+  for (int key = ops::first_visible(first, p.heads.window); key < min(first + p.tile, p.length());
+       key += p.tile) {
+    p.load(other, k, key, head / p.heads.group());
+    scores.each([&](int r, int c, float& x) {
+      x = p.sees(first + r, key + c) ? p.heads.scale * row_by_row(queries, r, other, c) : -INFINITY;
+    });
+    for (int r = threadIdx.x / 32, lane = threadIdx.x % 32; r < p.tile; r += kThreads / 32) {
+      const float score = lane < p.tile ? scores(r, lane) : -INFINITY;
+      const float before = peaks(r, 0), peak = fmaxf(before, across_warp<Larger>(score));
+      const float weight = expf(score - peak), total = across_warp(weight);
+      if (lane < p.tile) scores(r, lane) = weight;
+      __syncwarp();
+      if (lane > 0) continue;
+      fades(r, 0) = expf(before - peak);
+      totals(r, 0) = totals(r, 0) * fades(r, 0) + total;
+      peaks(r, 0) = peak;
+    }
+    p.load(other, v, key, head / p.heads.group());
+    sums.each(
+        [&](int r, int c, float& x) { x = x * fades(r, 0) + row_by_col(scores, r, other, c); });
+  }
+  sums.each([&](int r, int, float& x) { x /= totals(r, 0); });
+  p.store(sums, out, first, head);
+  peaks.each([&](int r, int, float peak) {
+    if (p.log_sums != nullptr && first + r < p.length())
+      p.log_sum(first + r, head) = peak + logf(totals(r, 0));
+  });
+}
+
+template <class T>
+struct Backward {
+  Matrix<T> q, k, v, out, grad_out, grad_k, grad_v;
+  Matrix<float> grad_q;  // Zero at the start: every tile of keys adds to it.
+};
+
+// blockIdx.y is the tile of keys, and z their head.
+template <class T>
+__global__ void __launch_bounds__(kThreads) backward_kernel(Problem p, Backward<T> a) {
+  extern __shared__ float shared[];
+  const int key = blockIdx.y * p.tile, key_head = blockIdx.z, dim = p.heads.dim;
+  if (key >= p.length()) return;
+  float* room = shared;
+  const Tile keys = p.carve(room, dim), values = p.carve(room, dim), grad_keys = p.carve(room, dim),
+             grad_values = p.carve(room, dim);
+  const Tile queries = p.carve(room, dim), grads = p.carve(room, dim);
+  const Tile weights = p.carve(room, p.tile), grad_scores = p.carve(room, p.tile),
+             expected = p.carve(room, 1);
+  p.load(keys, a.k, key, key_head);
+  p.load(values, a.v, key, key_head);
+  grad_keys.each([&](int r, int c, float& x) { x = grad_values(r, c) = 0; });
+
+  const int end =
+      p.heads.window > 0 ? min(int64_t{p.length()}, key + p.tile + p.heads.window) : p.length();
+  for (int head = key_head * p.heads.group(); head < (key_head + 1) * p.heads.group(); ++head) {
+    for (int first = key; first < end; first += p.tile) {
+      p.load(queries, a.out, first, head);
+      p.load(grads, a.grad_out, first, head);
+      expected.each([&](int r, int, float& x) { x = row_by_row(queries, r, grads, r); });
+      p.load(queries, a.q, first, head);
+      weights.each([&](int r, int c, float& x) {
+        x = p.sees(first + r, key + c)
+                ? expf(p.heads.scale * row_by_row(queries, r, keys, c) - p.log_sum(first + r, head))
+                : 0;
+        grad_scores(r, c) = p.heads.scale * x * (row_by_row(grads, r, values, c) - expected(r, 0));
+      });
+      grad_keys.each([&](int r, int c, float& x) {
+        x += col_by_col(grad_scores, r, queries, c);
+        grad_values(r, c) += col_by_col(weights, r, grads, c);
+        if (first + r < p.length())
+          atomicAdd(&a.grad_q(p.start() + first + r, head * dim + c),
+                    row_by_col(grad_scores, r, keys, c));
+      });
+    }
+  }
+  p.store(grad_keys, a.grad_k, key, key_head);
+  p.store(grad_values, a.grad_v, key, key_head);
+}
+
+// With the largest tile at which `wide` tiles of heads, and the small ones, fit in shared memory.
+template <class Op, class Kernel, class... Arguments>
+void launch(Device& device, const Op& op, Kernel kernel, int wide, int64_t heads,
+            Arguments... arguments) {
+  for (int tile = 32; tile > 0; tile /= 2) {
+    const size_t bytes = sizeof(float) * tile * (wide * (op.heads.dim | 1) + 2 * (tile | 1) + 3);
+    if (bytes > device.properties().sharedMemPerBlockOptin) continue;
+    allow_shared(kernel, bytes);
+    const Problem problem{op.heads, op.sequences.starts.template data<int32_t>(),
+                          op.log_sums.template data<float>(), is_dense(op.sequences), tile};
+    const dim3 grid(op.sequences.count(), ceil_div(op.sequences.longest(), tile), heads);
+    kernel<<<grid, kThreads, bytes, device.stream()>>>(problem, arguments...);
+    return;
+  }
+  refuse("heads of {} don't fit in the shared memory of {}.", op.heads.dim, device.info().name);
+}
+
+}  // namespace
+
+void fill_ragged_tables(Device& device, const ops::Sequences& sequences,
+                        const RaggedTables& tables) {
+  const int32_t* starts = sequences.starts.data<int32_t>();
+  for_each_pack<1>(device, 1, tables.count + 1,
+                   [=, count = sequences.count()] __device__(int64_t, int64_t s) {
+                     const int64_t start = starts[min(s, count)];
+                     if (s < tables.count) tables.lengths[s] = starts[min(s + 1, count)] - start;
+                     for (size_t i = 0; i < tables.strides.size(); ++i)
+                       tables.offsets[i * tables.pitch + s] = start * tables.strides[i];
+                   });
+}
+
+void execute(Device& device, const ops::Attention& op) {
+  if (device.fused_attention().run(op)) return;
+  with_type(op.q.dtype, [&]<class T>() {
+    launch(device, op, forward_kernel<T>, 3, op.heads.queries, Matrix<T>(op.q), Matrix<T>(op.k),
+           Matrix<T>(op.v), Matrix<T>(op.out));
+  });
+}
+
+void execute(Device& device, const ops::AttentionBackward& op) {
+  if (device.fused_attention().run(op)) return;
+  const Tensor grad_q =
+      Tensor::borrow(device.workspace(4 * op.q.size()), DType::kF32, op.q.rows, op.q.cols);
+  execute(device, ops::Fill{grad_q});
+  with_type(op.q.dtype, [&]<class T>() {
+    launch(device, op, backward_kernel<T>, 6, op.heads.keys,
+           Backward<T>{op.q, op.k, op.v, op.out, op.grad_out, op.grad_k, op.grad_v, grad_q});
+  });
+  execute(device, ops::Copy{grad_q, op.grad_q});
+}
+
+}  // namespace weft::cuda

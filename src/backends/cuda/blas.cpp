@@ -1,0 +1,164 @@
+#include "backends/cuda/blas.h"
+
+#include <cublasLt.h>
+
+#include <algorithm>
+#include <deque>
+
+#include "core/error.h"
+#include "core/units.h"
+
+namespace weft::cuda {
+namespace {
+
+constexpr size_t kWorkspaceBytes = 32 * kMiB;
+constexpr int kMostCandidates = 6;
+constexpr size_t kTrials = 3;
+constexpr double kLeastTunedFlops = 4e9;  // Shorter products are lost in the launches' jitter.
+
+void check(cublasStatus_t status, std::string_view doing) {
+  if (status != CUBLAS_STATUS_SUCCESS)
+    fail("cuBLASLt failed while {}: {}.", doing, cublasLtGetStatusString(status));
+}
+
+cudaDataType type_of(const Tensor& tensor) {
+  return tensor.dtype == DType::kF32 ? CUDA_R_32F : CUDA_R_16BF;
+}
+
+uint32_t alignment_of(const Tensor& tensor) {
+  const uint64_t bits =
+      reinterpret_cast<uintptr_t>(tensor.data()) | tensor.stride * size_of(tensor.dtype) | 16;
+  return static_cast<uint32_t>(bits & -bits);
+}
+
+// cuBLAS is column-major, so it sees each matrix transposed, and is asked for outᵀ = bᵀ aᵀ.
+struct Description {
+  explicit Description(const ops::Matmul& op) {
+    check(cublasLtMatmulDescInit(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a product");
+    set(CUBLASLT_MATMUL_DESC_TRANSA, op.form == ops::Product::kABt ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(CUBLASLT_MATMUL_DESC_TRANSB, op.form == ops::Product::kAtB ? CUBLAS_OP_T : CUBLAS_OP_N);
+    if (op.bias) {
+      set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+      set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, op.bias.data());
+    }
+    for (const auto& [layout, tensor] :
+         {std::pair(&first, &op.b), {&second, &op.a}, {&out, &op.out}}) {
+      check(cublasLtMatrixLayoutInit(layout, type_of(*tensor), tensor->cols, tensor->rows,
+                                     tensor->stride),
+            "describing a matrix");
+    }
+  }
+
+  template <class Value>
+  void set(cublasLtMatmulDescAttributes_t attribute, Value value) {
+    check(cublasLtMatmulDescSetAttribute(&product, attribute, &value, sizeof(Value)),
+          "describing a product");
+  }
+
+  cublasLtMatmulDescOpaque_t product;
+  cublasLtMatrixLayoutOpaque_t first, second, out;
+};
+
+std::vector<cublasLtMatmulAlgo_t> propose(cublasLtHandle_t handle, Description& d,
+                                          const ops::Matmul& op, int most) {
+  cublasLtMatmulPreferenceOpaque_t wishes;
+  check(cublasLtMatmulPreferenceInit(&wishes), "planning");
+  const auto wish = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+    check(cublasLtMatmulPreferenceSetAttribute(&wishes, attribute, &value, sizeof value),
+          "planning");
+  };
+  wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
+  wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+       uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment_of(op.b));
+  wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment_of(op.a));
+  wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment_of(op.out));
+  wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(op.out));
+  cublasLtMatmulHeuristicResult_t found[kMostCandidates];
+  int count = 0;
+  cublasLtMatmulAlgoGetHeuristic(handle, &d.product, &d.first, &d.second, &d.out, &d.out, &wishes,
+                                 most, found, &count);
+  if (count == 0)
+    fail("cuBLASLt has no way to multiply {} by {}", op.a.describe(), op.b.describe());
+  std::vector<cublasLtMatmulAlgo_t> algorithms(count);
+  for (int i = 0; i < count; ++i) algorithms[i] = found[i].algo;
+  return algorithms;
+}
+
+}  // namespace
+
+struct Blas::Tuner {
+  struct Trial {
+    Event start, end;
+  };
+
+  bool wants_trial() const {
+    return candidates.size() > 1 && trials.size() < kTrials * candidates.size();
+  }
+
+  // Once all trials have run, leaves only the candidate of the lowest median time.
+  void decide() {
+    if (trials.empty() || wants_trial() || !trials.back().end.has_passed()) return;
+    std::vector<double> medians;
+    for (size_t c = 0; c < candidates.size(); ++c) {
+      std::array<double, kTrials> seconds;
+      for (size_t i = 0; i < kTrials; ++i) {
+        const Trial& trial = trials[i * candidates.size() + c];
+        seconds[i] = trial.end.seconds_since(trial.start);
+      }
+      std::ranges::sort(seconds);
+      medians.push_back(seconds[kTrials / 2]);
+    }
+    candidates = {candidates[std::ranges::min_element(medians) - medians.begin()]};
+    trials.clear();
+  }
+
+  std::vector<cublasLtMatmulAlgo_t> candidates;
+  std::deque<Trial> trials;
+};
+
+Blas::Blas(Device& device) : device_(device) { check(cublasLtCreate(&handle_), "starting"); }
+
+Blas::~Blas() { cublasLtDestroy(handle_); }
+
+void Blas::multiply(const ops::Matmul& op) {
+  Description d(op);
+  // Packed batches differ a little in their number of tokens, and share their choice.
+  const int64_t tokens = op.a.rows > 512 ? round_up(op.a.rows, 512) : op.a.rows;
+  std::unique_ptr<Tuner>& tuner =
+      tuners_[{static_cast<int64_t>(op.form), tokens, op.a.cols, op.out.cols,
+               static_cast<int64_t>(op.a.dtype), static_cast<int64_t>(op.out.dtype),
+               alignment_of(op.a), alignment_of(op.b), alignment_of(op.out), op.bias ? 1 : 0,
+               op.accumulate ? 1 : 0, op.a.rows % 8 == 0 ? 1 : 0}];
+  if (!tuner) {
+    const bool large = 2.0 * op.out.size() * op.depth() >= kLeastTunedFlops;
+    tuner = std::make_unique<Tuner>(Tuner{propose(handle_, d, op, large ? kMostCandidates : 1)});
+  }
+  std::byte* workspace = device_.workspace(kWorkspaceBytes);
+  const auto run = [&](const cublasLtMatmulAlgo_t& algorithm) {
+    const float beta = op.accumulate ? 1 : 0;
+    return cublasLtMatmul(handle_, &d.product, &op.scale, op.b.data(), &d.first, op.a.data(),
+                          &d.second, &beta, op.out.data(), &d.out, op.out.data(), &d.out,
+                          &algorithm, workspace, kWorkspaceBytes, device_.stream());
+  };
+  const auto run_or_plan_again = [&](const cublasLtMatmulAlgo_t& algorithm) {
+    if (run(algorithm) == CUBLAS_STATUS_SUCCESS) return;
+    check(run(propose(handle_, d, op, 1)[0]),
+          "multiplying");  // It was for another number of tokens.
+  };
+
+  if (!device_.capturing()) tuner->decide();
+  if (device_.capturing() || !tuner->wants_trial()) return run_or_plan_again(tuner->candidates[0]);
+  const size_t turn = tuner->trials.size() % tuner->candidates.size();
+  Tuner::Trial& trial = tuner->trials.emplace_back();
+  trial.start.record(device_.stream());
+  run_or_plan_again(tuner->candidates[turn]);
+  trial.end.record(device_.stream());
+}
+
+void execute(Device& device, const ops::Matmul& op) {
+  if (op.groups) return multiply_groups(device, op);
+  device.blas().multiply(op);
+}
+
+}  // namespace weft::cuda

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <map>
+
+#include "backends/cuda/device.h"
+
+struct cublasLtContext;
+
+namespace weft::cuda {
+
+// Products through cuBLASLt. For a large shape, the first calls take turns among the algorithms
+// that cuBLASLt proposes, and the fastest is kept: tuning costs no extra work or memory, and sees
+// the clocks and caches of the real step.
+class Blas {
+ public:
+  explicit Blas(Device& device);
+  ~Blas();
+
+  void multiply(const ops::Matmul& op);
+
+ private:
+  struct Tuner;
+  using Key = std::array<int64_t, 12>;
+
+  Device& device_;
+  cublasLtContext* handle_ = nullptr;
+  std::map<Key, std::unique_ptr<Tuner>> tuners_;
+};
+
+// One launch for all of a Matmul's groups, whose sizes only the device knows.
+void multiply_groups(Device& device, const ops::Matmul& op);
+
+}  // namespace weft::cuda

@@ -1,0 +1,136 @@
+// One block for each query head of each token, and where those are too few to fill the GPU, for
+// each of several splits of its keys.
+
+#include <cfloat>
+
+#include "backends/cuda/kernel.cuh"
+#include "core/error.h"
+
+namespace weft::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kMostDim = 512;
+
+template <class T, int N>
+struct Problem {
+  ops::Heads heads;
+  Matrix<T, N> q, cache;
+  Matrix<T> out;
+  const int32_t *slots, *positions;
+  int64_t capacity;
+  float* partials;  // [tokens, heads, splits, dim + 2]: sums, then their peak and total.
+};
+
+template <class T, int N>
+__global__ void __launch_bounds__(kThreads) attend_kernel(Problem<T, N> p) {
+  __shared__ float query[kMostDim], weights[kThreads],
+      joined[kThreads * N > kMostDim ? kThreads * N : kMostDim];
+  const int64_t token = blockIdx.x;
+  const int head = blockIdx.y, dim = p.heads.dim;
+  const int64_t key_col = head / p.heads.group() * dim, value_col = p.heads.key_width() + key_col;
+  const int64_t base = p.slots[token] * p.capacity;
+  const int end = p.positions[token] + 1;
+  for (int i = threadIdx.x; i < dim; i += kThreads)
+    query[i] = p.heads.scale * static_cast<float>(p.q(token, head * dim + i));
+  __syncthreads();
+
+  // For the values, teams of threads lie across a head, and take turns at the keys.
+  constexpr int kOwn = N == 1 ? kMostDim / kThreads : 1;
+  const int across = min(dim / N, kThreads), teams = kThreads / across, team = threadIdx.x / across;
+  const int own_col = threadIdx.x % across * N;
+  Floats<N> sums[kOwn] = {};
+  float peak = -FLT_MAX, total = 0;
+  for (int first = ops::first_visible(end - 1, p.heads.window) + blockIdx.z * kThreads; first < end;
+       first += gridDim.z * kThreads) {
+    const int count = min(kThreads, end - first);
+    float score = -INFINITY;
+    if (threadIdx.x < count) {
+      score = 0;
+#pragma unroll 8
+      for (int c = 0; c < dim; c += N) {
+        const Floats<N> key = p.cache.load(base + first + threadIdx.x, key_col + c);
+        for (int i = 0; i < N; ++i) score += key[i] * query[c + i];
+      }
+    }
+    const float before = peak;
+    peak = fmaxf(peak, across_row<Larger>(score));
+    const float fade = expf(before - peak);
+    weights[threadIdx.x] = expf(score - peak);
+    total = total * fade + across_row(weights[threadIdx.x]);
+    for (int o = 0; o < kOwn; ++o) {
+      const int col = own_col + o * kThreads;
+      if (team >= teams || col >= dim) continue;
+      for (int i = 0; i < N; ++i) sums[o][i] *= fade;
+#pragma unroll 8
+      for (int j = team; j < count; j += teams) {
+        const Floats<N> value = p.cache.load(base + first + j, value_col + col);
+        for (int i = 0; i < N; ++i) sums[o][i] += weights[j] * value[i];
+      }
+    }
+  }
+
+  for (int o = 0; o < kOwn; ++o) {
+    const int col = own_col + o * kThreads;
+    for (int i = 0; i < N && team < teams && col < dim; ++i)
+      joined[team * dim + col + i] = sums[o][i];
+  }
+  __syncthreads();
+  float* partial = p.partials + ((token * gridDim.y + head) * gridDim.z + blockIdx.z) * (dim + 2);
+  for (int c = threadIdx.x; c < dim; c += kThreads) {
+    float sum = 0;
+    for (int t = 0; t < teams; ++t) sum += joined[t * dim + c];
+    if (gridDim.z == 1) {
+      p.out(token, head * dim + c) = sum / total;
+    } else {
+      partial[c] = sum;
+    }
+  }
+  if (gridDim.z > 1 && threadIdx.x == 0) partial[dim] = peak, partial[dim + 1] = total;
+}
+
+template <class T, int N>
+void attend(Device& device, const ops::CachedAttention& op) {
+  const Matrix<T, N> k = op.k, v = op.v;
+  const int64_t pairs = op.q.rows * op.heads.queries, dim = op.heads.dim, width = op.k.cols;
+  // Joining splits is one more launch, which two rounds of keys don't repay.
+  const int64_t rounds = ceil_div(op.capacity, kThreads);
+  const int64_t splits =
+      rounds <= 2 ? 1 : std::min(rounds, ceil_div(2 * device.multiprocessors(), pairs));
+  const Problem<T, N> p{
+      op.heads,
+      op.q,
+      op.cache,
+      op.out,
+      op.slots.data<int32_t>(),
+      op.positions.data<int32_t>(),
+      op.capacity,
+      reinterpret_cast<float*>(device.workspace(splits > 1 ? pairs * splits * (dim + 2) * 4 : 0))};
+  for_each_pack<N>(device, op.k.rows, 2 * width, [=] __device__(int64_t t, int64_t c) {
+    p.cache.store_packed(p.slots[t] * p.capacity + p.positions[t], c,
+                         c < width ? k.load_packed(t, c) : v.load_packed(t, c - width));
+  });
+  attend_kernel<<<dim3(op.q.rows, op.heads.queries, splits), kThreads, 0, device.stream()>>>(p);
+  if (splits == 1) return;
+  for_each_pack<1>(device, pairs, dim, [=] __device__(int64_t pair, int64_t c) {
+    const float* partials = p.partials + pair * splits * (dim + 2);
+    float peak = -FLT_MAX, sum = 0, total = 0;
+    for (int64_t s = 0; s < splits; ++s) peak = fmaxf(peak, partials[s * (dim + 2) + dim]);
+    for (int64_t s = 0; s < splits; ++s, partials += dim + 2) {
+      sum += expf(partials[dim] - peak) * partials[c];
+      total += expf(partials[dim] - peak) * partials[dim + 1];
+    }
+    p.out.data[pair * dim + c] = sum / total;
+  });
+}
+
+}  // namespace
+
+void execute(Device& device, const ops::CachedAttention& op) {
+  if (op.heads.dim > kMostDim)
+    refuse("cuda generates with heads up to {} wide, and these are {}.", kMostDim, op.heads.dim);
+  with_packs({op.q, op.k, op.v, op.cache, op.q.slice_cols(0, op.heads.dim)},
+             [&]<class T, int N>() { attend<T, N>(device, op); });
+}
+
+}  // namespace weft::cuda

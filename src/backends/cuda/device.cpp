@@ -1,0 +1,190 @@
+#include "backends/cuda/device.h"
+
+#include <nvtx3/nvToolsExt.h>
+
+#include <algorithm>
+
+#include "backends/cuda/blas.h"
+#include "backends/cuda/fused_attention.h"
+#include "core/error.h"
+#include "core/units.h"
+#include "ops/module.h"
+
+namespace weft::cuda {
+namespace {
+
+constexpr int64_t kStageBytes = 32 * kMiB;
+// For the libraries' code, which is loaded on first use.
+constexpr int64_t kReservedBytes = 512 * kMiB;
+
+int count_devices() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status != cudaSuccess || count == 0) {
+    refuse("there is no CUDA device: {}. nvidia-smi should list a GPU, with a driver for CUDA {}.",
+           cudaGetErrorString(status), CUDART_VERSION / 1000);
+  }
+  return count;
+}
+
+cudaDeviceProp properties_of(int index) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "asking about the device");
+  return properties;
+}
+
+bool is_supported(int index) { return properties_of(index).major >= 8; }
+
+// Makes the device current, before any member that needs that.
+cudaDeviceProp select_device(int index) {
+  const cudaDeviceProp properties = properties_of(index);
+  if (!is_supported(index)) {
+    refuse("cuda:{} is a {}, and weft needs sm_80 (Ampere) or later. Use --device cpu.", index,
+           properties.name);
+  }
+  check(cudaSetDevice(index), "opening the device");
+  return properties;
+}
+
+// On all cores: one alone is slower than the bus.
+void copy_on_host(const std::byte* from, std::byte* to, int64_t bytes) {
+  convert_on_host(Tensor::borrow(from, DType::kBF16, 1, bytes / 2),
+                  Tensor::borrow(to, DType::kBF16, 1, bytes / 2));
+}
+
+struct EventMark : Backend::Mark {
+  double seconds_since(const Mark& earlier) const override {
+    return event.seconds_since(static_cast<const EventMark&>(earlier).event);
+  }
+  Event event;
+};
+
+}  // namespace
+
+Device::Device(int index) : properties_(select_device(index)) {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
+  stream_.reset(stream);
+  for (Stage& stage : stages_) {
+    void* memory = nullptr;
+    check(cudaMallocHost(&memory, kStageBytes), "pinning memory");
+    stage.memory.reset(memory);
+  }
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "asking about memory");
+  info_ = {fmt::format("cuda:{}", index), properties_.name,
+           std::max<int64_t>(static_cast<int64_t>(free) - kReservedBytes, 0), DType::kBF16};
+  blas_ = std::make_unique<Blas>(*this);
+  fused_attention_ = std::make_unique<FusedAttention>(*this);
+}
+
+Device::~Device() = default;
+
+void Device::execute(const ops::Op& op) {
+  std::visit([&](const auto& chosen) { cuda::execute(*this, chosen); }, op);
+  if (const cudaError_t status = cudaGetLastError(); status != cudaSuccess) {
+    ops::Op copy = op;
+    check(status, fmt::format("starting {}", ops::signature_of(copy).name));
+  }
+}
+
+Memory Device::allocate_uncounted(int64_t bytes) {
+  void* data = nullptr;
+  if (const cudaError_t status = cudaMalloc(&data, std::max<int64_t>(bytes, 1));
+      status != cudaSuccess) {
+    check(status, fmt::format("allocating {} on {}, which another process may be using",
+                              format_bytes(bytes), info_.name));
+  }
+  return {static_cast<std::byte*>(data), [](std::byte* block) { cudaFree(block); }};
+}
+
+std::byte* Device::workspace(int64_t bytes) {
+  if (bytes > workspace_bytes_) {
+    workspace_.reset();  // cudaFree waits for the work that uses it.
+    workspace_bytes_ = 0;
+    workspace_ = allocate(bytes);
+    workspace_bytes_ = bytes;
+  }
+  return workspace_.get();
+}
+
+void Device::next_stage() {
+  stages_[0].emptied.record(stream());
+  std::swap(stages_[0], stages_[1]);
+  stages_[0].emptied.wait();
+  staged_ = 0;
+}
+
+void Device::upload(const Tensor& host, const Tensor& device) {
+  for (int64_t done = 0; done < host.bytes(); done += kStageBytes) {
+    const int64_t bytes = std::min(kStageBytes, host.bytes() - done);
+    if (staged_ + bytes > kStageBytes) next_stage();
+    std::byte* stage = static_cast<std::byte*>(stages_[0].memory.get()) + staged_;
+    staged_ += round_up(bytes, 256);
+    copy_on_host(host.memory.get() + done, stage, bytes);
+    check(
+        cudaMemcpyAsync(device.memory.get() + done, stage, bytes, cudaMemcpyHostToDevice, stream()),
+        "uploading");
+  }
+}
+
+void Device::download(const Tensor& device, const Tensor& host) {
+  auto* stage = static_cast<std::byte*>(stages_[1].memory.get());  // The stream empties it first.
+  for (int64_t done = 0; done < host.bytes(); done += kStageBytes) {
+    const int64_t bytes = std::min(kStageBytes, host.bytes() - done);
+    check(
+        cudaMemcpyAsync(stage, device.memory.get() + done, bytes, cudaMemcpyDeviceToHost, stream()),
+        "downloading");
+    finish();
+    copy_on_host(stage, host.memory.get() + done, bytes);
+  }
+}
+
+void Device::finish() { check(cudaStreamSynchronize(stream()), "computing"); }
+
+std::unique_ptr<Backend::Mark> Device::mark() {
+  auto result = std::make_unique<EventMark>();
+  result->event.record(stream());
+  return result;
+}
+
+// The first call runs as it is, so that plans are made and the workspace grows; the second is
+// captured in a graph.
+std::function<void()> Device::repeatable(std::function<void()> work) {
+  auto graph = std::make_shared<Owned<cudaGraphExec_t, cudaGraphExecDestroy>>();
+  return [this, graph, run = std::move(work), calls = 0]() mutable {
+    if (calls == 0) {
+      calls = 1;
+      return run();
+    }
+    if (!*graph) {
+      check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal),
+            "capturing a graph");
+      capturing_ = true;
+      run();
+      capturing_ = false;
+      cudaGraph_t captured = nullptr;
+      check(cudaStreamEndCapture(stream(), &captured), "capturing a graph");
+      const Owned<cudaGraph_t, cudaGraphDestroy> owner(captured);
+      cudaGraphExec_t executable = nullptr;
+      check(cudaGraphInstantiateWithFlags(&executable, captured, 0), "preparing a graph");
+      graph->reset(executable);
+    }
+    check(cudaGraphLaunch(graph->get(), stream()), "starting a graph");
+  };
+}
+
+void Device::enter(std::string_view name) { nvtxRangePushA(std::string(name).c_str()); }
+
+void Device::leave() { nvtxRangePop(); }
+
+}  // namespace weft::cuda
+
+const weft::BackendModule* weft_backend_module() {
+  using namespace weft;
+  static constexpr BackendModule kModule = {
+      cuda::count_devices, cuda::is_supported,
+      [](int index) -> std::unique_ptr<Backend> { return std::make_unique<cuda::Device>(index); }};
+  return &kModule;
+}

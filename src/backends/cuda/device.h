@@ -1,0 +1,88 @@
+#pragma once
+
+#include <array>
+
+#include "backends/cuda/runtime.h"
+#include "ops/backend.h"
+
+namespace weft::cuda {
+
+class Blas;
+class FusedAttention;
+
+// One GPU, and one stream on it.
+class Device : public Backend {
+ public:
+  explicit Device(int index);
+  ~Device() override;
+
+  const DeviceInfo& info() const override { return info_; }
+  void execute(const ops::Op& op) override;
+  Memory allocate_uncounted(int64_t bytes) override;
+  void upload(const Tensor& host, const Tensor& device) override;
+  void download(const Tensor& device, const Tensor& host) override;
+  void finish() override;
+  void* native_queue() override { return stream(); }
+  std::unique_ptr<Mark> mark() override;
+  std::function<void()> repeatable(std::function<void()> work) override;
+  void enter(std::string_view name) override;
+  void leave() override;
+
+  cudaStream_t stream() const { return stream_.get(); }
+  const cudaDeviceProp& properties() const { return properties_; }
+  int multiprocessors() const { return properties_.multiProcessorCount; }
+  bool capturing() const { return capturing_; }
+  Blas& blas() { return *blas_; }
+  FusedAttention& fused_attention() { return *fused_attention_; }
+
+  // Scratch memory for the current operation. It grows in the first step, and then stays.
+  std::byte* workspace(int64_t bytes);
+
+ private:
+  // Pinned memory through which transfers pass, so that an upload needn't wait for the stream.
+  struct Stage {
+    Owned<void*, cudaFreeHost> memory;
+    Event emptied;
+  };
+  void next_stage();
+
+  DeviceInfo info_;
+  cudaDeviceProp properties_;
+  Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  std::array<Stage, 2> stages_;  // The first is being filled.
+  int64_t staged_ = 0;
+  Memory workspace_;
+  int64_t workspace_bytes_ = 0;
+  bool capturing_ = false;
+  std::unique_ptr<Blas> blas_;
+  std::unique_ptr<FusedAttention> fused_attention_;
+};
+
+void execute(Device& device, const ops::Fill& op);
+void execute(Device& device, const ops::FillNormal& op);
+void execute(Device& device, const ops::Copy& op);
+void execute(Device& device, const ops::GatherRows& op);
+void execute(Device& device, const ops::ScatterRows& op);
+void execute(Device& device, const ops::ColumnSum& op);
+void execute(Device& device, const ops::Sum& op);
+void execute(Device& device, const ops::Matmul& op);
+void execute(Device& device, const ops::Norm& op);
+void execute(Device& device, const ops::NormBackward& op);
+void execute(Device& device, const ops::Activation& op);
+void execute(Device& device, const ops::ActivationBackward& op);
+void execute(Device& device, const ops::Rope& op);
+void execute(Device& device, const ops::RopeBackward& op);
+void execute(Device& device, const ops::Attention& op);
+void execute(Device& device, const ops::AttentionBackward& op);
+void execute(Device& device, const ops::CachedAttention& op);
+void execute(Device& device, const ops::Route& op);
+void execute(Device& device, const ops::RouteBackward& op);
+void execute(Device& device, const ops::Combine& op);
+void execute(Device& device, const ops::CombineBackward& op);
+void execute(Device& device, const ops::ShardLoss& op);
+void execute(Device& device, const ops::CrossEntropy& op);
+void execute(Device& device, const ops::Preference& op);
+void execute(Device& device, const ops::Sample& op);
+void execute(Device& device, const ops::AdamW& op);
+
+}  // namespace weft::cuda

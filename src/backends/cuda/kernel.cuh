@@ -1,0 +1,236 @@
+#pragma once
+
+// What kernels have in common: 16-byte accesses, reductions, and two ways to cover a matrix.
+
+#include <cuda_bf16.h>
+
+#include <algorithm>
+
+#include "backends/cuda/device.h"
+
+namespace weft::cuda {
+
+using Bf16 = __nv_bfloat16;
+constexpr unsigned kAllLanes = 0xffffffffU;
+
+// N neighbouring values, as they lie in memory and as they are computed with.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Packed {
+  T values[N];
+};
+
+template <int N>
+struct Floats {
+  float values[N];
+
+  __device__ float& operator[](int i) { return values[i]; }
+  __device__ float operator[](int i) const { return values[i]; }
+  __device__ Floats& operator+=(const Floats& other) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] += other[i];
+    return *this;
+  }
+};
+
+template <class T, int N>
+__device__ Floats<N> unpack(Packed<T, N> packed) {
+  Floats<N> result;
+#pragma unroll
+  for (int i = 0; i < N; ++i) result[i] = static_cast<float>(packed.values[i]);
+  return result;
+}
+
+template <class T, int N>
+__device__ Packed<T, N> pack(const Floats<N>& values) {
+  Packed<T, N> result;
+  if constexpr (std::is_same_v<T, Bf16> && N % 2 == 0) {
+#pragma unroll
+    for (int i = 0; i < N; i += 2) {
+      reinterpret_cast<__nv_bfloat162&>(result.values[i]) =
+          __floats2bfloat162_rn(values[i], values[i + 1]);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) result.values[i] = static_cast<T>(values[i]);
+  }
+  return result;
+}
+
+// A Tensor as a kernel sees it, N values at a time.
+template <class T, int N = 1>
+struct Matrix {
+  T* data;
+  int64_t stride;
+
+  Matrix(const Tensor& tensor) : data(tensor ? tensor.data<T>() : nullptr), stride(tensor.stride) {}
+  __device__ explicit operator bool() const { return data != nullptr; }
+  __device__ T& operator()(int64_t row, int64_t col) const { return data[row * stride + col]; }
+
+  // Through a plain 16-byte type, which the compiler won't split into narrower accesses.
+  using Raw = std::conditional_t<sizeof(T) * N == 16, uint4, Packed<T, N>>;
+  __device__ Packed<T, N> load_packed(int64_t row, int64_t col) const {
+    const Raw raw = reinterpret_cast<const Raw&>((*this)(row, col));
+    return reinterpret_cast<const Packed<T, N>&>(raw);
+  }
+  __device__ void store_packed(int64_t row, int64_t col, Packed<T, N> packed) const {
+    reinterpret_cast<Raw&>((*this)(row, col)) = reinterpret_cast<const Raw&>(packed);
+  }
+  __device__ Floats<N> load(int64_t row, int64_t col) const {
+    return unpack(load_packed(row, col));
+  }
+  __device__ void store(int64_t row, int64_t col, const Floats<N>& values) const {
+    store_packed(row, col, pack<T>(values));
+  }
+};
+
+inline bool can_pack(std::initializer_list<Tensor> tensors, int64_t count) {
+  return std::all_of(tensors.begin(), tensors.end(), [&](const Tensor& t) {
+    return reinterpret_cast<uintptr_t>(t.data()) % 16 == 0 && t.cols % count == 0 &&
+           t.stride % count == 0;
+  });
+}
+
+// Calls visit.operator()<T>() for the type's CUDA twin.
+template <class Visitor>
+void with_type(DType dtype, const Visitor& visit) {
+  if (dtype == DType::kF32) return visit.template operator()<float>();
+  visit.template operator()<Bf16>();
+}
+
+// Calls visit.operator()<T, N>(), with N values to 16 bytes if all the tensors allow it, and
+// else 1. The first tensor gives the type.
+template <class Visitor>
+void with_packs(std::initializer_list<Tensor> tensors, const Visitor& visit) {
+  with_type(tensors.begin()->dtype, [&]<class T>() {
+    constexpr int kCount = 16 / sizeof(T);
+    if (can_pack(tensors, kCount)) return visit.template operator()<T, kCount>();
+    visit.template operator()<T, 1>();
+  });
+}
+
+struct Plus {
+  static constexpr float kNeutral = 0;
+  __device__ float operator()(float a, float b) const { return a + b; }
+};
+struct Larger {
+  static constexpr float kNeutral = -INFINITY;
+  __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+template <class Join = Plus>
+__device__ float across_warp(float value) {
+#pragma unroll
+  for (int apart = 16; apart > 0; apart /= 2)
+    value = Join()(value, __shfl_xor_sync(kAllLanes, value, apart));
+  return value;
+}
+
+// Joins K values over threadIdx.x, whose extent is a multiple of 32, for each threadIdx.y apart.
+// The whole block calls it, and every thread gets the result.
+template <class Join = Plus, int K>
+__device__ Floats<K> across_row(Floats<K> values) {
+  __shared__ float of_warps[K][32];
+  const int warps = blockDim.x / 32;
+  const int first = threadIdx.y * warps;
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int k = 0; k < K; ++k) {
+    values[k] = across_warp<Join>(values[k]);
+    if (lane == 0) of_warps[k][first + threadIdx.x / 32] = values[k];
+  }
+  __syncthreads();
+#pragma unroll
+  for (int k = 0; k < K; ++k)
+    values[k] = across_warp<Join>(lane < warps ? of_warps[k][first + lane] : Join::kNeutral);
+  __syncthreads();
+  return values;
+}
+
+template <class Join = Plus>
+__device__ float across_row(float value) {
+  return across_row<Join>(Floats<1>{{value}})[0];
+}
+
+// Thread x of each y holds sums for the columns from first + x * N on. Adds them up over y, and
+// then into `totals`, with neighbouring threads at neighbouring addresses. blockDim.x * N <= kRoom.
+template <int kRoom, int N>
+__device__ void add_column_sums(const Floats<N>& sums, float* totals, int64_t first, int64_t cols) {
+  __shared__ float joined[kRoom];
+  for (unsigned y = 0; y < blockDim.y; ++y) {
+    if (threadIdx.y == y) {
+#pragma unroll
+      for (int i = 0; i < N; ++i)
+        joined[threadIdx.x * N + i] = sums[i] + (y > 0 ? joined[threadIdx.x * N + i] : 0);
+    }
+    __syncthreads();
+  }
+  for (unsigned i = threadIdx.y * blockDim.x + threadIdx.x; i < blockDim.x * N;
+       i += blockDim.x * blockDim.y) {
+    if (first + i < cols) atomicAdd(&totals[first + i], joined[i]);
+  }
+  __syncthreads();
+}
+
+template <int N, class Body>
+__global__ void __launch_bounds__(256) each_pack_kernel(int64_t rows, int64_t cols, Body body) {
+  const int64_t col = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * N;
+  if (col >= cols) return;
+  for (int64_t row = blockIdx.y * blockDim.y + threadIdx.y; row < rows;
+       row += gridDim.y * blockDim.y)
+    body(row, col);
+}
+
+// body(row, col) for every N-th column of every row.
+template <int N, class Body>
+void for_each_pack(Device& device, int64_t rows, int64_t cols, const Body& body) {
+  const dim3 block = rows < 8 ? dim3(256, 1) : dim3(32, 8);
+  const dim3 grid(ceil_div(cols, block.x * N), std::min<int64_t>(ceil_div(rows, block.y), 65535));
+  each_pack_kernel<N><<<grid, block, 0, device.stream()>>>(rows, cols, body);
+}
+
+template <int N, class Body>
+__global__ void __launch_bounds__(256)
+    summing_kernel(int64_t rows, int64_t cols, float* totals, Body body) {
+  const int64_t first = int64_t{blockIdx.x} * 32 * N;
+  const int64_t col = first + threadIdx.x * N;
+  Floats<N> sums = {};
+  if (col < cols) {
+#pragma unroll 2
+    for (int64_t row = blockIdx.y * 8 + threadIdx.y; row < rows; row += gridDim.y * 8)
+      sums += body(row, col);
+  }
+  add_column_sums<32 * N>(sums, totals, first, cols);
+}
+
+// The same, and adds the Floats<N> that body returns to the columns of `totals`. Each block takes
+// many rows, which keeps the atomic additions few.
+template <int N, class Body>
+void for_each_pack_summing(Device& device, int64_t rows, int64_t cols, float* totals,
+                           const Body& body) {
+  const int64_t across = ceil_div(cols, 32 * N);
+  const dim3 grid(across,
+                  std::min(ceil_div(rows, 64), ceil_div(48 * device.multiprocessors(), across)));
+  summing_kernel<N><<<grid, dim3(32, 8), 0, device.stream()>>>(rows, cols, totals, body);
+}
+
+template <class Body>
+__global__ void __launch_bounds__(256) each_warp_kernel(int64_t count, Body body) {
+  const int64_t item = int64_t{blockIdx.x} * 8 + threadIdx.y;
+  if (item < count) body(item, static_cast<int>(threadIdx.x));
+}
+
+// body(item, lane), by one warp for each item.
+template <class Body>
+void for_each_warp(Device& device, int64_t count, const Body& body) {
+  each_warp_kernel<<<ceil_div(count, 8), dim3(32, 8), 0, device.stream()>>>(count, body);
+}
+
+// Lets `kernel` have more than 48 KiB of shared memory.
+template <class Kernel>
+void allow_shared(Kernel kernel, int64_t bytes) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             static_cast<int>(bytes)),
+        "asking for shared memory");
+}
+
+}  // namespace weft::cuda

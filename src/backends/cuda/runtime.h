@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <memory>
+#include <string_view>
+#include <type_traits>
+
+namespace weft::cuda {
+
+void check(cudaError_t status, std::string_view doing);
+
+// Owns a handle of one of CUDA's libraries.
+template <class Handle, auto kDestroy>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>,
+                              std::integral_constant<decltype(kDestroy), kDestroy>>;
+
+class Event {
+ public:
+  Event();
+  void record(cudaStream_t stream);
+  bool has_passed() const;
+  void wait() const;
+  double seconds_since(const Event& earlier) const;  // Waits for this one.
+
+ private:
+  Owned<cudaEvent_t, cudaEventDestroy> event_;
+};
+
+}  // namespace weft::cuda
