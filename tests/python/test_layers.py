@@ -1,0 +1,15 @@
+"""A folder of src/ includes only those that src/CMakeLists.txt lists above it."""
+
+import re
+
+from conftest import ROOT
+
+
+def test_includes_point_upward():
+    order = re.findall(r"add_subdirectory\((\w+)\)", (ROOT / "src/CMakeLists.txt").read_text())
+    sources = [p for p in (ROOT / "src").rglob("*") if p.suffix in {".h", ".cpp", ".cuh", ".cu"}]
+    assert sources
+    for source in sources:
+        own = source.relative_to(ROOT / "src").parts[0]
+        used = set(re.findall(r'#include "(\w+)/', source.read_text())) - {"weft"}
+        assert used <= set(order[: order.index(own) + 1]), source
