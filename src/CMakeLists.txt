@@ -2,6 +2,7 @@
 add_subdirectory(core)
 add_subdirectory(ops)
 add_subdirectory(backends)
+add_subdirectory(api)
 add_subdirectory(comm)
 add_subdirectory(formats)
 add_subdirectory(text)

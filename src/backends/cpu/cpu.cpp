@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "backends/cpu/gemm.h"
 #include "backends/cpu/kernels.h"
 #include "ops/host_backend.h"
 
@@ -22,6 +23,7 @@ class CpuBackend : public HostBackend {
   void execute(const ops::Op& op) override {
     std::visit([](const auto& chosen) { cpu::execute(chosen); }, op);
   }
+  bool gemm(const ops::Gemm& gemm) override { return multiply(gemm); }
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "ops/gemm.h"
 #include "ops/op.h"
 
 namespace weft::reference {
@@ -24,6 +25,8 @@ void add_to(const Tensor& tensor, const Vector& values);
 double dot(const Vector& a, const Vector& b);
 // Replaces scores by their softmax, and returns the log of the sum of their exponentials.
 double softmax(Vector& scores);
+
+void multiply(const ops::Gemm& gemm);
 
 void execute(const ops::Fill& op);
 void execute(const ops::FillNormal& op);

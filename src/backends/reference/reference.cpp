@@ -61,6 +61,10 @@ class ReferenceBackend : public HostBackend {
   void execute(const ops::Op& op) override {
     std::visit([](const auto& chosen) { reference::execute(chosen); }, op);
   }
+  bool gemm(const ops::Gemm& gemm) override {
+    if (!gemm.vendor_only) multiply(gemm);
+    return !gemm.vendor_only;
+  }
 };
 
 }  // namespace reference

@@ -1,0 +1,1 @@
+weft_test(api weft_api)
