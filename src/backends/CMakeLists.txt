@@ -2,6 +2,7 @@ add_subdirectory(reference)
 add_subdirectory(dry)
 add_subdirectory(cpu)
 add_subdirectory(sycl)
+add_subdirectory(trace)
 
 weft_library(backends USES weft_ops weft_dry PRIVATE weft_reference weft_cpu)
 

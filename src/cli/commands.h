@@ -7,9 +7,11 @@
 namespace weft::cli {
 
 // One file each.
+std::unique_ptr<Command> bench_gemm_command();
 std::unique_ptr<Command> bench_generate_command();
 std::unique_ptr<Command> bench_train_command();
 std::unique_ptr<Command> chat_command();
+std::unique_ptr<Command> compare_command();
 std::unique_ptr<Command> data_command();
 std::unique_ptr<Command> doctor_command();
 std::unique_ptr<Command> eval_command();

@@ -48,9 +48,12 @@ void DeviceOptions::declare(Options& options) {
       "--precision", precision,
       {{"auto", std::nullopt}, {"fp32", DType::kF32}, {"bf16", DType::kBF16}},
       "Of the products; auto is the device's faster");
+  trace.declare(options);
 }
 
-std::unique_ptr<Backend> DeviceOptions::open() const { return open_device(device); }
+std::unique_ptr<Backend> DeviceOptions::open(int rank, int ranks) const {
+  return trace.wrap(open_device(device), rank, ranks);
+}
 
 void StepOptions::declare(Options& options, bool training) {
   options.add("--batch", batch, "Rows in a micro-batch").within(1);

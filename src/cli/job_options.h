@@ -3,6 +3,7 @@
 // What the commands that run a model have in common.
 
 #include "cli/command_line.h"
+#include "cli/trace_options.h"
 #include "data/options.h"
 #include "model/model_files.h"
 #include "train/trainer.h"
@@ -23,9 +24,10 @@ struct ModelOptions {
 struct DeviceOptions {
   std::string device = "auto";
   std::optional<DType> precision;
+  TraceOptions trace;
 
   void declare(Options& options);
-  std::unique_ptr<Backend> open() const;
+  std::unique_ptr<Backend> open(int rank = 0, int ranks = 1) const;
   DType dtype(const Backend& backend) const { return precision.value_or(backend.info().fastest); }
 };
 

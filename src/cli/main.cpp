@@ -11,11 +11,13 @@ int main(int argc, char** argv) {
       {"export", "Write a model in another format, with its adapter merged", export_command()});
   commands.push_back({"tokenize", "Turn text into token ids", tokenize_command()});
   commands.push_back({"data", "Show data as training would see it", data_command()});
+  commands.push_back({"compare", "Find where two tensor dumps first differ", compare_command()});
   commands.push_back({"bench", "Measure speed"});
   commands.push_back({"bench train", "Random weights and tokens through the training step",
                       bench_train_command()});
   commands.push_back(
       {"bench generate", "Random weights through generation", bench_generate_command()});
+  commands.push_back({"bench gemm", "gemm_batch beside the vendor's library", bench_gemm_command()});
   commands.push_back(
       {"doctor", "Say what works here, what doesn't, and the mend", doctor_command()});
   return run_command_line(std::move(commands), argc, argv);

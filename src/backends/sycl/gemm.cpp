@@ -98,14 +98,17 @@ void multiply_tiled(Device& device, const ops::Gemm& gemm, const int32_t* groups
 }
 
 // Whether oneMKL's result is the one that weft defines. A processor without VNNI saturates int8
-// products in pairs, and some GPUs sum a half result in half.
+// products in pairs, and a half result is summed in half.
 bool suits_onemkl(const Device& device, const ops::Gemm& gemm) {
   const bool on_processor = device.queue.get_device().is_cpu();
   if (gemm.in == ops::Number::kI8) {
     return !on_processor && gemm.out == ops::Number::kI32 && gemm.alpha.is(1) &&
            gemm.sums_fit_in_c();
   }
-  return gemm.k > 0 && (gemm.out != ops::Number::kF16 || on_processor);
+  // On a processor it also rewrites what lies between the rows of a bf16 result.
+  const bool dense = gemm.c.ld == gemm.n && gemm.c.stride <= gemm.m * gemm.n;
+  if (on_processor && gemm.out == ops::Number::kBF16 && !dense) return false;
+  return gemm.k > 0 && gemm.out != ops::Number::kF16;
 }
 
 }  // namespace

@@ -54,9 +54,6 @@ void call_onemkl(sycl::queue& queue, const Gemm& g) {
 }  // namespace
 
 bool multiply_with_onemkl(Device& device, const ops::Gemm& gemm) {
-  const auto is_half = [](double x) { return Half(static_cast<float>(x)) == x; };
-  if (gemm.out == ops::Number::kF16 && !(is_half(gemm.alpha.re) && is_half(gemm.beta.re)))
-    return false;
   if (gemm.bias != nullptr) return false;
   // Its strided form takes no interleaved results. Those, and lists, go one by one if they are
   // large.

@@ -1,0 +1,1 @@
+weft_library(trace USES weft_ops PRIVATE weft_formats)

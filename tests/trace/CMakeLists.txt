@@ -1,0 +1,1 @@
+weft_test(trace weft_trace weft_train weft_backends)
