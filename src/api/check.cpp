@@ -19,7 +19,9 @@ struct Stored {
   bool used() const { return name == 'c' ? batch.writes() : batch.reads(); }
   int64_t bytes() const { return ((lines - 1) * ld + length) * element; }
   // The matrices that may differ.
-  int64_t count() const { return batch.grouped() || matrices.stride > 0 || name == 'c' ? batch.count : 1; }
+  int64_t count() const {
+    return batch.grouped() || matrices.stride > 0 || name == 'c' ? batch.count : 1;
+  }
   uintptr_t address(int64_t i) const {
     if (batch.grouped()) return reinterpret_cast<uintptr_t>(matrices.list[i]);
     return reinterpret_cast<uintptr_t>(matrices.first) + i * matrices.stride * element;
@@ -32,19 +34,31 @@ std::string place_of(const Batch& batch) {
 
 std::array<Stored, 3> stored(Types types, const Batch& batch) {
   const Product& p = batch.product;
-  const auto one = [&](char name, const Matrices& matrices, Transpose op, int64_t rows, int64_t cols, int64_t ld) {
+  const auto one = [&](char name, const Matrices& matrices, Transpose op, int64_t rows,
+                       int64_t cols, int64_t ld) {
     const bool by_rows = (p.layout == Layout::kRowMajor) == (op == Transpose::kNone);
-    return Stored{batch, name, matrices, by_rows ? rows : cols, by_rows ? cols : rows, ld,
+    return Stored{batch,
+                  name,
+                  matrices,
+                  by_rows ? rows : cols,
+                  by_rows ? cols : rows,
+                  ld,
                   size_of(name == 'c' ? types.out : types.in)};
   };
-  return {one('a', batch.a, p.transa, p.m, p.k, p.lda), one('b', batch.b, p.transb, p.k, p.n, p.ldb),
+  return {one('a', batch.a, p.transa, p.m, p.k, p.lda),
+          one('b', batch.b, p.transb, p.k, p.n, p.ldb),
           one('c', batch.c, Transpose::kNone, p.m, p.n, p.ldc)};
 }
 
 void check_product(Types types, const Batch& batch) {
   const Product& p = batch.product;
-  for (const auto& [name, value] : {std::pair{"m", p.m}, {"n", p.n}, {"k", p.k}, {"batch_size", batch.count},
-        {"stride_a", batch.a.stride}, {"stride_b", batch.b.stride}, {"stride_c", batch.c.stride}}) {
+  for (const auto& [name, value] : {std::pair{"m", p.m},
+                                    {"n", p.n},
+                                    {"k", p.k},
+                                    {"batch_size", batch.count},
+                                    {"stride_a", batch.a.stride},
+                                    {"stride_b", batch.b.stride},
+                                    {"stride_c", batch.c.stride}}) {
     if (value < 0) refuse("{}: `{}` is {}, and can't be negative.", place_of(batch), name, value);
   }
   for (const auto& [name, value] : {std::pair{"alpha", p.alpha}, {"beta", p.beta}}) {
@@ -56,19 +70,24 @@ void check_product(Types types, const Batch& batch) {
 void check_matrices(const Stored& x, int64_t alignment) {
   const Batch& batch = x.batch;
   if (x.ld < x.length) {
-    refuse("{}: `ld{}` is {}, and with this layout, transpose and size must be at least {}.", place_of(batch), x.name, x.ld, x.length);
+    refuse("{}: `ld{}` is {}, and with this layout, transpose and size must be at least {}.",
+           place_of(batch), x.name, x.ld, x.length);
   }
   if (batch.grouped() && std::ssize(x.matrices.list) != batch.count) {
-    refuse("{}: `{}` lists {} matrices, and `c` lists {}.", place_of(batch), x.name, x.matrices.list.size(), batch.count);
+    refuse("{}: `{}` lists {} matrices, and `c` lists {}.", place_of(batch), x.name,
+           x.matrices.list.size(), batch.count);
   }
   if (!x.used()) return;
-  const double elements = static_cast<double>(x.lines) * x.ld + static_cast<double>(batch.count - 1) * x.matrices.stride;
+  const double elements = static_cast<double>(x.lines) * x.ld +
+                          static_cast<double>(batch.count - 1) * x.matrices.stride;
   if (elements * x.element > kMostBytes) {
-    refuse("{0}: `{1}` would span {2:.3g} elements. Check its sizes, `ld{1}` and `stride_{1}`.", place_of(batch), x.name, elements);
+    refuse("{0}: `{1}` would span {2:.3g} elements. Check its sizes, `ld{1}` and `stride_{1}`.",
+           place_of(batch), x.name, elements);
   }
   for (int64_t i = 0; i < (batch.grouped() ? batch.count : 1); ++i) {
     if (x.address(i) != 0 && x.address(i) % alignment == 0) continue;
-    refuse("{}: matrix {} of `{}` is null, or not aligned for its type.", place_of(batch), i, x.name);
+    refuse("{}: matrix {} of `{}` is null, or not aligned for its type.", place_of(batch), i,
+           x.name);
   }
 }
 
@@ -91,23 +110,26 @@ bool overlap(const Region& early, const Region& late) {
 
 [[noreturn]] void refuse_overlap(const Region& output, const Region& other) {
   const Batch& batch = other.of->batch;
-  refuse("{}: matrix {} of `c` overlaps matrix {} of `{}`{}. Each result needs memory of its own{}.",
-         place_of(output.of->batch), output.index, other.index, other.of->name,
-         batch.grouped() ? fmt::format(" in group {}", batch.group) : "",
-         batch.grouped() || other.of->name != 'c' ? "" : ": check `stride_c` and `ldc`");
+  refuse(
+      "{}: matrix {} of `c` overlaps matrix {} of `{}`{}. Each result needs memory of its own{}.",
+      place_of(output.of->batch), output.index, other.index, other.of->name,
+      batch.grouped() ? fmt::format(" in group {}", batch.group) : "",
+      batch.grouped() || other.of->name != 'c' ? "" : ": check `stride_c` and `ldc`");
 }
 
 // In order of address, each matrix is compared with the earlier ones that reach as far as it.
 void check_overlaps(const std::vector<Stored>& all) {
   std::vector<Region> regions, outputs, inputs;
   for (const Stored& x : all) {
-    for (int64_t i = 0; i < x.count(); ++i) regions.push_back({&x, i, x.address(i), x.address(i) + x.bytes()});
+    for (int64_t i = 0; i < x.count(); ++i)
+      regions.push_back({&x, i, x.address(i), x.address(i) + x.bytes()});
   }
   std::ranges::stable_sort(regions, {}, &Region::begin);
   for (const Region& next : regions) {
     const auto first_met = [&](std::vector<Region>& open) {
       std::erase_if(open, [&](const Region& region) { return region.end <= next.begin; });
-      return std::ranges::find_if(open, [&](const Region& region) { return overlap(region, next); });
+      return std::ranges::find_if(open,
+                                  [&](const Region& region) { return overlap(region, next); });
     };
     if (const auto met = first_met(outputs); met != outputs.end()) refuse_overlap(*met, next);
     if (next.of->name == 'c') {
@@ -120,7 +142,8 @@ void check_overlaps(const std::vector<Stored>& all) {
 // The usual strided call, which takes no time to clear however many products it has.
 bool plainly_apart(const std::vector<Stored>& all) {
   const Stored& c = all.back();
-  if (c.batch.grouped() || (c.count() > 1 && c.matrices.stride * c.element < c.bytes())) return false;
+  if (c.batch.grouped() || (c.count() > 1 && c.matrices.stride * c.element < c.bytes()))
+    return false;
   const auto end = [](const Stored& x) { return x.address(x.count() - 1) + x.bytes(); };
   return std::all_of(all.begin(), all.end() - 1, [&](const Stored& x) {
     return end(x) <= c.address(0) || end(c) <= x.address(0);

@@ -6,7 +6,9 @@ namespace weft::blas {
 namespace {
 
 // Back ends move tensors, whose smallest element has two bytes.
-Tensor pairs_at(const void* data, int64_t bytes) { return Tensor::borrow(data, DType::kF16, 1, bytes / 2); }
+Tensor pairs_at(const void* data, int64_t bytes) {
+  return Tensor::borrow(data, DType::kF16, 1, bytes / 2);
+}
 
 // The aligned pair of bytes on the device that holds the last of an odd number.
 struct LastByte {
@@ -33,7 +35,8 @@ Device::~Device() = default;
 
 std::shared_ptr<void> Device::allocate_bytes(int64_t count, int64_t each) {
   check_size("count", count);
-  if (count > (int64_t{1} << 56) / each) refuse("Device: `count` is {}, more than any memory holds.", count);
+  if (count > (int64_t{1} << 56) / each)
+    refuse("Device: `count` is {}, more than any memory holds.", count);
   return state_->backend->allocate(round_up(count * each + 1, 2));
 }
 
@@ -51,7 +54,8 @@ void Device::download(const void* device, void* host, int64_t bytes) {
   check_size("bytes", bytes);
   Backend& backend = *state_->backend;
   if (bytes > 1) backend.download(pairs_at(device, bytes), pairs_at(host, bytes));
-  if (bytes % 2 != 0) static_cast<std::byte*>(host)[bytes - 1] = LastByte(backend, device, bytes).value();
+  if (bytes % 2 != 0)
+    static_cast<std::byte*>(host)[bytes - 1] = LastByte(backend, device, bytes).value();
 }
 
 void Device::finish() { state_->backend->finish(); }

@@ -17,17 +17,25 @@ constexpr ops::Number number_of() {
 ops::Gemm row_major(Types types, const Batch& batch, void* const* lists) {
   const Product& p = batch.product;
   const auto operand = [&](const Matrices& x, int64_t ld, Transpose op, int64_t place) {
-    return ops::Operand{const_cast<void*>(x.first), ld, op != Transpose::kNone,
-                        op == Transpose::kConjugate && types.complex(), x.stride,
-                        batch.grouped() ? lists + place * batch.count : nullptr, x.list.data()};
+    return ops::Operand{const_cast<void*>(x.first),
+                        ld,
+                        op != Transpose::kNone,
+                        op == Transpose::kConjugate && types.complex(),
+                        x.stride,
+                        batch.grouped() ? lists + place * batch.count : nullptr,
+                        x.list.data()};
   };
   const auto scalar = [&](std::complex<double> z) -> ops::Complex<double> {
     if (types.in_double()) return {z.real(), z.imag()};
     return {static_cast<float>(z.real()), static_cast<float>(z.imag())};
   };
-  ops::Gemm gemm{{p.m, p.n, batch.reads() ? p.k : 0, batch.count, operand(batch.a, p.lda, p.transa, 0),
-                  operand(batch.b, p.ldb, p.transb, 1), operand(batch.c, p.ldc, Transpose::kNone, 2)},
-                 types.in, types.out, scalar(batch.reads() ? p.alpha : 0), scalar(p.beta)};
+  ops::Gemm gemm{
+      {p.m, p.n, batch.reads() ? p.k : 0, batch.count, operand(batch.a, p.lda, p.transa, 0),
+       operand(batch.b, p.ldb, p.transb, 1), operand(batch.c, p.ldc, Transpose::kNone, 2)},
+      types.in,
+      types.out,
+      scalar(batch.reads() ? p.alpha : 0),
+      scalar(p.beta)};
   if (p.layout == Layout::kColumnMajor) {
     std::swap(gemm.m, gemm.n);
     std::swap(gemm.a, gemm.b);
@@ -39,11 +47,14 @@ ops::Gemm row_major(Types types, const Batch& batch, void* const* lists) {
 void* const* upload_lists(Device::State& state, std::span<const Batch> batches) {
   std::vector<void*> all;
   for (const Batch& batch : batches) {
-    for (const Matrices& x : {batch.a, batch.b, batch.c}) all.insert(all.end(), x.list.begin(), x.list.end());
+    for (const Matrices& x : {batch.a, batch.b, batch.c})
+      all.insert(all.end(), x.list.begin(), x.list.end());
   }
   if (all.empty()) return nullptr;
-  const Tensor host = Tensor::borrow(static_cast<const void*>(all.data()), DType::kI32, 1, 2 * std::ssize(all));
-  if (state.addresses.cols < host.cols) state.addresses = state.backend->allocate(DType::kI32, 1, host.cols);
+  const Tensor host =
+      Tensor::borrow(static_cast<const void*>(all.data()), DType::kI32, 1, 2 * std::ssize(all));
+  if (state.addresses.cols < host.cols)
+    state.addresses = state.backend->allocate(DType::kI32, 1, host.cols);
   state.backend->upload(host, state.addresses.slice_cols(0, host.cols));
   return state.addresses.data<void* const>();
 }
@@ -61,7 +72,8 @@ void run(Device& device, Types types, std::span<const Batch> batches) {
   void* const* lists = upload_lists(device.state(), batches);
   for (const Batch& batch : batches) {
     if (batch.writes() && !backend.gemm(row_major(types, batch, lists))) {
-      refuse("gemm_batch: {} has no double precision, which these types need. Use another device.", backend.info().name);
+      refuse("gemm_batch: {} has no double precision, which these types need. Use another device.",
+             backend.info().name);
     }
     lists += 3 * batch.c.list.size();
   }
@@ -70,8 +82,11 @@ void run(Device& device, Types types, std::span<const Batch> batches) {
 template <class In, class Out>
   requires GemmTypes<In, Out>
 void gemm_batch(Device& device, const Product& product, const Strided<In, Out>& matrices) {
-  const Batch batch{product, matrices.batch_size, {matrices.a, matrices.stride_a},
-                    {matrices.b, matrices.stride_b}, {matrices.c, matrices.stride_c}};
+  const Batch batch{product,
+                    matrices.batch_size,
+                    {matrices.a, matrices.stride_a},
+                    {matrices.b, matrices.stride_b},
+                    {matrices.c, matrices.stride_c}};
   run(device, {number_of<In>(), number_of<Out>()}, {&batch, 1});
 }
 
@@ -80,7 +95,8 @@ template <class In, class Out>
 void gemm_batch(Device& device, std::span<const Group<In, Out>> groups) {
   std::vector<Batch> batches;
   for (const auto& [product, a, b, c] : groups) {
-    batches.push_back({product, std::ssize(c), listed(a), listed(b), listed(c), std::ssize(batches)});
+    batches.push_back(
+        {product, std::ssize(c), listed(a), listed(b), listed(c), std::ssize(batches)});
   }
   run(device, {number_of<In>(), number_of<Out>()}, batches);
 }

@@ -17,7 +17,8 @@ int main(int argc, char** argv) {
                       bench_train_command()});
   commands.push_back(
       {"bench generate", "Random weights through generation", bench_generate_command()});
-  commands.push_back({"bench gemm", "gemm_batch beside the vendor's library", bench_gemm_command()});
+  commands.push_back(
+      {"bench gemm", "gemm_batch beside the vendor's library", bench_gemm_command()});
   commands.push_back(
       {"doctor", "Say what works here, what doesn't, and the mend", doctor_command()});
   return run_command_line(std::move(commands), argc, argv);

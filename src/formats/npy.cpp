@@ -11,7 +11,8 @@ namespace weft {
 namespace {
 
 constexpr std::string_view kMagic = "\x93NUMPY";
-constexpr std::pair<DType, std::string_view> kTypes[] = {{DType::kF32, "'<f4'"}, {DType::kF16, "'<f2'"}, {DType::kI32, "'<i4'"}};
+constexpr std::pair<DType, std::string_view> kTypes[] = {
+    {DType::kF32, "'<f4'"}, {DType::kF16, "'<f2'"}, {DType::kI32, "'<i4'"}};
 
 // What follows `key` in the header, which is a Python dict.
 std::string_view value_of(std::string_view header, std::string_view key) {
@@ -32,7 +33,8 @@ Tensor parse(const MappedFile& file) {
   ByteReader reader(file.bytes());
   if (!file.bytes().starts_with(kMagic)) refuse("it is not a .npy file");
   const char version = reader.take(kMagic.size() + 2)[kMagic.size()];
-  const std::string_view header = reader.take(version == 1 ? reader.little_endian<uint16_t>() : reader.little_endian<uint32_t>());
+  const std::string_view header = reader.take(version == 1 ? reader.little_endian<uint16_t>()
+                                                           : reader.little_endian<uint32_t>());
   const DType dtype = type_of(header);
   if (!value_of(header, "'fortran_order'").starts_with("False")) {
     refuse("it is in Fortran order. Save numpy.ascontiguousarray of it");
@@ -49,16 +51,20 @@ Tensor parse(const MappedFile& file) {
     at = end - shape.data();
   }
   if (cols > most / rows) refuse("it is cut short: its shape needs more values than it has");
-  return Tensor::over(file.memory_at(reader.rest().data() - file.bytes().data()), dtype, rows, cols);
+  return Tensor::over(file.memory_at(reader.rest().data() - file.bytes().data()), dtype, rows,
+                      cols);
 }
 
 }  // namespace
 
 void write_npy(const Path& path, const Tensor& host) {
   const Tensor plain = converted(host, host.dtype == DType::kBF16 ? DType::kF32 : host.dtype);
-  const auto* type = std::ranges::find(kTypes, plain.dtype, &std::pair<DType, std::string_view>::first);
+  const auto* type =
+      std::ranges::find(kTypes, plain.dtype, &std::pair<DType, std::string_view>::first);
   // With the ten bytes before it, the header fills 128, so the values are aligned.
-  const std::string header = fmt::format("{{'descr': {}, 'fortran_order': False, 'shape': ({}, {}), }}", type->second, plain.rows, plain.cols);
+  const std::string header =
+      fmt::format("{{'descr': {}, 'fortran_order': False, 'shape': ({}, {}), }}", type->second,
+                  plain.rows, plain.cols);
   File file(path, O_WRONLY | O_CREAT | O_TRUNC);
   file.write(fmt::format("{}{:c}{:c}{:c}{:c}{:<117}\n", kMagic, 1, 0, 118, 0, header));
   file.write(bytes_of(plain));

@@ -26,15 +26,18 @@ double microseconds(double seconds) { return std::round(seconds * 1e9) / 1e3; }
 
 void TimelineFile::add(const Span& span) {
   const auto [process, new_process] = processes_.emplace(span.process, processes_.size() + 1);
-  const auto [track, new_track] = tracks_.emplace(std::pair(process->second, span.track), tracks_.size() + 1);
+  const auto [track, new_track] =
+      tracks_.emplace(std::pair(process->second, span.track), tracks_.size() + 1);
   const std::string place = fmt::format(R"("pid":{},"tid":{})", process->second, track->second);
   const auto label = [&](std::string_view kind, std::string_view name) {
-    add_event(fmt::format(R"("ph":"M",{},"name":"{}_name","args":{{"name":{}}})", place, kind, as_json(name)));
+    add_event(fmt::format(R"("ph":"M",{},"name":"{}_name","args":{{"name":{}}})", place, kind,
+                          as_json(name)));
   };
   if (new_process) label("process", span.process);
   if (new_track) label("thread", span.track);
-  add_event(fmt::format(R"("ph":"X",{},"name":{},"ts":{:.3f},"dur":{:.3f},"args":{{"detail":{}}})", place,
-                        as_json(span.name), microseconds(span.start), microseconds(span.end) - microseconds(span.start), as_json(span.detail)));
+  add_event(fmt::format(R"("ph":"X",{},"name":{},"ts":{:.3f},"dur":{:.3f},"args":{{"detail":{}}})",
+                        place, as_json(span.name), microseconds(span.start),
+                        microseconds(span.end) - microseconds(span.start), as_json(span.detail)));
 }
 
 void TimelineFile::add_event(std::string_view fields) {

@@ -30,7 +30,10 @@ template <class T>
 constexpr Element element(const char* name, double rounding) {
   constexpr bool kComplex = OneOf<T, std::complex<float>, std::complex<double>>;
   using Plain = std::conditional_t<sizeof(T) == 2, float, T>;
-  return {name, sizeof(T), rounding, kComplex,
+  return {name,
+          sizeof(T),
+          rounding,
+          kComplex,
           [](Value value, void* to) {
             if constexpr (kComplex) {
               *static_cast<T*>(to) = T(value);
@@ -64,8 +67,13 @@ void multiply(Device& device, const std::vector<Call>& calls, bool grouped) {
   std::deque<std::vector<Out*>> outputs;
   std::vector<Group<In, Out>> groups;
   for (const auto& [product, count, memory, strides] : calls) {
-    const Strided<In, Out> all{reinterpret_cast<In*>(memory[0].get()), reinterpret_cast<In*>(memory[1].get()),
-                               reinterpret_cast<Out*>(memory[2].get()), strides[0], strides[1], strides[2], count};
+    const Strided<In, Out> all{reinterpret_cast<In*>(memory[0].get()),
+                               reinterpret_cast<In*>(memory[1].get()),
+                               reinterpret_cast<Out*>(memory[2].get()),
+                               strides[0],
+                               strides[1],
+                               strides[2],
+                               count};
     if (!grouped) gemm_batch(device, product, all);
     auto &a = inputs.emplace_back(), &b = inputs.emplace_back();
     auto& c = outputs.emplace_back();
@@ -122,9 +130,12 @@ struct Batch {
 
   void randomize(RandomKey key) {
     for (size_t i = 0; i < values.size(); ++i) {
-      const auto draw = [&](size_t j) { return std::ldexp(static_cast<long double>(key.bits(j)), -63) - 1; };
+      const auto draw = [&](size_t j) {
+        return std::ldexp(static_cast<long double>(key.bits(j)), -63) - 1;
+      };
       std::complex<double> rounded;
-      type.put(type.rounding == 0 ? Value(std::floor(128 * draw(i))) : Value(draw(i), draw(~i)), &rounded);
+      type.put(type.rounding == 0 ? Value(std::floor(128 * draw(i))) : Value(draw(i), draw(~i)),
+               &rounded);
       values[i] = type.get(&rounded);
     }
   }
@@ -144,13 +155,16 @@ struct Storage {
     for (int64_t i = 0, flat = 0; i < batch.count; ++i) {
       for (int64_t r = 0; r < batch.rows; ++r) {
         for (int64_t c = 0; c < batch.cols; ++c) {
-          visit(flat++, &bytes[(i * stride + (by_rows ? r * ld + c : c * ld + r)) * batch.type.size]);
+          visit(flat++,
+                &bytes[(i * stride + (by_rows ? r * ld + c : c * ld + r)) * batch.type.size]);
         }
       }
     }
   }
   void fill(const Batch& batch) {
-    each(batch, [&](int64_t i, void* to) { batch.type.put(conjugate ? conj(batch.values[i]) : batch.values[i], to); });
+    each(batch, [&](int64_t i, void* to) {
+      batch.type.put(conjugate ? conj(batch.values[i]) : batch.values[i], to);
+    });
   }
 
   bool by_rows, conjugate;
@@ -196,11 +210,13 @@ struct Problem {
 
   // What must not be read is left as NaN.
   Call upload(Device& device, Layout layout, Transpose transa, Transpose transb) const {
-    Storage stored[] = {{a, layout, transa, size.padding}, {b, layout, transb, size.padding},
+    Storage stored[] = {{a, layout, transa, size.padding},
+                        {b, layout, transb, size.padding},
                         {c, layout, Transpose::kNone, size.padding}};
     if (size.alpha != 0.0) stored[0].fill(a), stored[1].fill(b);
     if (size.beta != 0.0) stored[2].fill(c);
-    Call call{{layout, transa, transb, size.m, size.n, size.k, stored[0].ld, stored[1].ld, stored[2].ld, size.alpha, size.beta},
+    Call call{{layout, transa, transb, size.m, size.n, size.k, stored[0].ld, stored[1].ld,
+               stored[2].ld, size.alpha, size.beta},
               size.count};
     for (int i = 0; i < 3; ++i) {
       call.memory[i] = device.allocate<std::byte>(std::ssize(stored[i].bytes));
@@ -220,11 +236,14 @@ struct Problem {
       const Value value = c.type.get(element), wanted = expected.values[at];
       std::memset(element, 0xff, c.type.size);
       if (norm(value - wanted) <= bounds[at] * bounds[at] || !first.empty()) return;
-      first = fmt::format("C[{}][{}, {}] is {}{:+}i, not {}{:+}i ± {:.2g}", at / (size.m * size.n), at / size.n % size.m,
-                          at % size.n, value.real(), value.imag(), wanted.real(), wanted.imag(), bounds[at]);
+      first = fmt::format("C[{}][{}, {}] is {}{:+}i, not {}{:+}i ± {:.2g}", at / (size.m * size.n),
+                          at / size.n % size.m, at % size.n, value.real(), value.imag(),
+                          wanted.real(), wanted.imag(), bounds[at]);
     });
     if (first.empty() && got.bytes != blank) first = "it wrote outside C";
-    return first.empty() ? "" : fmt::format("{} of {}x{}x{}: {}", size.count, size.m, size.n, size.k, first);
+    return first.empty()
+               ? ""
+               : fmt::format("{} of {}x{}x{}: {}", size.count, size.m, size.n, size.k, first);
   }
 
   Size size;
@@ -256,7 +275,8 @@ class Gemm : public testing::TestWithParam<std::string> {
   }
 
   // Of the nine pairs of transposes.
-  int count_passes(const Types& types, const std::vector<Problem>& problems, Layout layout, bool grouped) {
+  int count_passes(const Types& types, const std::vector<Problem>& problems, Layout layout,
+                   bool grouped) {
     int passes = 0;
     for (int pair = 0; pair < 9; ++pair) {
       std::vector<Call> calls;
@@ -266,11 +286,13 @@ class Gemm : public testing::TestWithParam<std::string> {
       }
       types.multiply(*device_, calls, grouped);
       std::string fault;
-      for (size_t i = 0; i < calls.size() && fault.empty(); ++i) fault = problems[i].fault(*device_, calls[i]);
+      for (size_t i = 0; i < calls.size() && fault.empty(); ++i)
+        fault = problems[i].fault(*device_, calls[i]);
       passes += fault.empty() ? 1 : 0;
-      EXPECT_EQ(fault, "") << fmt::format("{} to {}, {}-major, {}, {}{}", types.in.name, types.out.name,
-                                          layout == Layout::kRowMajor ? "row" : "column",
-                                          grouped ? "grouped" : "strided", "NTC"[pair / 3], "NTC"[pair % 3]);
+      EXPECT_EQ(fault, "") << fmt::format(
+          "{} to {}, {}-major, {}, {}{}", types.in.name, types.out.name,
+          layout == Layout::kRowMajor ? "row" : "column", grouped ? "grouped" : "strided",
+          "NTC"[pair / 3], "NTC"[pair % 3]);
     }
     return passes;
   }
@@ -280,31 +302,44 @@ class Gemm : public testing::TestWithParam<std::string> {
 
 TEST_P(Gemm, EveryTypeLayoutTransposeAndForm) {
   constexpr const char* kRow = "{:<34}{:>13}{:>13}{:>16}{:>16}\n";
-  std::string table = fmt::format(kRow, GetParam(), "row strided", "row grouped", "column strided", "column grouped");
+  std::string table = fmt::format(kRow, GetParam(), "row strided", "row grouped", "column strided",
+                                  "column grouped");
   for (const Types& types : kTable) {
     std::vector<Problem> problems;
     for (const Size& size : kSizes) problems.emplace_back(types, size);
     std::vector<std::string> cells;
     for (const Layout layout : {Layout::kRowMajor, Layout::kColumnMajor}) {
-      for (const bool grouped : {false, true}) cells.push_back(fmt::format("{}/9", count_passes(types, problems, layout, grouped)));
+      for (const bool grouped : {false, true})
+        cells.push_back(fmt::format("{}/9", count_passes(types, problems, layout, grouped)));
     }
-    table += fmt::format(kRow, fmt::format("{} to {}", types.in.name, types.out.name), cells[0], cells[1], cells[2], cells[3]);
+    table += fmt::format(kRow, fmt::format("{} to {}", types.in.name, types.out.name), cells[0],
+                         cells[1], cells[2], cells[3]);
   }
   fmt::print("{}", table);
 }
 
 TEST_P(Gemm, Int8SumsAreExactAndResultsSaturate) {
-  const auto product = [&](int64_t k, int8_t x, int8_t y, double alpha, double beta = 0, int32_t start = 0) {
+  const auto product = [&](int64_t k, int8_t x, int8_t y, double alpha, double beta = 0,
+                           int32_t start = 0) {
     const auto a = upload(std::vector<int8_t>(4 * k, x)), b = upload(std::vector<int8_t>(4 * k, y));
     const auto c = upload(std::vector<int32_t>(16, start));
     gemm_batch<int8_t, int32_t>(*device_,
-        {.transb = Transpose::kTranspose, .m = 4, .n = 4, .k = k, .lda = k, .ldb = k, .ldc = 4, .alpha = alpha, .beta = beta},
-        {a.get(), b.get(), c.get()});
+                                {.transb = Transpose::kTranspose,
+                                 .m = 4,
+                                 .n = 4,
+                                 .k = k,
+                                 .lda = k,
+                                 .ldb = k,
+                                 .ldc = 4,
+                                 .alpha = alpha,
+                                 .beta = beta},
+                                {a.get(), b.get(), c.get()});
     return download(c, 16).back();
   };
   EXPECT_EQ(product(131071, 127, 127, 1), 131071 * 127 * 127);  // More bits than a float has.
   EXPECT_EQ(product(131068, -127, 127, 1), -131068 * 127 * 127);
-  EXPECT_EQ(product(140000, -128, -128, 0.5), 140000 * 8192);  // More than an int32 has, before scaling.
+  EXPECT_EQ(product(140000, -128, -128, 0.5),
+            140000 * 8192);  // More than an int32 has, before scaling.
   EXPECT_EQ(product(140000, -128, -128, 1), INT32_MAX);
   EXPECT_EQ(product(140000, -128, 127, 1), INT32_MIN);
   EXPECT_EQ(product(4, 1, 1, 1, 1, INT32_MAX - 5), INT32_MAX - 1);
@@ -315,33 +350,39 @@ TEST_P(Gemm, Int8SumsAreExactAndResultsSaturate) {
 }
 
 TEST_P(Gemm, ResultsMayInterleaveAndInputsRepeat) {
-  const auto a = upload<float>({1, 2}), b = upload<float>({3, 4, 5, 6}), c = upload(std::vector<float>(8));
+  const auto a = upload<float>({1, 2}), b = upload<float>({3, 4, 5, 6}),
+             c = upload(std::vector<float>(8));
   gemm_batch<float, float>(*device_, {.m = 2, .n = 2, .k = 1, .lda = 1, .ldb = 2, .ldc = 4},
                            {a.get(), b.get(), c.get(), 0, 2, 2, 2});
   EXPECT_EQ(download(c, 8), (std::vector<float>{3, 4, 5, 6, 6, 8, 10, 12}));
 }
 
-INSTANTIATE_TEST_SUITE_P(, Gemm, testing::Values("reference", "cpu", "cuda", "sycl"), [](const auto& test) { return test.param; });
+INSTANTIATE_TEST_SUITE_P(, Gemm, testing::Values("reference", "cpu", "cuda", "sycl"),
+                         [](const auto& test) { return test.param; });
 
 TEST(GemmChecks, ABadArgumentIsNamed) {
   Device device("reference");
   std::vector<float> x(200);
   const Product good{.m = 2, .n = 3, .k = 4, .lda = 4, .ldb = 3, .ldc = 3};
   const Strided<float, float> apart{x.data(), &x[50], &x[100], 8, 12, 6, 2};
-  const auto named = [&](void (*spoil)(Product&, Strided<float, float>&), std::initializer_list<std::string_view> parts) {
+  const auto named = [&](void (*spoil)(Product&, Strided<float, float>&),
+                         std::initializer_list<std::string_view> parts) {
     auto [product, matrices] = std::pair(good, apart);
     spoil(product, matrices);
     return test::refuses([&, p = product, s = matrices] { gemm_batch(device, p, s); }, parts);
   };
   EXPECT_TRUE(named([](auto& p, auto&) { p.k = -1; }, {"`k` is -1"}));
   EXPECT_TRUE(named([](auto& p, auto&) { p.lda = 3; }, {"`lda` is 3", "at least 4"}));
-  EXPECT_TRUE(named([](auto& p, auto&) { p.layout = Layout::kColumnMajor; }, {"`ldb` is 3", "at least 4"}));
+  EXPECT_TRUE(
+      named([](auto& p, auto&) { p.layout = Layout::kColumnMajor; }, {"`ldb` is 3", "at least 4"}));
   EXPECT_TRUE(named([](auto& p, auto&) { p.ldc = INT64_MAX; }, {"`ldc`"}));
   EXPECT_TRUE(named([](auto& p, auto&) { p.beta = {0, 1}; }, {"`beta`", "imaginary"}));
   EXPECT_TRUE(named([](auto&, auto& s) { s.b = nullptr; }, {"`b` is null"}));
   EXPECT_TRUE(named([](auto&, auto& s) { s.stride_a = -8; }, {"`stride_a` is -8"}));
-  EXPECT_TRUE(named([](auto&, auto& s) { s.stride_c = 5; }, {"overlaps matrix 1 of `c`", "`stride_c`"}));
-  EXPECT_TRUE(named([](auto&, auto& s) { s.c -= 27; }, {"matrix 0 of `c` overlaps matrix 1 of `b`"}));
+  EXPECT_TRUE(
+      named([](auto&, auto& s) { s.stride_c = 5; }, {"overlaps matrix 1 of `c`", "`stride_c`"}));
+  EXPECT_TRUE(
+      named([](auto&, auto& s) { s.c -= 27; }, {"matrix 0 of `c` overlaps matrix 1 of `b`"}));
 
   const std::vector<const float*> one = {x.data()};
   const std::vector<float*> c = {&x[100], &x[110]};
@@ -363,13 +404,17 @@ TEST(GemmChecks, OverlapIsExact) {
     std::vector<Group<float, float>> groups;
     std::array<float*, 2> starts{};
     for (uint64_t i = 0; i < 2; ++i) {
-      const auto draw = [&](int what, int most) { return static_cast<int64_t>(RandomKey{trial}.with(i).bits(what) % most); };
-      const int64_t m = 1 + draw(0, 4), n = 1 + draw(1, 3), ld = n + draw(2, 5), first = draw(3, 16);
+      const auto draw = [&](int what, int most) {
+        return static_cast<int64_t>(RandomKey{trial}.with(i).bits(what) % most);
+      };
+      const int64_t m = 1 + draw(0, 4), n = 1 + draw(1, 3), ld = n + draw(2, 5),
+                    first = draw(3, 16);
       for (int64_t at = 0; at < m * n; ++at) ++owners[first + at / n * ld + at % n];
       starts[i] = &memory[first];
       groups.push_back({{.m = m, .n = n, .ldb = n, .ldc = ld}, unused, unused, {&starts[i], 1}});
     }
-    const bool refused = test::refuses([&] { gemm_batch<float, float>(device, groups); }, {"overlaps"});
+    const bool refused =
+        test::refuses([&] { gemm_batch<float, float>(device, groups); }, {"overlaps"});
     ASSERT_EQ(refused, std::ranges::max(owners) > 1) << "trial " << trial;
   }
 }

@@ -40,10 +40,13 @@ class Dumps : public testing::Test {
         "intermediate_size": 40, "num_hidden_layers": 4, "num_attention_heads": 4})");
     Path out = folder_.path() / std::to_string(++dumps_);
     const auto backend = with_dump(std::move(device), {out});
-    const TrainerSettings settings{.model = ModelFiles::open(folder_.path(), Need::kConfig).config, .batch = 2, .row_tokens = 12};
+    const TrainerSettings settings{.model = ModelFiles::open(folder_.path(), Need::kConfig).config,
+                                   .batch = 2,
+                                   .row_tokens = 12};
     SilentCommunicator world;
     const Groups groups(world, Layout::parse("", 1));
-    Trainer trainer(*backend, groups, settings, plan_memory(settings, groups.place, backend->info()).arena);
+    Trainer trainer(*backend, groups, settings,
+                    plan_memory(settings, groups.place, backend->info()).arena);
     set_start_weights(trainer.model().store(), {}, 0);
     trainer.model().store().publish();
     const Scope scope(*backend, "step 1");
@@ -63,9 +66,11 @@ class Dumps : public testing::Test {
 TEST_F(Dumps, APlantedFaultIsNamed) {
   const Path truth = dump(open_device("reference"));
   EXPECT_EQ(first_mismatch(truth, dump(open_device("cpu"))), "");
-  for (const auto& [call, argument] : {std::pair{"step-1/forward/layers.2/attention/attention", "out"},
-                                       {"step-1/backward/layers.1/mlp/activation_backward", "grad_in"}}) {
-    EXPECT_EQ(first_mismatch(truth, dump(std::make_unique<Faulty>(call, argument))), fmt::format("{}.0.{}", call, argument));
+  for (const auto& [call, argument] :
+       {std::pair{"step-1/forward/layers.2/attention/attention", "out"},
+        {"step-1/backward/layers.1/mlp/activation_backward", "grad_in"}}) {
+    EXPECT_EQ(first_mismatch(truth, dump(std::make_unique<Faulty>(call, argument))),
+              fmt::format("{}.0.{}", call, argument));
   }
 }
 
@@ -76,12 +81,15 @@ TEST(Npy, ADamagedFileIsRefused) {
   EXPECT_EQ(to_floats(read_npy(folder.path() / "whole.npy")), values);
   const std::string whole = read_file(folder.path() / "whole.npy", 1000);
   for (size_t size = 0; size < whole.size(); size += 3) {
-    EXPECT_TRUE(test::refuses([&] { read_npy(folder.write("cut.npy", whole.substr(0, size))); }, {"cut.npy"}));
+    EXPECT_TRUE(test::refuses([&] { read_npy(folder.write("cut.npy", whole.substr(0, size))); },
+                              {"cut.npy"}));
   }
-  for (const char* shape : {"(4294967296, 4294967296)", "(99999999999999999999,)", "(-2, -3)", "(0,)"}) {
+  for (const char* shape :
+       {"(4294967296, 4294967296)", "(99999999999999999999,)", "(-2, -3)", "(0,)"}) {
     std::string bytes = whole;
     bytes.replace(bytes.find("(2, 3)"), std::strlen(shape), shape);
-    EXPECT_TRUE(test::refuses([&] { read_npy(folder.write("odd.npy", bytes)); }, {"odd.npy", "shape"}));
+    EXPECT_TRUE(
+        test::refuses([&] { read_npy(folder.write("odd.npy", bytes)); }, {"odd.npy", "shape"}));
   }
 }
 

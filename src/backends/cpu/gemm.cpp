@@ -12,10 +12,13 @@ namespace {
 using enum ops::Number;
 
 // Rows and columns of op(X), as they are stored.
-Tensor block_of(const ops::Operand& x, ops::Number type, int64_t top, int64_t left, int64_t rows, int64_t cols) {
+Tensor block_of(const ops::Operand& x, ops::Number type, int64_t top, int64_t left, int64_t rows,
+                int64_t cols) {
   const DType dtype = type == kF32 ? DType::kF32 : type == kBF16 ? DType::kBF16 : DType::kF16;
-  const std::byte* first = static_cast<std::byte*>(x.first) + (top * x.row_step() + left * x.col_step()) * size_of(type);
-  Tensor block = Tensor::borrow(first, dtype, x.transposed ? cols : rows, x.transposed ? rows : cols);
+  const std::byte* first =
+      static_cast<std::byte*>(x.first) + (top * x.row_step() + left * x.col_step()) * size_of(type);
+  Tensor block =
+      Tensor::borrow(first, dtype, x.transposed ? cols : rows, x.transposed ? rows : cols);
   block.stride = x.ld;
   return block;
 }
@@ -43,9 +46,22 @@ void multiply_widened(const ops::Gemm& g) {
       const Tensor b = widened(block_of(g.b, g.in, 0, left, g.k, n));
       const Tensor out = block_of(g.c, g.out, top, left, m, n);
       const Tensor c = widened(out, !g.beta.is(0));
-      const Tensor bias = g.bias == nullptr ? Tensor() : widened(block_of({const_cast<void*>(g.bias), g.n}, g.out, 0, left, 1, n));
-      multiply_with_onednn({{m, n, g.k, 1, {a.data(), a.stride, g.a.transposed}, {b.data(), b.stride, g.b.transposed},
-                             {c.data(), c.stride}, bias.data()}, kF32, kF32, g.alpha, g.beta});
+      const Tensor bias =
+          g.bias == nullptr
+              ? Tensor()
+              : widened(block_of({const_cast<void*>(g.bias), g.n}, g.out, 0, left, 1, n));
+      multiply_with_onednn({{m,
+                             n,
+                             g.k,
+                             1,
+                             {a.data(), a.stride, g.a.transposed},
+                             {b.data(), b.stride, g.b.transposed},
+                             {c.data(), c.stride},
+                             bias.data()},
+                            kF32,
+                            kF32,
+                            g.alpha,
+                            g.beta});
       if (g.out != kF32) convert(c, out);
     }
   }
@@ -64,7 +80,8 @@ void add_product(const T* a, const T* b, T* sums, int64_t m, int64_t n, int64_t 
       const T x0 = x[0], x1 = x[1], x2 = x[2], x3 = x[3];
 #pragma omp simd
       for (int64_t c = 0; c < n; ++c) {
-        row[c] = row[c] + (x0 * y[c] + x1 * y[kTile + c] + x2 * y[2 * kTile + c] + x3 * y[3 * kTile + c]);
+        row[c] = row[c] +
+                 (x0 * y[c] + x1 * y[kTile + c] + x2 * y[2 * kTile + c] + x3 * y[3 * kTile + c]);
       }
     }
   }
@@ -73,7 +90,13 @@ void add_product(const T* a, const T* b, T* sums, int64_t m, int64_t n, int64_t 
 // kDepth products of int8 sum to at most 2^22, so fp32 has each partial sum exactly.
 void add_product(const float* a, const float* b, int64_t* sums, int64_t m, int64_t n, int64_t k) {
   Floats part(m * kTile);
-  multiply_with_onednn({{m, n, k, 1, {const_cast<float*>(a), kDepth}, {const_cast<float*>(b), kTile}, {part.data(), kTile}}});
+  multiply_with_onednn({{m,
+                         n,
+                         k,
+                         1,
+                         {const_cast<float*>(a), kDepth},
+                         {const_cast<float*>(b), kTile},
+                         {part.data(), kTile}}});
   for (int64_t i = 0; i < m * kTile; ++i) sums[i] += static_cast<int32_t>(part[i]);
 }
 
@@ -86,8 +109,10 @@ void multiply_tile(const Gemm& g, int64_t top, int64_t left) {
   for (int64_t first = 0; first < g.k; first += kDepth) {
     const int64_t k = std::min(kDepth, g.k - first);
     for (int64_t d = 0; d < round_up(k, 4); ++d) {
-      for (int64_t r = 0; r < m; ++r) a[r * kDepth + d] = d < k ? Packed(Gemm::load(g.a, top + r, first + d)) : Packed{};
-      for (int64_t c = 0; c < n; ++c) b[d * kTile + c] = d < k ? Packed(Gemm::load(g.b, first + d, left + c)) : Packed{};
+      for (int64_t r = 0; r < m; ++r)
+        a[r * kDepth + d] = d < k ? Packed(Gemm::load(g.a, top + r, first + d)) : Packed{};
+      for (int64_t c = 0; c < n; ++c)
+        b[d * kTile + c] = d < k ? Packed(Gemm::load(g.b, first + d, left + c)) : Packed{};
     }
     add_product(a.data(), b.data(), sums.data(), m, n, k);
   }
@@ -99,13 +124,16 @@ void multiply_tile(const Gemm& g, int64_t top, int64_t left) {
 void multiply_tiled(const ops::Gemm& gemm) {
   const int64_t across = ceil_div(gemm.n, kTile);
   parallel_for(ceil_div(gemm.m, kTile) * across, 1, [&](int64_t tile, int64_t) {
-    ops::with_types(gemm, [&](const auto& g) { multiply_tile(g, tile / across * kTile, tile % across * kTile); });
+    ops::with_types(gemm, [&](const auto& g) {
+      multiply_tile(g, tile / across * kTile, tile % across * kTile);
+    });
   });
 }
 
 void multiply_one(const ops::Gemm& g) {
   // oneDNN would scale a bf16 product's bias too.
-  const bool suits = g.in == kI8 ? g.sums_fit_in_c() : g.in == kF32 || g.alpha.is(1) || g.bias == nullptr;
+  const bool suits =
+      g.in == kI8 ? g.sums_fit_in_c() : g.in == kF32 || g.alpha.is(1) || g.bias == nullptr;
   if (g.vendor_only || (g.k > 0 && suits && onednn_has(g.in))) return multiply_with_onednn(g);
   if (g.k > 0 && size_of(g.in) == 2) return multiply_widened(g);
   multiply_tiled(g);
@@ -114,9 +142,11 @@ void multiply_one(const ops::Gemm& g) {
 }  // namespace
 
 bool multiply(const ops::Gemm& gemm) {
-  if (gemm.vendor_only && (!onednn_has(gemm.in) || (gemm.in == kI8 && gemm.out == kF32))) return false;
+  if (gemm.vendor_only && (!onednn_has(gemm.in) || (gemm.in == kI8 && gemm.out == kF32)))
+    return false;
   // With enough products, each thread takes whole ones.
-  const int64_t grain = gemm.count >= 2 * thread_count() ? ceil_div(1 << 14, gemm.m * gemm.n) : gemm.count;
+  const int64_t grain =
+      gemm.count >= 2 * thread_count() ? ceil_div(1 << 14, gemm.m * gemm.n) : gemm.count;
   parallel_for(gemm.count, grain, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) multiply_one(gemm.single(i));
   });

@@ -41,9 +41,17 @@ void multiply_plain(const ops::Matmul& op) {
 
 void multiply(ops::Product form, float alpha, const Tensor& a, const Tensor& b, float beta,
               const Tensor& out) {
-  multiply_with_onednn({{out.rows, out.cols, form == kAtB ? a.rows : a.cols, 1, {a.data(), a.stride, form == kAtB},
-                         {b.data(), b.stride, form == kABt}, {out.data(), out.stride}},
-                        ops::Number::kF32, ops::Number::kF32, {alpha, 0}, {beta, 0}});
+  multiply_with_onednn({{out.rows,
+                         out.cols,
+                         form == kAtB ? a.rows : a.cols,
+                         1,
+                         {a.data(), a.stride, form == kAtB},
+                         {b.data(), b.stride, form == kABt},
+                         {out.data(), out.stride}},
+                        ops::Number::kF32,
+                        ops::Number::kF32,
+                        {alpha, 0},
+                        {beta, 0}});
 }
 
 void execute(const ops::Matmul& op) {

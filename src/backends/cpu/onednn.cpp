@@ -18,14 +18,16 @@ bool processor_has(dnnl::cpu_isa isa) {
 char letter_of(const ops::Operand& x) { return x.transposed ? 'T' : 'N'; }
 
 void require(const ops::Gemm& g, dnnl_status_t status) {
-  if (status != dnnl_success) fail("oneDNN could not multiply {} × {} by {} × {}", g.m, g.k, g.k, g.n);
+  if (status != dnnl_success)
+    fail("oneDNN could not multiply {} × {} by {} × {}", g.m, g.k, g.k, g.n);
 }
 
 void multiply_fp32(const ops::Gemm& g) {
   auto* c = static_cast<float*>(g.c.first);
   require(g, dnnl_sgemm(letter_of(g.a), letter_of(g.b), g.m, g.n, g.k,
-                 static_cast<float>(g.alpha.re), static_cast<const float*>(g.a.first), g.a.ld,
-                 static_cast<const float*>(g.b.first), g.b.ld, static_cast<float>(g.beta.re), c, g.c.ld));
+                        static_cast<float>(g.alpha.re), static_cast<const float*>(g.a.first),
+                        g.a.ld, static_cast<const float*>(g.b.first), g.b.ld,
+                        static_cast<float>(g.beta.re), c, g.c.ld));
   if (g.bias == nullptr) return;
   parallel_rows(Tensor::borrow(c, DType::kF32, g.m, g.n), [&](int64_t begin, int64_t end) {
     for (int64_t r = begin; r < end; ++r) {
@@ -37,8 +39,10 @@ void multiply_fp32(const ops::Gemm& g) {
 // The sums are left in C as int32, and then finished where they lie.
 void multiply_int8(const ops::Gemm& g) {
   const int32_t no_offset = 0;
-  require(g, dnnl_gemm_s8s8s32(letter_of(g.a), letter_of(g.b), 'F', g.m, g.n, g.k, 1, static_cast<const int8_t*>(g.a.first), g.a.ld, 0,
-                        static_cast<const int8_t*>(g.b.first), g.b.ld, 0, 0, static_cast<int32_t*>(g.c.first), g.c.ld, &no_offset));
+  require(g, dnnl_gemm_s8s8s32(letter_of(g.a), letter_of(g.b), 'F', g.m, g.n, g.k, 1,
+                               static_cast<const int8_t*>(g.a.first), g.a.ld, 0,
+                               static_cast<const int8_t*>(g.b.first), g.b.ld, 0, 0,
+                               static_cast<int32_t*>(g.c.first), g.c.ld, &no_offset));
   if (g.out == kI32 && g.alpha.is(1)) return;
   const auto finish = [](const auto& typed) {
     parallel_for(typed.m, ceil_div(1 << 14, typed.n), [&](int64_t begin, int64_t end) {
@@ -47,21 +51,26 @@ void multiply_int8(const ops::Gemm& g) {
       }
     });
   };
-  return g.out == kI32 ? finish(ops::TypedGemm<int8_t, int32_t>(g)) : finish(ops::TypedGemm<int8_t, float>(g));
+  return g.out == kI32 ? finish(ops::TypedGemm<int8_t, int32_t>(g))
+                       : finish(ops::TypedGemm<int8_t, float>(g));
 }
 
-memory wrap(const dnnl::engine& engine, const ops::Operand& x, ops::Number number, int64_t rows, int64_t cols) {
+memory wrap(const dnnl::engine& engine, const ops::Operand& x, ops::Number number, int64_t rows,
+            int64_t cols) {
   const auto type = number == kBF16 ? memory::data_type::bf16 : memory::data_type::f32;
-  return {memory::desc({rows, cols}, type, memory::dims{x.row_step(), x.col_step()}), engine, x.first};
+  return {memory::desc({rows, cols}, type, memory::dims{x.row_step(), x.col_step()}), engine,
+          x.first};
 }
 
 // oneDNN keeps the kernels that it generates, so asking again for a shape is cheap.
 void multiply_bf16(const ops::Gemm& g) {
   static const dnnl::engine kEngine(dnnl::engine::kind::cpu, 0);
-  std::unordered_map<int, memory> arguments = {{DNNL_ARG_SRC, wrap(kEngine, g.a, g.in, g.m, g.k)},
-                                               {DNNL_ARG_WEIGHTS, wrap(kEngine, g.b, g.in, g.k, g.n)},
-                                               {DNNL_ARG_DST, wrap(kEngine, g.c, g.out, g.m, g.n)}};
-  if (g.bias != nullptr) arguments[DNNL_ARG_BIAS] = wrap(kEngine, {const_cast<void*>(g.bias), g.n}, g.out, 1, g.n);
+  std::unordered_map<int, memory> arguments = {
+      {DNNL_ARG_SRC, wrap(kEngine, g.a, g.in, g.m, g.k)},
+      {DNNL_ARG_WEIGHTS, wrap(kEngine, g.b, g.in, g.k, g.n)},
+      {DNNL_ARG_DST, wrap(kEngine, g.c, g.out, g.m, g.n)}};
+  if (g.bias != nullptr)
+    arguments[DNNL_ARG_BIAS] = wrap(kEngine, {const_cast<void*>(g.bias), g.n}, g.out, 1, g.n);
   const auto layout = [&](int which) {
     return arguments.contains(which) ? arguments[which].get_desc() : memory::desc();
   };

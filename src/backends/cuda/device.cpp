@@ -6,6 +6,7 @@
 
 #include "backends/cuda/blas.h"
 #include "backends/cuda/fused_attention.h"
+#include "backends/cuda/gemm_batch.h"
 #include "core/error.h"
 #include "core/units.h"
 #include "ops/module.h"
@@ -87,6 +88,11 @@ void Device::execute(const ops::Op& op) {
     ops::Op copy = op;
     check(status, fmt::format("starting {}", ops::signature_of(copy).name));
   }
+}
+
+bool Device::gemm(const ops::Gemm& gemm) {
+  if (!gemm_batch_) gemm_batch_ = std::make_unique<GemmBatch>(*this);
+  return gemm_batch_->multiply(gemm);
 }
 
 Memory Device::allocate_uncounted(int64_t bytes) {

@@ -9,6 +9,7 @@ namespace weft::cuda {
 
 class Blas;
 class FusedAttention;
+class GemmBatch;
 
 // One GPU, and one stream on it.
 class Device : public Backend {
@@ -18,6 +19,7 @@ class Device : public Backend {
 
   const DeviceInfo& info() const override { return info_; }
   void execute(const ops::Op& op) override;
+  bool gemm(const ops::Gemm& gemm) override;
   Memory allocate_uncounted(int64_t bytes) override;
   void upload(const Tensor& host, const Tensor& device) override;
   void download(const Tensor& device, const Tensor& host) override;
@@ -56,6 +58,7 @@ class Device : public Backend {
   bool capturing_ = false;
   std::unique_ptr<Blas> blas_;
   std::unique_ptr<FusedAttention> fused_attention_;
+  std::unique_ptr<GemmBatch> gemm_batch_;  // Made on first use.
 };
 
 void execute(Device& device, const ops::Fill& op);

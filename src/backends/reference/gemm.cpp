@@ -11,7 +11,8 @@ void multiply(const ops::Gemm& gemm) {
       for (int64_t r = 0; r < one.m; ++r) {
         for (int64_t c = 0; c < one.n; ++c) {
           Wide sum{};
-          for (int64_t d = 0; d < one.k; ++d) sum = sum + Wide(Gemm::load(one.a, r, d)) * Gemm::load(one.b, d, c);
+          for (int64_t d = 0; d < one.k; ++d)
+            sum = sum + Wide(Gemm::load(one.a, r, d)) * Gemm::load(one.b, d, c);
           one.store(r, c, static_cast<Sum>(sum));
         }
       }

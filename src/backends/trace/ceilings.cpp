@@ -24,7 +24,8 @@ double measure_flops_per_s(Backend& backend, DType dtype) {
   double best = 0;
   for (int64_t side = 512; side <= 8192; side *= 2) {
     const Tensor in = backend.allocate(dtype, side, side);
-    backend.run(ops::FillNormal{.out = in, .pitch = side});  // Zeros draw less power, and run faster.
+    backend.run(
+        ops::FillNormal{.out = in, .pitch = side});  // Zeros draw less power, and run faster.
     ops::Matmul product{.a = in, .b = in, .out = backend.allocate(dtype, side, side)};
     const double seconds = best_seconds(backend, product);
     best = std::max(best, product.signature().flops / seconds);
@@ -35,11 +36,13 @@ double measure_flops_per_s(Backend& backend, DType dtype) {
 
 double measure_bytes_per_s(Backend& backend) {
   const int64_t rows = std::min(256 * kMiB, backend.info().memory / 8) / 4096 / 4;
-  const Tensor a = backend.zeros(DType::kF32, rows, 4096), b = backend.zeros(DType::kF32, rows, 4096);
+  const Tensor a = backend.zeros(DType::kF32, rows, 4096),
+               b = backend.zeros(DType::kF32, rows, 4096);
   double best = 0;
   for (const bool accumulate : {false, true}) {
     ops::Copy copy{a, b, accumulate};
-    best = std::max(best, static_cast<double>(copy.signature().bytes()) / best_seconds(backend, copy));
+    best =
+        std::max(best, static_cast<double>(copy.signature().bytes()) / best_seconds(backend, copy));
   }
   return best;
 }

@@ -22,7 +22,8 @@ struct Listing {
 };
 
 Listing list(const Path& folder) {
-  if (!std::filesystem::is_directory(folder)) refuse("{} is not a folder. Make one with --dump.", folder.string());
+  if (!std::filesystem::is_directory(folder))
+    refuse("{} is not a folder. Make one with --dump.", folder.string());
   Listing listing{folder};
   if (std::filesystem::exists(folder / kDumpIndex)) {
     std::istringstream lines(read_file(folder / kDumpIndex, kGiB));
@@ -31,12 +32,14 @@ Listing list(const Path& folder) {
       listing.has_bf16 = listing.has_bf16 || type == name_of(DType::kBF16);
     }
   } else {
-    for (const Path path : std::filesystem::recursive_directory_iterator(folder)) {
-      if (path.extension() == ".npy") listing.names.push_back(path.lexically_relative(folder).replace_extension());
+    for (const Path& path : std::filesystem::recursive_directory_iterator(folder)) {
+      if (path.extension() == ".npy")
+        listing.names.push_back(path.lexically_relative(folder).replace_extension());
     }
     std::ranges::sort(listing.names);
   }
-  if (listing.names.empty()) refuse("{} holds no tensors. Make a dump with --dump.", folder.string());
+  if (listing.names.empty())
+    refuse("{} holds no tensors. Make a dump with --dump.", folder.string());
   return listing;
 }
 
@@ -64,15 +67,18 @@ Difference difference(const std::string& name, const Tensor& a, const Tensor& b,
     }
     found.relative = found.absolute > 0 ? found.absolute / largest : 0;
     if (found.relative <= (a.dtype == DType::kI32 ? 0 : tolerance)) return;
-    found.fault = fmt::format("[{}, {}] is {} against {}", worst / a.cols, worst % a.cols, xs[worst], ys[worst]);
+    found.fault = fmt::format("[{}, {}] is {} against {}", worst / a.cols, worst % a.cols,
+                              xs[worst], ys[worst]);
   };
   with_values(a, [&](const auto* xs) { with_values(b, [&](const auto* ys) { measure(xs, ys); }); });
   return found;
 }
 
-Difference difference(const std::string& name, const Listing& a, const Listing& b, double tolerance) {
+Difference difference(const std::string& name, const Listing& a, const Listing& b,
+                      double tolerance) {
   for (const Listing* side : {&a, &b}) {
-    if (!std::filesystem::exists(side->file(name))) return {.name = name, .fault = "missing from " + side->folder.string()};
+    if (!std::filesystem::exists(side->file(name)))
+      return {.name = name, .fault = "missing from " + side->folder.string()};
   }
   return difference(name, read_npy(a.file(name)), read_npy(b.file(name)), tolerance);
 }
@@ -80,7 +86,8 @@ Difference difference(const std::string& name, const Listing& a, const Listing& 
 }  // namespace
 
 const Difference* Comparison::first_mismatch() const {
-  const auto first = std::ranges::find_if(tensors, [](const Difference& d) { return !d.fault.empty(); });
+  const auto first =
+      std::ranges::find_if(tensors, [](const Difference& d) { return !d.fault.empty(); });
   return first == tensors.end() ? nullptr : &*first;
 }
 
@@ -90,7 +97,8 @@ Comparison compare_dumps(const Path& a, const Path& b, std::optional<double> tol
   std::set<std::string_view> seen;
   for (const Listing* side : {&first, &second}) {
     for (const std::string& name : side->names) {
-      if (seen.insert(name).second) result.tensors.push_back(difference(name, first, second, result.tolerance));
+      if (seen.insert(name).second)
+        result.tensors.push_back(difference(name, first, second, result.tolerance));
     }
   }
   return result;

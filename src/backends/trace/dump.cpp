@@ -15,9 +15,11 @@ namespace {
 
 class Dump : public Wrapper {
  public:
-  Dump(std::unique_ptr<Backend> inner, DumpSettings settings) : Wrapper(std::move(inner)), settings_(std::move(settings)) {
+  Dump(std::unique_ptr<Backend> inner, DumpSettings settings)
+      : Wrapper(std::move(inner)), settings_(std::move(settings)) {
     if (std::filesystem::exists(settings_.folder / kDumpIndex)) {
-      refuse("--dump {}: it holds a dump already. Remove it, or name another folder.", settings_.folder.string());
+      refuse("--dump {}: it holds a dump already. Remove it, or name another folder.",
+             settings_.folder.string());
     }
     make_folder(settings_.folder);
   }
@@ -30,18 +32,21 @@ class Dump : public Wrapper {
  private:
   void observe(const ops::Op& op, const ops::Signature& signature) override {
     inner().execute(op);
-    if (std::ranges::count(settings_.steps, step()) == 0 || std::holds_alternative<ops::Fill>(op)) return;
+    if (std::ranges::count(settings_.steps, step()) == 0 || std::holds_alternative<ops::Fill>(op))
+      return;
     const std::string call = path() + std::string(signature.name);
     const int64_t number = calls_[call]++;
     for (const ops::Argument& argument : signature.arguments) {
-      const bool written = argument.access == ops::Access::kWrite || argument.access == ops::Access::kUpdate;
+      const bool written =
+          argument.access == ops::Access::kWrite || argument.access == ops::Access::kUpdate;
       const std::string name = fmt::format("{}.{}.{}", call, number, argument.name);
       if (*argument.tensor && written && wanted(name)) write(name, *argument.tensor);
     }
   }
 
   bool wanted(const std::string& name) const {
-    return settings_.names.empty() || std::ranges::any_of(settings_.names, [&](const std::string& pattern) {
+    return settings_.names.empty() ||
+           std::ranges::any_of(settings_.names, [&](const std::string& pattern) {
              return fnmatch(fmt::format("*{}*", pattern).c_str(), name.c_str(), 0) == 0;
            });
   }
@@ -51,7 +56,8 @@ class Dump : public Wrapper {
     const Path file = settings_.folder / (name + ".npy");
     make_folder(file.parent_path());
     write_npy(file, inner().to_host(tensor));
-    File(settings_.folder / kDumpIndex, O_WRONLY | O_CREAT | O_APPEND).write(fmt::format("{}\t{}\n", name, name_of(tensor.dtype)));
+    File(settings_.folder / kDumpIndex, O_WRONLY | O_CREAT | O_APPEND)
+        .write(fmt::format("{}\t{}\n", name, name_of(tensor.dtype)));
     ++count_;
   }
 

@@ -20,14 +20,17 @@ using Costs = std::map<std::string_view, Cost>;
 
 // A look-up touches only some rows of its table, which its signature counts whole.
 int64_t traffic_of(const ops::Op& op, const ops::Signature& signature) {
-  if (const auto* gather = std::get_if<ops::GatherRows>(&op)) return (gather->accumulate ? 3 : 2) * gather->out.bytes();
-  if (const auto* scatter = std::get_if<ops::ScatterRows>(&op)) return scatter->in.bytes() + 2 * 4 * scatter->in.size();
+  if (const auto* gather = std::get_if<ops::GatherRows>(&op))
+    return (gather->accumulate ? 3 : 2) * gather->out.bytes();
+  if (const auto* scatter = std::get_if<ops::ScatterRows>(&op))
+    return scatter->in.bytes() + 2 * 4 * scatter->in.size();
   return signature.bytes();
 }
 
 class Profile : public Wrapper {
  public:
-  Profile(std::unique_ptr<Backend> inner, const Path& timeline) : Wrapper(std::move(inner)), last_(mark()) {
+  Profile(std::unique_ptr<Backend> inner, const Path& timeline)
+      : Wrapper(std::move(inner)), last_(mark()) {
     if (!timeline.empty()) timeline_.emplace(timeline);
   }
   ~Profile() override {
@@ -86,27 +89,34 @@ class Profile : public Wrapper {
       }
       const Span& span = open_.back();
       if (span.cost != nullptr) span.cost->seconds += now_ - span.start;
-      if (timeline_) timeline_->add({info().name, "queue", span.name, span.start, now_, span.detail});
+      if (timeline_)
+        timeline_->add({info().name, "queue", span.name, span.start, now_, span.detail});
       open_.pop_back();
     }
     points_.clear();
   }
 
   void print_table() {
-    constexpr const char* kPhases[] = {"the whole run", "the first step", "the steps after the first"};
+    constexpr const char* kPhases[] = {"the whole run", "the first step",
+                                       "the steps after the first"};
     const int phase = !phases_[2].empty() ? 2 : !phases_[1].empty() ? 1 : 0;
-    std::vector<std::pair<std::string_view, Cost>> rows(phases_[phase].begin(), phases_[phase].end());
+    std::vector<std::pair<std::string_view, Cost>> rows(phases_[phase].begin(),
+                                                        phases_[phase].end());
     std::ranges::sort(rows, std::greater(), [](const auto& row) { return row.second.seconds; });
     double total = 0;
     for (const auto& [name, cost] : rows) total += cost.seconds;
-    const double flops_per_s = measure_flops_per_s(inner(), dtype_), bytes_per_s = measure_bytes_per_s(inner());
-    note("profile of {}: {:.1f} ms on {}, whose ceilings are {:.0f} GFLOP/s in {} and {:.0f} GB/s", kPhases[phase],
-         1e3 * total, info().name, flops_per_s / 1e9, name_of(dtype_), bytes_per_s / 1e9);
-    note("{:<20}{:>8}{:>11}{:>8}{:>11}{:>9}{:>12}", "operation", "calls", "ms", "share", "GFLOP/s", "GB/s", "of ceiling");
+    const double flops_per_s = measure_flops_per_s(inner(), dtype_),
+                 bytes_per_s = measure_bytes_per_s(inner());
+    note("profile of {}: {:.1f} ms on {}, whose ceilings are {:.0f} GFLOP/s in {} and {:.0f} GB/s",
+         kPhases[phase], 1e3 * total, info().name, flops_per_s / 1e9, name_of(dtype_),
+         bytes_per_s / 1e9);
+    note("{:<20}{:>8}{:>11}{:>8}{:>11}{:>9}{:>12}", "operation", "calls", "ms", "share", "GFLOP/s",
+         "GB/s", "of ceiling");
     for (const auto& [name, cost] : rows) {
       const double least = std::max(cost.flops / flops_per_s, cost.bytes / bytes_per_s);
-      note("{:<20}{:>8}{:>11.2f}{:>7.1f}%{:>11.1f}{:>9.1f}{:>11.0f}%", name, cost.calls, 1e3 * cost.seconds,
-           100 * cost.seconds / total, cost.flops / cost.seconds / 1e9, cost.bytes / cost.seconds / 1e9, 100 * least / cost.seconds);
+      note("{:<20}{:>8}{:>11.2f}{:>7.1f}%{:>11.1f}{:>9.1f}{:>11.0f}%", name, cost.calls,
+           1e3 * cost.seconds, 100 * cost.seconds / total, cost.flops / cost.seconds / 1e9,
+           cost.bytes / cost.seconds / 1e9, 100 * least / cost.seconds);
     }
   }
 

@@ -17,7 +17,7 @@ inline constexpr std::string_view kDumpIndex = "index.tsv";
 
 struct DumpSettings {
   Path folder;
-  std::vector<std::string> names;      // Patterns for any part of a name. None keeps all.
+  std::vector<std::string> names;       // Patterns for any part of a name. None keeps all.
   std::vector<int64_t> steps = {0, 1};  // 0 is what happens outside the training steps.
 };
 

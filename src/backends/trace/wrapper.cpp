@@ -47,18 +47,22 @@ std::string Wrapper::path() const {
 
 int64_t Wrapper::step() const {
   constexpr std::string_view kStep = "step-";
-  return !scopes_.empty() && scopes_[0].starts_with(kStep) ? std::atoll(&scopes_[0][kStep.size()]) : 0;
+  return !scopes_.empty() && scopes_[0].starts_with(kStep) ? std::atoll(&scopes_[0][kStep.size()])
+                                                           : 0;
 }
 
 std::string describe_arguments(const ops::Signature& signature) {
   std::string text;
   for (const ops::Argument& argument : signature.arguments) {
     if (!*argument.tensor) continue;
-    text += fmt::format("{}{} {}", text.empty() ? "" : ", ", argument.name, argument.tensor->describe());
+    text += fmt::format("{}{} {}", text.empty() ? "" : ", ", argument.name,
+                        argument.tensor->describe());
   }
   return text;
 }
 
-std::unique_ptr<Backend> with_log(std::unique_ptr<Backend> inner) { return std::make_unique<Log>(std::move(inner)); }
+std::unique_ptr<Backend> with_log(std::unique_ptr<Backend> inner) {
+  return std::make_unique<Log>(std::move(inner));
+}
 
 }  // namespace weft::trace

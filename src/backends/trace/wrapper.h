@@ -20,7 +20,9 @@ class Wrapper : public Backend {
   Memory allocate_uncounted(int64_t bytes) override { return inner_->allocate(bytes); }
   int64_t peak_bytes() const override { return inner_->peak_bytes(); }
   void upload(const Tensor& host, const Tensor& device) override { inner_->upload(host, device); }
-  void download(const Tensor& device, const Tensor& host) override { inner_->download(device, host); }
+  void download(const Tensor& device, const Tensor& host) override {
+    inner_->download(device, host);
+  }
   void finish() override { inner_->finish(); }
   void* native_queue() override { return inner_->native_queue(); }
   std::unique_ptr<Mark> mark() override { return inner_->mark(); }
