@@ -14,7 +14,8 @@ enum class Product : uint8_t {
 // out [m, n] (+)= scale * product + bias, summed in fp32. `out` has the inputs' type, or is fp32.
 //
 // With `groups`, the rows of `a` are cut into runs, some perhaps empty, and each run has a weight
-// of its own. The weights are stacked by rows: in `b`, or for kAtB in `out`. There is no bias.
+// of its own. The weights are stacked by rows: in `b`, or for kAtB in `out`. There is no bias,
+// and `out` is fp32 for kAtB alone.
 struct Matmul {
   Product form = Product::kABt;
   Tensor a, b, out;

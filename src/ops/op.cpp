@@ -116,7 +116,7 @@ Signature Matmul::signature() {
   const int64_t k = depth();
   const int64_t b_rows = (form == Product::kABt ? n : k) * (of_weights ? 1 : group_count());
   const int64_t out_rows = m * (of_weights ? group_count() : 1);
-  const DType out_type = out.dtype == kF32 ? kF32 : a.dtype;
+  const DType out_type = (groups ? of_weights : out.dtype == kF32) ? kF32 : a.dtype;
   return {"matmul",
           {strided(like("a", a, kRead, a)),
            strided(shaped("b", b, kRead, a.dtype, b_rows, form == Product::kABt ? k : n)),

@@ -5,12 +5,12 @@
 
 #include "backends/cuda/fused_attention.h"
 #include "backends/cuda/kernel.cuh"
-#include "core/error.h"
 
 namespace weft::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kMostDim = 2048;
 
 struct Tile {
   float* data;
@@ -177,17 +177,17 @@ __global__ void __launch_bounds__(kThreads) backward_kernel(Problem p, Backward<
 template <class Op, class Kernel, class... Arguments>
 void launch(Device& device, const Op& op, Kernel kernel, int wide, int64_t heads,
             Arguments... arguments) {
-  for (int tile = 32; tile > 0; tile /= 2) {
-    const size_t bytes = sizeof(float) * tile * (wide * (op.heads.dim | 1) + 2 * (tile | 1) + 3);
-    if (bytes > device.properties().sharedMemPerBlockOptin) continue;
-    allow_shared(kernel, bytes);
-    const Problem problem{op.heads, op.sequences.starts.template data<int32_t>(),
-                          op.log_sums.template data<float>(), is_dense(op.sequences), tile};
-    const dim3 grid(op.sequences.count(), ceil_div(op.sequences.longest(), tile), heads);
-    kernel<<<grid, kThreads, bytes, device.stream()>>>(problem, arguments...);
-    return;
-  }
-  refuse("heads of {} don't fit in the shared memory of {}.", op.heads.dim, device.info().name);
+  require_at_most(op.heads.dim, kMostDim, "the width of a head");
+  const auto bytes = [&](int tile) {
+    return sizeof(float) * tile * (wide * (op.heads.dim | 1) + 2 * (tile | 1) + 3);
+  };
+  int tile = 32;
+  while (bytes(tile) > device.properties().sharedMemPerBlockOptin) tile /= 2;
+  allow_shared(kernel, bytes(tile));
+  const Problem problem{op.heads, op.sequences.starts.template data<int32_t>(),
+                        op.log_sums.template data<float>(), is_dense(op.sequences), tile};
+  const dim3 grid(op.sequences.count(), ceil_div(op.sequences.longest(), tile), heads);
+  kernel<<<grid, kThreads, bytes(tile), device.stream()>>>(problem, arguments...);
 }
 
 }  // namespace

@@ -4,7 +4,6 @@
 #include <cfloat>
 
 #include "backends/cuda/kernel.cuh"
-#include "core/error.h"
 
 namespace weft::cuda {
 namespace {
@@ -127,8 +126,7 @@ void attend(Device& device, const ops::CachedAttention& op) {
 }  // namespace
 
 void execute(Device& device, const ops::CachedAttention& op) {
-  if (op.heads.dim > kMostDim)
-    refuse("cuda generates with heads up to {} wide, and these are {}.", kMostDim, op.heads.dim);
+  require_at_most(op.heads.dim, kMostDim, "the width of a head");
   with_packs({op.q, op.k, op.v, op.cache, op.q.slice_cols(0, op.heads.dim)},
              [&]<class T, int N>() { attend<T, N>(device, op); });
 }

@@ -6,7 +6,6 @@
 
 #include "backends/cuda/blas.h"
 #include "backends/cuda/kernel.cuh"
-#include "core/error.h"
 
 namespace weft::cuda {
 namespace {
@@ -236,9 +235,6 @@ void launch(Device& device, const ops::Matmul& op) {
 
 void multiply_groups(Device& device, const ops::Matmul& op) {
   with_type(op.a.dtype, [&]<class T>() {
-    if (op.out.dtype != (op.form == Product::kAtB ? DType::kF32 : op.a.dtype)) {
-      fail("grouped products give weights' gradients in fp32, and all else in the inputs' type");
-    }
     if (op.form == Product::kABt) launch<T, T, Product::kABt>(device, op);
     if (op.form == Product::kAB) launch<T, T, Product::kAB>(device, op);
     if (op.form == Product::kAtB) launch<T, float, Product::kAtB>(device, op);

@@ -2,7 +2,6 @@
 // value is read once, and the parameters' gradients are summed where they arise.
 
 #include "backends/cuda/kernel.cuh"
-#include "core/error.h"
 
 namespace weft::cuda {
 namespace {
@@ -118,8 +117,7 @@ __global__ void __launch_bounds__(kThreads, P == 1 ? 2 : 1) norm_backward_kernel
 template <class Visitor>
 void with_row_shape(std::initializer_list<Tensor> tensors, const Visitor& visit) {
   const int64_t cols = tensors.begin()->cols;
-  if (cols > kThreads * kMostPacks)
-    refuse("cuda takes models up to {} wide, and this is {}.", kThreads * kMostPacks, cols);
+  require_at_most(cols, kThreads * kMostPacks, "the model's width");
   with_type(tensors.begin()->dtype, [&]<class T>() {
     constexpr int N = 16 / sizeof(T);
     const auto threads = [&](int each) {

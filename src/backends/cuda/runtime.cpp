@@ -8,6 +8,10 @@ void check(cudaError_t status, std::string_view doing) {
   if (status != cudaSuccess) fail("CUDA failed while {}: {}.", doing, cudaGetErrorString(status));
 }
 
+void require_at_most(int64_t size, int64_t limit, std::string_view what) {
+  if (size > limit) refuse("{} is {}, and cuda takes up to {}.", what, size, limit);
+}
+
 Event::Event() {
   cudaEvent_t event = nullptr;
   check(cudaEventCreate(&event), "making an event");

@@ -9,6 +9,8 @@
 namespace weft::cuda {
 
 void check(cudaError_t status, std::string_view doing);
+// Refuses a size past what a kernel can take. nvcc can't compile fmt 9, so .cu files call this.
+void require_at_most(int64_t size, int64_t limit, std::string_view what);
 
 // Owns a handle of one of CUDA's libraries.
 template <class Handle, auto kDestroy>
