@@ -60,17 +60,21 @@ void add_matmul(DType dtype, Cases& cases) {
     const Tensor grad_x = c.output(m, k);
     const Tensor grad_weight = c.random(kF32, n, k);
     c.ops = {
-        ops::Matmul{.a = x, .b = weight, .out = y, .bias = c.random(1, n)},
+        ops::Matmul{.a = x, .b = weight, .out = y},
         ops::Matmul{.a = x, .b = weight, .out = c.output(kF32, m, n)},
-        ops::Matmul{.a = x,
-                    .b = weight,
-                    .out = c.random(m, n + 8).slice_cols(0, n),
-                    .scale = 0.25F,
-                    .accumulate = true},
         ops::Matmul{.form = kAB, .a = grad_y, .b = weight, .out = grad_x},
         ops::Matmul{.form = kAtB, .a = grad_y, .b = x, .out = grad_weight, .accumulate = true}};
     c.results = {{y, grad_y}};
     c.gradients = {{x, grad_x}, {weight, grad_weight}};
+
+    Case& added = cases.emplace_back(c.name + " with an addend", dtype);
+    added.terms = k;
+    added.roundings = 1;  // cuBLAS rounds a product to out's type before it adds to it.
+    const Tensor a = added.random(m, k);
+    const Tensor b = added.random(n, k);
+    const Tensor part = added.random(m, n + 8).slice_cols(0, n);
+    added.ops = {ops::Matmul{.a = a, .b = b, .out = added.output(m, n), .bias = added.random(1, n)},
+                 ops::Matmul{.a = a, .b = b, .out = part, .scale = 0.25F, .accumulate = true}};
   }
   for (const auto& [n, k] : {Shape{5, 7}, {136, 72}, {256, 320}}) {
     Case& c = cases.emplace_back(fmt::format("groups of {}x{}", n, k), dtype);
@@ -100,7 +104,7 @@ void add_norm(DType dtype, Cases& cases) {
       Case& c =
           cases.emplace_back(fmt::format("{} {}x{}", layer ? "layer" : "rms", rows, cols), dtype);
       c.terms = std::max(rows, cols);
-      c.roundings = 1;  // grad_in may be rounded before its columns are summed.
+      c.roundings = 1;  // The backward reads `sum`, which two back ends may round apart.
       const Tensor in = c.random(rows, cols, 2);
       const Tensor weight = c.random(1, cols);
       const Tensor bias = layer ? c.random(1, cols) : Tensor();
@@ -143,7 +147,6 @@ void add_activation(DType dtype, Cases& cases) {
         Case& c = cases.emplace_back(
             fmt::format("kind {} {}x{}x{}", static_cast<int>(kind), rows, parts, cols), dtype);
         c.terms = rows;
-        c.roundings = 1;  // As in add_norm.
         const Tensor in = c.random(rows, parts * cols, 3);
         const Tensor out = c.output(rows, cols);
         const Tensor grad_out = c.random(rows, cols);

@@ -39,6 +39,7 @@ struct Backward {
   Function<kKind> f;
   int64_t width;
   bool gated;
+  bool only_up = false;  // Stores nothing, and gives the gradient of `up` in place of the gate's.
 
   __device__ Floats<N> operator()(int64_t r, int64_t c) const {
     const Floats<N> x = in.load(r, c), grad = grad_out.load(r, c);
@@ -50,6 +51,7 @@ struct Backward {
       grad_x[i] = grad[i] * factor * f.slope(x[i]);
       grad_up[i] = grad[i] * value;
     }
+    if (only_up) return grad_up;
     grad_in.store(r, c, grad_x);
     if (gated) grad_in.store(r, width + c, grad_up);
     if (out) out.store(r, c, result);
@@ -78,20 +80,19 @@ void execute(Device& device, const ops::Activation& op) {
 }
 
 void execute(Device& device, const ops::ActivationBackward& op) {
-  const bool sums_on_the_way = op.grad_in_sum && !op.gated();  // Gated MLPs seldom have biases.
-  with_kind(op.kind, {op.in, op.grad_out, op.grad_in, op.out},
-            [&]<class T, int N, Nonlinearity kKind>() {
-              const Backward<T, N, kKind> body{op.in,     op.grad_out,      op.grad_in, op.out,
-                                               {op.kind}, op.grad_out.cols, op.gated()};
-              if (sums_on_the_way) {
-                for_each_pack_summing<N>(device, op.in.rows, body.width,
-                                         op.grad_in_sum.data<float>(), body);
-              } else {
-                for_each_pack<N>(device, op.in.rows, body.width, body);
-              }
-            });
-  if (op.grad_in_sum && !sums_on_the_way)
-    execute(device, ops::ColumnSum{op.grad_in, op.grad_in_sum});
+  const auto launch = [&]<class T, int N, Nonlinearity kKind>() {
+    const Backward<T, N, kKind> body{op.in,     op.grad_out,      op.grad_in, op.out,
+                                     {op.kind}, op.grad_out.cols, op.gated()};
+    if (!op.grad_in_sum) return for_each_pack<N>(device, op.in.rows, body.width, body);
+    float* sums = op.grad_in_sum.data<float>();
+    if (op.gated()) {  // A pass of its own: gated MLPs seldom have biases.
+      auto first = body;
+      first.only_up = true;
+      for_each_pack_summing<N>(device, op.in.rows, body.width, sums + body.width, first);
+    }
+    for_each_pack_summing<N>(device, op.in.rows, body.width, sums, body);
+  };
+  with_kind(op.kind, {op.in, op.grad_out, op.grad_in, op.out}, launch);
 }
 
 }  // namespace weft::cuda

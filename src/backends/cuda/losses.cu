@@ -31,19 +31,20 @@ __global__ void __launch_bounds__(kThreads) loss_kernel(Loss<T, N> a) {
   extern __shared__ uint4 shared[];
   using Raw = typename Matrix<T, N>::Raw;
   Raw* kept = reinterpret_cast<Raw*>(shared);
+  const int apart = blockDim.x * N;
   const int64_t row = blockIdx.x;
   const int target = a.targets[row];
   // visit(col, the values as loaded, the same as floats with the padding at -infinity)
   const auto for_own_packs = [&](int end, const auto& load, const auto& visit) {
-    for (int first = threadIdx.x * N; first < end; first += kInFlight * kThreads * N) {
+    for (int first = threadIdx.x * N; first < end; first += kInFlight * apart) {
       Packed<T, N> packs[kInFlight];
 #pragma unroll
       for (int j = 0; j < kInFlight; ++j) {
-        if (first + j * kThreads * N < end) packs[j] = load(first + j * kThreads * N);
+        if (first + j * apart < end) packs[j] = load(first + j * apart);
       }
 #pragma unroll
       for (int j = 0; j < kInFlight; ++j) {
-        const int col = first + j * kThreads * N;
+        const int col = first + j * apart;
         if (col >= end) break;
         Floats<N> x = unpack(packs[j]);
         if (col + N > a.vocab) {
@@ -97,8 +98,10 @@ void launch_loss(Device& device, const ops::CrossEntropy& op, const Tensor& stat
   with_packs({op.logits}, [&]<class T, int N>() {
     const int64_t room = (device.properties().sharedMemPerBlockOptin - 1024) / 16 * 16 / sizeof(T);
     const int kept = op.weights && !op.shards ? std::min(op.logits.cols, room) : 0;
+    // Where two rows fit on a multiprocessor, one is read while the other is written.
+    const int threads = 2 * (kept + 1024) <= room ? kThreads / 2 : kThreads;
     allow_shared(loss_kernel<T, N>, room * sizeof(T));
-    loss_kernel<T, N><<<op.logits.rows, kThreads, kept * sizeof(T), device.stream()>>>(
+    loss_kernel<T, N><<<op.logits.rows, threads, kept * sizeof(T), device.stream()>>>(
         {op.logits, static_cast<int>(op.vocab), static_cast<int>(op.logits.cols),
          op.targets.data<int32_t>(), op.weights.data<float>(), op.shards.data<float>(),
          op.shards.rows, op.losses.data<float>(), stats.data<float>(), kept});

@@ -68,36 +68,60 @@ struct Backward {
   bool centred;
 };
 
+// A thread's share of one row, still packed, to spare registers.
 template <class T, int N, int P>
-__global__ void __launch_bounds__(kThreads, P == 1 ? 2 : 1) norm_backward_kernel(Backward<T, N> a) {
-  Floats<N> sums[3][P] = {};
-  for (int64_t first = int64_t{blockIdx.x} * blockDim.y; first < a.rows;
-       first += gridDim.x * blockDim.y) {
-    const int64_t row = min(first + threadIdx.y, a.rows - 1);
-    const int cols = first + threadIdx.y < a.rows ? a.cols : 0;
-    const float mean = a.stats(row, 0), scale = a.stats(row, 1);
-    Packed<T, N> in[P], grad_out[P], residual[P];  // Packed, to spare registers.
-    Floats<2> moments = {};                        // Of grad * weight, and of that times the unit.
-    for_own_packs<N, P>(cols, [&](int p, int col) {
+struct Loaded {
+  Packed<T, N> in[P], grad_out[P], residual[P];
+  float mean, scale;
+
+  __device__ void fetch(const Backward<T, N>& a, int64_t row) {
+    if (row >= a.rows) return;
+    mean = a.stats(row, 0);
+    scale = a.stats(row, 1);
+    for_own_packs<N, P>(a.cols, [&](int p, int col) {
       in[p] = a.in.load_packed(row, col);
       grad_out[p] = a.grad_out.load_packed(row, col);
       residual[p] = a.grad_residual ? a.grad_residual.load_packed(row, col) : pack<T>(Floats<N>{});
-      const Floats<N> x = unpack(in[p]), grad = unpack(grad_out[p]), weight = a.weight.load(0, col);
+    });
+  }
+};
+
+// The next rows are on their way while this one is reduced.
+template <class T, int N, int P>
+__global__ void __launch_bounds__(kThreads, 1) norm_backward_kernel(Backward<T, N> a) {
+  const int64_t apart = gridDim.x * blockDim.y;
+  Floats<N> sums[3][P] = {};
+  Loaded<T, N, P> next = {}, after_next = {};
+  int64_t row = blockIdx.x * blockDim.y + threadIdx.y;
+  next.fetch(a, row);
+  if (P == 1) after_next.fetch(a, row + apart);
+  for (; row - threadIdx.y < a.rows; row += apart) {
+    const Loaded<T, N, P> now = next;
+    if (P == 1) next = after_next;
+    (P == 1 ? after_next : next).fetch(a, row + (P == 1 ? 2 : 1) * apart);
+    const int cols = row < a.rows ? a.cols : 0;
+    Floats<N> unit[P], grad[P];  // The second is times the weight.
+    Floats<2> moments = {};      // Of grad, and of grad * unit.
+    for_own_packs<N, P>(cols, [&](int p, int col) {
+      const Floats<N> weight = a.weight.load(0, col);
+      unit[p] = unpack(now.in[p]);
+      grad[p] = unpack(now.grad_out[p]);
       for (int i = 0; i < N; ++i) {
-        const float unit = (x[i] - mean) * scale;
-        moments[0] += grad[i] * weight[i];
-        moments[1] += grad[i] * weight[i] * unit;
-        sums[0][p][i] += grad[i] * unit;
-        sums[1][p][i] += grad[i];
+        unit[p][i] = (unit[p][i] - now.mean) * now.scale;
+        sums[0][p][i] += grad[p][i] * unit[p][i];
+        sums[1][p][i] += grad[p][i];
+        grad[p][i] *= weight[i];
+        moments[0] += grad[p][i];
+        moments[1] += grad[p][i] * unit[p][i];
       }
     });
     moments = across_row(moments);
-    const float shift = a.centred ? moments[0] / a.cols : 0, along = moments[1] / a.cols;
+    const float share = 1.0F / a.cols;
+    const float shift = a.centred ? moments[0] * share : 0, along = moments[1] * share;
     for_own_packs<N, P>(cols, [&](int p, int col) {
-      const Floats<N> x = unpack(in[p]), grad = unpack(grad_out[p]), weight = a.weight.load(0, col);
-      Floats<N> result = unpack(residual[p]);
+      Floats<N> result = unpack(now.residual[p]);
       for (int i = 0; i < N; ++i)
-        result[i] += (grad[i] * weight[i] - shift - (x[i] - mean) * scale * along) * scale;
+        result[i] += (grad[p][i] - shift - unit[p][i] * along) * now.scale;
       sums[2][p] += result;
       a.grad_in.store(row, col, result);
     });
@@ -146,11 +170,12 @@ void execute(Device& device, const ops::Norm& op) {
 void execute(Device& device, const ops::NormBackward& op) {
   with_row_shape({op.in, op.weight, op.grad_out, op.grad_residual, op.grad_in},
                  [&]<class T, int N, int P>(int threads) {
-                   const dim3 block(threads, std::max(256 / threads, 1));
-                   const int64_t resident =
-                       (P == 1 ? 2 : 1) * kThreads / (block.x * block.y);  // As its bounds say.
-                   const int64_t blocks =
-                       std::min(ceil_div(op.in.rows, block.y), resident * device.multiprocessors());
+                   const dim3 block(threads, std::max(128 / threads, 1));
+                   int resident = 0;
+                   cudaOccupancyMaxActiveBlocksPerMultiprocessor(
+                       &resident, norm_backward_kernel<T, N, P>, block.x * block.y, 0);
+                   const int64_t blocks = std::min<int64_t>(ceil_div(op.in.rows, block.y),
+                                                            resident * device.multiprocessors());
                    norm_backward_kernel<T, N, P><<<blocks, block, 0, device.stream()>>>(
                        {op.in,
                         op.weight,
