@@ -22,6 +22,9 @@ set(warnings -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   list(APPEND warnings -Wno-restrict)  # GCC 12 reports its own std::string (GCC bug 105329).
 endif()
+if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  list(APPEND warnings -Wno-subobject-linkage)  # It takes the included sources for headers.
+endif()
 if(WEFT_WERROR)
   list(APPEND warnings -Werror)
 endif()

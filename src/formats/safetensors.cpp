@@ -20,7 +20,7 @@ namespace fs = std::filesystem;
 
 // Sorted, since an index may name 100,000 tensors. What is read is never copied or printed, so no
 // depth of nesting can overflow the stack.
-using Json = nlohmann::json;
+using SortedJson = nlohmann::json;
 
 static_assert(std::endian::native == std::endian::little, "weight files are mapped as they lie");
 
@@ -62,10 +62,10 @@ std::string_view header_of(std::string_view bytes, const std::string& file) {
 }
 
 // Empty unless entry[key] is a list of integers from 0 to 2^63 - 1.
-std::optional<std::vector<int64_t>> sizes_at(const Json& entry, const char* key) {
+std::optional<std::vector<int64_t>> sizes_at(const SortedJson& entry, const char* key) {
   if (!entry.contains(key) || !entry[key].is_array()) return {};
   std::vector<int64_t> sizes;
-  for (const Json& size : entry[key]) {
+  for (const SortedJson& size : entry[key]) {
     if (!size.is_number_unsigned() || size.get<int64_t>() < 0) return {};
     sizes.push_back(size);
   }
@@ -89,7 +89,7 @@ int64_t bytes_in(const TensorToWrite& tensor) {
 }
 
 std::string header_for(const std::vector<TensorToWrite>& tensors) {
-  Json header = {{"__metadata__", {{"format", "pt"}}}};
+  SortedJson header = {{"__metadata__", {{"format", "pt"}}}};
   int64_t offset = 0;
   for (const TensorToWrite& tensor : tensors) {
     if (header.contains(tensor.name)) fail("two tensors are named {}", tensor.name);
@@ -129,7 +129,7 @@ TensorMap read_safetensors(const Path& file) {
   const MappedFile mapped(file);
   const std::string path = file.string();
   const std::string_view text = header_of(mapped.bytes(), path);
-  const Json header = Json::parse(text, nullptr, false);
+  const SortedJson header = SortedJson::parse(text, nullptr, false);
   if (!header.is_object()) refuse("{}: its header is not a JSON object. {}", path, kGetItAgain);
   const int64_t body = 8 + std::ssize(text);
 
@@ -166,7 +166,7 @@ TensorMap read_safetensors(const Path& file) {
 }
 
 std::map<std::string, std::string> read_weights_index(const Path& index) {
-  const Json whole = Json::parse(read_file(index, kMaxHeaderBytes), nullptr, false);
+  const SortedJson whole = SortedJson::parse(read_file(index, kMaxHeaderBytes), nullptr, false);
   const auto names = whole.find("weight_map");
   if (names == whole.end() || !names->is_object() || names->empty()) {
     refuse("{} is not JSON with a weight_map. {}", index.string(), kGetItAgain);
@@ -252,7 +252,7 @@ void write_model_weights(const Path& folder, const std::vector<TensorToWrite>& t
   make_folder(folder);
   const bool sharded = shards.size() > 1;
   std::set<std::string> written;
-  Json weight_map;
+  SortedJson weight_map;
   for (size_t i = 0; i < shards.size(); ++i) {
     const std::string name =
         sharded ? fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, shards.size())
@@ -262,7 +262,7 @@ void write_model_weights(const Path& folder, const std::vector<TensorToWrite>& t
     for (const TensorToWrite& tensor : shards[i]) weight_map[tensor.name] = name;
   }
   if (sharded) {
-    const Json index = {{"metadata", {{"total_size", total}}}, {"weight_map", weight_map}};
+    const SortedJson index = {{"metadata", {{"total_size", total}}}, {"weight_map", weight_map}};
     write_file(folder / kWeightsIndexFile, index.dump(2) + "\n");
     written.insert(kWeightsIndexFile);
   }

@@ -1,9 +1,12 @@
+# Each NAME.cpp is the libFuzzer program fuzz_NAME.
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 if(NOT WEFT_FUZZ)
+  add_library(fuzz_sources OBJECT EXCLUDE_FROM_ALL ${sources})  # So that clang-tidy sees them.
+  set_target_properties(fuzz_sources PROPERTIES UNITY_BUILD OFF)
+  target_link_libraries(fuzz_sources PRIVATE weft_data weft_text weft_formats)
   return()
 endif()
 
-# Each NAME.cpp is the libFuzzer program fuzz_NAME.
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 foreach(source ${sources})
   get_filename_component(name ${source} NAME_WE)
   add_executable(fuzz_${name} ${source})

@@ -118,7 +118,7 @@ Value map(Self self, With with) {
   return items;
 }
 
-Value join(Self self, With with) {
+Value join_items(Self self, With with) {
   Items texts;
   for (const auto list = self.sequence(); const Value& item : list->items) {
     texts.push_back(as_string(follow(item, with(1, "attribute"))));
@@ -206,7 +206,7 @@ Value apply_filter(std::string_view name, const Value& value, const Arguments& a
       {"float", to_float},
       {"indent", indent},
       {"int", to_int},
-      {"join", join},
+      {"join", join_items},
       {"length", length},
       {"list", as_list},
       {"map", map},

@@ -18,7 +18,7 @@ namespace {
 
 using Self = const Value&;
 using With = const Arguments&;
-constexpr size_t kNowhere = std::string::npos;
+constexpr size_t kNotFound = std::string::npos;
 
 template <bool kLeft, bool kRight>
 Value strip(Self self, With with) {
@@ -26,7 +26,7 @@ Value strip(Self self, With with) {
   const Value& letters = with(0, "chars");
   const auto goes = [&](char32_t letter) {
     if (letters.is_absent()) return is_python_space(letter);
-    return letters.text().bytes().find(utf8::encode(letter)) != kNowhere;
+    return letters.text().bytes().find(utf8::encode(letter)) != kNotFound;
   };
   const size_t end = kRight ? utf8::skip_back(text.bytes(), text.size(), goes) : text.size();
   const size_t begin = kLeft ? std::min(end, utf8::skip(text.bytes(), 0, goes)) : 0;
@@ -55,8 +55,8 @@ Value split(Self self, With with) {
   }
   const std::string& separator = with(0, "sep").text().bytes();
   if (separator.empty()) refuse("split has an empty separator");
-  for (size_t at = 0, end = 0; end != kNowhere; at = end + separator.size()) {
-    end = parts.size() < limit ? find_text(bytes, separator, at) : kNowhere;
+  for (size_t at = 0, end = 0; end != kNotFound; at = end + separator.size()) {
+    end = parts.size() < limit ? find_text(bytes, separator, at) : kNotFound;
     add(at, end);
   }
   return parts;
@@ -71,7 +71,7 @@ Value replace(Self self, With with) {
   size_t from = 0;
   for (uint64_t left = limit_of(with(2, "count")); left > 0 && from <= text.size(); --left) {
     const size_t at = find_text(text.bytes(), old, from);
-    if (at == kNowhere) break;
+    if (at == kNotFound) break;
     result.append(text, done, at);
     result.append(replacement);
     done = at + old.size();
@@ -123,7 +123,7 @@ Value join(Self self, With with) {
 Value index_of_text(Self self, With with) {
   if (with.positional.size() != 1) refuse("find takes one argument here");
   const size_t at = find_text(self.text().bytes(), with(0).text().bytes());
-  return at == kNowhere ? -1 : length_of(self.text().slice(0, at));
+  return at == kNotFound ? -1 : length_of(self.text().slice(0, at));
 }
 
 Value count_text(Self self, With with) { return length_of(split(self, {{with(0).text()}})) - 1; }
