@@ -70,9 +70,7 @@ def main() -> None:
         samples = " ".join(
             f"{loss:.3f}" for loss in curve[np.linspace(0, -1 % len(curve), 6, dtype=int)]
         )
-        print(
-            f"{name}: {samples}; from PyTorch {gaps.mean():.2%} on average, {gaps.max():.2%} at most"
-        )
+        print(f"{name}: {samples}; gap {gaps.mean():.2%} on average, {gaps.max():.2%} at most")
 
 
 if __name__ == "__main__":
