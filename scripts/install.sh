@@ -16,6 +16,7 @@ BUILD_PACKAGES=(
   libfmt-dev
   libgtest-dev
   libhwy-dev
+  libopenmpi-dev
   libpcre2-dev
   libsnappy-dev
   libutf8proc-dev
@@ -24,6 +25,7 @@ BUILD_PACKAGES=(
   libzstd-dev
   ninja-build
   nlohmann-json3-dev
+  openmpi-bin
   pkg-config
   zlib1g-dev
 )

@@ -1,7 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.h"
-#include "cli/job_options.h"
+#include "cli/ranked_command.h"
 #include "core/error.h"
 #include "core/units.h"
 #include "train/memory_plan.h"
@@ -10,20 +10,20 @@
 namespace weft::cli {
 namespace {
 
-class BenchTrain : public Command {
+class BenchTrain : public RankedCommand {
  public:
   void declare(Options& options) override {
     model_.declare(options);
-    device_.declare(options);
+    declare_ranks(options);
     step_.declare(options, true);
     options.add("--steps", steps_, "Steps to time; the median is reported").within(1);
     options.add("--warmup", warmup_, "Steps to run first").within(0);
   }
 
-  int run() override {
+  void run_rank(Roster* roster) override {
     const Stopwatch since_start;
     ModelFiles files = ModelFiles::open(model_.model, Need::kConfig);
-    Job job(device_, step_, files.config);
+    Job job(device_, step_, files.config, roster);
     Backend& backend = job.backend();
     const TrainerSettings settings = step_.settings(files, device_.dtype(backend));
     const Place& place = job.groups().place;
@@ -48,7 +48,7 @@ class BenchTrain : public Command {
     std::ranges::sort(seconds);
     const double median = (seconds[steps_ / 2] + seconds[(steps_ - 1) / 2]) / 2;
     const double rate = result.totals.tokens / median;
-    if (!job.leads()) return 0;
+    if (!job.leads()) return;
     print({{"tokens_per_s", rate},
            {"step_ms", 1e3 * median},
            {"peak_gib", in_gib(backend.peak_bytes())},
@@ -59,12 +59,10 @@ class BenchTrain : public Command {
            {"precision", name_of(settings.dtype)}},
           fmt::format("{:.0f} tokens/s, {:.1f} ms a step, {:.2f} GiB", rate, 1e3 * median,
                       in_gib(backend.peak_bytes())));
-    return 0;
   }
 
  private:
   ModelOptions model_;
-  DeviceOptions device_;
   StepOptions step_;
   int64_t steps_ = 6, warmup_ = 2;
 };

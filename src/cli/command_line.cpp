@@ -61,7 +61,6 @@ int parse_and_run(std::vector<CommandEntry>& commands, int argc, char** argv) {
   program.option_defaults()->always_capture_default();
   program.require_subcommand(0, 1);
 
-  std::optional<int64_t> threads;
   std::string config_path;
   std::vector<Leaf> leaves;
   for (const auto& [name, summary, command] : commands) {
@@ -74,7 +73,8 @@ int parse_and_run(std::vector<CommandEntry>& commands, int argc, char** argv) {
     command->declare(options);
     options.section("General");
     options.flag("--json", command->json, "Print the result as one JSON object");
-    options.add("--threads", threads, "Host threads (default: all cores)").within(1, 4096);
+    options.add("--threads", command->threads, "Host threads of each rank (default: all cores)")
+        .within(1, 4096);
     options.add("--config", config_path, "Read further options from this YAML or JSON file");
     leaves.push_back({app, command.get()});
   }
@@ -88,9 +88,10 @@ int parse_and_run(std::vector<CommandEntry>& commands, int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     refuse("{}. --help lists the commands and options.", error.what());
   }
-  if (threads) set_thread_count(static_cast<int>(*threads));
   for (const Leaf& leaf : leaves) {
-    if (leaf.app->parsed()) return leaf.command->run();
+    if (!leaf.app->parsed()) continue;
+    if (leaf.command->threads) set_thread_count(static_cast<int>(*leaf.command->threads));
+    return leaf.command->run();
   }
   log_line(program.help());
   return kBadInput;
@@ -166,19 +167,22 @@ void write_output(std::string_view text) {
   }
 }
 
+int exit_status_of(const std::exception& error) {
+  return dynamic_cast<const InputError*>(&error) != nullptr ? kBadInput : kFailure;
+}
+
+std::string message_of(const std::exception& error) {
+  return dynamic_cast<const std::bad_alloc*>(&error) != nullptr ? "out of memory." : error.what();
+}
+
 int run_command_line(std::vector<CommandEntry> commands, int argc, char** argv) {
   std::signal(SIGXFSZ, SIG_IGN);  // A file-size limit is then an error like a full disk.
   try {
     return parse_and_run(commands, argc, argv);
-  } catch (const InputError& error) {
-    note("weft: {}", error.what());
-    return kBadInput;
-  } catch (const std::bad_alloc&) {
-    note("weft: out of memory.");
   } catch (const std::exception& error) {
-    note("weft: {}", error.what());
+    log_failure(message_of(error));
+    return exit_status_of(error);
   }
-  return kFailure;
 }
 
 }  // namespace weft::cli

@@ -78,6 +78,7 @@ class Command {
   virtual int run() = 0;
 
   bool json = false;
+  std::optional<int64_t> threads;
 
  protected:
   // Prints `result` under --json, and otherwise `text` and a newline.
@@ -92,6 +93,9 @@ struct CommandEntry {
 
 // Parses, runs the chosen command, and turns a failure into one line and an exit status.
 int run_command_line(std::vector<CommandEntry> commands, int argc, char** argv);
+
+int exit_status_of(const std::exception& error);
+std::string message_of(const std::exception& error);
 
 // Writes to standard output at once, and fails if it can't.
 void write_output(std::string_view text);

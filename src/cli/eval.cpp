@@ -2,7 +2,7 @@
 
 #include "cli/commands.h"
 #include "cli/data_options.h"
-#include "cli/job_options.h"
+#include "cli/ranked_command.h"
 #include "core/error.h"
 #include "data/open.h"
 #include "train/feed.h"
@@ -11,18 +11,18 @@
 namespace weft::cli {
 namespace {
 
-class Eval : public Command {
+class Eval : public RankedCommand {
  public:
   void declare(Options& options) override {
     model_.declare(options);
-    device_.declare(options);
+    declare_ranks(options);
     step_.declare(options, false);
     declare_data_options(options, data_);
   }
 
-  int run() override {
+  void run_rank(Roster* roster) override {
     ModelFiles files = model_.open();
-    Job job(device_, step_, files.config);
+    Job job(device_, step_, files.config, roster);
     TrainerSettings settings = step_.settings(files, device_.dtype(job.backend()));
     fit_data_to(files, settings, data_);
     const std::unique_ptr<Dataset> data = open_dataset(data_);
@@ -42,12 +42,10 @@ class Eval : public Command {
             fmt::format("loss {:.4f}, perplexity {:.2f}, over {} tokens", loss, std::exp(loss),
                         tokens));
     }
-    return 0;
   }
 
  private:
   ModelOptions model_;
-  DeviceOptions device_;
   StepOptions step_;
   DataOptions data_{.shuffle = false, .keep_tail = true};
 };

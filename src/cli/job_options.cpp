@@ -1,8 +1,10 @@
 #include "cli/job_options.h"
 
 #include "backends/devices.h"
+#include "comm/roster.h"
 #include "core/error.h"
 #include "model/layout_check.h"
+#include "train/agreement.h"
 #include "train/run.h"
 
 namespace weft::cli {
@@ -51,8 +53,9 @@ void DeviceOptions::declare(Options& options) {
   trace.declare(options);
 }
 
-std::unique_ptr<Backend> DeviceOptions::open(int rank, int ranks) const {
-  return trace.wrap(open_device(device), rank, ranks);
+std::unique_ptr<Backend> DeviceOptions::open(const Roster* roster) const {
+  if (roster == nullptr) return trace.wrap(open_device(device), 0, 1);
+  return trace.wrap(open_device(device, roster->local_rank()), roster->rank(), roster->size());
 }
 
 void StepOptions::declare(Options& options, bool training) {
@@ -119,9 +122,16 @@ void fit_data_to(const ModelFiles& files, const TrainerSettings& settings, DataO
   if (!files.config.end_tokens.empty()) data.end_token = files.config.end_tokens.front();
 }
 
-Job::Job(const DeviceOptions& device, const StepOptions& step, const ModelConfig& config)
-    : backend_(device.open()), world_(std::make_unique<SilentCommunicator>()) {
+Job::Job(const DeviceOptions& device, const StepOptions& step, const ModelConfig& config,
+         Roster* roster)
+    : backend_(device.open(roster)),
+      world_(roster != nullptr ? roster->connect(*backend_)
+                               : std::make_unique<SilentCommunicator>()) {
   const Layout layout = Layout::parse(step.layout, world_->size());
+  require_agreement(*world_,
+                    {{"--layout", layout.text()},
+                     {"--batch, --accum or --seq",
+                      fmt::format("{} {} {}", step.batch, step.accum, step.seq.value_or(0))}});
   check_layout(config, layout, step.accum, world_->size());
   groups_.emplace(*world_, layout);
 }

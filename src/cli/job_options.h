@@ -8,6 +8,10 @@
 #include "model/model_files.h"
 #include "train/trainer.h"
 
+namespace weft {
+class Roster;
+}
+
 namespace weft::cli {
 
 struct ModelOptions {
@@ -27,7 +31,7 @@ struct DeviceOptions {
   TraceOptions trace;
 
   void declare(Options& options);
-  std::unique_ptr<Backend> open(int rank = 0, int ranks = 1) const;
+  std::unique_ptr<Backend> open(const Roster* roster = nullptr) const;
   DType dtype(const Backend& backend) const { return precision.value_or(backend.info().fastest); }
 };
 
@@ -53,7 +57,8 @@ void fit_data_to(const ModelFiles& files, const TrainerSettings& settings, DataO
 // A device, and this process's place among the job's ranks.
 class Job {
  public:
-  Job(const DeviceOptions& device, const StepOptions& step, const ModelConfig& config);
+  Job(const DeviceOptions& device, const StepOptions& step, const ModelConfig& config,
+      Roster* roster = nullptr);
 
   Backend& backend() { return *backend_; }
   const Groups& groups() const { return *groups_; }

@@ -2,19 +2,19 @@
 
 #include "cli/commands.h"
 #include "cli/data_options.h"
-#include "cli/job_options.h"
+#include "cli/ranked_command.h"
 #include "core/error.h"
 #include "train/run.h"
 
 namespace weft::cli {
 namespace {
 
-class Train : public Command {
+class Train : public RankedCommand {
  public:
   void declare(Options& options) override {
     model_.declare(options);
     options.add("--out", out_, "The folder for the model, its checkpoints and metrics").required();
-    device_.declare(options);
+    declare_ranks(options);
 
     options.section("Data");
     declare_data_options(options, run_.data);
@@ -70,7 +70,7 @@ class Train : public Command {
     options.flag("--overwrite", run_.overwrite, "Replace what an earlier run left in --out");
   }
 
-  int run() override {
+  void run_rank(Roster* roster) override {
     if (!run_.eval_files.empty() && run_.eval_split > 0)
       refuse("give --eval-data or --eval-split, not both.");
     if ((run_.keep_best || run_.patience > 0) && run_.eval_files.empty() && run_.eval_split == 0) {
@@ -83,7 +83,7 @@ class Train : public Command {
                out_);
       }
     }
-    Job job(device_, step_, files.config);
+    Job job(device_, step_, files.config, roster);
     run_.out = out_;
     run_.from_scratch = model_.from_scratch;
     run_.trainer = step_.settings(files, device_.dtype(job.backend()));
@@ -94,7 +94,7 @@ class Train : public Command {
     run_.data.shuffle = !in_order_;
 
     const std::string last = train(files, run_, job.backend(), job.groups());
-    if (!job.leads()) return 0;
+    if (!job.leads()) return;
     const Json line = last.empty() ? Json::object() : Json::parse(last);
     std::string text;
     for (const char* key : {"step", "loss", "eval_loss"}) {
@@ -102,12 +102,10 @@ class Train : public Command {
       text += fmt::format("{}{} {:.6g}", text.empty() ? "" : ", ", key, line[key].get<double>());
     }
     print(line, text);
-    return 0;
   }
 
  private:
   ModelOptions model_;
-  DeviceOptions device_;
   StepOptions step_;
   RunOptions run_;
   OptimizerSettings optimizer_;

@@ -1,1 +1,26 @@
 weft_library(comm USES weft_ops)
+
+# weft_transport(NAME libraries...): the folder NAME, as the module libweft-NAME.so.
+function(weft_transport name)
+  file(GLOB sources CONFIGURE_DEPENDS ${name}/*.cpp)
+  add_library(weft-${name} MODULE ${sources})
+  target_link_libraries(weft-${name} PRIVATE weft_ops ${ARGN})
+  target_link_options(weft-${name} PRIVATE LINKER:--exclude-libs,ALL)
+  set_target_properties(weft-${name} PROPERTIES CXX_VISIBILITY_PRESET hidden)
+  add_dependencies(weft_comm weft-${name})
+endfunction()
+
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI COMPONENTS CXX)
+if(MPI_FOUND)
+  weft_transport(mpi MPI::MPI_CXX)
+endif()
+
+if(WEFT_CUDA)
+  find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR})
+  find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  if(NCCL_LIBRARY AND NCCL_INCLUDE_DIR)
+    weft_transport(nccl CUDA::cudart_static ${NCCL_LIBRARY})
+    target_include_directories(weft-nccl SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+  endif()
+endif()

@@ -3,6 +3,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
@@ -13,6 +14,7 @@ namespace weft {
 namespace {
 
 std::mutex terminal_mutex;
+std::atomic<bool> muted = false;
 bool line_is_open = false;  // A progress line stands, with no newline after it.
 
 bool on_terminal() {
@@ -37,7 +39,13 @@ void show(std::string_view line, bool leave_open) {
 
 }  // namespace
 
-void log_line(std::string_view line) { show(line, false); }
+void log_line(std::string_view line) {
+  if (!muted) show(line, false);
+}
+
+void log_failure(std::string_view message) { show(fmt::format("weft: {}", message), false); }
+
+void mute_notes() { muted = true; }
 
 void note_once(std::string_view line) {
   static std::set<std::string> said;
@@ -55,6 +63,7 @@ ProgressLine::~ProgressLine() {
 
 void ProgressLine::update(std::string_view line, bool milestone) {
   static const bool kRewritten = on_terminal();
+  if (muted) return;
   if (!milestone && since_shown_.seconds() < (kRewritten ? 0.1 : 5.0)) return;
   show(kRewritten ? cut_to_terminal(line) : line, kRewritten);
   since_shown_ = {};

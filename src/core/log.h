@@ -12,6 +12,10 @@
 namespace weft {
 
 void log_line(std::string_view line);
+// The last word of a failed command. It is said even when notes are muted.
+void log_failure(std::string_view message);
+// For every rank but one, so that a job says each thing once.
+void mute_notes();
 
 template <class... Args>
 void note(fmt::format_string<Args...> message, Args&&... args) {

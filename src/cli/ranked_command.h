@@ -1,0 +1,26 @@
+#pragma once
+
+#include "cli/job_options.h"
+#include "comm/protocol.h"
+
+namespace weft::cli {
+
+// A command that may run as several ranks. It starts them, or finds that it is one of them.
+class RankedCommand : public Command {
+ public:
+  int run() final;
+
+ protected:
+  // Also declares `device_`.
+  void declare_ranks(Options& options);
+  // `roster` is null when there is only one rank.
+  virtual void run_rank(Roster* roster) = 0;
+
+  DeviceOptions device_;
+
+ private:
+  std::optional<int64_t> ranks_;
+  Deadlines deadlines_;
+};
+
+}  // namespace weft::cli

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "comm/socket.h"
+
+namespace weft {
+
+// Who started this process, and as what, going by its environment.
+struct Launch {
+  enum class By : uint8_t {
+    kNobody,
+    kWeft,  // By --ranks, whose process is the coordinator.
+    kMpirun,
+    kSrun,
+    kVariables,  // As one rank, by torchrun or the like.
+    kCluster,    // As one host, by Kubeflow Trainer or an Indexed Job. It starts its own ranks.
+  };
+  static Launch from_environment();
+
+  By by = By::kNobody;
+  int index = 0, count = 1;  // Of ranks; under kCluster, of hosts.
+  Endpoint coordinator;      // Without a port, MPI must pass one round.
+  std::string token;
+  bool has_mpi = false;
+  bool on_one_host = false;    // Known to be.
+  bool shares_output = true;   // All ranks' standard error ends up in one place.
+  std::string ranks_per_host;  // Under kCluster: a number, or a word such as "auto", or empty.
+};
+
+// "gpu[07-09,12],login" gives "gpu07".
+std::string first_slurm_host(std::string_view list);
+
+}  // namespace weft

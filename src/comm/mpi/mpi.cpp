@@ -1,0 +1,147 @@
+#include <algorithm>
+#include <utility>
+
+#include "comm/mpi/rounds.h"
+#include "comm/transport.h"
+#include "core/error.h"
+
+namespace weft::mpi {
+namespace {
+
+Progress* engine = nullptr;  // From MPI's start to its finish.
+
+Progress& progress() {
+  if (engine != nullptr) return *engine;
+  int provided = 0;
+  check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided), "starting");
+  if (provided < MPI_THREAD_SERIALIZED) fail("this MPI has no support for threads. Use Open MPI.");
+  MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
+  return *(engine = new Progress);
+}
+
+// Replaces a message's tensors with copies on the host, for a device whose memory MPI can't reach.
+struct Staging {
+  Backend& backend;
+  std::vector<std::pair<Tensor, Tensor>> results;  // On the host, and on the device.
+
+  void stage(Tensor& tensor, bool is_read, bool is_written) {
+    if (tensor.size() == 0) return;
+    const Tensor host = Tensor::on_host(tensor.dtype, tensor.rows, tensor.cols);
+    if (is_read) backend.download(tensor, host);
+    if (is_written) results.emplace_back(host, tensor);
+    tensor = host;
+  }
+  void operator()(comm::AllReduce& m) { stage(m.values, true, true); }
+  void operator()(comm::AllGather& m) {
+    stage(m.part, true, false);
+    stage(m.whole, false, true);
+  }
+  void operator()(comm::ReduceScatter& m) {
+    stage(m.whole, true, false);
+    stage(m.part, false, true);
+  }
+  void operator()(comm::Exchange& m) {
+    for (auto& send : m.sends) stage(send.values, true, false);
+    for (auto& receive : m.receives) stage(receive.values, false, true);
+  }
+};
+
+class MpiCommunicator : public Communicator {
+ public:
+  MpiCommunicator(MPI_Comm comm, int rank, int size, Backend& backend)
+      : Communicator(rank, size), comm_(comm), backend_(backend) {}
+
+  std::unique_ptr<Request> start(comm::Message message) override {
+    return std::make_unique<Transit>(*this, std::move(message));
+  }
+
+  void sum_on_host(std::span<double> values) override {
+    Task task{{[&](std::vector<MPI_Request>& requests) {
+      check(MPI_Iallreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), MPI_DOUBLE,
+                           MPI_SUM, comm_, &requests.emplace_back()),
+            "starting a sum");
+    }}};
+    progress().start(comm_, task);
+    progress().wait(task);
+  }
+
+  // MPI frees the groups when it finishes.
+  std::unique_ptr<Communicator> split(const std::vector<int>& members) override {
+    const auto lock = progress().exclusive();
+    MPI_Comm group{};
+    check(MPI_Comm_split(comm_, members.front(), rank(), &group), "making a group");
+    return std::make_unique<MpiCommunicator>(
+        group, std::ranges::find(members, rank()) - members.begin(), members.size(), backend_);
+  }
+
+ private:
+  class Transit : public Request {
+   public:
+    Transit(const MpiCommunicator& group, comm::Message message)
+        : given_(std::move(message)), on_host_(given_), staging_{group.backend_} {
+      if (group.backend_.info().name.starts_with("sycl")) std::visit(staging_, on_host_);
+      task_.rounds = rounds_of(on_host_, group.comm_, group.rank(), group.size());
+      progress().start(group.comm_, task_);
+    }
+    ~Transit() override {
+      try {
+        progress().wait(task_);
+      } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the next wait throws it again.
+      }
+    }
+
+    void wait() override {
+      progress().wait(task_);
+      for (const auto& [host, device] : std::exchange(staging_.results, {})) {
+        staging_.backend.upload(host, device);
+      }
+    }
+
+   private:
+    comm::Message given_, on_host_;
+    Staging staging_;
+    Task task_;
+  };
+
+  MPI_Comm comm_;
+  Backend& backend_;
+};
+
+std::unique_ptr<Communicator> connect(Peers& peers, Backend& backend) {
+  const auto lock = progress().exclusive();
+  int rank = 0;
+  int size = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  MPI_Comm_size(MPI_COMM_WORLD, &size);
+  if (rank != peers.rank() || size != peers.size()) {
+    refuse(
+        "MPI takes rank {} of {} for rank {} of {}. Use the mpirun of the MPI that weft was built "
+        "with, or srun --mpi=pmix.",
+        peers.rank(), peers.size(), rank, size);
+  }
+  return std::make_unique<MpiCommunicator>(MPI_COMM_WORLD, rank, size, backend);
+}
+
+void finish() {
+  if (engine == nullptr) return;
+  delete std::exchange(engine, nullptr);
+  MPI_Finalize();
+}
+
+std::string broadcast(std::string text) {
+  const auto lock = progress().exclusive();
+  int size = static_cast<int>(text.size());
+  check(MPI_Bcast(&size, 1, MPI_INT, 0, MPI_COMM_WORLD), "finding rank 0");
+  text.resize(size);
+  check(MPI_Bcast(text.data(), size, MPI_CHAR, 0, MPI_COMM_WORLD), "finding rank 0");
+  return text;
+}
+
+}  // namespace
+}  // namespace weft::mpi
+
+const weft::TransportModule* weft_transport_module() {
+  using namespace weft::mpi;
+  static constexpr weft::TransportModule kModule = {connect, finish, broadcast};
+  return &kModule;
+}

@@ -1,0 +1,207 @@
+#include "comm/roster.h"
+
+#include <poll.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <future>
+#include <thread>
+
+#include "comm/coordinator.h"
+#include "comm/spawn.h"
+#include "core/error.h"
+#include "core/log.h"
+#include "core/modules.h"
+
+namespace weft {
+namespace {
+
+using namespace std::chrono_literals;
+
+size_t hash_of_own_cores() {
+  cpu_set_t cores{};
+  sched_getaffinity(0, sizeof cores, &cores);
+  return std::hash<std::string_view>()({reinterpret_cast<const char*>(&cores), sizeof cores});
+}
+
+}  // namespace
+
+Roster::Roster(Launch launch, Deadlines deadlines)
+    : launch_(std::move(launch)),
+      deadlines_(deadlines),
+      speaks_(launch_.by == Launch::By::kVariables) {
+  if (launch_.coordinator.port == 0) {
+    learn_endpoint_through_mpi();
+  } else if (rank() == 0 && launch_.by != Launch::By::kWeft) {
+    start_coordinator();
+  }
+  dial();
+  const std::string host = host_name();
+  send(fmt::format("{} {} {} {} {}", kGreeting, rank(), size(), host, launch_.token));
+  std::thread([this] { watch(); }).detach();
+
+  const std::vector<std::string> seats = gather(fmt::format("{} {}", host, hash_of_own_cores()));
+  const auto is_here = [&](const std::string& seat) { return seat.starts_with(host + " "); };
+  local_rank_ = std::count_if(seats.begin(), seats.begin() + rank(), is_here);
+  ranks_on_own_cores_ = std::ranges::count(seats, seats[rank()]);
+  // Once in each log: where hosts have their own, the first rank on each.
+  speaks_ = !launch_.shares_output && local_rank_ == 0 && rank() != 0;
+}
+
+const TransportModule& Roster::load(std::string_view transport) {
+  void* entry = load_module(transport, "weft_transport_module",
+                            transport == "mpi" ? "libopenmpi-dev" : "NCCL");
+  return *transports_.emplace_back(reinterpret_cast<decltype(&weft_transport_module)>(entry)());
+}
+
+void Roster::start_coordinator() {
+  auto coordinator =
+      std::make_unique<Coordinator>(launch_.coordinator, size(), launch_.token, deadlines_);
+  launch_.coordinator = coordinator->endpoint();
+  std::thread([own = std::move(coordinator)] {
+    std::optional<Verdict> verdict;
+    while (!verdict) verdict = own->serve();
+    exit(*verdict, true);  // Only now, so that every rank has been told.
+  }).detach();
+}
+
+void Roster::learn_endpoint_through_mpi() {
+  std::promise<void> started;  // Destroying it also ends the wait.
+  std::thread([own = rank(), seconds = deadlines_.start, done = started.get_future()] {
+    if (done.wait_for(1s * seconds) == std::future_status::ready) return;
+    exit({1, fmt::format("rank {} gave up on MPI's start after {:g} s (--start-timeout). Set "
+                         "MASTER_ADDR and MASTER_PORT to learn which rank is missing.",
+                         own, seconds)},
+         true);
+  }).detach();
+  const TransportModule& mpi = load("mpi");
+  mpi.broadcast("");  // MPI starts before the coordinator's clock does.
+  auto& [host, port] = launch_.coordinator;
+  if (rank() == 0) {
+    if (host.empty()) host = outward_address();
+    if (launch_.token.empty()) launch_.token = random_token();
+    start_coordinator();
+  }
+  const std::string text = mpi.broadcast(fmt::format("{} {} {}", host, port, launch_.token));
+  std::string_view rest = text;
+  const std::string_view address = take_word(rest);
+  if (host.empty()) host = address;
+  port = take_number(rest);
+  launch_.token = rest;
+}
+
+void Roster::dial() {
+  const Endpoint& to = launch_.coordinator;
+  for (const Stopwatch waited;; std::this_thread::sleep_for(250ms)) {
+    std::string reason = "that name is not known";
+    for (const std::string& address : resolve(to.host)) {
+      socket_ = Socket::connect({address, to.port});
+      if (socket_) return;
+      reason = std::strerror(errno);
+    }
+    if (waited.seconds() < deadlines_.start) continue;
+    fail("rank {} did not reach rank 0 at {} within {:g} s (--start-timeout): {}.", rank(),
+         to.text(), deadlines_.start, reason);
+  }
+}
+
+std::unique_ptr<Communicator> Roster::connect(Backend& backend) {
+  const std::string& name = backend.info().name;
+  const std::vector<std::string> kinds = gather(name.substr(0, name.find(':')));
+  for (int other = 1; other < size(); ++other) {
+    if ((kinds[other] == "cuda") == (kinds[0] == "cuda")) continue;
+    refuse("rank {} is on {}, and rank 0 is on {}. Give every rank the same --device.", other,
+           kinds[other], kinds[0]);
+  }
+  if (kinds[0] != "cuda" && !launch_.has_mpi) {
+    refuse(
+        "all {} ranks have met, but on {} they talk through MPI, which did not start them. Use "
+        "mpirun, srun --mpi=pmix, or --ranks on one machine.",
+        size(), kinds[0]);
+  }
+  return load(kinds[0] == "cuda" ? "nccl" : "mpi").connect(*this, backend);
+}
+
+void Roster::send(std::string_view line) {
+  const std::lock_guard lock(mutex_);
+  socket_.send(line);
+}
+
+std::vector<std::string> Roster::gather(const std::string& line) {
+  send("give " + line);
+  std::unique_lock lock(mutex_);
+  taken_changed_.wait(lock, [&] { return std::ssize(taken_) == size(); });
+  return std::exchange(taken_, {});
+}
+
+void Roster::report_failure(int status, const std::string& message) {
+  send(fmt::format("fail {} {}", status, message));
+}
+
+void Roster::leave(const Verdict& own) {
+  if (own.status == 0) {
+    for (const TransportModule* transport : transports_) transport->finish();
+    send("done");
+  } else {
+    report_failure(own.status, own.message);
+  }
+  while (true) pause();
+}
+
+void Roster::watch() {
+  WakingClock clock;
+  for (double heard = 0, last_beat = 0;;) {
+    pollfd event{socket_.descriptor(), POLLIN};
+    poll(&event, 1, kPollMilliseconds);
+    const double now = clock.now();
+    const auto lines = socket_.receive();
+    for (const std::string& line : lines.value_or(std::vector<std::string>())) {
+      heard = now;
+      obey(line);
+    }
+    if (!lines || now - heard > deadlines_.silence) {
+      const std::string what =
+          lines ? fmt::format(
+                      "has been silent for {:g} s (--rank-timeout): it is stopped, or cut off",
+                      deadlines_.silence)
+                : "has died: it crashed or was killed, perhaps for lack of memory";
+      const char* who = launch_.by == Launch::By::kWeft ? "the weft that started rank 0" : "rank 0";
+      exit({1, fmt::format("{} at {} {}.", who, launch_.coordinator.host, what)},
+           speaks_ || rank() == 1);
+    }
+    if (now - last_beat >= kBeatSeconds) {
+      send("");
+      last_beat = now;
+    }
+  }
+}
+
+void Roster::obey(std::string_view line) {
+  const std::string_view word = take_word(line);
+  if (word == "take") {
+    const std::lock_guard lock(mutex_);
+    if (std::ssize(taken_) < size()) taken_.emplace_back(line);
+    taken_changed_.notify_one();
+  } else if (word == "signal") {
+    kill(getpid(), take_number(line) == SIGINT ? SIGINT : SIGTERM);
+  } else if (word == "deny") {
+    exit({2, fmt::format("rank {} was turned away at {}: {}", rank(), launch_.coordinator.text(),
+                         line)},
+         true);
+  } else if (word == "end") {
+    while (rank() == 0 && launch_.by != Launch::By::kWeft)
+      pause();  // The coordinator's thread exits.
+    exit({take_number(line), std::string(line)}, speaks_);
+  }
+}
+
+// Other threads may be stuck in a transport or a driver, so no destructor runs.
+void Roster::exit(const Verdict& verdict, bool says_why) {
+  if (verdict.status != 0 && says_why) log_failure(verdict.message);
+  // A launcher may kill all ranks when one fails, and must not cut off the one that says why.
+  if (verdict.status != 0 && !says_why) std::this_thread::sleep_for(100ms);
+  _exit(verdict.status);
+}
+
+}  // namespace weft

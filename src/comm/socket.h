@@ -1,0 +1,59 @@
+#pragma once
+
+// TCP, as far as the ranks need it to find and watch one another.
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace weft {
+
+struct Endpoint {
+  std::string host;
+  int port = 0;
+
+  std::string text() const;
+};
+
+// The numeric addresses of a name; none if it isn't known yet.
+std::vector<std::string> resolve(const std::string& name);
+bool is_loopback(const std::string& address);
+std::string host_name();
+// This host's address as other hosts know it, or loopback if it has no other.
+std::string outward_address();
+
+// Carries lines of text, or listens.
+class Socket {
+ public:
+  static constexpr size_t kLongestLine = 8192;
+
+  // These take numeric addresses, and give a closed socket, with errno set, if they can't.
+  static Socket listen(const Endpoint& at);
+  static Socket connect(const Endpoint& to);
+  Socket accept() const;
+
+  Socket() = default;
+  Socket(Socket&& other) noexcept { *this = std::move(other); }
+  Socket& operator=(Socket&& other) noexcept;
+  ~Socket();
+
+  explicit operator bool() const { return descriptor_ >= 0; }
+  int descriptor() const { return descriptor_; }
+  Endpoint own_end() const;
+
+  // Cuts a line that is too long. A failure shows in a later receive(), or as silence.
+  void send(std::string_view line) const;
+  // The whole lines that have come, without waiting. Nothing once the other end has closed, or has
+  // sent too long a line.
+  std::optional<std::vector<std::string>> receive();
+
+ private:
+  explicit Socket(int descriptor);
+
+  int descriptor_ = -1;
+  std::string unfinished_;
+};
+
+}  // namespace weft

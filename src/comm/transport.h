@@ -1,0 +1,34 @@
+#pragma once
+
+// A transport is a module, libweft-mpi.so or libweft-nccl.so, loaded when a job has several ranks.
+
+#include "comm/communicator.h"
+#include "ops/backend.h"
+
+namespace weft {
+
+// What a transport may ask of the job's other ranks without its own help.
+class Peers {
+ public:
+  virtual ~Peers() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+  // Every rank gives one short line, and gets them all in order.
+  virtual std::vector<std::string> gather(const std::string& line) = 0;
+  // Ends the job, from any thread.
+  virtual void report_failure(int status, const std::string& message) = 0;
+};
+
+struct TransportModule {
+  std::unique_ptr<Communicator> (*connect)(Peers& peers, Backend& backend);
+  // Called once all has gone well. After a failure, the process ends without it.
+  void (*finish)();
+  // Rank 0's text, where the transport finds the ranks by itself. Otherwise null.
+  std::string (*broadcast)(std::string text);
+};
+
+}  // namespace weft
+
+extern "C" __attribute__((visibility("default"))) const weft::TransportModule*
+weft_transport_module();
