@@ -173,7 +173,7 @@ void ModelFiles::write_adapter(const Path& out, const RegionSource& weights) con
   const std::vector<Weight> factors = list_weights(config, lora, true);
   write_safetensors(out / kAdapterWeightsFile, to_write(factors, weights, DType::kF32));
   write_text_files(*this, out);
-  write_adapter_config(out, name, lora, factors, config.names.transposed);
+  write_adapter_config(out, name, lora, factors, config);
 }
 
 std::vector<Weight> list_weights(const ModelConfig& config, const Lora& lora, bool of_adapter) {

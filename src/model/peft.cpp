@@ -43,15 +43,15 @@ AdapterConfig read_adapter_config(const Path& folder) {
 }
 
 void write_adapter_config(const Path& folder, const std::string& base, const Lora& lora,
-                          const std::vector<Weight>& factors, bool transposed_base) {
-  std::set<std::string> targets(lora.targets.begin(), lora.targets.end());
+                          const std::vector<Weight>& factors, const ModelConfig& config) {
+  // In a mixture, PEFT takes a bare gate_proj to mean the routed experts' too.
+  const bool in_full = config.experts.count > 0;
+  std::set<std::string> targets;
+  if (!in_full) targets.insert(lora.targets.begin(), lora.targets.end());
   for (const Weight& factor : factors) {
     const std::string module = module_of(factor.name);
-    if (module.empty() || !lora.targets.empty()) continue;
-    // PEFT takes a bare gate_proj to mean the routed experts' too.
-    const bool shared = module.find(".shared_expert.") != std::string::npos;
-    targets.insert(shared ? module.substr(module.find("shared_expert."))
-                          : module.substr(module.rfind('.') + 1));
+    if (module.empty() || (!in_full && !lora.targets.empty())) continue;
+    targets.insert(in_full ? module : module.substr(module.rfind('.') + 1));
   }
   write_json(folder / kAdapterConfigFile,
              {{"peft_type", "LORA"},
@@ -63,7 +63,7 @@ void write_adapter_config(const Path& folder, const std::string& base, const Lor
               {"lora_dropout", 0.0},
               {"use_rslora", lora.rank_stabilized},
               {"target_modules", targets},
-              {"fan_in_fan_out", transposed_base},
+              {"fan_in_fan_out", config.names.transposed},
               {"bias", "none"},
               {"inference_mode", true}});
 }

@@ -3,6 +3,7 @@
 // Adapters in PEFT's format.
 
 #include "core/files.h"
+#include "model/config.h"
 #include "model/lora.h"
 #include "parallel/parameter.h"
 
@@ -18,7 +19,7 @@ struct AdapterConfig {
 
 AdapterConfig read_adapter_config(const Path& folder);
 void write_adapter_config(const Path& folder, const std::string& base, const Lora& lora,
-                          const std::vector<Weight>& factors, bool transposed_base);
+                          const std::vector<Weight>& factors, const ModelConfig& config);
 
 // The base's `weights`, each with its adapter's product added. `source` must outlive the result.
 RegionSource merge_adapter(const RegionSource& source, const std::vector<Weight>& weights,
