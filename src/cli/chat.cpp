@@ -25,7 +25,7 @@ class Chat : public Command {
     Speaker speaker(options_);
     const auto chat =
         ChatTemplate::load(speaker.files().tokenizer_folder, speaker.tokenizer(), template_file_);
-    speaker.also_stop_at(chat.end_of_turn_ids());
+    speaker.reply_in_turns(chat.end_of_turn_ids());
     speaker.load(context_);
     const bool interactive = isatty(STDIN_FILENO) != 0;
     if (interactive)

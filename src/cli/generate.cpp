@@ -29,7 +29,7 @@ class Generate : public Command {
  private:
   Tokens encode_message(Speaker& speaker) const {
     const auto chat = ChatTemplate::load(speaker.files().tokenizer_folder, speaker.tokenizer());
-    speaker.also_stop_at(chat.end_of_turn_ids());
+    speaker.reply_in_turns(chat.end_of_turn_ids());
     const Json message = {{"role", "user"}, {"content", prompt_}};
     return chat.encode(Json::array({message}), {}, {.add_generation_prompt = true}).ids;
   }

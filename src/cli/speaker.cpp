@@ -25,6 +25,11 @@ Speaker::Speaker(const SpeakerOptions& options)
   if (tokenizer_.eos()) ends_.push_back(*tokenizer_.eos());
 }
 
+void Speaker::reply_in_turns(const Tokens& ends) {
+  ends_.insert(ends_.end(), ends.begin(), ends.end());
+  in_turns_ = true;
+}
+
 void Speaker::load(int64_t tokens) {
   const ModelConfig& config = files_.config;
   const int64_t room = config.learned_positions() ? std::min(tokens, config.max_positions) : tokens;
@@ -48,7 +53,8 @@ Speaker::Reply Speaker::continue_from(const Tokens& prompt, bool stream) {
   Reply reply{.stop = "length"};
   if (o.max_tokens == 0) return reply;
   StreamDecoder decoder(tokenizer_, prompt);
-  const auto say = [&](const std::string& text) {
+  const auto say = [&](std::string text) {
+    if (in_turns_ && reply.text.empty()) text.erase(0, text.find_first_not_of(' '));
     reply.text += text;
     if (stream) write_output(text);
   };

@@ -32,7 +32,9 @@ class Speaker {
 
   const ModelFiles& files() const { return files_; }
   const Tokenizer& tokenizer() const { return tokenizer_; }
-  void also_stop_at(const Tokens& ids) { ends_.insert(ends_.end(), ids.begin(), ids.end()); }
+  // Replies then stop at these tokens too, and lose the space that parts them from their header:
+  // the template writes it again.
+  void reply_in_turns(const Tokens& ends);
   // Loads the weights, with room for texts of `tokens`, or as many as the model has positions for.
   void load(int64_t tokens);
   int64_t capacity() const { return generator_->capacity(); }
@@ -45,6 +47,7 @@ class Speaker {
   ModelFiles files_;
   Tokenizer tokenizer_;
   Tokens ends_;
+  bool in_turns_ = false;
   std::unique_ptr<Backend> backend_;
   std::optional<Generator> generator_;
 };
