@@ -7,6 +7,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+torch.set_num_threads(1)  # At these sizes, more only wait for each other.
+
 VOCAB = 300
 GPT2 = {"n_embd": 48, "n_head": 4, "n_layer": 4, "n_positions": 128}
 NO_DROPOUT = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
