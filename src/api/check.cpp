@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <tuple>
 
 #include "api/batch.h"
 #include "core/error.h"
@@ -124,7 +125,7 @@ void check_overlaps(const std::vector<Stored>& all) {
     for (int64_t i = 0; i < x.count(); ++i)
       regions.push_back({&x, i, x.address(i), x.address(i) + x.bytes()});
   }
-  std::ranges::stable_sort(regions, {}, &Region::begin);
+  std::ranges::sort(regions, {}, [](const Region& r) { return std::tuple(r.begin, r.of, r.index); });
   for (const Region& next : regions) {
     const auto first_met = [&](std::vector<Region>& open) {
       std::erase_if(open, [&](const Region& region) { return region.end <= next.begin; });

@@ -61,7 +61,7 @@ void* const* upload_lists(Device::State& state, std::span<const Batch> batches) 
 
 template <class T>
 Matrices listed(std::span<T* const> list) {
-  return {.list = {static_cast<void* const*>(static_cast<const void*>(list.data())), list.size()}};
+  return {.list = {const_cast<void* const*>(reinterpret_cast<const void* const*>(list.data())), list.size()}};
 }
 
 }  // namespace
@@ -101,9 +101,11 @@ void gemm_batch(Device& device, std::span<const Group<In, Out>> groups) {
   run(device, {number_of<In>(), number_of<Out>()}, batches);
 }
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types.
 #define WEFT_GEMM_TYPES(In, Out)                                              \
   template void gemm_batch(Device&, const Product&, const Strided<In, Out>&); \
   template void gemm_batch(Device&, std::span<const Group<In, Out>>)
+// NOLINTEND(bugprone-macro-parentheses)
 WEFT_GEMM_TYPES(int8_t, int32_t);
 WEFT_GEMM_TYPES(int8_t, float);
 WEFT_GEMM_TYPES(Half, Half);

@@ -124,7 +124,7 @@ struct TypedGemm : GemmShape {
     if (reads_c) value = value + beta * static_cast<Scalar>(out);
     if (bias != nullptr) value = value + static_cast<Scalar>(static_cast<const Out*>(bias)[col]);
     if constexpr (std::is_same_v<Out, int32_t>) {
-      out = value != value ? 0 : static_cast<Out>(rint(fmin(fmax(value, -0x1p31), 0x1p31 - 1)));
+      out = std::isnan(value) ? 0 : static_cast<Out>(rint(fmin(fmax(value, -0x1p31), 0x1p31 - 1)));
     } else {
       out = static_cast<Out>(value);
     }

@@ -34,15 +34,16 @@ double measure_flops_per_s(Backend& backend, DType dtype) {
   return best;
 }
 
+// A copy suits some devices best, and an update in place others.
 double measure_bytes_per_s(Backend& backend) {
-  const int64_t rows = std::min(256 * kMiB, backend.info().memory / 8) / 4096 / 4;
-  const Tensor a = backend.zeros(DType::kF32, rows, 4096),
-               b = backend.zeros(DType::kF32, rows, 4096);
+  const int64_t count = round_up(std::min(128 * kMiB, backend.info().memory / 16) / 4, 4096);
+  const Tensor all = backend.zeros(DType::kF32, 4, count);
+  const auto row = [&](int64_t index) { return all.slice_rows(index, 1); };
   double best = 0;
-  for (const bool accumulate : {false, true}) {
-    ops::Copy copy{a, b, accumulate};
-    best =
-        std::max(best, static_cast<double>(copy.signature().bytes()) / best_seconds(backend, copy));
+  for (ops::Op op : {ops::Op(ops::Copy{row(0).reshape(count / 4096, 4096), row(1).reshape(count / 4096, 4096)}),
+                     ops::Op(ops::AdamW{{.eps = 1}, row(0), row(1), row(2), row(3)})}) {
+    const auto bytes = static_cast<double>(ops::signature_of(op).bytes());
+    best = std::max(best, bytes / best_seconds(backend, op));
   }
   return best;
 }
