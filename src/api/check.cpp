@@ -125,7 +125,8 @@ void check_overlaps(const std::vector<Stored>& all) {
     for (int64_t i = 0; i < x.count(); ++i)
       regions.push_back({&x, i, x.address(i), x.address(i) + x.bytes()});
   }
-  std::ranges::sort(regions, {}, [](const Region& r) { return std::tuple(r.begin, r.of, r.index); });
+  std::ranges::sort(regions, {},
+                    [](const Region& r) { return std::tuple(r.begin, r.of, r.index); });
   for (const Region& next : regions) {
     const auto first_met = [&](std::vector<Region>& open) {
       std::erase_if(open, [&](const Region& region) { return region.end <= next.begin; });

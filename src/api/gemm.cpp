@@ -61,7 +61,8 @@ void* const* upload_lists(Device::State& state, std::span<const Batch> batches) 
 
 template <class T>
 Matrices listed(std::span<T* const> list) {
-  return {.list = {const_cast<void* const*>(reinterpret_cast<const void* const*>(list.data())), list.size()}};
+  return {.list = {const_cast<void* const*>(reinterpret_cast<const void* const*>(list.data())),
+                   list.size()}};
 }
 
 }  // namespace

@@ -10,7 +10,7 @@ namespace {
 // The least of a few runs, of which the first may compile a kernel.
 double best_seconds(Backend& backend, const ops::Op& op) {
   double best = HUGE_VAL;
-  for (int run = 0; run < 4; ++run) {
+  for (int run = 0; run < 6; ++run) {
     const auto start = backend.mark();
     backend.run(op);
     best = std::min(best, backend.mark()->seconds_since(*start));
@@ -36,12 +36,12 @@ double measure_flops_per_s(Backend& backend, DType dtype) {
 
 // A copy suits some devices best, and an update in place others.
 double measure_bytes_per_s(Backend& backend) {
-  const int64_t count = round_up(std::min(128 * kMiB, backend.info().memory / 16) / 4, 4096);
-  const Tensor all = backend.zeros(DType::kF32, 4, count);
-  const auto row = [&](int64_t index) { return all.slice_rows(index, 1); };
+  const int64_t rows = ceil_div(std::min(128 * kMiB, backend.info().memory / 16), 4 * 4096);
+  const auto fresh = [&] { return backend.zeros(DType::kF32, rows, 4096); };
+  const Tensor a = fresh(), b = fresh(), c = fresh(), d = fresh();
   double best = 0;
-  for (ops::Op op : {ops::Op(ops::Copy{row(0).reshape(count / 4096, 4096), row(1).reshape(count / 4096, 4096)}),
-                     ops::Op(ops::AdamW{{.eps = 1}, row(0), row(1), row(2), row(3)})}) {
+  for (ops::Op op : {ops::Op(ops::Copy{a, b}),
+                     ops::Op(ops::AdamW{{.eps = 1}, a.flat(), b.flat(), c.flat(), d.flat()})}) {
     const auto bytes = static_cast<double>(ops::signature_of(op).bytes());
     best = std::max(best, bytes / best_seconds(backend, op));
   }
