@@ -3,6 +3,7 @@
 examples of uneven length, and a small mixture of experts."""
 
 import argparse
+import itertools
 import json
 import subprocess
 import sys
@@ -26,7 +27,8 @@ def padded_rate(model_folder: Path, examples: list[Example], batch: int) -> floa
     trained = [p for p in model.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=1e-4, fused=True)
     tokens, seconds = 0, 0.0
-    for step in range(14):
+    # The same batches twice: the first pass pays for each new length's plans, and isn't timed.
+    for timed, step in itertools.product([False, True], range(10)):
         start = time.perf_counter()
         chosen = examples[step * batch : (step + 1) * batch]
         longest = max(len(ids) for ids, _ in chosen)
@@ -43,7 +45,7 @@ def padded_rate(model_folder: Path, examples: list[Example], batch: int) -> floa
         optimizer.step()
         optimizer.zero_grad()
         torch.cuda.synchronize()
-        if step >= 2:
+        if timed:
             tokens += sum(len(ids) for ids, _ in chosen)
             seconds += time.perf_counter() - start
     return tokens / seconds
@@ -75,8 +77,10 @@ def compare_experts(args: argparse.Namespace) -> None:
     workload = Workload("qwen3-moe-small", 8, 1024)
     model = HERE / "workloads" / workload.model
     ours = result_of(args.weft, "bench", "train", "--model", model, *workload.options(), "--json")
-    peer = result_of(sys.executable, HERE / "torch_train.py", model, *workload.options())
-    report(workload.model, ours["tokens_per_s"], peer["tokens_per_s"])
+    peer = [sys.executable, HERE / "torch_train.py", model, *workload.options()]
+    for name, options in {"fp32 weights": [], "bf16 weights": ["--bf16-weights"]}.items():
+        rate = result_of(*peer, *options)["tokens_per_s"]
+        report(f"{workload.model}, the peer with {name}", ours["tokens_per_s"], rate)
 
 
 def report(name: str, ours: float, peer: float) -> None:

@@ -9,7 +9,10 @@ std::vector<double> all_counts(const Step& routed, const Tensor& starts) {
   const int64_t experts = starts.cols - 1;
   std::vector<double> counts(ep.size() * experts);
   if (!routed.backend.holds_data()) {  // A dry run takes the routing to be even.
-    for (size_t i = 0; i < counts.size(); ++i) counts[i] = (routed.tokens + i % experts) / experts;
+    for (int64_t i = 0; i < std::ssize(counts); ++i) {
+      const int64_t share = (routed.tokens + i % experts) / experts;
+      counts[i] = static_cast<double>(share);
+    }
     return counts;
   }
   if (routed.tokens > 0) {

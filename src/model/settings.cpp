@@ -31,7 +31,8 @@ bool Settings::is_null(const std::string& key) const {
 
 bool Settings::is_set(const std::string& key) const {
   const Json* value = find(key, false);
-  return value != nullptr && !value->empty() && *value != false && *value != 0 && *value != "";
+  if (value != nullptr && value->is_string()) return !text(key).empty();
+  return value != nullptr && !value->empty() && *value != false && *value != 0;
 }
 
 int64_t Settings::integer(const std::string& key, std::optional<int64_t> fallback, int64_t least,

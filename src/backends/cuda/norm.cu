@@ -68,62 +68,52 @@ struct Backward {
   bool centred;
 };
 
-// A thread's share of one row, still packed, to spare registers.
-template <class T, int N, int P>
-struct Loaded {
-  Packed<T, N> in[P], grad_out[P], residual[P];
-  float mean, scale;
-
-  __device__ void fetch(const Backward<T, N>& a, int64_t row) {
-    if (row >= a.rows) return;
-    mean = a.stats(row, 0);
-    scale = a.stats(row, 1);
-    for_own_packs<N, P>(a.cols, [&](int p, int col) {
-      in[p] = a.in.load_packed(row, col);
-      grad_out[p] = a.grad_out.load_packed(row, col);
-      residual[p] = a.grad_residual ? a.grad_residual.load_packed(row, col) : pack<T>(Floats<N>{});
-    });
-  }
-};
-
-// The next rows are on their way while this one is reduced.
-template <class T, int N, int P>
+// Takes R rows at a time, so that enough loads are in flight and the rows share one barrier.
+template <class T, int N, int P, int R = P == 1 ? 2 : 1>
 __global__ void __launch_bounds__(kThreads, 1) norm_backward_kernel(Backward<T, N> a) {
-  const int64_t apart = gridDim.x * blockDim.y;
-  Floats<N> sums[3][P] = {};
-  Loaded<T, N, P> next = {}, after_next = {};
-  int64_t row = blockIdx.x * blockDim.y + threadIdx.y;
-  next.fetch(a, row);
-  if (P == 1) after_next.fetch(a, row + apart);
-  for (; row - threadIdx.y < a.rows; row += apart) {
-    const Loaded<T, N, P> now = next;
-    if (P == 1) next = after_next;
-    (P == 1 ? after_next : next).fetch(a, row + (P == 1 ? 2 : 1) * apart);
-    const int cols = row < a.rows ? a.cols : 0;
-    Floats<N> unit[P], grad[P];  // The second is times the weight.
-    Floats<2> moments = {};      // Of grad, and of grad * unit.
-    for_own_packs<N, P>(cols, [&](int p, int col) {
-      const Floats<N> weight = a.weight.load(0, col);
-      unit[p] = unpack(now.in[p]);
-      grad[p] = unpack(now.grad_out[p]);
+  const float share = 1.0F / a.cols;
+  Floats<N> sums[3][P] = {}, weight[P];
+  for_own_packs<N, P>(a.cols, [&](int p, int col) { weight[p] = a.weight.load(0, col); });
+  for (int64_t start = blockIdx.x * blockDim.y * R; start < a.rows;
+       start += gridDim.x * blockDim.y * R) {
+    const int64_t first = start + threadIdx.y * R;
+    const auto for_own_values = [&](const auto& visit) {
+#pragma unroll
+      for (int r = 0; r < R; ++r) {
+        for_own_packs<N, P>(first + r < a.rows ? a.cols : 0,
+                            [&](int p, int col) { visit(r, p, col); });
+      }
+    };
+    Packed<T, N> in[R][P], grad_out[R][P], residual[R][P];  // Packed, to spare registers.
+    float mean[R], scale[R];
+    for_own_values([&](int r, int p, int col) {
+      in[r][p] = a.in.load_packed(first + r, col);
+      grad_out[r][p] = a.grad_out.load_packed(first + r, col);
+      if (a.grad_residual) residual[r][p] = a.grad_residual.load_packed(first + r, col);
+      mean[r] = a.stats(first + r, 0);
+      scale[r] = a.stats(first + r, 1);
+    });
+    Floats<2 * R> moments = {};  // Of grad * weight, and of that times the normalized value.
+    for_own_values([&](int r, int p, int) {
+      const Floats<N> x = unpack(in[r][p]), grad = unpack(grad_out[r][p]);
       for (int i = 0; i < N; ++i) {
-        unit[p][i] = (unit[p][i] - now.mean) * now.scale;
-        sums[0][p][i] += grad[p][i] * unit[p][i];
-        sums[1][p][i] += grad[p][i];
-        grad[p][i] *= weight[i];
-        moments[0] += grad[p][i];
-        moments[1] += grad[p][i] * unit[p][i];
+        const float product = grad[i] * (x[i] - mean[r]) * scale[r];
+        moments[2 * r] += grad[i] * weight[p][i];
+        moments[2 * r + 1] += product * weight[p][i];
+        sums[0][p][i] += product;
+        sums[1][p][i] += grad[i];
       }
     });
     moments = across_row(moments);
-    const float share = 1.0F / a.cols;
-    const float shift = a.centred ? moments[0] * share : 0, along = moments[1] * share;
-    for_own_packs<N, P>(cols, [&](int p, int col) {
-      Floats<N> result = unpack(now.residual[p]);
+    for_own_values([&](int r, int p, int col) {
+      const float shift = a.centred ? moments[2 * r] * share : 0;
+      const float along = moments[2 * r + 1] * share * scale[r];
+      const Floats<N> x = unpack(in[r][p]), grad = unpack(grad_out[r][p]);
+      Floats<N> result = a.grad_residual ? unpack(residual[r][p]) : Floats<N>{};
       for (int i = 0; i < N; ++i)
-        result[i] += (grad[p][i] - shift - unit[p][i] * along) * now.scale;
+        result[i] += (grad[i] * weight[p][i] - shift - (x[i] - mean[r]) * along) * scale[r];
       sums[2][p] += result;
-      a.grad_in.store(row, col, result);
+      a.grad_in.store(first + r, col, result);
     });
   }
 #pragma unroll
