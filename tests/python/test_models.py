@@ -35,6 +35,17 @@ def torch_gradients(folder, scratch, device="cpu", autocast=False):
 
 
 @each_family
+def test_logits(weft, tiny, tmp_path, device, family):
+    data = families.write_shard(tmp_path / "row.bin", ROWS[0])
+    options = ["--device", device, "--precision", "fp32", "--seq", SEQ, "--data", data]
+    dump = ["--dump", tmp_path / "dump", "--dump-names", "head/matmul"]
+    weft("eval", "--model", tiny(family), *options, *dump)
+    (file,) = (tmp_path / "dump").rglob("*.npy")
+    expected = families.load(tiny(family))(ROWS[:1, :-1]).logits[0].detach()
+    np.testing.assert_allclose(np.load(file)[:, : families.VOCAB], expected, atol=1e-4, rtol=0)
+
+
+@each_family
 def test_every_gradient(train, tiny, tmp_path, family):
     actual = families.gradients_from(tiny(family), train(family, *SHAPE, *GRADIENT_STEP))
     families.assert_close(actual, torch_gradients(tiny(family), tmp_path / "torch"))
