@@ -31,6 +31,7 @@ class Checkpoints {
   std::optional<RunState> find_newest();
   // Sets the master weights and the moments, under any layout.
   void restore(int64_t step, ParameterStore& store) const;
+  bool has(int64_t step) const { return std::filesystem::exists(path_of(step)); }
   RegionSource weights(int64_t step) const;
 
   // Copies this rank's shard to the host and writes it in the background, if memory allows.

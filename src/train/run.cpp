@@ -141,6 +141,13 @@ class Run {
           "or another --out.",
           options_.out.string(), what);
     }
+    if (options_.keep_best && state_.best_step > 0 && !checkpoints_.has(state_.best_step)) {
+      note(
+          "warning: step {} was the best so far, and has no checkpoint. The best of the steps to "
+          "come is kept.",
+          state_.best_step);
+      state_.best_step = 0;
+    }
     state_.job = job;
     saved_step_ = state_.step;
   }

@@ -15,7 +15,7 @@ namespace weft {
 namespace fs = std::filesystem;
 
 RunFolder::RunFolder(const Path& path, bool resume, bool overwrite)
-    : path_(path), was_new_(!fs::exists(path)) {
+    : path_(path), was_new_(!fs::exists(path)), overwrite_(overwrite) {
   make_folder(path);
   lock_.emplace(path / ".lock", O_RDWR | O_CREAT);
   // The kernel lets go when the process ends, however it ends. Some file systems have no locks.
@@ -45,6 +45,12 @@ RunFolder::~RunFolder() {
 
 std::string RunFolder::continue_from(int64_t step) {
   if (step == 0) {
+    if (!overwrite_ && has_model_files(path_)) {
+      refuse(
+          "{} holds a finished model and no whole checkpoint. Pass it as --model with another "
+          "--out, or pass --overwrite.",
+          path_.string());
+    }
     remove_model_files(path_);
     if (Checkpoints::exist_in(path_ / kCheckpoints)) fs::remove_all(path_ / kCheckpoints);
   }

@@ -25,7 +25,7 @@ class RunFolder {
 
  private:
   Path path_;
-  bool was_new_;
+  bool was_new_, overwrite_;
   std::optional<File> lock_, metrics_;
 };
 

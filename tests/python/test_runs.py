@@ -1,0 +1,363 @@
+"""A run's life: stopping, resuming, its folder, its memory and what it prints."""
+
+import contextlib
+import os
+import pty
+import random
+import re
+import resource
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import families
+import huggingface_hub
+import numpy as np
+import pytest
+import torch
+import transformers
+from families import metrics
+from safetensors.torch import load_file, save_file
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+# The shard has 50 rows, so an epoch is 16⅔ steps.
+THREE_EPOCHS = ["--epochs", 3, "--save-every", 2, "--eval-every", 5, "--eval-steps", 1]
+ENDLESS = ["--steps", 10**6, "--schedule", "constant", "--save-every", 0]
+
+
+@pytest.fixture(scope="module")
+def job(tiny, shard):
+    def arguments(out, *options):
+        model = ["--model", tiny("llama"), "--device", "cpu", "--precision", "fp32"]
+        step = ["--data", shard, "--batch", 3, "--seq", 40, "--lr", 1e-3, "--threads", 1]
+        return ["train", *model, *step, "--out", out, *options]
+
+    return arguments
+
+
+@pytest.fixture(scope="module")
+def long_job(job, shard):
+    return lambda out, *options: job(out, *THREE_EPOCHS, "--eval-data", shard, *options)
+
+
+@pytest.fixture(scope="module")
+def unbroken(weft, long_job, tmp_path_factory):
+    out = tmp_path_factory.mktemp("unbroken")
+    weft(*long_job(out, "--keep", 100))
+    return out
+
+
+@pytest.fixture
+def interrupted(unbroken, tmp_path):
+    """As that run stood in the middle of its second epoch, with checkpoints 22 and 24."""
+    out = tmp_path / "out"
+    for name in ["step-00000022", "step-00000024"]:
+        shutil.copytree(unbroken / "checkpoints" / name, out / "checkpoints" / name)
+    lines = (unbroken / "metrics.jsonl").read_text().splitlines(keepends=True)
+    (out / "metrics.jsonl").write_text("".join(lines[:25]) + lines[25][:30])
+    return out
+
+
+@contextlib.contextmanager
+def running(weft, arguments, out, until_step):
+    """The process, once it has logged that step or has ended."""
+    log = out / "metrics.jsonl"
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(weft.command(*arguments), **pipes) as process:
+        try:
+            while process.poll() is None:
+                if log.exists() and log.read_text().count("\n") >= until_step:
+                    break
+                time.sleep(0.001)
+            yield process
+        finally:
+            process.kill()
+
+
+def assert_same_run(out, expected):
+    def lasting(folder):
+        return [{**line, "tokens_per_s": 0, "peak_gib": 0} for line in metrics(folder)]
+
+    assert lasting(out) == lasting(expected)
+    assert [line["step"] for line in metrics(out)] == list(range(1, len(metrics(out)) + 1))
+    assert (out / "model.safetensors").read_bytes() == (expected / "model.safetensors").read_bytes()
+
+
+def checkpoints(out):
+    return sorted(path.name for path in (out / "checkpoints").iterdir())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_kill_9_at_random_moments(weft, long_job, unbroken, tmp_path, seed):
+    rng = random.Random(seed)
+    endings = []
+    for step in sorted(rng.sample(range(51), 7)):
+        with running(weft, long_job(tmp_path, "--resume"), tmp_path, step) as process:
+            time.sleep(rng.uniform(0, 0.02))
+        endings.append(process.returncode)
+    assert set(endings) - {0} == {-signal.SIGKILL}
+    weft(*long_job(tmp_path, "--resume"))
+    assert_same_run(tmp_path, unbroken)
+    assert checkpoints(tmp_path)[-2:] == ["step-00000048", "step-00000050"]
+
+
+def test_resuming_in_the_middle_of_the_second_epoch(weft, long_job, unbroken, interrupted):
+    assert 1.4 < metrics(unbroken)[23]["epoch"] < 1.6
+    assert "resuming after step 24" in weft.run(*long_job(interrupted, "--resume")).stderr
+    assert_same_run(interrupted, unbroken)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_stops(weft, job, tmp_path, number):
+    out = tmp_path / "out"
+    with running(weft, job(out, *ENDLESS), out, 3) as process:
+        assert "in use by another run" in weft.refusal(*job(out, "--overwrite"))
+        process.send_signal(number)
+        assert "--resume" in process.communicate()[1].splitlines()[-1]
+    assert process.returncode == 1
+    done = len(metrics(out))
+    assert checkpoints(out) == [f"step-{done:08}"]
+    for folder in [out, tmp_path / "whole"]:
+        weft(*job(folder, *ENDLESS, "--steps", done + 3, "--resume"))
+    assert_same_run(out, tmp_path / "whole")
+
+
+def test_nothing_is_overwritten_unasked(weft, job, tiny, interrupted):
+    assert "unfinished run" in weft.refusal(*job(interrupted))
+    assert "--seed changed" in weft.refusal(*job(interrupted, "--resume", "--seed", 1))
+    assert "--seq changed" in weft.refusal(*job(interrupted, "--resume", "--seq", 20))
+    assert "own folder" in weft.refusal(*job(tiny("llama"), "--overwrite"))
+    weft(*job(interrupted, "--steps", 2, "--overwrite"))
+    assert (len(metrics(interrupted)), checkpoints(interrupted)) == (2, ["step-00000002"])
+    before = contents(interrupted)
+    assert "finished model" in weft.refusal(*job(interrupted))
+    assert weft(*job(interrupted, "--steps", 2, "--resume"))["step"] == 2
+    assert contents(interrupted) == before
+
+
+def test_a_finished_model_outlasts_its_damaged_checkpoints(weft, job, tmp_path):
+    weft(*job(tmp_path, "--steps", 1))
+    (tmp_path / "checkpoints/step-00000001/checkpoint.json").unlink()
+    model = (tmp_path / "model.safetensors").read_bytes()
+    assert "finished model" in weft.refusal(*job(tmp_path, "--steps", 2, "--resume"))
+    assert (tmp_path / "model.safetensors").read_bytes() == model
+
+
+@pytest.mark.parametrize(("keep", "steps"), [(1, [7]), (3, [4, 6, 7])])
+def test_the_last_checkpoints_are_kept(weft, job, tmp_path, keep, steps):
+    weft(*job(tmp_path, "--steps", 7, "--save-every", 2, "--keep", keep))
+    assert checkpoints(tmp_path) == [f"step-{step:08}" for step in steps]
+
+
+def test_keep_best_may_be_added_on_resuming(weft, long_job, interrupted):
+    """The best step so far has no checkpoint, so the best is sought among the steps to come."""
+    weft(*long_job(interrupted, "--resume", "--keep-best", "--steps", 26, "--lr", 1))
+    assert families.load(interrupted).config.model_type == "llama"
+
+
+DAMAGE = {
+    "a flipped bit": ("shard-00000.safetensors", lambda b: b[:-9] + bytes([b[-9] ^ 1]) + b[-8:]),
+    "a cut shard": ("shard-00000.safetensors", lambda b: b[: len(b) // 2]),
+    "an empty index": ("shard-00000.json", lambda b: b""),
+    "another position": ("checkpoint.json", lambda b: b.replace(b'"position":7', b'"position":6')),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(
+    weft, long_job, unbroken, interrupted, kind
+):
+    name, damage = DAMAGE[kind]
+    file = interrupted / "checkpoints/step-00000024" / name
+    file.write_bytes(damage(file.read_bytes()))
+    said = weft.run(*long_job(interrupted, "--resume")).stderr
+    assert str(file) in said
+    assert "resuming after step 22" in said
+    assert_same_run(interrupted, unbroken)
+
+
+@pytest.mark.parametrize(("limit", "file"), [(6000, "metrics.jsonl"), (10**6, "safetensors")])
+def test_a_full_disk_loses_nothing(weft, long_job, unbroken, interrupted, limit, file):
+    def fill_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+
+    before = contents(interrupted / "checkpoints")
+    call = long_job(interrupted, "--resume")
+    message = weft.refusal(*call, "--save-every", 40, status=1, preexec_fn=fill_disk)
+    assert file in message
+    assert "Free some space" in message
+    assert contents(interrupted / "checkpoints") == before
+    weft(*call)
+    assert_same_run(interrupted, unbroken)
+
+
+def test_a_step_that_is_not_finite_reaches_no_weight(weft, tmp_path, device):
+    model = families.make_model(tmp_path / "model", "gpt2", tie_word_embeddings=False)
+    weights = families.weights(model)
+    # Any row that has token 299 overflows.
+    weights["transformer.wte.weight"][299] = 3e38
+    save_file(weights, model / "model.safetensors")
+
+    def train(name, rows):
+        tokens = [token for row in rows for token in (1, *row, 2)]
+        data = ["--data", families.write_shard(tmp_path / f"{name}.bin", [*tokens, 1])]
+        step = ["--batch", 1, "--seq", 4, "--no-shuffle", "--schedule", "constant"]
+        saving = ["--save-every", 1, "--keep", 9, "--out", tmp_path / name]
+        return ["train", "--model", model, "--device", device, *data, *step, *saving]
+
+    weft(*train("clean", [(3, 4), (5, 6)]))
+    weft(*train("dirty", [(3, 4), (299, 4), (5, 6)]))
+    assert [line.get("skipped") for line in metrics(tmp_path / "dirty")] == [None, True, None]
+    assert checkpoints(tmp_path / "dirty") == ["step-00000001", "step-00000003"]
+    families.assert_close(*(families.weights(tmp_path / name) for name in ["dirty", "clean"]), 0, 0)
+
+    message = weft.refusal(*train("lost", [(3, 4)] + [(299, 4)] * 9), status=1)
+    assert "not finite at step 6" in message
+    assert checkpoints(tmp_path / "lost") == ["step-00000001"]
+
+
+def test_overflowed_weights_reach_no_checkpoint(weft, job, tmp_path):
+    options = ["--steps", 9, "--save-every", 1, "--lr", 1e38, "--weight-decay", 1e3]
+    assert "Lower --lr" in weft.refusal(*job(tmp_path, *options), status=1)
+    for file in tmp_path.rglob("*.safetensors"):
+        assert all(tensor.isfinite().all() for tensor in load_file(file).values())
+    assert not (tmp_path / "config.json").exists()
+
+
+def test_a_job_too_big_is_refused_with_settings_that_fit(weft, job, tmp_path):
+    out = tmp_path / "out"
+    message = weft.refusal(*job(out, "--batch", 2**20, "--steps", 1))
+    needed, available = map(float, re.findall(r"(?:needs|has) ([\d.]+\d)", message))
+    assert needed > available
+    assert not out.exists()
+    advice, size = re.search(r"It fits with (.*?) \(([\d.]+)\)", message).groups()
+    assert float(size) <= available
+    batch, accum = re.fullmatch(r"--batch (\d+) --accum (\d+)", advice).groups()
+    assert int(batch) * int(accum) == 2**20
+    assert weft(*job(out, *advice.split(), "--steps", 1))["tokens"] == 2000
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen3", "qwen2-moe"])
+@pytest.mark.parametrize(
+    "options",
+    [[], ["--recompute", "full", "--accum", 3], ["--lora", 4, "--precision", "bf16"]],
+    ids=["plain", "recompute", "lora"],
+)
+def test_planned_memory_is_measured_memory(weft, tiny, family, options):
+    step = ["--device", "cpu", "--batch", 2, "--seq", 50, "--steps", 1]
+    result = weft("bench", "train", "--model", tiny(family), *step, *options)
+    assert result["peak_gib"] == result["planned_gib"]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "more"),
+    [
+        ("constant", "constant_with_warmup", {}),
+        ("linear", "linear", {}),
+        ("cosine", "cosine", {}),
+        ("wsd", "warmup_stable_decay", {"num_decay_steps": 5, "decay_type": "linear"}),
+    ],
+)
+def test_schedules(weft, job, tmp_path, ours, theirs, more):
+    """After the warm-up they are Transformers'. Ours starts above 0, so that no step is wasted."""
+    weft(*job(tmp_path, "--steps", 20, "--warmup", 4, "--schedule", ours, "--min-lr", 2e-4))
+    optimizer = torch.optim.SGD([torch.zeros(1)])
+    (share,) = transformers.get_scheduler(theirs, optimizer, 4, 20, more).lr_lambdas
+    expected = [2.5e-4, 5e-4, 7.5e-4, 1e-3, *(2e-4 + 8e-4 * share(i) for i in range(4, 20))]
+    np.testing.assert_allclose([line["lr"] for line in metrics(tmp_path)], expected, rtol=1e-12)
+
+
+def test_progress_is_one_line_on_a_terminal_and_plain_elsewhere(weft, job, tmp_path):
+    progress = r"step 3/3  loss \d\.\d{4}  \S+ tokens/s  \S+ GiB"
+    plain = weft.run(*job(tmp_path / "plain", "--steps", 3))
+    assert re.search(f"\n{progress}\n", plain.stderr)
+    assert "\x1b" not in plain.stderr
+    assert re.fullmatch(r"step 3, loss \S+\n", plain.stdout)
+
+    ours, theirs = pty.openpty()
+    command = weft.command(*job(tmp_path / "terminal", *ENDLESS))
+    with subprocess.Popen(command, stderr=theirs, env={**os.environ, "TERM": "xterm"}) as process:
+        os.close(theirs)
+        shown = b""
+        while b" left" not in shown:
+            shown += os.read(ours, 4096)
+        process.kill()
+    os.close(ours)
+    assert re.search(rb"step 1/1000000 [^\n]*\r\x1b\[Kstep \d+/1000000 [^\n]* left", shown)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "steps: 3\nweight_decay: 0.5  # A comment.\nno-shuffle: true\nlr: 9\n",
+        '\ufeffsteps = 3\r\nweight-decay = "0.5"\r\nno_shuffle = true\r\n',
+        '{"steps": 3, "weight_decay": 0.5, "no_shuffle": true}',
+    ],
+    ids=["yaml", "toml", "json"],
+)
+def test_a_config_file_gives_options_that_the_command_line_overrides(weft, job, tmp_path, text):
+    (tmp_path / "config").write_text(text)
+    weft(*job(tmp_path / "file", "--config", tmp_path / "config"))
+    weft(*job(tmp_path / "line", "--steps", 3, "--weight-decay", 0.5, "--no-shuffle"))
+    assert_same_run(tmp_path / "file", tmp_path / "line")
+
+
+def test_a_mistake_in_a_config_file_is_named(weft, job, tmp_path):
+    (tmp_path / "job.yaml").write_text("steps: 3\nwarm: 2\n")
+    assert "job.yaml line 2" in weft.refusal(*job(tmp_path, "--config", tmp_path / "job.yaml"))
+
+
+def test_sampling(weft, tiny, device):
+    def sample(*options):
+        model = ["--model", tiny("llama"), "--device", device, "--precision", "fp32"]
+        return weft("generate", *model, "--prompt", "A", "--max-tokens", 100, *options)["ids"]
+
+    def ranks_and_masses(ids, temperature):
+        """For each token: how many were likelier, and their probability together."""
+        inputs = torch.tensor([[ord("A") - ord("!"), *ids]])
+        odds = (families.load(tiny("llama"))(inputs).logits[0, :-1] / temperature).softmax(-1)
+        likelier = odds > odds.gather(1, inputs[0, 1:, None])
+        return likelier.sum(1), (odds * likelier).sum(1)
+
+    first = sample("--temperature", 1, "--seed", 1)
+    assert first == sample("--temperature", 1, "--seed", 1) != sample("--temperature", 1)
+    assert sample("--top-k", 1) == sample("--top-p", 0) == sample()
+    assert set(ranks_and_masses(sample("--top-k", 3), 1)[0].tolist()) == {0, 1, 2}
+    masses = ranks_and_masses(sample("--top-p", 0.4, "--temperature", 0.7), 0.7)[1]
+    assert 0.3 < masses.max() < 0.4
+
+
+def test_a_run_of_format_version_1_resumes(weft, tmp_path):
+    """The fixture is never made again. Its metrics go on past its checkpoint, to the run's end."""
+    fixture = FIXTURES / "run-version-1"
+    out = shutil.copytree(fixture / "run", tmp_path / "run")
+    data = families.write_shard(tmp_path / "tokens.bin", [i * i % 31 for i in range(73)])
+    model = ["--model", fixture / "model", "--from-scratch", "--device", "cpu", "--data", data]
+    step = ["--precision", "fp32", "--batch", 3, "--seq", 8, "--steps", 9, "--lr", 0.01]
+    assert "after step 4" in weft.run("train", *model, *step, "--out", out, "--resume").stderr
+    for line, old in zip(metrics(out), metrics(fixture / "run"), strict=True):
+        del old["tokens_per_s"], old["peak_gib"]
+        assert {key: line[key] for key in old} == pytest.approx(old, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+def test_real_models_give_the_greedy_text_of_transformers(weft, name):
+    try:
+        wanted = ["config.json", "generation_config.json", "tokenizer*.json", "model.safetensors"]
+        folder = huggingface_hub.snapshot_download(name, allow_patterns=wanted)
+    except Exception as error:
+        pytest.skip(f"the hub can't be reached: {error}")
+    prompt = "A loom is a machine that"
+    options = ["--prompt", prompt, "--max-tokens", 20, "--precision", "fp32"]
+    actual = weft("generate", "--model", folder, *options)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    inputs = tokenizer(prompt, return_tensors="pt")
+    ids = families.load(folder).generate(**inputs, max_new_tokens=20, do_sample=False)[0]
+    assert actual["ids"] == ids[inputs.input_ids.size(1) :].tolist()
+    assert prompt + actual["text"] == tokenizer.decode(ids)
