@@ -2,6 +2,7 @@
 
 #include "cli/commands.h"
 #include "core/error.h"
+#include "model/llama_cpp.h"
 #include "model/llmc.h"
 #include "model/model_files.h"
 #include "model/peft.h"
@@ -9,7 +10,7 @@
 namespace weft::cli {
 namespace {
 
-enum class Format : uint8_t { kHf, kLlmc };
+enum class Format : uint8_t { kHf, kGguf, kLlmc };
 
 class Export : public Command {
  public:
@@ -19,15 +20,27 @@ class Export : public Command {
              "A Hugging Face folder or hub name, a PEFT adapter, or an llm.c .bin")
         .required();
     options.add("--out", out_, "The folder (hf) or file to write").required();
-    options.choice<Format>("--format", format_, {{"hf", Format::kHf}, {"llmc", Format::kLlmc}},
+    options.choice<Format>("--format", format_,
+                           {{"hf", Format::kHf}, {"gguf", Format::kGguf}, {"llmc", Format::kLlmc}},
                            "What to write");
-    options.choice<DType>("--precision", dtype_,
-                          {{"fp32", DType::kF32}, {"bf16", DType::kBF16}, {"fp16", DType::kF16}},
-                          "Of the weights");
+    using enum GgufType;
+    options.choice<GgufType>("--precision", precision_,
+                             {{"f32", kF32},
+                              {"fp32", kF32},
+                              {"f16", kF16},
+                              {"fp16", kF16},
+                              {"bf16", kBF16},
+                              {"q8_0", kQ8_0}},
+                             "Of the weights; q8_0 is for gguf");
     options.flag("--overwrite", overwrite_, "Replace a model that stands at --out");
   }
 
   int run() override {
+    if (precision_ == GgufType::kQ8_0 && format_ != Format::kGguf)
+      refuse("--precision q8_0 needs --format gguf.");
+    const DType dtype = precision_ == GgufType::kF32   ? DType::kF32
+                        : precision_ == GgufType::kF16 ? DType::kF16
+                                                       : DType::kBF16;
     const ModelFiles files = ModelFiles::open(model_, Need::kWeights);
     require_free(files);
     const RegionSource stored = files.read_weights();
@@ -36,10 +49,12 @@ class Export : public Command {
     if (format_ == Format::kHf) {
       make_folder(out_);
       remove_model_files(out_);
-      files.write_model(out_, merged, dtype_);
+      files.write_model(out_, merged, dtype);
+    } else if (format_ == Format::kGguf) {
+      write_gguf_model(out_, files, merged, precision_);
     } else {
-      if (dtype_ == DType::kF16) refuse("llm.c's format has no fp16. Use fp32 or bf16.");
-      write_llmc_model(out_, files.config, merged, dtype_);
+      if (dtype == DType::kF16) refuse("llm.c's format has no fp16. Use fp32 or bf16.");
+      write_llmc_model(out_, files.config, merged, dtype);
     }
     print({{"out", out_}}, out_);
     return 0;
@@ -52,6 +67,8 @@ class Export : public Command {
         refuse("--out {} is the model itself. Choose another.", out_);
       }
     }
+    if (format_ != Format::kHf && std::filesystem::is_directory(out_))
+      refuse("--out {} is a folder, and this format is one file. Give the file's name.", out_);
     if (!overwrite_ && (has_model_files(out_) || std::filesystem::is_regular_file(out_))) {
       refuse("{} already holds something. Choose another --out, or pass --overwrite.", out_);
     }
@@ -59,7 +76,7 @@ class Export : public Command {
 
   std::string model_, out_;
   Format format_ = Format::kHf;
-  DType dtype_ = DType::kF32;
+  GgufType precision_ = GgufType::kF32;
   bool overwrite_ = false;
 };
 

@@ -33,6 +33,12 @@ struct WeightNames {
 struct RopeConfig {
   std::vector<float> frequencies;  // [head_dim / 2]; none where positions are learned.
   float magnitude = 1;             // YaRN scales q and k.
+
+  // What those were made from, for formats that state it.
+  std::string scaling;
+  float theta = 0, factor = 1;
+  int64_t trained_positions = 0;
+  bool is_usual_yarn = false;  // With the default ramp and magnitude.
 };
 
 struct ExpertsConfig {

@@ -46,6 +46,9 @@ void scale_as_yarn(const Settings& scaling, double theta, double trained_positio
   }
   low = std::max(low, 0.0);
   high = std::min(high, 2 * pairs - 1);
+  rope.is_usual_yarn = rope.magnitude == static_cast<float>(magnitude(1)) &&
+                       low == std::max(std::floor(pair_that_turns(32)), 0.0) &&
+                       high == std::min(std::ceil(pair_that_turns(1)), 2 * pairs - 1);
   const double ramp = high == low ? 0.001 : high - low;
   for (size_t i = 0; i < rope.frequencies.size(); ++i) {
     rope.frequencies[i] = blend(rope.frequencies[i], factor, 1 - (i - low) / ramp);
@@ -81,13 +84,17 @@ RopeConfig read_rope(const Settings& config, int64_t head_dim, int64_t max_posit
   const std::string kind = scaling.text(kind_key, "default");
   const char* trained_key = "original_max_position_embeddings";
   const double trained = config.positive(trained_key, scaling.positive(trained_key, max_positions));
+  const double factor = scaling.positive("factor", max_positions / trained);
+  rope.scaling = kind;
+  rope.theta = static_cast<float>(theta);
+  rope.factor = static_cast<float>(factor);
+  rope.trained_positions = std::llround(trained);
   if (kind == "linear") {
     for (float& f : rope.frequencies) f = blend(f, scaling.positive("factor"), 0);
   } else if (kind == "llama3") {
     scale_as_llama3(scaling, trained, rope);
   } else if (kind == "yarn") {
-    scale_as_yarn(scaling, theta, trained, scaling.positive("factor", max_positions / trained),
-                  rope);
+    scale_as_yarn(scaling, theta, trained, factor, rope);
   } else if (kind != "default") {
     scaling.reject(kind_key, "and weft implements default, linear, llama3 and yarn");
   }

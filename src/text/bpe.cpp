@@ -71,6 +71,19 @@ Bpe::Bpe(Vocabulary vocabulary, std::span<const Pair> merges, BpeOptions options
   }
 }
 
+std::vector<Bpe::Pair> Bpe::merges() const {
+  std::vector<Merge> used = merges_;
+  std::erase_if(used, [](const Merge& slot) { return slot.pair == Merge().pair; });
+  std::ranges::sort(used, {}, &Merge::rank);
+  std::vector<Pair> pairs;
+  pairs.reserve(used.size());
+  for (const Merge& merge : used) {
+    pairs.emplace_back(vocabulary_.token(static_cast<int32_t>(merge.pair >> 32)),
+                       vocabulary_.token(static_cast<int32_t>(merge.pair)));
+  }
+  return pairs;
+}
+
 size_t Bpe::slot_of(uint64_t pair) const {
   const size_t mask = merges_.size() - 1;
   size_t slot = RandomKey::mix(pair) & mask;

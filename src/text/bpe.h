@@ -31,6 +31,8 @@ class Bpe {
   Bpe(Vocabulary vocabulary, std::span<const Pair> merges, BpeOptions options);
 
   const Vocabulary& vocabulary() const { return vocabulary_; }
+  const BpeOptions& options() const { return options_; }
+  std::vector<Pair> merges() const;  // In their order.
 
   // Valid until this thread's next call.
   std::span<const Token> encode(std::string_view word) const;

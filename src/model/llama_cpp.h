@@ -1,0 +1,14 @@
+#pragma once
+
+// A model as llama.cpp names and arranges it.
+
+#include "formats/gguf.h"
+#include "model/model_files.h"
+
+namespace weft {
+
+// `type` is that of the large matrices. Refuses a model that llama.cpp would compute differently.
+void write_gguf_model(const Path& file, const ModelFiles& model, const RegionSource& weights,
+                      GgufType type);
+
+}  // namespace weft
