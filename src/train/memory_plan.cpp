@@ -98,7 +98,13 @@ MemoryPlan plan_memory(const TrainerSettings& settings, const Place& place,
   const int64_t at_rest = dry.workspace_bytes();
   trainer.evaluate(micros);
   if (settings.learns) trainer.step(micros, 1, 0);
-  return {dry.peak_bytes() - Arena::kUnlimited, trainer.arena().peak(),
+  int64_t held = dry.peak_bytes();
+  if (brief.accum < settings.accum) {  // Each micro-batch has its own sums.
+    DryBackend unabridged(device);
+    const Trainer idle(unabridged, groups, settings, Arena::kUnlimited);
+    held = unabridged.peak_bytes();
+  }
+  return {held - Arena::kUnlimited, trainer.arena().peak(),
           at_rest + (dry.workspace_bytes() - at_rest) / rows * settings.batch};
 }
 
