@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "model/layout_check.h"
 #include "train/agreement.h"
+#include "train/memory_plan.h"
 #include "train/run.h"
 
 namespace weft::cli {
@@ -61,7 +62,7 @@ std::unique_ptr<Backend> DeviceOptions::open(const Roster* roster) const {
 void StepOptions::declare(Options& options, bool training) {
   options.add("--batch", batch, "Rows in a micro-batch").within(1);
   options.add("--seq", seq, "Tokens in a row (default: 1024, or the model's most)").within(1);
-  options.add("--accum", accum, "Micro-batches in a step").within(1, 1 << 16);
+  options.add("--accum", accum, "Micro-batches in a step").within(1, kMostMicroBatches);
   options.add("--layout", layout, "Such as dp=2,tp=2,pp=2; also ep, zero, vpp and sp");
   if (!training) return;
   options.choice<Recompute>("--recompute", recompute,

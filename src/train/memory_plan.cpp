@@ -22,7 +22,8 @@ std::vector<std::vector<Alternative>> alternatives(const TrainerSettings& given,
                                                    const Place& place) {
   const auto smaller_batches = [&](Alternative base) {
     std::vector<Alternative> list;
-    for (int64_t parts = 2; parts <= given.batch; ++parts) {
+    for (int64_t parts = 2; parts <= std::min(given.batch, kMostMicroBatches / given.accum);
+         ++parts) {
       if (given.batch % parts != 0) continue;
       Alternative next = base;
       next.settings.batch /= parts;

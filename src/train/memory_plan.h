@@ -4,6 +4,8 @@
 
 namespace weft {
 
+constexpr int64_t kMostMicroBatches = 1 << 16;
+
 // One rank's bytes, found by running the real step on the dry back end.
 struct MemoryPlan {
   int64_t state = 0;  // Weights, gradients and the optimizer's.

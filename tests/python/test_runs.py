@@ -232,15 +232,17 @@ def test_overflowed_weights_reach_no_checkpoint(weft, job, tmp_path):
 
 def test_a_job_too_big_is_refused_with_settings_that_fit(weft, job, tmp_path):
     out = tmp_path / "out"
-    message = weft.refusal(*job(out, "--batch", 2**20, "--steps", 1))
+    # The batch is a prime, so the advice is the same on any machine, and takes little memory.
+    step = ["--seq", 2000, "--steps", 1]
+    message = weft.refusal(*job(out, "--batch", 16381, *step))
     needed, available = map(float, re.findall(r"(?:needs|has) ([\d.]+\d)", message))
     assert needed > available
     assert not out.exists()
     advice, size = re.search(r"It fits with (.*?) \(([\d.]+)\)", message).groups()
     assert float(size) <= available
-    batch, accum = re.fullmatch(r"--batch (\d+) --accum (\d+)", advice).groups()
-    assert int(batch) * int(accum) == 2**20
-    assert weft(*job(out, *advice.split(), "--steps", 1))["tokens"] == 2000
+    assert advice == "--batch 1 --accum 16381"
+    assert weft(*job(out, *advice.split(), *step))["tokens"] == 2000
+    assert "--accum 65537" not in weft.refusal(*job(out, "--batch", 65537, *step, "--overwrite"))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen3", "qwen2-moe"])
