@@ -119,7 +119,11 @@ std::optional<RunState> Checkpoints::verify(int64_t step) const {
     note("warning: the checkpoint of step {} is damaged, and is set aside: {}", step, error.what());
     damaged = true;
   }
-  if (any_rank(groups_.world, damaged)) return {};
+  if (any_rank(groups_.world, damaged)) {
+    if (!damaged)
+      note("warning: a shard of the checkpoint of step {} is damaged, so it is set aside.", step);
+    return {};
+  }
   if (manifest["version"] != kVersion) {
     refuse("{} is of format version {}, and this weft reads version {}. Use a newer weft.",
            path.string(), to_json_line(manifest["version"]), kVersion);
