@@ -8,6 +8,7 @@ namespace weft::cli {
 
 // One file each.
 std::unique_ptr<Command> bench_gemm_command();
+std::unique_ptr<Command> bench_collectives_command();
 std::unique_ptr<Command> bench_generate_command();
 std::unique_ptr<Command> bench_train_command();
 std::unique_ptr<Command> chat_command();

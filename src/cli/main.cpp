@@ -17,6 +17,8 @@ int main(int argc, char** argv) {
                       bench_train_command()});
   commands.push_back(
       {"bench generate", "Random weights through generation", bench_generate_command()});
+  commands.push_back({"bench collectives", "Messages between ranks, as nccl-tests times them",
+                      bench_collectives_command()});
   commands.push_back(
       {"bench gemm", "gemm_batch beside the vendor's library", bench_gemm_command()});
   commands.push_back(
