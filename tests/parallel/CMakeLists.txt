@@ -1,0 +1,1 @@
+weft_test(parallel weft_parallel)

@@ -1,0 +1,134 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <set>
+#include <tuple>
+
+#include "comm/launch.h"
+#include "parallel/bucket.h"
+#include "parallel/schedule.h"
+
+namespace weft {
+namespace {
+
+using Kind = Action::Kind;
+using Work = std::tuple<bool, int, int>;  // Backward, micro-batch, chunk.
+
+// Plays a schedule on the strictest transport: a transfer happens only when it is the next action
+// at both its ends. That runs to the end only if all stages have their transfers in one order.
+void play(const Layout& layout, int micro_batches, bool with_backward) {
+  const auto schedule = make_schedule(layout, micro_batches, with_backward);
+  std::vector<size_t> next(layout.pp);
+  std::vector<int> in_flight(layout.pp);
+  std::set<Work> computed;
+  std::set<Work> received;
+  for (bool moved = true; std::exchange(moved, false);) {
+    for (int stage = 0; stage < layout.pp; ++stage) {
+      if (next[stage] == schedule[stage].size()) continue;
+      const Action& a = schedule[stage][next[stage]];
+      const Work work{a.backward, a.micro_batch, a.chunk};
+      ASSERT_EQ(a.chunk % layout.pp, stage);
+      if (a.kind == Kind::kReceive) continue;
+      if (a.kind == Kind::kSend) {
+        const int peer = a.peer_chunk() % layout.pp;
+        ASSERT_LT(next[peer], schedule[peer].size());
+        const Action& b = schedule[peer][next[peer]];
+        if (b.kind != Kind::kReceive || b.peer_chunk() % layout.pp != stage) continue;
+        ASSERT_EQ(Work(b.backward, b.micro_batch, b.peer_chunk()), work);
+        ASSERT_TRUE(computed.contains(work));
+        ASSERT_TRUE(received.emplace(b.backward, b.micro_batch, b.chunk).second);
+        ++next[peer];
+      } else {
+        const bool starts_here = a.chunk == (a.backward ? layout.chunks() - 1 : 0);
+        ASSERT_TRUE(starts_here || received.contains(work));
+        ASSERT_TRUE(!a.backward || computed.contains({false, a.micro_batch, a.chunk}));
+        ASSERT_LT(a.micro_batch, micro_batches);
+        ASSERT_TRUE(computed.insert(work).second);
+        if (with_backward) in_flight[stage] += a.backward ? -1 : 1;
+        const int later = layout.pp - 1 - stage;
+        ASSERT_LE(in_flight[stage],
+                  1 + (layout.vpp == 1 ? later : 2 * later + (layout.vpp - 1) * layout.pp));
+      }
+      ++next[stage];
+      moved = true;
+    }
+  }
+  for (int stage = 0; stage < layout.pp; ++stage) EXPECT_EQ(next[stage], schedule[stage].size());
+  EXPECT_EQ(std::ssize(computed), micro_batches * layout.chunks() * (with_backward ? 2 : 1));
+}
+
+TEST(Schedule, DoesEverythingOnceInOrderAndWithinItsMemory) {
+  for (int pp = 1; pp <= 8; ++pp) {
+    for (int vpp = 1; vpp <= (pp > 1 ? 4 : 1); ++vpp) {
+      for (int micro_batches = 1; micro_batches <= 4 * pp; ++micro_batches) {
+        if (vpp > 1 && micro_batches % pp != 0) continue;
+        const Layout layout{.pp = pp, .vpp = vpp};
+        SCOPED_TRACE(layout.text() + " with " + std::to_string(micro_batches));
+        play(layout, micro_batches, true);
+        play(layout, micro_batches, false);
+      }
+    }
+  }
+}
+
+float value_at(const Region& region, int64_t i) {
+  return region.name[0] * 10000 + (region.row + i / region.cols) * 100 + region.col +
+         i % region.cols;
+}
+
+TEST(Bucket, ShardsOfAnyNumberJoinIntoThePieces) {
+  const Weight a{"a", 40, 37};
+  const Weight b{"b", 9, 37};
+  const Weight c{"c", 21, 50};
+  const Weight d{"d", 1, 90, true};
+  Unit unit;
+  unit.add({.rows = 32, .cols = 37, .pieces = {{a, 20, 0, 20, 37}, {b, 0, 0, 9, 37}}});  // Padded.
+  unit.add({.rows = 21, .cols = 25, .pieces = {{c, 0, 25, 21, 25}}, .spread = Spread::kSplit});
+  unit.add({.rows = 1, .cols = 90, .pieces = {{d, 0, 0, 1, 90}}});
+  std::vector<Parameter*> parameters;
+  for (Parameter& parameter : unit.parameters) parameters.push_back(&parameter);
+
+  for (const int ranks : {1, 2, 3, 7, 32}) {
+    RegionSource source;
+    int64_t owned_in_all = 0;
+    for (int rank = 0; rank < ranks; ++rank) {
+      SilentCommunicator group(rank, ranks);
+      const Bucket bucket(parameters, unit, group, true);
+      const Tensor whole = Tensor::on_host(DType::kF32, 1, bucket.size);
+      bucket.bind(&Parameter::value, whole);
+      for (const Parameter* parameter : parameters) {
+        auto* to = parameter->value.data<float>();
+        for (const Piece& piece : parameter->pieces) {
+          for (int64_t i = 0; i < piece.region().size(); ++i) *to++ = value_at(piece.region(), i);
+        }
+      }
+      for (const Bucket::Owned& owned : bucket.owned()) {
+        const Region& region = owned.region;
+        ASSERT_LE(owned.offset + region.size(), bucket.shard_size);
+        const Tensor values = bucket.shard_of(whole).slice_cols(owned.offset, region.size());
+        source.add(region, [values, region] { return values.reshape(region.rows, region.cols); });
+        owned_in_all += region.size();
+      }
+    }
+    EXPECT_EQ(owned_in_all, 29 * 37 + 21 * 25 + 90);
+    for (const Parameter* parameter : parameters) {
+      for (const Piece& piece : parameter->pieces) {
+        const std::vector<float> values = to_floats(source.read(piece.region(), DType::kF32));
+        for (int64_t i = 0; i < piece.region().size(); ++i) {
+          ASSERT_EQ(values[i], value_at(piece.region(), i)) << ranks << " ranks";
+        }
+      }
+    }
+    EXPECT_ANY_THROW(source.read(a.whole(), DType::kF32));
+  }
+}
+
+TEST(Launch, FindsTheFirstOfSlurmsHosts) {
+  EXPECT_EQ(first_slurm_host("gpu-a"), "gpu-a");
+  EXPECT_EQ(first_slurm_host("gpu[07-09,12],login"), "gpu07");
+  EXPECT_EQ(first_slurm_host("login,gpu[1-2]"), "login");
+  EXPECT_EQ(first_slurm_host("rack[2,4]-node[10-11].lan"), "rack2-node10.lan");
+}
+
+}  // namespace
+}  // namespace weft
