@@ -16,7 +16,7 @@ constexpr int64_t kAlignment = 32;
 constexpr float kLargestHalf = 65504;
 // The format's number for each of GgufValue's alternatives. A list gives that of its elements.
 constexpr uint32_t kValueTypes[] = {4, 6, 7, 8, 5, 6, 8};
-constexpr uint32_t kListType = 9;
+constexpr uint32_t kArrayType = 9;
 
 struct Q8Block {
   Half scale;
@@ -41,7 +41,7 @@ void put_typed(std::string& out, uint32_t type, const Single& value) {
 
 template <class Element>
 void put_typed(std::string& out, uint32_t type, const std::vector<Element>& list) {
-  put(out, kListType);
+  put(out, kArrayType);
   put(out, type);
   put<uint64_t>(out, list.size());
   for (const Element& element : list) put(out, element);

@@ -3,14 +3,14 @@
 namespace weft {
 namespace {
 
-enum Type {
+enum WireType {
   kTrue = 1,
   kFalse,
   kByte,
   kI16,
   kI32,
   kI64,
-  kDouble,
+  kF64,
   kBinary,
   kList,
   kSet,
@@ -37,7 +37,7 @@ Thrift Thrift::take(ByteReader& bytes, int type, int depth) {
     case kFalse:
       break;
     case kByte:
-    case kDouble:
+    case kF64:
       bytes.take(type == kByte ? 1 : 8);
       break;
     case kI16:
