@@ -52,16 +52,22 @@ std::deque<Case> cases_of(const CaseFamily& family, std::initializer_list<DType>
   return cases;
 }
 
+// Why there is no such device, or "".
+std::string absence_of(const std::string& device) {
+  try {
+    count_devices(device);
+    return "";
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
 class Conformance : public testing::TestWithParam<std::tuple<std::string, size_t>> {};
 
 // Whole tensors are compared, inputs too, so that a write outside a view shows.
 TEST_P(Conformance, MatchesReference) {
   const auto& [device, family] = GetParam();
-  try {
-    count_devices(device);
-  } catch (const Error& error) {
-    GTEST_SKIP() << error.what();
-  }
+  if (const std::string why = absence_of(device); !why.empty()) GTEST_SKIP() << why;
   const auto backend = open_device(device);
   const auto reference = open_device("reference");
   for (Case& c : cases_of(case_families()[family], {DType::kF32, DType::kBF16})) {
@@ -89,6 +95,25 @@ INSTANTIATE_TEST_SUITE_P(, Conformance,
                            return std::get<0>(test.param) + "_" +
                                   case_families()[std::get<1>(test.param)].name;
                          });
+
+class LargeTensors : public testing::TestWithParam<std::string> {};
+
+// Only the last row is touched, so the host gives the rest no memory.
+TEST_P(LargeTensors, OffsetsPassTwoToThe31) {
+  if (const std::string why = absence_of(GetParam()); !why.empty()) GTEST_SKIP() << why;
+  const auto backend = open_device(GetParam());
+  constexpr int32_t kRows = 14136;
+  constexpr int64_t kCols = 151936;
+  const Tensor table = backend->allocate(DType::kBF16, kRows, kCols);
+  const Tensor row = backend->allocate(DType::kBF16, 1, kCols);
+  const std::vector<int32_t> last = {kRows - 1};
+  backend->run(ops::Fill{table.slice_rows(kRows - 1, 1), 3});
+  backend->run(ops::GatherRows{table, backend->to_device(Tensor::borrow(last)), row});
+  EXPECT_EQ(to_floats(backend->to_host(row)), std::vector<float>(kCols, 3));
+}
+
+INSTANTIATE_TEST_SUITE_P(, LargeTensors, testing::Values("cpu", "cuda"),
+                         [](const auto& test) { return test.param; });
 
 TEST(Cases, CoverEveryOperation) {
   std::set<size_t> seen;

@@ -172,3 +172,12 @@ def test_gpt2_to_llmc_and_back_bit_for_bit(weft, tiny, tmp_path, precision):
 
     file.write_bytes(file.read_bytes()[:-10])
     assert "cut short" in weft.refusal("export", "--model", file, "--out", tmp_path / "again")
+
+
+def test_attention_that_cudnn_refuses_is_said_once(weft, tiny, working):
+    if "cuda:0" not in working:
+        pytest.skip("there is no cuda device")
+    heads_of_10 = ["--model", tiny("llama-yarn"), "--device", "cuda", "--precision", "bf16"]
+    done = weft.run("bench", "train", *heads_of_10, *SHAPE)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("a slower kernel takes over") == 1

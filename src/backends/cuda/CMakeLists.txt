@@ -15,7 +15,7 @@ endif()
 
 add_library(weft-cuda MODULE ${sources})
 target_include_directories(weft-cuda SYSTEM PRIVATE ${cudnn_headers})
-target_link_libraries(weft-cuda PRIVATE weft_ops CUDA::cublasLt CUDA::cudart_static ${cudnn})
+target_link_libraries(weft-cuda PRIVATE weft_ops CUDA::cublas CUDA::cublasLt CUDA::cudart_static ${cudnn})
 target_link_options(weft-cuda PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
 set(flags --extended-lambda --expt-relaxed-constexpr -Xcompiler=-Wall)
 if(WEFT_WERROR)

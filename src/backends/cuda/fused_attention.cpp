@@ -8,6 +8,7 @@
 
 #include <bit>
 #include <map>
+#include <utility>
 
 namespace weft::cuda {
 namespace {
@@ -121,6 +122,7 @@ struct FusedAttention::State {
   Device& device;
   Owned<cudnnHandle_t, cudnnDestroy> handle;
   std::map<std::vector<int64_t>, std::shared_ptr<fe::graph::Graph>> plans;  // Null if refused.
+  bool has_refused = false;
 
   std::shared_ptr<fe::graph::Graph> plan(const Problem& problem) {
     if (!handle) {
@@ -132,9 +134,11 @@ struct FusedAttention::State {
     auto graph = GraphBuilder(problem).graph;
     fe::error_t status = graph->build(handle.get(), {fe::HeurMode_t::A});
     if (status.is_good()) return graph;
-    note_once(fmt::format(
-        "cuDNN has no plan for attention with heads of {}, so a slower kernel takes over: {:.200}",
-        problem.heads.dim, status.get_message().substr(0, status.get_message().find('\n'))));
+    if (!std::exchange(has_refused, true)) {
+      const std::string reason = status.get_message();
+      note("cuDNN has no plan for this attention, so a slower kernel takes over: {:.200}",
+           reason.substr(0, reason.find('\n')));
+    }
     return nullptr;
   }
 
