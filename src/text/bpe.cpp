@@ -46,7 +46,7 @@ struct alignas(64) CachedWord {
 
 }  // namespace
 
-Bpe::Bpe(Vocabulary vocabulary, std::span<const Pair> merges, BpeOptions options)
+Bpe::Bpe(TokenTable vocabulary, std::span<const Pair> merges, BpeOptions options)
     : vocabulary_(std::move(vocabulary)),
       options_(options),
       merges_(std::bit_ceil(2 * merges.size() + 1)) {

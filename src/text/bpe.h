@@ -5,7 +5,7 @@
 #include <span>
 #include <utility>
 
-#include "text/vocabulary.h"
+#include "text/token_table.h"
 
 namespace weft {
 
@@ -28,9 +28,9 @@ class Bpe {
 
   Bpe() = default;
   // Earlier merges are applied first. Refuses one whose parts or result aren't in the vocabulary.
-  Bpe(Vocabulary vocabulary, std::span<const Pair> merges, BpeOptions options);
+  Bpe(TokenTable vocabulary, std::span<const Pair> merges, BpeOptions options);
 
-  const Vocabulary& vocabulary() const { return vocabulary_; }
+  const TokenTable& vocabulary() const { return vocabulary_; }
   const BpeOptions& options() const { return options_; }
   std::vector<Pair> merges() const;  // In their order.
 
@@ -54,7 +54,7 @@ class Bpe {
   void merge(std::vector<Token>& tokens) const;
   void append_part(std::string_view word, size_t begin, size_t end, std::vector<Token>& out) const;
 
-  Vocabulary vocabulary_;
+  TokenTable vocabulary_;
   BpeOptions options_;
   std::array<std::optional<int32_t>, 256> single_byte_ids_, fallback_ids_;
   std::vector<Merge> merges_;       // Open addressing; the size is a power of two.

@@ -40,7 +40,7 @@ std::string normal_form(std::string_view text, Normalizer::Unicode form) {
 }
 
 // ASCII is normal and never joins what precedes it, so only the runs between need work.
-void rewrite(Normalizer::Unicode form, Piece piece, Rewrite& out) {
+void rewrite(Normalizer::Unicode form, TextPiece piece, Rewrite& out) {
   const std::string_view text = piece.text;
   for (size_t end = 0;;) {
     size_t begin = std::find_if_not(text.begin() + end, text.end(), is_ascii) - text.begin();
@@ -56,7 +56,7 @@ void rewrite(Normalizer::Unicode form, Piece piece, Rewrite& out) {
   }
 }
 
-void rewrite(Normalizer::Lowercase /*step*/, Piece piece, Rewrite& out) {
+void rewrite(Normalizer::Lowercase /*step*/, TextPiece piece, Rewrite& out) {
   for (size_t at = 0; at < piece.text.size(); at = utf8::next(piece.text, at)) {
     const char32_t letter = utf8::char_at(piece.text, at);
     const char32_t lower = utf8proc_tolower(letter);
@@ -65,16 +65,16 @@ void rewrite(Normalizer::Lowercase /*step*/, Piece piece, Rewrite& out) {
   }
 }
 
-void rewrite(const Normalizer::Prepend& step, Piece piece, Rewrite& out) {
+void rewrite(const Normalizer::Prepend& step, TextPiece piece, Rewrite& out) {
   if (piece.start != Start::kContinued) out.replace(0, 0, step.text);
 }
 
-void rewrite(const Normalizer::Replace& step, Piece piece, Rewrite& out) {
+void rewrite(const Normalizer::Replace& step, TextPiece piece, Rewrite& out) {
   step.pattern.for_each_match(
       piece.text, [&](ByteRange match) { out.replace(match.begin, match.end, step.text); });
 }
 
-void rewrite(Normalizer::Strip step, Piece piece, Rewrite& out) {
+void rewrite(Normalizer::Strip step, TextPiece piece, Rewrite& out) {
   const size_t size = piece.text.size();
   const size_t begin = step.left ? utf8::skip_spaces(piece.text, 0) : 0;
   out.replace(0, begin, "");
@@ -83,7 +83,7 @@ void rewrite(Normalizer::Strip step, Piece piece, Rewrite& out) {
 
 }  // namespace
 
-void Normalizer::apply(Piece piece, const std::function<void(Piece)>& use) const {
+void Normalizer::apply(TextPiece piece, const std::function<void(TextPiece)>& use) const {
   const size_t limit = kMaxGrowth * piece.text.size() + 1024;
   std::vector<Rewrite> results;
   results.reserve(steps.size());
@@ -101,7 +101,7 @@ void Normalizer::apply(Piece piece, const std::function<void(Piece)>& use) const
 
 std::string Normalizer::apply(std::string_view text, Start start) const {
   std::string result;
-  apply({.text = text, .start = start}, [&](Piece piece) { result = piece.text; });
+  apply({.text = text, .start = start}, [&](TextPiece piece) { result = piece.text; });
   return result;
 }
 

@@ -32,7 +32,7 @@ struct Normalizer {
   std::vector<Step> steps;
 
   // Calls `use` with the result, unless that is empty.
-  void apply(Piece piece, const std::function<void(Piece)>& use) const;
+  void apply(TextPiece piece, const std::function<void(TextPiece)>& use) const;
   std::string apply(std::string_view text, Start start) const;
 
   // Whether the parts of a text that is cut between words can be normalized apart.

@@ -17,12 +17,12 @@ enum class Start {
 };
 
 // Some UTF-8 text on its way through a tokenizer.
-struct Piece {
+struct TextPiece {
   std::string_view text;
   const uint32_t* origins = nullptr;  // [bytes]: offsets in the caller's text; null if not wanted.
   Start start = Start::kText;
 
-  Piece slice(size_t begin, size_t end) const {
+  TextPiece slice(size_t begin, size_t end) const {
     return {text.substr(begin, end - begin), origins != nullptr ? origins + begin : nullptr,
             begin == 0 ? start : Start::kFresh};
   }
@@ -35,7 +35,7 @@ struct Piece {
 // A changed copy of a piece, built from left to right.
 class Rewrite {
  public:
-  explicit Rewrite(Piece source) : source_(source) { text_.reserve(source.text.size() + 8); }
+  explicit Rewrite(TextPiece source) : source_(source) { text_.reserve(source.text.size() + 8); }
 
   // Puts `text` in place of the source's bytes [begin, end), and keeps those before them.
   void replace(size_t begin, size_t end, std::string_view text) {
@@ -49,7 +49,7 @@ class Rewrite {
   }
 
   // Valid while this object lives.
-  Piece finish() {
+  TextPiece finish() {
     keep_until(source_.text.size());
     return {text_, source_.origins != nullptr ? origins_.data() : nullptr, source_.start};
   }
@@ -63,7 +63,7 @@ class Rewrite {
     done_ = end;
   }
 
-  Piece source_;
+  TextPiece source_;
   size_t done_ = 0;
   std::string text_;
   std::vector<uint32_t> origins_;

@@ -12,14 +12,14 @@ bool overlaps(std::span<const ByteRange> ascending, ByteRange range) {
   return next != ascending.end() && next->begin < range.end;
 }
 
-void emit(int32_t id, Piece piece, ByteRange bytes, const Pipeline::Job& job) {
+void emit(int32_t id, TextPiece piece, ByteRange bytes, const Pipeline::Job& job) {
   job.ids.push_back(id);
   if (job.places != nullptr) job.places->push_back(piece.origin(bytes.begin, bytes.end));
 }
 
 // Emits the added tokens of a piece, and hands what lies between them to `use`.
 template <class Use>
-void take_added_tokens(const AddedTokenFinder& finder, Piece piece, const Pipeline::Job& job,
+void take_added_tokens(const AddedTokenFinder& finder, TextPiece piece, const Pipeline::Job& job,
                        const Use& use) {
   if (finder.longest() == 0) return use(piece);
   const auto accepts = [&](const AddedToken& token, ByteRange match) {
@@ -46,18 +46,18 @@ bool is_end_of_word(std::string_view text, size_t at) {
 
 }  // namespace
 
-void Pipeline::encode(Piece piece, const Job& job) const {
-  const std::function<void(Piece)> merge = [&](Piece word) {
+void Pipeline::encode(TextPiece piece, const Job& job) const {
+  const std::function<void(TextPiece)> merge = [&](TextPiece word) {
     size_t begin = 0;
     for (const auto [id, end] : model.encode(word.text)) {
       emit(id, word, {std::exchange(begin, end), end}, job);
     }
   };
-  const std::function<void(Piece)> split = [&](Piece normal) {
+  const std::function<void(TextPiece)> split = [&](TextPiece normal) {
     take_added_tokens(normalized_tokens, normal, job,
-                      [&](Piece part) { pre_tokenizer.split(part, merge); });
+                      [&](TextPiece part) { pre_tokenizer.split(part, merge); });
   };
-  take_added_tokens(raw_tokens, piece, job, [&](Piece part) { normalizer.apply(part, split); });
+  take_added_tokens(raw_tokens, piece, job, [&](TextPiece part) { normalizer.apply(part, split); });
 }
 
 // Normalization shrinks text less than eightfold.
@@ -82,7 +82,7 @@ bool Pipeline::can_cut(std::string_view text, size_t at) const {
   const size_t last = utf8::previous(normal, cut);
   const std::string pair = normal.substr(last, utf8::next(normal, cut) - last);
   bool apart = true;
-  pre_tokenizer.split({.text = pair, .start = Start::kContinued}, [&](Piece word) {
+  pre_tokenizer.split({.text = pair, .start = Start::kContinued}, [&](TextPiece word) {
     const size_t second = utf8::next(word.text, 0);
     if (second < word.text.size()) apart = model.separates(word.text, second);
   });

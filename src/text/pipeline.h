@@ -4,9 +4,9 @@
 
 #include "text/added_tokens.h"
 #include "text/bpe.h"
-#include "text/decoder.h"
 #include "text/normalizer.h"
 #include "text/pre_tokenizer.h"
+#include "text/token_decoder.h"
 
 namespace weft {
 
@@ -21,9 +21,9 @@ struct Pipeline {
   PreTokenizer pre_tokenizer;
   Bpe model;
   std::vector<int32_t> prefix, suffix;  // What the post-processor adds.
-  Decoder decoder;
+  TokenDecoder decoder;
 
-  Vocabulary added;
+  TokenTable added;
   std::vector<bool> special;  // [ids], or fewer.
   std::optional<int32_t> bos, eos;
 
@@ -34,7 +34,7 @@ struct Pipeline {
     std::span<const ByteRange> plain;  // Where special tokens stay text; needs the origins too.
   };
   // On the calling thread.
-  void encode(Piece piece, const Job& job) const;
+  void encode(TextPiece piece, const Job& job) const;
 
   // How far on each side of a cut the text can bear on it.
   size_t cut_reach() const;

@@ -34,7 +34,7 @@ bool joins(Split::Behavior behavior, bool left_matches, bool right_matches) {
 }
 
 template <class Use>
-void apply(const Split& step, Piece piece, const Use& use) {
+void apply(const Split& step, TextPiece piece, const Use& use) {
   ByteRange word;
   bool word_matches = false;
   const auto end_word = [&] {
@@ -56,7 +56,7 @@ void apply(const Split& step, Piece piece, const Use& use) {
 }
 
 template <class Use>
-void apply(const MarkSpaces& step, Piece piece, const Use& use) {
+void apply(const MarkSpaces& step, TextPiece piece, const Use& use) {
   const std::string_view text = piece.text;
   const bool wants_prefix = step.prefix == MarkSpaces::kAlways
                                 ? piece.start != Start::kContinued
@@ -71,10 +71,10 @@ void apply(const MarkSpaces& step, Piece piece, const Use& use) {
 
 }  // namespace
 
-void PreTokenizer::split(Piece piece, const std::function<void(Piece)>& use,
+void PreTokenizer::split(TextPiece piece, const std::function<void(TextPiece)>& use,
                          size_t first_step) const {
   if (first_step == steps.size()) return use(piece);
-  const auto go_on = [&](Piece part) { split(part, use, first_step + 1); };
+  const auto go_on = [&](TextPiece part) { split(part, use, first_step + 1); };
   std::visit([&](const auto& step) { apply(step, piece, go_on); }, steps[first_step]);
 }
 

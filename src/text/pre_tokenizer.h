@@ -37,7 +37,8 @@ struct PreTokenizer {
 
   std::vector<Step> steps;
 
-  void split(Piece piece, const std::function<void(Piece word)>& use, size_t first_step = 0) const;
+  void split(TextPiece piece, const std::function<void(TextPiece word)>& use,
+             size_t first_step = 0) const;
 
   // Whether two characters, one that ends a word and a space or punctuation mark, are enough to
   // tell if a text is split between them, and its two sides can be split apart.

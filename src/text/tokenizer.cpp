@@ -33,8 +33,8 @@ void append(std::vector<int32_t>& out, std::span<const int32_t> ids) {
 void encode_stretch(const Pipeline& pipeline, std::string_view text, size_t offset,
                     EncodeOptions options, std::vector<int32_t>& out) {
   const auto encode_part = [&](size_t begin, size_t end, std::vector<int32_t>& ids) {
-    const Piece part{.text = text.substr(begin, end - begin),
-                     .start = offset + begin == 0 ? Start::kText : Start::kContinued};
+    const TextPiece part{.text = text.substr(begin, end - begin),
+                         .start = offset + begin == 0 ? Start::kText : Start::kContinued};
     check_encodable(pipeline, part.text, offset + begin);
     pipeline.encode(part, {.ids = ids, .parse_special = options.parse_special});
   };
@@ -86,7 +86,7 @@ Tokenizer::Located Tokenizer::encode_located(std::string_view text,
 }
 
 std::string Tokenizer::decode(std::span<const int32_t> ids, bool skip_special) const {
-  const Decoder& decoder = pipeline_->decoder;
+  const TokenDecoder& decoder = pipeline_->decoder;
   std::string bytes;
   // Fallback bytes that aren't UTF-8 as a whole run each become U+FFFD, as in `tokenizers`.
   size_t run = 0;

@@ -153,7 +153,7 @@ Bpe read_model(const Spec& model, bool byte_level) {
     if (!is_off) refuse("{} is not implemented", key);
   }
 
-  Vocabulary vocabulary;
+  TokenTable vocabulary;
   const auto& entries = model.at("vocab").get_ref<const Spec::object_t&>();
   vocabulary.reserve(entries.size());
   for (const auto& [token, id] : entries) {
@@ -175,7 +175,7 @@ Bpe read_model(const Spec& model, bool byte_level) {
 // As in `tokenizers`, the ids in the file are not read: a token has its id in the vocabulary, or
 // else the next free one. A later entry for the same text changes its flags.
 void read_added_tokens(const Spec& entries, Pipeline& pipeline) {
-  const Vocabulary& vocabulary = pipeline.model.vocabulary();
+  const TokenTable& vocabulary = pipeline.model.vocabulary();
   std::map<int32_t, AddedToken> tokens;
   for (const Spec& entry : entries) {
     const std::string& text = text_of(entry.at("content"));
@@ -227,8 +227,8 @@ void read_post_processor(const Spec& stage, Pipeline& pipeline) {
   });
 }
 
-Decoder read_decoder(const Spec& stage) {
-  Decoder decoder{.spaces_between = stage.is_null()};
+TokenDecoder read_decoder(const Spec& stage) {
+  TokenDecoder decoder{.spaces_between = stage.is_null()};
   bool fused = false;
   for_each_step(stage, "decoders", [&](const std::string& type, const Spec& step) {
     if (type == "ByteLevel") {
@@ -243,10 +243,10 @@ Decoder read_decoder(const Spec& stage) {
     } else if (type == "Metaspace") {
       const MarkSpaces marks = read_metaspace(step);
       decoder.replacements.emplace_back(marks.mark, " ");
-      if (marks.prefix != MarkSpaces::kNever) decoder.lead = Decoder::Lead::kAllSpaces;
+      if (marks.prefix != MarkSpaces::kNever) decoder.lead = TokenDecoder::Lead::kAllSpaces;
     } else if (type == "Strip" && fused && step.at("content") == " " && step.at("start") == 1 &&
                step.at("stop") == 0) {
-      decoder.lead = Decoder::Lead::kOneSpace;
+      decoder.lead = TokenDecoder::Lead::kOneSpace;
     } else {
       refuse_step(type);
     }

@@ -43,7 +43,7 @@ Pipeline read_llmc_tokenizer(const Path& path) {
            end_of_text);
   }
 
-  Vocabulary vocabulary;
+  TokenTable vocabulary;
   for (int32_t id = 0; id < count; ++id) {
     vocabulary.add(spell_bytes(take(static_cast<uint8_t>(take(1)[0]))), id);
   }

@@ -8,7 +8,7 @@
 namespace weft {
 
 // Turns one token's spelling into the bytes that it stands for.
-struct Decoder {
+struct TokenDecoder {
   // What the first token of a text loses, since the encoder put a space before it.
   enum class Lead { kNothing, kOneSpace, kAllSpaces };
 

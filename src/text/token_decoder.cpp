@@ -1,10 +1,10 @@
-#include "text/decoder.h"
+#include "text/token_decoder.h"
 
-#include "text/vocabulary.h"
+#include "text/token_table.h"
 
 namespace weft {
 
-std::string Decoder::bytes_of(std::string_view token, bool is_first) const {
+std::string TokenDecoder::bytes_of(std::string_view token, bool is_first) const {
   std::string bytes(token);
   for (const auto& [from, to] : replacements) {
     for (size_t at = bytes.find(from); at != std::string::npos; at = bytes.find(from, at)) {

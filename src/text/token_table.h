@@ -14,7 +14,7 @@ namespace weft {
 constexpr int32_t kMaxTokens = 1 << 22;
 
 // Tokens and their ids, both ways.
-class Vocabulary {
+class TokenTable {
  public:
   void reserve(size_t tokens) { ids_.reserve(tokens); }
   // Refuses an id outside [0, kMaxTokens).

@@ -1,4 +1,4 @@
-#include "text/vocabulary.h"
+#include "text/token_table.h"
 
 #include <array>
 #include <charconv>
@@ -32,7 +32,7 @@ const ByteAlphabet& alphabet() {
 
 }  // namespace
 
-void Vocabulary::add(std::string token, int64_t id) {
+void TokenTable::add(std::string token, int64_t id) {
   if (id < 0 || id >= kMaxTokens) {
     refuse("the token \"{}\" has the id {}, and ids go from 0 to {}", token, id, kMaxTokens - 1);
   }
@@ -41,7 +41,7 @@ void Vocabulary::add(std::string token, int64_t id) {
   ids_[tokens_[id]] = static_cast<int32_t>(id);
 }
 
-std::optional<int32_t> Vocabulary::id_of(std::string_view token) const {
+std::optional<int32_t> TokenTable::id_of(std::string_view token) const {
   const auto found = ids_.find(token);
   return found == ids_.end() ? std::nullopt : std::optional(found->second);
 }
