@@ -152,10 +152,10 @@ RegionSource Checkpoints::read(int64_t step, std::string_view kind) const {
     const Json index = read_sealed(shard_path(path, i, "json"));
     for (const Json& entry : index["regions"]) {
       const Region region{entry["name"], entry["row"], entry["col"], entry["rows"], entry["cols"]};
-      const Tensor values = stored.at(fmt::format("{}.{}", entry["bucket"].get<int64_t>(), kind))
-                                .tensor()
-                                .slice_cols(entry["offset"], region.size())
-                                .reshape(region.rows, region.cols);
+      Tensor values = stored.at(fmt::format("{}.{}", entry["bucket"].get<int64_t>(), kind))
+                          .tensor()
+                          .slice_cols(entry["offset"], region.size())
+                          .reshape(region.rows, region.cols);
       source.add(region, [values] { return values; });
     }
   }
@@ -239,7 +239,8 @@ void Checkpoints::commit_if_ready() {
 
 void Checkpoints::commit() {
   if (!pending_) return;
-  Pending done = *std::exchange(pending_, {});
+  Pending done = std::move(*pending_);
+  pending_.reset();
   done.written.get();
   any_rank(groups_.world, false);
   if (groups_.world.rank() == 0) {

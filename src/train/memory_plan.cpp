@@ -20,7 +20,7 @@ struct Alternative {
 // Each list goes from the mildest change to the harshest.
 std::vector<std::vector<Alternative>> alternatives(const TrainerSettings& given,
                                                    const Place& place) {
-  const auto smaller_batches = [&](Alternative base) {
+  const auto smaller_batches = [&](const Alternative& base) {
     std::vector<Alternative> list;
     for (int64_t parts = 2; parts <= std::min(given.batch, kMostMicroBatches / given.accum);
          ++parts) {

@@ -72,8 +72,8 @@ TEST(Schedule, DoesEverythingOnceInOrderAndWithinItsMemory) {
 }
 
 float value_at(const Region& region, int64_t i) {
-  return region.name[0] * 10000 + (region.row + i / region.cols) * 100 + region.col +
-         i % region.cols;
+  const int64_t row = region.row + i / region.cols;
+  return static_cast<float>(region.name[0] * 10000 + row * 100 + region.col + i % region.cols);
 }
 
 TEST(Bucket, ShardsOfAnyNumberJoinIntoThePieces) {
@@ -86,6 +86,7 @@ TEST(Bucket, ShardsOfAnyNumberJoinIntoThePieces) {
   unit.add({.rows = 21, .cols = 25, .pieces = {{c, 0, 25, 21, 25}}, .spread = Spread::kSplit});
   unit.add({.rows = 1, .cols = 90, .pieces = {{d, 0, 0, 1, 90}}});
   std::vector<Parameter*> parameters;
+  parameters.reserve(unit.parameters.size());
   for (Parameter& parameter : unit.parameters) parameters.push_back(&parameter);
 
   for (const int ranks : {1, 2, 3, 7, 32}) {

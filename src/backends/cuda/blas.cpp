@@ -16,7 +16,7 @@ constexpr int kMostCandidates = 6;
 constexpr size_t kTrials = 3;
 constexpr double kLeastTunedFlops = 4e9;  // Shorter products are lost in the launches' jitter.
 
-void check(cublasStatus_t status, std::string_view doing) {
+void check_blas(cublasStatus_t status, std::string_view doing) {
   if (status != CUBLAS_STATUS_SUCCESS)
     fail("cuBLASLt failed while {}: {}.", doing, cublasLtGetStatusString(status));
 }
@@ -34,7 +34,8 @@ uint32_t alignment_of(const Tensor& tensor) {
 // cuBLAS is column-major, so it sees each matrix transposed, and is asked for outᵀ = bᵀ aᵀ.
 struct Description {
   explicit Description(const ops::Matmul& op) {
-    check(cublasLtMatmulDescInit(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a product");
+    check_blas(cublasLtMatmulDescInit(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F),
+               "describing a product");
     set(CUBLASLT_MATMUL_DESC_TRANSA, op.form == ops::Product::kABt ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_TRANSB, op.form == ops::Product::kAtB ? CUBLAS_OP_T : CUBLAS_OP_N);
     if (op.bias) {
@@ -43,16 +44,17 @@ struct Description {
     }
     for (const auto& [layout, tensor] :
          {std::pair(&first, &op.b), {&second, &op.a}, {&out, &op.out}}) {
-      check(cublasLtMatrixLayoutInit(layout, type_of(*tensor), tensor->cols, tensor->rows,
-                                     tensor->stride),
-            "describing a matrix");
+      check_blas(cublasLtMatrixLayoutInit(layout, type_of(*tensor), tensor->cols, tensor->rows,
+                                          tensor->stride),
+                 "describing a matrix");
     }
   }
 
   template <class Value>
   void set(cublasLtMatmulDescAttributes_t attribute, Value value) {
-    check(cublasLtMatmulDescSetAttribute(&product, attribute, &value, sizeof(Value)),
-          "describing a product");
+    check_blas(cublasLtMatmulDescSetAttribute(&product, attribute, static_cast<const void*>(&value),
+                                              sizeof(Value)),
+               "describing a product");
   }
 
   cublasLtMatmulDescOpaque_t product;
@@ -62,10 +64,10 @@ struct Description {
 std::vector<cublasLtMatmulAlgo_t> propose(cublasLtHandle_t handle, Description& d,
                                           const ops::Matmul& op, int most) {
   cublasLtMatmulPreferenceOpaque_t wishes;
-  check(cublasLtMatmulPreferenceInit(&wishes), "planning");
+  check_blas(cublasLtMatmulPreferenceInit(&wishes), "planning");
   const auto wish = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
-    check(cublasLtMatmulPreferenceSetAttribute(&wishes, attribute, &value, sizeof value),
-          "planning");
+    check_blas(cublasLtMatmulPreferenceSetAttribute(&wishes, attribute, &value, sizeof value),
+               "planning");
   };
   wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
   wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
@@ -117,7 +119,7 @@ struct Blas::Tuner {
   std::deque<Trial> trials;
 };
 
-Blas::Blas(Device& device) : device_(device) { check(cublasLtCreate(&handle_), "starting"); }
+Blas::Blas(Device& device) : device_(device) { check_blas(cublasLtCreate(&handle_), "starting"); }
 
 Blas::~Blas() { cublasLtDestroy(handle_); }
 
@@ -143,8 +145,8 @@ void Blas::multiply(const ops::Matmul& op) {
   };
   const auto run_or_plan_again = [&](const cublasLtMatmulAlgo_t& algorithm) {
     if (run(algorithm) == CUBLAS_STATUS_SUCCESS) return;
-    check(run(propose(handle_, d, op, 1)[0]),
-          "multiplying");  // It was for another number of tokens.
+    check_blas(run(propose(handle_, d, op, 1)[0]),
+               "multiplying");  // It was for another number of tokens.
   };
 
   if (!device_.capturing()) tuner->decide();
