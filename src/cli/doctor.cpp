@@ -4,6 +4,7 @@
 #include "cli/commands.h"
 #include "core/error.h"
 #include "core/files.h"
+#include "core/modules.h"
 #include "core/units.h"
 
 namespace weft::cli {
@@ -33,6 +34,23 @@ std::string try_temporary_folder() {
                      format_bytes(static_cast<int64_t>(std::filesystem::space(folder).available)));
 }
 
+std::string try_transport(std::string_view name, std::string_view needs, std::string_view carries) {
+  load_module(name, "weft_transport_module", needs);
+  return fmt::format("loads, and carries {} tensors between ranks", carries);
+}
+
+// MPI and NCCL pass messages through it, and a container's default of 64 MB is too little.
+std::string try_shared_memory() {
+  const auto room = static_cast<int64_t>(std::filesystem::space("/dev/shm").available);
+  if (room < kGiB) {
+    fail(
+        "it has {} free, and several ranks want 1 GiB. Use Docker's --shm-size, or mount a "
+        "memory-backed volume there.",
+        format_bytes(room));
+  }
+  return format_bytes(room) + " free";
+}
+
 class Doctor : public Command {
  public:
   void declare(Options& /*options*/) override {}
@@ -41,6 +59,9 @@ class Doctor : public Command {
     for (const std::string_view kind : kDeviceKinds) {
       if (kind != "reference") check_devices(std::string(kind));
     }
+    check("mpi", [] { return try_transport("mpi", "libopenmpi-dev", "cpu and sycl"); });
+    check("nccl", [] { return try_transport("nccl", "NCCL", "cuda"); });
+    check("/dev/shm", try_shared_memory);
     check("TMPDIR", try_temporary_folder);
     text_.pop_back();
     print({{"checks", checks_}}, text_);
@@ -50,7 +71,7 @@ class Doctor : public Command {
  private:
   void report(const std::string& name, bool works, const std::string& detail) {
     checks_.push_back({{"name", name}, {"ok", works}, {"detail", detail}});
-    text_ += fmt::format("{:<4}{:<9}{}\n", works ? "ok" : "no", name, detail);
+    text_ += fmt::format("{:<4}{:<10}{}\n", works ? "ok" : "no", name, detail);
   }
 
   void check(const std::string& name, const std::function<std::string()>& attempt) {
