@@ -13,6 +13,7 @@ BUILD_PACKAGES=(
   libcli11-dev
   libcurl4-openssl-dev
   libdnnl-dev
+  libfabric-dev
   libfmt-dev
   libgtest-dev
   libhwy-dev

@@ -2,10 +2,11 @@
 
 #include "backends/devices.h"
 #include "cli/commands.h"
+#include "comm/transport.h"
 #include "core/error.h"
 #include "core/files.h"
-#include "core/modules.h"
 #include "core/units.h"
+#include "fabric/nic.h"
 
 namespace weft::cli {
 namespace {
@@ -34,8 +35,8 @@ std::string try_temporary_folder() {
                      format_bytes(static_cast<int64_t>(std::filesystem::space(folder).available)));
 }
 
-std::string try_transport(std::string_view name, std::string_view needs, std::string_view carries) {
-  load_module(name, "weft_transport_module", needs);
+std::string try_transport(std::string_view name, std::string_view carries) {
+  load_transport(name);
   return fmt::format("loads, and carries {} tensors between ranks", carries);
 }
 
@@ -59,8 +60,9 @@ class Doctor : public Command {
     for (const std::string_view kind : kDeviceKinds) {
       if (kind != "reference") check_devices(std::string(kind));
     }
-    check("mpi", [] { return try_transport("mpi", "libopenmpi-dev", "cpu and sycl"); });
-    check("nccl", [] { return try_transport("nccl", "NCCL", "cuda"); });
+    check("mpi", [] { return try_transport("mpi", "cpu and sycl"); });
+    check("nccl", [] { return try_transport("nccl", "cuda"); });
+    check_nics();
     check("/dev/shm", try_shared_memory);
     check("TMPDIR", try_temporary_folder);
     text_.pop_back();
@@ -90,6 +92,15 @@ class Doctor : public Command {
       }
     } catch (const Error& error) {
       report(kind, false, error.what());
+    }
+  }
+
+  void check_nics() {
+    constexpr int kUnderDetail = 16;
+    const auto [nics, why_none] = list_nics();
+    if (nics.empty()) report("nic", false, why_none);
+    for (size_t i = 0; i < nics.size(); ++i) {
+      report(fmt::format("nic:{}", i), true, describe(nics[i], kUnderDetail));
     }
   }
 

@@ -12,7 +12,6 @@
 #include "comm/spawn.h"
 #include "core/error.h"
 #include "core/log.h"
-#include "core/modules.h"
 
 namespace weft {
 namespace {
@@ -50,9 +49,7 @@ Roster::Roster(Launch launch, Deadlines deadlines)
 }
 
 const TransportModule& Roster::load(std::string_view transport) {
-  void* entry = load_module(transport, "weft_transport_module",
-                            transport == "mpi" ? "libopenmpi-dev" : "NCCL");
-  return *transports_.emplace_back(reinterpret_cast<decltype(&weft_transport_module)>(entry)());
+  return *transports_.emplace_back(&load_transport(transport));
 }
 
 void Roster::start_coordinator() {

@@ -28,6 +28,9 @@ struct TransportModule {
   std::string (*broadcast)(std::string text);
 };
 
+// `name` is "mpi" or "nccl". Refuses a module that is missing, and says what to install.
+const TransportModule& load_transport(std::string_view name);
+
 }  // namespace weft
 
 extern "C" __attribute__((visibility("default"))) const weft::TransportModule*
