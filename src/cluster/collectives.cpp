@@ -1,0 +1,121 @@
+#include "cluster/collectives.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace weft {
+namespace {
+
+// What a protocol adds to the links' own costs. The times are about those that NCCL's tuning
+// model states for NVLink and InfiniBand.
+struct Handshake {
+  double start, inner_hop, outer_hop;
+  double payload;  // The share of the bandwidth that carries data.
+};
+constexpr Handshake kHandshakes[] = {
+    {6.6e-6, 0, 0, 0.25}, {14e-6, 1.3e-6, 1.3e-6, 0.92}, {8.4e-6, 2.8e-6, 11e-6, 1}};
+
+// How a team lies on the machine, and the links that each member has to itself.
+struct Footprint {
+  Footprint(const Machine& machine, const Traffic& traffic) {
+    const Team& team = traffic.team;
+    // Teams whose span doesn't divide a node take turns at straddling two.
+    const int span = team.size * team.stride;
+    const bool in_one_node = machine.nodes == 1 || machine.devices % span == 0;
+    local = in_one_node ? team.size : std::clamp(machine.devices / team.stride, 1, team.size - 1);
+    nodes = std::ceil(team.size / local);
+    const bool in_one_socket = machine.devices / machine.sockets >= span;
+    inner = machine.between_devices(in_one_socket ? Distance::kSameSocket : Distance::kSameNode);
+    if (machine.mesh && traffic.pattern != Pattern::kSend)
+      inner.bandwidth *= std::max(local - 1, 1.0);
+    outer = machine.between_devices(Distance::kOtherNode);
+
+    double squeeze = 1, oversubscription = 1;
+    for (const Tier& tier : machine.tiers) {
+      const double below = std::max(1, tier.devices / std::max(team.stride, machine.devices));
+      if (below >= nodes || int64_t{machine.nodes} * machine.devices <= tier.devices) break;
+      // A ring, a tree or a chain leaves the switch once, and an all-to-all nearly always.
+      const double leaving =
+          traffic.pattern == Pattern::kAllToAll ? 1 - (below - 1) / (nodes - 1) : 1 / below;
+      oversubscription *= tier.oversubscription;
+      squeeze = std::max(squeeze, leaving * oversubscription);
+      outer.latency += leaving * tier.latency;
+    }
+    outer.bandwidth /= squeeze;
+  }
+
+  double local, nodes;  // Members in a node, and nodes.
+  Link inner, outer;
+};
+
+// Hops one after another, and what each member sends, as a share of the buffer.
+struct Walk {
+  double inner_hops, outer_hops, inner_share, outer_share;
+};
+
+std::optional<Walk> walk_of(Pattern pattern, Algorithm algorithm, const Footprint& s, bool mesh) {
+  const double size = s.local * s.nodes;
+  const double turns = pattern == Pattern::kAllReduce ? 2 : 1;
+  const double within = s.local > 1 ? 1 : 0, across = s.nodes > 1 ? 1 : 0;
+  if (pattern == Pattern::kSend || pattern == Pattern::kAllToAll) {
+    if (algorithm != Algorithm::kRing) return {};  // There is one way: directly.
+    if (pattern == Pattern::kSend) return Walk{1 - across, across, 1 - across, across};
+    return Walk{1 - across, across, (s.local - 1) / size, (size - s.local) / size};
+  }
+  switch (algorithm) {
+    case Algorithm::kRing: {  // One ring for each member of a node, each leaving by another NIC.
+      const double share = turns * (size - 1) / size;
+      const double leaps = across * s.nodes;
+      return Walk{turns * std::max(size - 1 - leaps, 0.0), turns * std::min(leaps, size - 1),
+                  within * share, across * share / s.local};
+    }
+    case Algorithm::kTree:
+      if (pattern != Pattern::kAllReduce) return {};
+      return Walk{2 * (s.local - 1), 2 * std::ceil(std::log2(s.nodes)), within * 2.2,
+                  std::min(s.nodes - 1, 2.0) * 1.1 / s.local};
+    default:
+      return Walk{turns * (mesh ? within : s.local - 1), turns * (s.nodes - 1),
+                  turns * (s.local - 1) / s.local, turns * (s.nodes - 1) / size};
+  }
+}
+
+}  // namespace
+
+std::optional<MessageCost> collective_cost(const Machine& machine, const Traffic& traffic,
+                                           Algorithm algorithm, Protocol protocol) {
+  if (traffic.team.size == 1) return MessageCost();
+  const Footprint footprint(machine, traffic);
+  if (protocol != Protocol::kSimple && footprint.nodes > 1 && !machine.low_latency_protocols)
+    return {};
+  const std::optional<Walk> walk = walk_of(traffic.pattern, algorithm, footprint, machine.mesh);
+  if (!walk) return {};
+  const Handshake& handshake = kHandshakes[static_cast<int>(protocol)];
+  const auto busy = [&](double share, const Link& link) {
+    return share > 0 ? share * traffic.bytes / (link.bandwidth * handshake.payload) : 0;
+  };
+  MessageCost cost{.inner = busy(walk->inner_share, footprint.inner),
+                   .outer = busy(walk->outer_share, footprint.outer)};
+  cost.seconds = handshake.start +
+                 walk->inner_hops * (footprint.inner.latency + handshake.inner_hop) +
+                 walk->outer_hops * (footprint.outer.latency + handshake.outer_hop) +
+                 std::max(cost.inner, cost.outer);
+  return cost;
+}
+
+MessageCost collective_cost(const Machine& machine, const Traffic& traffic) {
+  MessageCost best{.seconds = HUGE_VAL};
+  for (const Algorithm algorithm : {Algorithm::kRing, Algorithm::kTree, Algorithm::kHierarchical}) {
+    // NCCL has rings and trees; the libraries of meshes work level by level.
+    if (algorithm == Algorithm::kHierarchical && !machine.mesh && machine.device.backend == "cuda")
+      continue;
+    for (const Protocol protocol :
+         {Protocol::kLowLatency, Protocol::kLowLatency128, Protocol::kSimple}) {
+      const std::optional<MessageCost> cost =
+          collective_cost(machine, traffic, algorithm, protocol);
+      if (cost && cost->seconds < best.seconds) best = *cost;
+    }
+  }
+  return best;
+}
+
+}  // namespace weft

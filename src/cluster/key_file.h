@@ -1,0 +1,33 @@
+#pragma once
+
+// Files of `key = value` lines, with [sections] and # comments.
+
+#include <string>
+#include <vector>
+
+#include "core/files.h"
+
+namespace weft {
+
+enum class Quantity : uint8_t { kCount, kNumber, kShare, kSeconds, kBytes, kByteRate, kFlopRate };
+
+struct KeyLine {
+  std::string place;         // "machine.ini line 12"
+  std::string section, key;  // In lower case, with one underscore between words.
+  std::string value;         // Never empty.
+
+  [[noreturn]] void reject(std::string_view why) const;
+  // Refuses the key, and suggests the nearest of `known`.
+  [[noreturn]] void reject_key(const std::vector<std::string>& known) const;
+  // The value, which has its unit: "400 Gbit/s". It is never negative, and 0 only if allowed.
+  double quantity(Quantity kind, bool may_be_zero = false) const;
+  std::vector<std::string> words() const;  // The value's, in lower case.
+};
+
+// Refuses a line of another form, a key that comes twice, and a file of more than 1 MiB.
+std::vector<KeyLine> read_key_file(const Path& path);
+
+// What KeyLine::quantity reads.
+std::string format_quantity(double value, Quantity kind);
+
+}  // namespace weft
