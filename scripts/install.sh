@@ -87,15 +87,33 @@ install_linters() {
   install_python
 }
 
+# What the tests start. Debian would run an installed ssh server, so only CI installs that.
+install_test_packages() {
+  install_packages libnss-wrapper openssh-client openssl
+  [[ -z ${CI:-} ]] || install_packages openssh-server
+}
+
+# A Kubernetes API server, its Job controller, etcd and kubectl, for the tests: about 700 MB.
+install_kubernetes() {
+  [[ -x $TOOLS/kubernetes/bin/kube-apiserver ]] && return
+  need_micromamba Kubernetes
+  say "installing Kubernetes into $TOOLS"
+  micromamba create -q -y -p "$TOOLS/kubernetes" -c conda-forge \
+    kubernetes-{server,client}'=1.34.*' etcd >&2
+}
+
+need_micromamba() {
+  command -v micromamba >/dev/null && return
+  say "installing $1 needs micromamba, a single program. Get it from your package manager or" \
+    "as the Mamba project's installation guide says, and put it on PATH."
+  return 1
+}
+
 # Intel's SYCL compiler, its OpenCL driver for processors, and oneMKL: about 4 GB.
 install_sycl() {
   local prefix=$TOOLS/sycl release='2025.3.*'
   [[ -x $prefix/bin/icpx && -e $prefix/include/oneapi/mkl/blas.hpp ]] && return
-  if ! command -v micromamba >/dev/null; then
-    say "installing SYCL needs micromamba, a single program. Get it from your package manager or" \
-      "as the Mamba project's installation guide says, and put it on PATH."
-    return 1
-  fi
+  need_micromamba SYCL
   say "installing icpx and oneMKL into $prefix"
   micromamba create -q -y -p "$prefix" -c conda-forge "dpcpp_linux-64=$release" intel-opencl-rt >&2
   # Intel's wheels have oneMKL's SYCL interface, and a TBB that loads beside an older libstdc++.

@@ -18,32 +18,39 @@ namespace {
 constexpr int kFailure = 1;
 constexpr int kBadInput = 2;
 
-struct Leaf {
-  CLI::App* app;
-  Command* command;
-};
+using Words = std::vector<std::string>;
 
-// The arguments, then those of the --config file that they don't already give.
-std::vector<std::string> with_config_file(std::vector<std::string> arguments, CLI::App& program) {
-  std::string path;
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    if (arguments[i].starts_with("--config=")) path = arguments[i].substr(9);
-    if (arguments[i] == "--config" && i + 1 < arguments.size()) path = arguments[i + 1];
-  }
-  if (path.empty()) return arguments;
-
+// The command or group that the first of `words` name.
+const CLI::App& named_by(const Words& words, const CLI::App& program) {
   const CLI::App* app = &program;
-  for (const std::string& word : arguments) {
+  for (const std::string& word : words) {
     const auto found = app->get_subcommands([&](const auto* sub) { return sub->check_name(word); });
     if (found.empty()) break;
     app = found.front();
   }
-  const std::vector<std::string> typed = arguments;
-  for (const Setting& setting : read_config_file(path)) {
+  return *app;
+}
+
+// The arguments without --config, then those of its file that they don't already give.
+Words with_config_file(const Words& typed, const CLI::App& app) {
+  std::optional<std::string> path;
+  Words arguments;
+  for (size_t i = 0; i < typed.size(); ++i) {
+    if (typed[i].starts_with("--config=")) {
+      path = typed[i].substr(9);
+    } else if (typed[i] == "--config" && i + 1 < typed.size()) {
+      path = typed[++i];
+    } else {
+      arguments.push_back(typed[i]);
+    }
+  }
+  if (path.value_or("").empty()) return arguments;
+
+  for (const Setting& setting : read_config_file(*path)) {
     const std::string name = "--" + setting.name;
-    if (name == "--config" || app->get_option_no_throw(name) == nullptr) {
-      refuse("{} line {}: `{}` has no option {}. Its --help lists them.", path, setting.line,
-             app->get_name(), name);
+    if (name == "--config" || app.get_option_no_throw(name) == nullptr) {
+      refuse("{} line {}: `{}` has no option {}. Its --help lists them.", *path, setting.line,
+             app.get_name(), name);
     }
     const auto gives_it = [&](auto& word) { return word == name || word.starts_with(name + "="); };
     if (std::ranges::any_of(typed, gives_it)) continue;
@@ -55,46 +62,92 @@ std::vector<std::string> with_config_file(std::vector<std::string> arguments, CL
   return arguments;
 }
 
-int parse_and_run(std::vector<CommandEntry>& commands, int argc, char** argv) {
+void declare_all(Command& command, CLI::App& app) {
+  Options options(app);
+  command.declare(options);
+  options.section("General");
+  options.flag("--json", command.json, "Print the result as one JSON object");
+  options.add("--threads", command.threads, "Host threads of each rank (default: all cores)")
+      .within(1, 4096);
+  app.add_option("--config", "Read further options from this YAML or JSON file")->type_name("TEXT");
+  if (command.passed_on() != nullptr) app.footer("After `--` comes the command: -- train ...");
+}
+
+// Throws CLI::Success for --help and --version.
+void parse(CLI::App& program, const Words& arguments, std::string_view help) {
+  try {
+    program.parse(Words(arguments.rbegin(), arguments.rend()));
+  } catch (const CLI::Success&) {
+    throw;
+  } catch (const CLI::ParseError& error) {
+    refuse("{}. {} lists the commands and options.", error.what(), help);
+  }
+}
+
+// What may stand as the last of `words`. The shells' scripts in share/ ask for it, and offer files
+// when there is nothing.
+Words complete(const Words& words, const CLI::App& program) {
+  if (words.empty()) return {};
+  const Words before(words.begin(), words.end() - 1);
+  if (const auto dashes = std::ranges::find(before, "--"); dashes != before.end())
+    return complete({words.begin() + (dashes - before.begin()) + 1, words.end()}, program);
+  const CLI::App& app = named_by(before, program);
+  Words all;
+  if (words.back().starts_with('-')) {
+    for (const CLI::Option* option : app.get_options()) {
+      for (const std::string& name : option->get_lnames()) all.push_back("--" + name);
+    }
+  } else if (const auto* option = app.get_option_no_throw(before.empty() ? "" : before.back())) {
+    const std::string type = option->get_type_name();  // A choice's is {a,b,c}.
+    if (const size_t brace = type.find('{'); brace != std::string::npos)
+      all = CLI::detail::split(type.substr(brace + 1, type.find('}') - brace - 1), ',');
+  } else {
+    for (const CLI::App* sub : app.get_subcommands({})) all.push_back(sub->get_name());
+  }
+  std::erase_if(all, [&](const std::string& word) { return !word.starts_with(words.back()); });
+  return all;
+}
+
+int parse_and_run(std::vector<CommandEntry>& commands, Words words) {
   CLI::App program("Trains and runs language models.", "weft");
   program.set_version_flag("--version", "weft " WEFT_VERSION);
   program.option_defaults()->always_capture_default();
   program.require_subcommand(0, 1);
 
-  std::string config_path;
-  std::vector<Leaf> leaves;
+  std::map<const CLI::App*, Command*> leaves;
   for (const auto& [name, summary, command] : commands) {
     const size_t space = name.find(' ');
     CLI::App* parent =
         space == std::string::npos ? &program : program.get_subcommand(name.substr(0, space));
     CLI::App* app = parent->add_subcommand(name.substr(space + 1), summary);
     if (!command) continue;
-    Options options(*app);
-    command->declare(options);
-    options.section("General");
-    options.flag("--json", command->json, "Print the result as one JSON object");
-    options.add("--threads", command->threads, "Host threads of each rank (default: all cores)")
-        .within(1, 4096);
-    options.add("--config", config_path, "Read further options from this YAML or JSON file");
-    leaves.push_back({app, command.get()});
+    declare_all(*command, *app);
+    leaves[app] = command.get();
+  }
+  if (!words.empty() && words.front() == "--complete") {
+    for (const std::string& word : complete({words.begin() + 1, words.end()}, program))
+      write_output(word + "\n");
+    return 0;
   }
 
-  std::vector<std::string> arguments = with_config_file({argv + 1, argv + argc}, program);
-  std::ranges::reverse(arguments);  // The order in which CLI11 takes them.
+  const CLI::App& app = named_by(words, program);
+  Command* command = leaves[&app];
+  const auto dashes = std::ranges::find(words, "--");
+  if (command != nullptr && command->passed_on() != nullptr && dashes != words.end()) {
+    command->passed_on()->assign(dashes + 1, words.end());
+    words.erase(dashes, words.end());
+  }
   try {
-    program.parse(arguments);
+    parse(program, with_config_file(words, app), "--help");
   } catch (const CLI::Success& request) {
     return program.exit(request);
-  } catch (const CLI::ParseError& error) {
-    refuse("{}. --help lists the commands and options.", error.what());
   }
-  for (const Leaf& leaf : leaves) {
-    if (!leaf.app->parsed()) continue;
-    if (leaf.command->threads) set_thread_count(static_cast<int>(*leaf.command->threads));
-    return leaf.command->run();
+  if (command == nullptr) {
+    log_line(program.help());
+    return kBadInput;
   }
-  log_line(program.help());
-  return kBadInput;
+  if (command->threads) set_thread_count(static_cast<int>(*command->threads));
+  return command->run();
 }
 
 }  // namespace
@@ -167,6 +220,17 @@ void write_output(std::string_view text) {
   }
 }
 
+Words parse_arguments(Command& command, Words words) {
+  CLI::App program;
+  CLI::App& app = *program.add_subcommand(words.at(0));
+  app.set_help_flag();
+  program.set_help_flag();
+  declare_all(command, app);
+  words = with_config_file(words, app);
+  parse(program, words, fmt::format("`weft {} --help`", app.get_name()));
+  return words;
+}
+
 int exit_status_of(const std::exception& error) {
   return dynamic_cast<const InputError*>(&error) != nullptr ? kBadInput : kFailure;
 }
@@ -178,7 +242,7 @@ std::string message_of(const std::exception& error) {
 int run_command_line(std::vector<CommandEntry> commands, int argc, char** argv) {
   std::signal(SIGXFSZ, SIG_IGN);  // A file-size limit is then an error like a full disk.
   try {
-    return parse_and_run(commands, argc, argv);
+    return parse_and_run(commands, {argv + 1, argv + argc});
   } catch (const std::exception& error) {
     log_failure(message_of(error));
     return exit_status_of(error);

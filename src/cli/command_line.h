@@ -76,6 +76,8 @@ class Command {
   virtual void declare(Options& options) = 0;
   // Returns the exit status.
   virtual int run() = 0;
+  // Where a command that carries another wants the words after `--`, exactly as they were typed.
+  virtual std::vector<std::string>* passed_on() { return nullptr; }
 
   bool json = false;
   std::optional<int64_t> threads;
@@ -93,6 +95,10 @@ struct CommandEntry {
 
 // Parses, runs the chosen command, and turns a failure into one line and an exit status.
 int run_command_line(std::vector<CommandEntry> commands, int argc, char** argv);
+
+// Sets `command`'s options from `words`, the first of which is its name. Returns the words, with
+// the contents of a --config file in that option's place.
+std::vector<std::string> parse_arguments(Command& command, std::vector<std::string> words);
 
 int exit_status_of(const std::exception& error);
 std::string message_of(const std::exception& error);

@@ -1,7 +1,9 @@
 #include "cli/commands.h"
+#include "deploy/device_access.h"
 
 int main(int argc, char** argv) {
   using namespace weft::cli;
+  weft::deploy::take_up_ipc_lock();
   std::vector<CommandEntry> commands;
   commands.push_back({"train", "Train or fine-tune a model", train_command()});
   commands.push_back({"eval", "Measure a model's loss on data", eval_command()});
@@ -21,6 +23,12 @@ int main(int argc, char** argv) {
                       bench_collectives_command()});
   commands.push_back(
       {"bench gemm", "gemm_batch beside the vendor's library", bench_gemm_command()});
+  commands.push_back({"deploy", "Turn a train command into a cluster's job"});
+  commands.push_back({"deploy kubernetes", "Objects for kubectl", deploy_kubernetes_command()});
+  commands.push_back({"deploy openshift", "Objects for oc", deploy_openshift_command()});
+  commands.push_back({"deploy slurm", "A script for sbatch", deploy_slurm_command()});
+  commands.push_back(
+      {"deploy node-setup", "What an administrator applies once", deploy_node_setup_command()});
   commands.push_back(
       {"doctor", "Say what works here, what doesn't, and the mend", doctor_command()});
   return run_command_line(std::move(commands), argc, argv);

@@ -15,6 +15,7 @@ class RankedCommand : public Command {
   void declare_ranks(Options& options);
   // `roster` is null when there is only one rank.
   virtual void run_rank(Roster* roster) = 0;
+  std::optional<int64_t> ranks() const { return ranks_; }
 
   DeviceOptions device_;
 

@@ -1,15 +1,15 @@
+#include "cli/train.h"
+
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.h"
 #include "cli/data_options.h"
-#include "cli/ranked_command.h"
 #include "core/error.h"
-#include "train/run.h"
 
 namespace weft::cli {
 namespace {
 
-class Train : public RankedCommand {
+class Train : public TrainCommand {
  public:
   void declare(Options& options) override {
     model_.declare(options);
@@ -70,12 +70,17 @@ class Train : public RankedCommand {
     options.flag("--overwrite", run_.overwrite, "Replace what an earlier run left in --out");
   }
 
-  void run_rank(Roster* roster) override {
+  Request request() const override {
     if (!run_.eval_files.empty() && run_.eval_split > 0)
       refuse("give --eval-data or --eval-split, not both.");
     if ((run_.keep_best || run_.patience > 0) && run_.eval_files.empty() && run_.eval_split == 0) {
       refuse("--keep-best and --patience go by validation. Add --eval-data or --eval-split.");
     }
+    return {model_, device_, step_, run_, out_, ranks()};
+  }
+
+  std::optional<Json> train_rank(Roster* roster) override {
+    request();
     ModelFiles files = model_.open();
     for (const Path& source : {files.path, files.adapter_folder, files.tokenizer_folder}) {
       if (std::error_code missing; std::filesystem::equivalent(source, out_, missing)) {
@@ -94,8 +99,14 @@ class Train : public RankedCommand {
     run_.data.shuffle = !in_order_;
 
     const std::string last = train(files, run_, job.backend(), job.groups());
-    if (!job.leads()) return;
-    const Json line = last.empty() ? Json::object() : Json::parse(last);
+    if (!job.leads()) return {};
+    return last.empty() ? Json::object() : Json::parse(last);
+  }
+
+  void run_rank(Roster* roster) override {
+    const std::optional<Json> last = train_rank(roster);
+    if (!last) return;
+    const Json& line = *last;
     std::string text;
     for (const char* key : {"step", "loss", "eval_loss"}) {
       if (!line.contains(key) || !line[key].is_number()) continue;
@@ -116,6 +127,7 @@ class Train : public RankedCommand {
 
 }  // namespace
 
-std::unique_ptr<Command> train_command() { return std::make_unique<Train>(); }
+std::unique_ptr<TrainCommand> make_train_command() { return std::make_unique<Train>(); }
+std::unique_ptr<Command> train_command() { return make_train_command(); }
 
 }  // namespace weft::cli

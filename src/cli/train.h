@@ -1,0 +1,29 @@
+#pragma once
+
+// `weft train` as its other callers see it: `weft deploy`, and the library's fine_tune().
+
+#include "cli/ranked_command.h"
+#include "train/run.h"
+
+namespace weft::cli {
+
+class TrainCommand : public RankedCommand {
+ public:
+  struct Request {
+    const ModelOptions& model;
+    const DeviceOptions& device;
+    const StepOptions& step;
+    const RunOptions& run;
+    Path out;
+    std::optional<int64_t> ranks;
+  };
+
+  // What the parsed options ask for. Refuses those that contradict each other.
+  virtual Request request() const = 0;
+  // Trains as one rank. The first rank gets the last line of metrics.jsonl.
+  virtual std::optional<Json> train_rank(Roster* roster) = 0;
+};
+
+std::unique_ptr<TrainCommand> make_train_command();
+
+}  // namespace weft::cli

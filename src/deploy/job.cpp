@@ -1,0 +1,96 @@
+#include "deploy/job.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "core/error.h"
+
+namespace weft::deploy {
+namespace {
+
+bool is_plain(char letter) {
+  return (letter >= 'a' && letter <= 'z') || (letter >= '0' && letter <= '9');
+}
+
+[[noreturn]] void refuse_device(std::string_view name) {
+  refuse(
+      "weft has no back end for {}: it trains on NVIDIA GPUs (cuda), Intel GPUs (sycl) and cpu. "
+      "`weft plan --machine` can still predict a job on other hardware, such as gaudi3.",
+      name);
+}
+
+}  // namespace
+
+std::string ClusterJob::summary() const {
+  const auto count = [](int64_t number, std::string_view thing) {
+    return fmt::format("{} {}{}", number, thing, number == 1 ? "" : "s");
+  };
+  return fmt::format(
+      "{} of {} on {}, with {} and {} GiB of memory a node.{}", count(nodes, "node"),
+      count(ranks, "rank"), device, count(cpus, "core"), memory_gib,
+      rank_gib ? fmt::format(" A rank needs {:.1f} GiB of its device.", *rank_gib) : "");
+}
+
+std::string choose_device(std::string_view device, std::string_view resource, bool wants_gpus) {
+  const std::string_view kind = device.substr(0, device.find(':'));
+  if (kind != "auto" && kind != "cuda" && kind != "sycl" && kind != "cpu") refuse_device(device);
+  if (kind != device) refuse("--device {}: ranks take a node's GPUs in turn. Drop the :N.", device);
+  if (resource.empty()) return std::string(kind != "auto" ? kind : wants_gpus ? "cuda" : "cpu");
+
+  const std::string_view vendor = resource.substr(0, resource.find('/'));
+  if (vendor != "nvidia.com" && vendor != "gpu.intel.com") refuse_device(resource);
+  const char* served = vendor == "nvidia.com" ? "cuda" : "sycl";
+  if (kind != "auto" && kind != served) {
+    refuse("--gpu-resource {} is for --device {}, not {}. Leave one out.", resource, served, kind);
+  }
+  return served;
+}
+
+std::string name_for(const Path& out) {
+  constexpr size_t kLongest = 40;
+  std::string name = "weft-";
+  for (const unsigned char byte : (out / "").lexically_normal().parent_path().filename().string()) {
+    const char letter = static_cast<char>(std::tolower(byte));
+    if (is_plain(letter) || name.back() != '-') name += is_plain(letter) ? letter : '-';
+  }
+  return name.substr(0, name.find_last_not_of('-', kLongest - 1) + 1);
+}
+
+void require_name(std::string_view option, std::string_view value, std::string_view marks,
+                  size_t most) {
+  const auto fits = [&](char c) { return is_plain(c) || marks.find(c) != std::string::npos; };
+  if (!value.empty() && value.size() <= most && std::ranges::all_of(value, fits) &&
+      is_plain(value.front()) && is_plain(value.back()))
+    return;
+  refuse("{} {:?}: use 1 to {} lower-case letters and digits, with any of `{}` between them.",
+         option, value, most, marks);
+}
+
+void require_word(std::string_view option, std::string_view value) {
+  const auto fits = [](char c) { return c > ' ' && c < 127 && c != '"' && c != '\'' && c != '\\'; };
+  if (!value.empty() && std::ranges::all_of(value, fits)) return;
+  refuse("{} {:?}: give one word of ASCII, without spaces or quotes.", option, value);
+}
+
+Pairs split_pairs(std::string_view option, const Words& words) {
+  Pairs pairs;
+  for (const std::string& word : words) {
+    const size_t sign = word.find('=');
+    if (sign == 0 || sign == std::string::npos) refuse("{} {:?}: write NAME=VALUE.", option, word);
+    pairs.emplace_back(word.substr(0, sign), word.substr(sign + 1));
+  }
+  return pairs;
+}
+
+Pairs split_variables(const Words& words) {
+  Pairs variables = split_pairs("--env", words);
+  for (const auto& [name, value] : variables) {
+    const auto fits = [](unsigned char c) { return std::isalnum(c) || c == '_'; };
+    if (!std::ranges::all_of(name, fits) || std::isdigit(name.front()))
+      refuse("--env {:?}: a variable's name is letters, digits and _.", name);
+  }
+  return variables;
+}
+
+}  // namespace weft::deploy

@@ -1,0 +1,174 @@
+#include "deploy/kubernetes.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/log.h"
+#include "deploy/pod.h"
+
+namespace weft::deploy {
+namespace {
+
+constexpr int kRendezvousPort = 29500;
+constexpr int kBadInputStatus = 2;
+constexpr char kPodScript[] = "weft-mpi-pod";
+
+constexpr std::string_view kWhyIpcLock =
+    "RDMA pins the memory that it sends from, and a container may pin only a few MiB without the "
+    "capability IPC_LOCK, which the restricted profile forbids. Where the nodes' runtime lifts "
+    "that limit (weft deploy node-setup --runtime), pass --no-ipc-lock.";
+
+void check_names(const ClusterJob& job, const KubernetesOptions& options) {
+  if (job.image.empty()) refuse("--image is required. docs/install.md says how to build one.");
+  if (!options.name_space.empty()) require_name("--namespace", options.name_space, "-", 63);
+  if (options.secret) require_name("--secret", *options.secret, "-.", 253);
+  if (!options.pull_secret.empty()) require_name("--pull-secret", options.pull_secret, "-.", 253);
+  for (const std::string& network : options.networks)
+    require_name("--network", network, "-./@", 253);
+}
+
+std::string prerequisites(const ClusterJob& job, const KubernetesOptions& options,
+                          const std::vector<Volume>& volumes) {
+  std::string text = "These must exist:";
+  for (const Volume& volume : volumes) {
+    text += fmt::format("\n- the claim {}, for {:?}{}", volume.claim, volume.path.string(),
+                        job.nodes > 1 ? ", which several nodes can mount" : "");
+  }
+  return text +
+         fmt::format(
+             "\n- {}the Secret {}, with the key WEFT_JOB_TOKEN, and HF_TOKEN for a gated model",
+             options.secret ? "" : "if you wish, ", options.secret.value_or("weft"));
+}
+
+void add_network_policy(Manifest& manifest, const ClusterJob& job) {
+  const Json own = {{"matchLabels", labels_of(job)}};
+  Json spec = {{"podSelector", own}, {"policyTypes", Json::array({"Ingress"})}};
+  spec["ingress"][0]["from"][0]["podSelector"] = own;
+  manifest.add("networking.k8s.io/v1", "NetworkPolicy", job.name, {{"spec", spec}});
+}
+
+// OpenShift's restricted-v2 with one capability, for this job's service account alone.
+void add_constraint(Manifest& manifest, const ClusterJob& job, const KubernetesOptions& options) {
+  constexpr char kName[] = "weft-ipc-lock";
+  manifest.comment(kWhyIpcLock);
+  manifest.comment(
+      "This allows that one capability and nothing else. An administrator applies it.");
+  manifest.add_to_cluster("security.openshift.io/v1", "SecurityContextConstraints", kName,
+                          Json::parse(R"({
+    "allowedCapabilities": ["IPC_LOCK"], "defaultAddCapabilities": [],
+    "requiredDropCapabilities": ["ALL"], "priority": null,
+    "allowPrivilegedContainer": false, "allowPrivilegeEscalation": false,
+    "allowHostDirVolumePlugin": false, "allowHostIPC": false, "allowHostNetwork": false,
+    "allowHostPID": false, "allowHostPorts": false, "readOnlyRootFilesystem": true,
+    "runAsUser": {"type": "MustRunAsRange"}, "seLinuxContext": {"type": "MustRunAs"},
+    "fsGroup": {"type": "MustRunAs"}, "supplementalGroups": {"type": "RunAsAny"},
+    "seccompProfiles": ["runtime/default"],
+    "volumes": ["emptyDir", "persistentVolumeClaim", "secret"]})"));
+  manifest.add("v1", "ServiceAccount", job.name, {{"automountServiceAccountToken", false}});
+
+  Json role;
+  role["rules"][0] = Json::parse(R"({"apiGroups": ["security.openshift.io"], "verbs": ["use"],
+                                     "resources": ["securitycontextconstraints"]})");
+  role["rules"][0]["resourceNames"].push_back(kName);
+  manifest.add("rbac.authorization.k8s.io/v1", "Role", job.name, role);
+  Json binding;
+  binding["roleRef"] = {
+      {"apiGroup", "rbac.authorization.k8s.io"}, {"kind", "Role"}, {"name", job.name}};
+  binding["subjects"][0] = {{"kind", "ServiceAccount"}, {"name", job.name}};
+  if (!options.name_space.empty()) binding["subjects"][0]["namespace"] = options.name_space;
+  manifest.add("rbac.authorization.k8s.io/v1", "RoleBinding", job.name, binding);
+}
+
+Words with_arguments(Words command, const ClusterJob& job) {
+  command.insert(command.end(), job.arguments.begin(), job.arguments.end());
+  return command;
+}
+
+void add_indexed_job(Manifest& manifest, ClusterJob job, const KubernetesOptions& options,
+                     const std::vector<Volume>& volumes) {
+  Json service = {
+      {"clusterIP", "None"}, {"publishNotReadyAddresses", true}, {"selector", labels_of(job)}};
+  service["ports"][0] = {{"name", "rendezvous"}, {"port", kRendezvousPort}};
+  manifest.comment("Gives each pod a name, so that the others find the first.");
+  manifest.add("v1", "Service", job.name, {{"spec", service}});
+
+  job.environment.insert(job.environment.begin(),
+                         {{"NNODES", std::to_string(job.nodes)},
+                          {"MASTER_ADDR", job.name + "-0." + job.name},
+                          {"MASTER_PORT", std::to_string(kRendezvousPort)}});
+  job.arguments.insert(job.arguments.end(), {"--ranks", std::to_string(job.ranks)});
+  Json pod = training_pod(job, options, volumes, with_arguments({"weft"}, job));
+  pod["spec"].update({{"restartPolicy", "Never"}, {"subdomain", job.name}});
+
+  Json preempted = {{"action", "Ignore"}};
+  preempted["onPodConditions"][0] = {{"type", "DisruptionTarget"}, {"status", "True"}};
+  const Json refused = {
+      {"action", "FailJob"},
+      {"onExitCodes", {{"operator", "In"}, {"values", Json::array({kBadInputStatus})}}}};
+  const Json spec = {{"completionMode", "Indexed"},
+                     {"completions", job.nodes},
+                     {"parallelism", job.nodes},
+                     {"backoffLimit", job.restarts * job.nodes},
+                     {"podFailurePolicy", {{"rules", Json::array({preempted, refused})}}},
+                     {"template", pod}};
+  manifest.comment(
+      "When a pod is told to stop, all save a checkpoint and exit, and new ones resume from it. "
+      "Bad input ends the job at once.");
+  manifest.add("batch/v1", "Job", job.name,
+               {{"metadata", {{"labels", labels_of(job)}}}, {"spec", spec}});
+}
+
+void add_mpi_job(Manifest& manifest, const ClusterJob& job, const KubernetesOptions& options,
+                 const std::vector<Volume>& volumes) {
+  if (std::ranges::count(job.arguments, ":") > 0)
+    refuse("mpirun takes a lone `:` for its own. Join it to its option, as in --out=:");
+  const Words launch = {kPodScript, "launch", std::to_string(job.nodes * job.ranks), "weft"};
+  const auto replicas = [](int64_t count, const char* policy, const Json& pod) {
+    return Json{{"replicas", count}, {"restartPolicy", policy}, {"template", pod}};
+  };
+  Json spec = {{"mpiImplementation", "OpenMPI"},
+               {"slotsPerWorker", job.ranks},
+               {"sshAuthMountPath", "/etc/weft-ssh"},
+               {"runPolicy", {{"backoffLimit", job.restarts}, {"cleanPodPolicy", "Running"}}}};
+  spec["mpiReplicaSpecs"]["Launcher"] =
+      replicas(1, "OnFailure", bare_pod(job, options, with_arguments(launch, job)));
+  spec["mpiReplicaSpecs"]["Worker"] =
+      replicas(job.nodes, "OnFailure", training_pod(job, options, volumes, {kPodScript, "serve"}));
+  manifest.comment(
+      "Needs Kubeflow's MPI Operator. When a pod is told to stop, the ranks save a checkpoint and "
+      "exit, and the launcher starts them again once all workers are back.");
+  manifest.add("kubeflow.org/v2beta1", "MPIJob", job.name,
+               {{"metadata", {{"labels", labels_of(job)}}}, {"spec", spec}});
+}
+
+}  // namespace
+
+Manifest kubernetes_manifest(const ClusterJob& job, const KubernetesOptions& options) {
+  check_names(job, options);
+  const std::vector<Volume> volumes = choose_volumes(job, options.volumes);
+  Manifest manifest(options.name_space);
+  manifest.comment(job.summary());
+  manifest.comment(prerequisites(job, options, volumes));
+  if (options.needs_ipc_lock() && options.platform == Platform::kKubernetes) {
+    const std::string why = fmt::format(
+        "{} Otherwise the namespace must be labelled "
+        "pod-security.kubernetes.io/enforce=privileged.",
+        kWhyIpcLock);
+    manifest.comment(why);
+    note("warning: {}", why);
+  }
+  add_network_policy(manifest, job);
+  if (options.needs_ipc_lock() && options.platform == Platform::kOpenShift)
+    add_constraint(manifest, job, options);
+  if (job.device == "cuda" || job.nodes == 1) {
+    add_indexed_job(manifest, job, options, volumes);
+  } else {
+    add_mpi_job(manifest, job, options, volumes);
+  }
+  return manifest;
+}
+
+}  // namespace weft::deploy

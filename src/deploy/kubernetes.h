@@ -1,0 +1,25 @@
+#pragma once
+
+#include "deploy/job.h"
+#include "deploy/manifest.h"
+
+namespace weft::deploy {
+
+struct KubernetesOptions {
+  Platform platform = Platform::kKubernetes;
+  std::string name_space, gpu_resource, pull_secret;
+  std::optional<std::string> secret;  // By default "weft", which need not exist.
+  Words volumes, node_selector;
+  Words rdma;      // RESOURCE or RESOURCE=COUNT
+  Words networks;  // Multus attachments
+  int64_t efa = 0;
+  int64_t user = 1000;  // OpenShift deals out its own.
+  bool no_ipc_lock = false;
+
+  bool needs_ipc_lock() const { return !rdma.empty() && !no_ipc_lock; }
+};
+
+// An Indexed Job for CUDA and for one node, and otherwise an MPIJob; with all that it needs.
+Manifest kubernetes_manifest(const ClusterJob& job, const KubernetesOptions& options);
+
+}  // namespace weft::deploy

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "deploy/kubernetes.h"
+#include "deploy/volumes.h"
+
+namespace weft::deploy {
+
+// What tells a job's pods from all others.
+Json labels_of(const ClusterJob& job);
+
+// The template of a rootless pod that runs `command`, with little else.
+Json bare_pod(const ClusterJob& job, const KubernetesOptions& options, const Words& command);
+
+// The same, with a node's share of devices, memory, volumes and variables.
+Json training_pod(const ClusterJob& job, const KubernetesOptions& options,
+                  const std::vector<Volume>& volumes, const Words& command);
+
+}  // namespace weft::deploy

@@ -1,0 +1,283 @@
+"""What `weft deploy` prints, and what a real API server makes of it."""
+
+import json
+import re
+import tomllib
+from urllib.parse import unquote
+
+import pytest
+import yaml
+from api_server import PROGRAMS, start_cluster, wait_until
+from conftest import ROOT
+
+LLAMA = ROOT / "bench/workloads/llama3.1-8b"
+TINY = ROOT / "examples/tiny-model"
+TRAIN = ["train", "--model", TINY, "--data", "/data/a.jsonl", "--out", "/runs/My Run"]
+AWKWARD = [
+    *['it\'s "quoted"', "two\nlines\r\n---\n#SBATCH -x", "$(HOME) $$(HOME) $$ $HOME", "`id`; *"],
+    *["no", "0755", "1e3", "~", "a: b #c", "[a,b]", "{x}", " ", "", "é😀\u2028\x85\x7f\t\\n"],
+]
+RDMA = ["--rdma", "rdma/roce=2", "--network", "roce-a,ops/roce-b@net9"]
+
+
+@pytest.fixture(scope="module")
+def deploy(weft):
+    def run(platform, *options, train=TRAIN):
+        command = ["deploy", platform, "--image", "example.com/weft:1", *options, "--", *train]
+        done = weft.run(*command, env={"HF_HUB_OFFLINE": "1"})
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
+
+
+def by_kind(text):
+    return {item["kind"]: item for item in yaml.safe_load_all(text)}
+
+
+def pods_of(objects):
+    if "Job" in objects:
+        return [objects["Job"]["spec"]["template"]]
+    return [each["template"] for each in objects["MPIJob"]["spec"]["mpiReplicaSpecs"].values()]
+
+
+def container_of(objects):
+    return pods_of(objects)[-1]["spec"]["containers"][0]
+
+
+def expand(text):
+    """As the kubelet does to a command or a variable."""
+    return re.sub(r"\$\$|\$\(\w+\)", lambda found: "$" if found[0] == "$$" else "EXPANDED", text)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    if not (PROGRAMS / "kube-apiserver").exists():
+        pytest.skip("there is no kube-apiserver; ./run install-kubernetes brings one")
+    with start_cluster(tmp_path_factory.mktemp("cluster")) as started:
+        started.make_namespace("tight", "restricted")
+        started.make_namespace("loose", "privileged")
+        yield started
+
+
+def try_out(cluster, text, namespace="tight"):
+    """Offers the built-in kinds as they were printed, and each template as a pod."""
+    documents = [d for d in text.split("\n---\n") if not re.search(r"kind: (MPIJ|SecurityCon)", d)]
+    for i, template in enumerate(pods_of(by_kind(text))):
+        template["metadata"]["name"] = f"pod-{i}"
+        documents.append(json.dumps({"apiVersion": "v1", "kind": "Pod", **template}))
+    strictly = ["--dry-run=server", "--validate=strict", "--warnings-as-errors", "-n", namespace]
+    return cluster.run("create", *strictly, "-f", "-", text="\n---\n".join(documents))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["kubernetes", "--nodes", 2, "--gpus-per-node", 8, "--efa", 32, "--secret", "tokens"],
+        ["kubernetes", "--nodes", 2, "--gpus-per-node", 0, "--ranks-per-node", 2, "--user", 77],
+        ["kubernetes", *RDMA, "--no-ipc-lock", "--volume", "a:/runs", "--volume", "a:/data:ro"],
+        ["openshift", "--nodes", 3, "--pull-secret", "key", "--node-selector", "pool=true"],
+        ["openshift", "--nodes", 2, "--gpu-resource", "gpu.intel.com/xe", "--namespace", "tight"],
+    ],
+)
+def test_a_restricted_namespace_accepts(cluster, deploy, options):
+    done = try_out(cluster, deploy(*options))
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_server_is_strict(cluster, deploy):
+    text = deploy("kubernetes").replace("backoffLimit", "backOffLimit")
+    assert "unknown field" in try_out(cluster, text).stderr
+
+
+@pytest.mark.parametrize("platform", ["kubernetes", "openshift"])
+def test_ipc_lock_is_all_that_rdma_adds(cluster, deploy, platform):
+    text = deploy(platform, "--nodes", 2, *RDMA)
+    assert "RDMA pins the memory" in text
+    assert try_out(cluster, text, "loose").returncode == 0
+    reasons = re.findall(
+        r'"restricted:latest": (\S+ \S+) \((.*)\)$', try_out(cluster, text).stderr, re.M
+    )
+    assert set(reasons) == {
+        (
+            "unrestricted capabilities",
+            'container "weft" must not include "IPC_LOCK" in securityContext.capabilities.add',
+        )
+    }
+
+
+def test_the_controller_names_the_pods_and_gives_up_only_on_bad_input(cluster, deploy):
+    awkward = [f"--eval-data={word}" for word in AWKWARD if word]
+    text = deploy("kubernetes", "--nodes", 3, "--name", "real", train=[*TRAIN, *awkward])
+    cluster("apply", "--validate=strict", "-n", "tight", "-f", "-", text=text)
+    pods = wait_until(
+        lambda: len(found := cluster("get", "pods", "-n", "tight")["items"]) == 3 and found
+    )
+    objects = by_kind(text)
+    (container,) = pods[0]["spec"]["containers"]
+    assert set(awkward) <= set(map(expand, container["args"]))
+    variables = {each["name"]: each.get("value") for each in container["env"]}
+    assert "JOB_COMPLETION_INDEX" in variables
+    assert variables["MASTER_ADDR"] == "{hostname}.{subdomain}".format(**pods[0]["spec"])
+    assert objects["Service"]["metadata"]["name"] == pods[0]["spec"]["subdomain"]
+    own = objects["NetworkPolicy"]["spec"]["podSelector"]
+    assert objects["NetworkPolicy"]["spec"]["ingress"] == [{"from": [{"podSelector": own}]}]
+    assert own["matchLabels"] == objects["Service"]["spec"]["selector"]
+    assert own["matchLabels"].items() <= pods[0]["metadata"]["labels"].items()
+
+    def end(pod, status, *conditions):
+        """Reports what a kubelet would, and waits for the controller to take it in."""
+        ended = {"name": "weft", "state": {"terminated": {"exitCode": status}}}
+        news = {"phase": "Failed", "containerStatuses": [ended], "conditions": conditions}
+        name = ["pod", pod["metadata"]["name"], "-n", "tight"]
+        cluster("patch", *name, "--subresource=status", "-p", json.dumps({"status": news}))
+        wait_until(lambda: not cluster("get", *name)["metadata"].get("finalizers"))
+
+    def job():
+        return cluster("get", "job", "real", "-n", "tight")["status"]
+
+    end(pods[0], 1, {"type": "DisruptionTarget", "status": "True"})
+    end(pods[1], 1)
+    wait_until(lambda: job().get("failed"))
+    assert job()["failed"] == 1 and "conditions" not in job()
+    end(pods[2], 2)
+    assert job()["conditions"][0]["reason"] == "PodFailurePolicy"
+
+
+def test_the_constraint_is_bound_to_the_job_alone(deploy):
+    objects = by_kind(deploy("openshift", "--nodes", 2, *RDMA))
+    constraint, (pod,) = objects["SecurityContextConstraints"], pods_of(objects)
+    allowed = {key: value for key, value in constraint.items() if key.startswith("allow") and value}
+    assert allowed == {"allowedCapabilities": ["IPC_LOCK"]}
+    assert not {"users", "groups"} & constraint.keys()
+    assert objects["Role"]["rules"][0]["resourceNames"] == [constraint["metadata"]["name"]]
+    assert objects["RoleBinding"]["subjects"][0]["name"] == pod["spec"]["serviceAccountName"]
+    assert "runAsUser" not in pod["spec"]["securityContext"]
+    assert pod["metadata"]["annotations"] == {
+        "k8s.v1.cni.cncf.io/networks": "roce-a,ops/roce-b@net9"
+    }
+    assert container_of(objects)["resources"]["limits"]["rdma/roce"] == 2
+    assert "SecurityContextConstraints" not in deploy("openshift", "--nodes", 2, "--efa", 4)
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "device", "gpus"),
+    [
+        (["--gpus-per-node", 4], "Job", "cuda", {"nvidia.com/gpu": 4}),
+        (["--gpus-per-node", 0], "MPIJob", "cpu", {}),
+        (["--device", "sycl", "--gpus-per-node", 2], "MPIJob", "sycl", {"gpu.intel.com/i915": 2}),
+    ],
+)
+def test_the_device_decides_the_kind(deploy, options, kind, device, gpus):
+    objects = by_kind(deploy("kubernetes", "--nodes", 2, *options))
+    assert objects[kind]["metadata"]["name"] == "weft-my-run"
+    assert f"--device {device} --resume" in " ".join(
+        pods_of(objects)[0]["spec"]["containers"][0]["args"]
+    )
+    limits = container_of(objects)["resources"]["limits"]
+    assert {name: count for name, count in limits.items() if "/" in name} == gpus
+    assert json.loads(deploy("kubernetes", "--nodes", 2, *options, "--json"))["items"] == list(
+        objects.values()
+    )
+
+
+def test_arguments_and_variables_stay_text(deploy):
+    train = [*TRAIN, *[part for word in AWKWARD for part in ("--chat-template", word)]]
+    variables = [f"--env=V{i}={word}" for i, word in enumerate(AWKWARD)]
+    container = container_of(by_kind(deploy("kubernetes", *variables, train=train)))
+    assert list(map(expand, container["args"]))[: len(train)] == list(map(str, train))
+    assert [expand(each["value"]) for each in container["env"][-len(AWKWARD) :]] == AWKWARD
+
+
+def test_a_config_file_travels_as_options(deploy, tmp_path):
+    (tmp_path / "a.yaml").write_text("lr: 3e-4\nout: /ignored\n")
+    text = deploy("kubernetes", train=[*TRAIN, "--config", tmp_path / "a.yaml"])
+    assert container_of(by_kind(text))["args"][len(TRAIN) :][:2] == ["--lr=3e-4", "--device"]
+
+
+@pytest.mark.parametrize(
+    ("data", "out", "mounts"),
+    [
+        ("/data/a/*.jsonl", "/runs/1", {"/runs": False, "/data/a": True}),
+        ("/data", "/out", {"/out": False, "/data": True}),
+        ("a.jsonl", "runs/1", {"/work": False}),
+        ("/pvc/a.jsonl", "/pvc/run", {"/pvc": False}),
+    ],
+)
+def test_data_and_checkpoints_get_volumes(deploy, data, out, mounts):
+    text = deploy("kubernetes", train=[*TRAIN[:3], "--data", data, "--out", out])
+    found = {m["mountPath"]: "readOnly" in m for m in container_of(by_kind(text))["volumeMounts"]}
+    assert found == {"/tmp": False, "/dev/shm": False, **mounts}
+
+
+def test_memory_follows_the_plan(deploy):
+    def request(*options, model=LLAMA):
+        train = [*TRAIN, "--model", model, "--batch", 1, *options]
+        objects = by_kind(deploy("kubernetes", "--nodes", 2, "--gpus-per-node", 8, train=train))
+        return int(container_of(objects)["resources"]["requests"]["memory"].removesuffix("Gi"))
+
+    # A parameter has a weight, a gradient and two moments in fp32, and a weight in bf16.
+    state, overhead = 8.03e9 * 18 / 2**30, 8 * 3
+    assert request() - overhead == pytest.approx(8 * state, rel=0.01)
+    assert state / 2 < request("--layout", "zero=3") - overhead < state
+    assert request(model="/only/in/the/pod") == 8 * 32
+
+
+@pytest.mark.parametrize(
+    ("options", "train", "words"),
+    [
+        (["--device", "gaudi"], [], "weft plan"),
+        ([], ["--device", "hpu"], "weft plan"),
+        (["--gpu-resource", "habana.ai/gaudi"], [], "weft plan"),
+        ([], ["--learning-rate", 1], "--learning-rate"),
+        ([], ["--lr", "fast"], "--lr"),
+        ([], ["--keep-best"], "--eval-data"),
+        (["--nodes", 3], ["--layout", "tp=2"], "3"),
+        ([], ["--overwrite"], "resumes"),
+        ([], ["--ranks", 2], "--gpus-per-node"),
+        ([], ["--device", "cuda:1"], ":N"),
+        (["--gpus-per-node", 2], ["--device", "cpu"], "--gpus-per-node 2"),
+        (["--volume", "a:/runs:ro"], [], "lose its checkpoints"),
+        (["--volume", "a:/usr/local"], [], "hide"),
+        (["--volume", "/runs"], [], "CLAIM:/PATH"),
+        (["--name", "a\nkind: Pod"], [], "lower-case"),
+        (["--rdma", "rdma/a=many"], [], "COUNT"),
+        (["--env", "A B=1"], [], "name"),
+        ([], ["--chat-template", "\udcff"], "UTF-8"),
+    ],
+)
+def test_a_mistake_is_refused_at_once(weft, options, train, words):
+    command = ["deploy", "kubernetes", "--image", "i", *options, "--", *TRAIN, *train]
+    assert words in weft.refusal(*command)
+
+
+@pytest.mark.parametrize(
+    ("image", "tagged"),
+    [
+        ("example.com:5000/i915", "example.com:5000/i915:${KERNEL_FULL_VERSION}"),
+        ("example.com/i915:2", "example.com/i915:2-${KERNEL_FULL_VERSION}"),
+        ("example.com/i915:$KERNEL_FULL_VERSION", "example.com/i915:$KERNEL_FULL_VERSION"),
+    ],
+)
+def test_each_part_of_the_node_setup_waits_for_the_one_before(weft, image, tagged):
+    rule, module, plugin = weft("deploy", "node-setup", "--driver-image", image)["items"]
+    loader = module["spec"]["moduleLoader"]["container"]
+    assert loader["kernelMappings"] == [{"regexp": "^.+$", "containerImage": tagged}]
+    assert module["spec"]["selector"] == rule["spec"]["rules"][0]["labels"]
+    ready = "kmm.node.kubernetes.io/{namespace}.{name}.ready".format(**module["metadata"])
+    assert plugin["spec"]["nodeSelector"] == {**module["spec"]["selector"], ready: ""}
+
+
+def test_the_runtime_setting(weft):
+    def setting(runtime):
+        return tomllib.loads(weft("deploy", "node-setup", "--runtime", runtime)["setting"])
+
+    name = "device_ownership_from_security_context"
+    assert setting("containerd") == {"plugins": {"io.containerd.cri.v1.runtime": {name: True}}}
+    assert setting("containerd-1") == {"plugins": {"io.containerd.grpc.v1.cri": {name: True}}}
+    assert setting("cri-o")["crio"]["runtime"][name] is True
+    (config,) = weft("deploy", "node-setup", "--platform", "openshift", "--runtime", "cri-o")[
+        "items"
+    ]
+    source = config["spec"]["config"]["storage"]["files"][0]["contents"]["source"]
+    assert tomllib.loads(unquote(source.removeprefix("data:,"))) == setting("cri-o")
