@@ -11,6 +11,7 @@ include(cmake/Cuda.cmake)
 include(cmake/Targets.cmake)
 
 add_subdirectory(src)
+include(cmake/Install.cmake)
 if(WEFT_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -86,12 +86,24 @@ struct Group {
   std::span<Out* const> c;
 };
 
+// What the library exports has no constraint, since compilers differ in how they mangle one.
+namespace detail {
 template <class In, class Out>
-  requires GemmTypes<In, Out>
 void gemm_batch(Device& device, const Product& product, const Strided<In, Out>& matrices);
+template <class In, class Out>
+void gemm_batch(Device& device, std::span<const Group<In, Out>> groups);
+}  // namespace detail
 
 template <class In, class Out>
   requires GemmTypes<In, Out>
-void gemm_batch(Device& device, std::span<const Group<In, Out>> groups);
+void gemm_batch(Device& device, const Product& product, const Strided<In, Out>& matrices) {
+  detail::gemm_batch(device, product, matrices);
+}
+
+template <class In, class Out>
+  requires GemmTypes<In, Out>
+void gemm_batch(Device& device, std::span<const Group<In, Out>> groups) {
+  detail::gemm_batch(device, groups);
+}
 
 }  // namespace weft::blas

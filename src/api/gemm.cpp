@@ -81,8 +81,7 @@ void run(Device& device, Types types, std::span<const Batch> batches) {
 }
 
 template <class In, class Out>
-  requires GemmTypes<In, Out>
-void gemm_batch(Device& device, const Product& product, const Strided<In, Out>& matrices) {
+void detail::gemm_batch(Device& device, const Product& product, const Strided<In, Out>& matrices) {
   const Batch batch{product,
                     matrices.batch_size,
                     {matrices.a, matrices.stride_a},
@@ -92,8 +91,7 @@ void gemm_batch(Device& device, const Product& product, const Strided<In, Out>& 
 }
 
 template <class In, class Out>
-  requires GemmTypes<In, Out>
-void gemm_batch(Device& device, std::span<const Group<In, Out>> groups) {
+void detail::gemm_batch(Device& device, std::span<const Group<In, Out>> groups) {
   std::vector<Batch> batches;
   for (const auto& [product, a, b, c] : groups) {
     batches.push_back(
@@ -103,9 +101,9 @@ void gemm_batch(Device& device, std::span<const Group<In, Out>> groups) {
 }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types.
-#define WEFT_GEMM_TYPES(In, Out)                                              \
-  template void gemm_batch(Device&, const Product&, const Strided<In, Out>&); \
-  template void gemm_batch(Device&, std::span<const Group<In, Out>>)
+#define WEFT_GEMM_TYPES(In, Out)                                                      \
+  template void detail::gemm_batch(Device&, const Product&, const Strided<In, Out>&); \
+  template void detail::gemm_batch(Device&, std::span<const Group<In, Out>>)
 // NOLINTEND(bugprone-macro-parentheses)
 WEFT_GEMM_TYPES(int8_t, int32_t);
 WEFT_GEMM_TYPES(int8_t, float);
