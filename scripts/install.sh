@@ -16,6 +16,7 @@ BUILD_PACKAGES=(
   libfabric-dev
   libfmt-dev
   libgtest-dev
+  libhwloc-dev
   libhwy-dev
   libopenmpi-dev
   libpcre2-dev

@@ -4,10 +4,8 @@ find_package(yaml-cpp REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX /main.cpp$)
 add_library(weft_cli STATIC ${sources})
-target_link_libraries(weft_cli PUBLIC weft_core weft_formats weft_text weft_data weft_backends weft_infer weft_train CLI11::CLI11 yaml-cpp)
-target_link_libraries(weft_cli PUBLIC weft_api weft_trace)
-target_link_libraries(weft_cli PUBLIC weft_fabric)
-target_link_libraries(weft_cli PUBLIC weft_deploy)
+target_link_libraries(weft_cli PUBLIC weft_api weft_backends weft_cluster weft_deploy weft_fabric
+  weft_infer weft_text weft_trace CLI11::CLI11 yaml-cpp)
 set_source_files_properties(command_line.cpp PROPERTIES COMPILE_DEFINITIONS WEFT_VERSION="${PROJECT_VERSION}")
 
 add_executable(weft main.cpp)

@@ -1,8 +1,10 @@
 #include <nlohmann/json.hpp>
 
+#include "cli/arrangement.h"
 #include "cli/commands.h"
 #include "cli/ranked_command.h"
 #include "core/error.h"
+#include "core/median.h"
 #include "core/units.h"
 #include "train/memory_plan.h"
 #include "train/run.h"
@@ -16,6 +18,7 @@ class BenchTrain : public RankedCommand {
     model_.declare(options);
     declare_ranks(options);
     step_.declare(options, true);
+    arrangement_.declare(options);
     options.add("--steps", steps_, "Steps to time; the median is reported").within(1);
     options.add("--warmup", warmup_, "Steps to run first").within(0);
   }
@@ -23,9 +26,10 @@ class BenchTrain : public RankedCommand {
   void run_rank(Roster* roster) override {
     const Stopwatch since_start;
     ModelFiles files = ModelFiles::open(model_.model, Need::kConfig);
-    Job job(device_, step_, files.config, roster);
+    Job job(device_, roster);
     Backend& backend = job.backend();
-    const TrainerSettings settings = step_.settings(files, device_.dtype(backend));
+    TrainerSettings settings = step_.settings(files, device_.dtype(backend));
+    const std::optional<double> predicted = arrangement_.apply(job, step_, settings);
     const Place& place = job.groups().place;
     const MemoryPlan memory = require_memory(settings, place, backend.info());
     Trainer trainer(backend, job.groups(), settings, memory.arena);
@@ -45,25 +49,28 @@ class BenchTrain : public RankedCommand {
       if (step > warmup_) seconds.push_back(watch.seconds());
       if (step == 1) first_step_s = since_start.seconds();
     }
-    std::ranges::sort(seconds);
-    const double median = (seconds[steps_ / 2] + seconds[(steps_ - 1) / 2]) / 2;
-    const double rate = result.totals.tokens / median;
+    const double step_s = median(seconds);
+    const double rate = result.totals.tokens / step_s;
     if (!job.leads()) return;
-    print({{"tokens_per_s", rate},
-           {"step_ms", 1e3 * median},
-           {"peak_gib", in_gib(backend.peak_bytes())},
-           {"planned_gib", in_gib(memory.total())},
-           {"first_step_s", first_step_s},
-           {"loss", result.totals.mean_loss()},
-           {"device", backend.info().description},
-           {"precision", name_of(settings.dtype)}},
-          fmt::format("{:.0f} tokens/s, {:.1f} ms a step, {:.2f} GiB", rate, 1e3 * median,
+    Json figures = {{"tokens_per_s", rate},
+                    {"step_ms", 1e3 * step_s},
+                    {"peak_gib", in_gib(backend.peak_bytes())},
+                    {"planned_gib", in_gib(memory.total())},
+                    {"first_step_s", first_step_s},
+                    {"loss", result.totals.mean_loss()},
+                    {"device", backend.info().description},
+                    {"precision", name_of(settings.dtype)}};
+    if (predicted) figures["predicted_step_ms"] = 1e3 * *predicted;
+    print(figures,
+          fmt::format("{:.0f} tokens/s, {:.1f} ms a step{}, {:.2f} GiB", rate, 1e3 * step_s,
+                      predicted ? fmt::format(" ({:.1f} predicted)", 1e3 * *predicted) : "",
                       in_gib(backend.peak_bytes())));
   }
 
  private:
   ModelOptions model_;
   StepOptions step_;
+  Arrangement arrangement_;
   int64_t steps_ = 6, warmup_ = 2;
 };
 

@@ -22,6 +22,10 @@ std::unique_ptr<Command> doctor_command();
 std::unique_ptr<Command> eval_command();
 std::unique_ptr<Command> export_command();
 std::unique_ptr<Command> generate_command();
+std::unique_ptr<Command> plan_command();
+std::unique_ptr<Command> probe_command();
+std::unique_ptr<Command> simulate_command();
+std::unique_ptr<Command> simulate_transfer_command();
 std::unique_ptr<Command> train_command();
 std::unique_ptr<Command> tokenize_command();
 

@@ -22,6 +22,12 @@ constexpr int64_t kUnplannedRankGib = 32;
 
 // The most that any rank holds, or nothing if the model's config is not to be had here.
 std::optional<MemoryPlan> plan_rank(const TrainCommand::Request& train, const ClusterJob& job) {
+  if (train.step.plans_itself()) {
+    note(
+        "warning: under --layout auto the job's memory isn't known yet. weft plan gives a layout "
+        "to name.");
+    return {};
+  }
   const int ranks = static_cast<int>(job.nodes * job.ranks);
   const Layout layout = Layout::parse(train.step.layout, ranks);
   try {
@@ -121,7 +127,7 @@ class DeployJob : public Command {
     job.memory_gib = kUnplannedRankGib * job.ranks;
     if (plan) {
       job.rank_gib = in_gib(plan->total());
-      const double each = in_gib(plan->state) + (job.device == "cpu" ? *job.rank_gib : 0);
+      const double each = in_gib(plan->state()) + (job.device == "cpu" ? *job.rank_gib : 0);
       job.memory_gib = static_cast<int64_t>(std::ceil((each + kRankOverheadGib) * job.ranks));
     } else if (!memory_gib_) {
       note("warning: asking for {} GiB a node, which --memory changes", job.memory_gib);

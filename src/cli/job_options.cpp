@@ -1,6 +1,7 @@
 #include "cli/job_options.h"
 
 #include "backends/devices.h"
+#include "cluster/probe.h"
 #include "comm/roster.h"
 #include "core/error.h"
 #include "model/layout_check.h"
@@ -45,12 +46,16 @@ void ModelOptions::load_weights(const ModelFiles& files, ParameterStore& store) 
   store.publish();
 }
 
-void DeviceOptions::declare(Options& options) {
-  options.add("--device", device, "auto, cpu, cuda or sycl, with an optional :N");
+void declare_precision(Options& options, std::optional<DType>& precision) {
   options.choice<std::optional<DType>>(
       "--precision", precision,
       {{"auto", std::nullopt}, {"fp32", DType::kF32}, {"bf16", DType::kBF16}},
       "Of the products; auto is the device's faster");
+}
+
+void DeviceOptions::declare(Options& options) {
+  options.add("--device", device, "auto, cpu, cuda or sycl, with an optional :N");
+  declare_precision(options, precision);
   trace.declare(options);
 }
 
@@ -61,15 +66,24 @@ std::unique_ptr<Backend> DeviceOptions::open(const Roster* roster) const {
 
 void StepOptions::declare(Options& options, bool training) {
   options.add("--batch", batch, "Rows in a micro-batch").within(1);
-  options.add("--seq", seq, "Tokens in a row (default: 1024, or the model's most)").within(1);
+  declare_rows(options);
   options.add("--accum", accum, "Micro-batches in a step").within(1, kMostMicroBatches);
-  options.add("--layout", layout, "Such as dp=2,tp=2,pp=2; also ep, zero, vpp and sp");
+  options.add("--layout", layout,
+              "Such as dp=2,tp=2,pp=2; also ep, zero, vpp, sp and even; or auto");
   if (!training) return;
   options.choice<Recompute>("--recompute", recompute,
                             {{"none", Recompute::kNone},
                              {"selective", Recompute::kSelective},
                              {"full", Recompute::kFull}},
                             "Trade arithmetic for memory");
+  declare_learning(options);
+}
+
+void StepOptions::declare_rows(Options& options) {
+  options.add("--seq", seq, "Tokens in a row (default: 1024, or the model's most)").within(1);
+}
+
+void StepOptions::declare_learning(Options& options) {
   options.add("--lora", lora_rank, "Train adapters of this rank, and freeze the model")
       .within(0, 4096);
   options.add("--lora-alpha", lora_alpha, "The adapters' scale is alpha / rank (default: 2 × rank)")
@@ -123,18 +137,28 @@ void fit_data_to(const ModelFiles& files, const TrainerSettings& settings, DataO
   if (!files.config.end_tokens.empty()) data.end_token = files.config.end_tokens.front();
 }
 
-Job::Job(const DeviceOptions& device, const StepOptions& step, const ModelConfig& config,
-         Roster* roster)
+Job::Job(const DeviceOptions& device, Roster* roster)
     : backend_(device.open(roster)),
       world_(roster != nullptr ? roster->connect(*backend_)
-                               : std::make_unique<SilentCommunicator>()) {
+                               : std::make_unique<SilentCommunicator>()),
+      local_rank_(roster != nullptr ? roster->local_rank() : 0) {}
+
+Job::Job(const DeviceOptions& device, const StepOptions& step, const ModelConfig& config,
+         Roster* roster)
+    : Job(device, roster) {
+  arrange(step, config);
+}
+
+Machine Job::probe(DType dtype) { return probe_machine({*backend_, *world_, local_rank_, dtype}); }
+
+void Job::arrange(const StepOptions& step, const ModelConfig& config) {
   const Layout layout = Layout::parse(step.layout, world_->size());
   require_agreement(*world_,
                     {{"--layout", layout.text()},
                      {"--batch, --accum or --seq",
                       fmt::format("{} {} {}", step.batch, step.accum, step.seq.value_or(0))}});
   check_layout(config, layout, step.accum, world_->size());
-  groups_.emplace(*world_, layout);
+  arrange(layout);
 }
 
 }  // namespace weft::cli

@@ -10,7 +10,8 @@
 
 namespace weft {
 class Roster;
-}
+struct Machine;
+}  // namespace weft
 
 namespace weft::cli {
 
@@ -24,6 +25,8 @@ struct ModelOptions {
   // Stored weights, or random ones under --from-scratch.
   void load_weights(const ModelFiles& files, ParameterStore& store) const;
 };
+
+void declare_precision(Options& options, std::optional<DType>& precision);
 
 struct DeviceOptions {
   std::string device = "auto";
@@ -47,6 +50,10 @@ struct StepOptions {
   std::vector<std::string> lora_targets;
 
   void declare(Options& options, bool training);
+  // The parts of it that a planner doesn't choose.
+  void declare_rows(Options& options);
+  void declare_learning(Options& options);
+  bool plans_itself() const { return layout == "auto"; }
   // Also gives `files` the adapter that --lora asks for.
   TrainerSettings settings(ModelFiles& files, DType dtype) const;
 };
@@ -59,8 +66,16 @@ class Job {
  public:
   Job(const DeviceOptions& device, const StepOptions& step, const ModelConfig& config,
       Roster* roster = nullptr);
+  // In two steps: the ranks meet, and are arranged later.
+  Job(const DeviceOptions& device, Roster* roster);
+  void arrange(const StepOptions& step, const ModelConfig& config);
+  void arrange(const Layout& layout) { groups_.emplace(*world_, layout); }
+
+  // Every rank calls this.
+  Machine probe(DType dtype);
 
   Backend& backend() { return *backend_; }
+  Communicator& world() { return *world_; }
   const Groups& groups() const { return *groups_; }
   // Only one rank prints the result.
   bool leads() const { return world_->rank() == 0; }
@@ -69,6 +84,7 @@ class Job {
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Communicator> world_;
   std::optional<Groups> groups_;
+  int local_rank_;
 };
 
 }  // namespace weft::cli

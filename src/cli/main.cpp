@@ -14,6 +14,11 @@ int main(int argc, char** argv) {
   commands.push_back({"tokenize", "Turn text into token ids", tokenize_command()});
   commands.push_back({"data", "Show data as training would see it", data_command()});
   commands.push_back({"compare", "Find where two tensor dumps first differ", compare_command()});
+  commands.push_back({"probe", "Measure this machine, for the planner", probe_command()});
+  commands.push_back({"simulate", "Predict a job's time and memory", simulate_command()});
+  commands.push_back(
+      {"simulate transfer", "Predict one message's time", simulate_transfer_command()});
+  commands.push_back({"plan", "Find the best layouts for a job", plan_command()});
   commands.push_back({"bench", "Measure speed"});
   commands.push_back({"bench train", "Random weights and tokens through the training step",
                       bench_train_command()});

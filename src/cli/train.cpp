@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "cli/arrangement.h"
 #include "cli/commands.h"
 #include "cli/data_options.h"
 #include "core/error.h"
@@ -22,6 +23,7 @@ class Train : public TrainCommand {
 
     options.section("Steps");
     step_.declare(options, true);
+    arrangement_.declare(options);
     options.add("--steps", run_.steps, "Stop after this many steps").within(1);
     options.add("--epochs", run_.epochs, "Stop after this many passes over the data (default: 1)")
         .within(1e-9, 1e6);
@@ -88,7 +90,7 @@ class Train : public TrainCommand {
                out_);
       }
     }
-    Job job(device_, step_, files.config, roster);
+    Job job(device_, roster);
     run_.out = out_;
     run_.from_scratch = model_.from_scratch;
     run_.trainer = step_.settings(files, device_.dtype(job.backend()));
@@ -97,6 +99,8 @@ class Train : public TrainCommand {
     fit_data_to(files, run_.trainer, run_.data);
     run_.data.seed = model_.seed;
     run_.data.shuffle = !in_order_;
+    if (arrangement_.simulates(step_)) open_data(files, run_);  // It decides the rows' length.
+    run_.predicted_step_s = arrangement_.apply(job, step_, run_.trainer);
 
     const std::string last = train(files, run_, job.backend(), job.groups());
     if (!job.leads()) return {};
@@ -118,6 +122,7 @@ class Train : public TrainCommand {
  private:
   ModelOptions model_;
   StepOptions step_;
+  Arrangement arrangement_;
   RunOptions run_;
   OptimizerSettings optimizer_;
   std::string out_;

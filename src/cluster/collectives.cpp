@@ -72,7 +72,7 @@ std::optional<Walk> walk_of(Pattern pattern, Algorithm algorithm, const Footprin
     case Algorithm::kTree:
       if (pattern != Pattern::kAllReduce) return {};
       return Walk{2 * (s.local - 1), 2 * std::ceil(std::log2(s.nodes)), within * 2.2,
-                  std::min(s.nodes - 1, 2.0) * 1.1 / s.local};
+                  across * 2.2 / s.local};
     default:
       return Walk{turns * (mesh ? within : s.local - 1), turns * (s.nodes - 1),
                   turns * (s.local - 1) / s.local, turns * (s.nodes - 1) / size};

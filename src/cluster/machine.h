@@ -40,11 +40,15 @@ enum class AttentionKernels : uint8_t {
 
 // The program on the machine. The defaults are weft's; other values describe other trainers.
 struct Software {
-  double dispatch = 6e-6;  // The host's time to give the device an operation or a message.
-  double per_pass = 0;     // Idle time in each forward or backward pass of a pipeline's stage.
-  double exposed = 0.1;    // The share of an overlapped message's time that compute loses to it.
+  // The host's time to give the device an operation, and a message.
+  double dispatch = 6e-6, message_dispatch = 10e-6;
+  double backward_dispatch = 1;  // That of a backward operation, as a multiple.
+  double per_pass =
+      0;  // If not 0, the host waits for the device before each pass, and then this long.
+  double exposed = 0.1;  // The share of an overlapped message's time that compute loses to it.
   // Times, as multiples of weft's own kernels'.
-  double products = 1, fp8_products = 1, attention = 1, streaming = 1, optimizer = 1, messages = 1;
+  double products = 1, fp8_products = 1, attention = 1, streaming = 1;
+  double blocking = 1;  // Of a message that compute waits for. Below 1, some of it is overlapped.
   AttentionKernels attention_kernels = AttentionKernels::kFused;
   int gradient_bytes = 4;              // Of each value, as it is sent.
   bool even_stages = false;            // As the layout's key `even`.

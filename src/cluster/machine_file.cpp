@@ -56,14 +56,15 @@ std::vector<Field> fields_of(Machine& m) {
       {"device", "portable_attention_efficiency", &d.portable_attention_efficiency, kShare},
       {"device", "ramp", &d.ramp, kNumber, true},
       {"software", "dispatch", &s.dispatch, kSeconds, true},
+      {"software", "message_dispatch", &s.message_dispatch, kSeconds, true},
+      {"software", "backward_dispatch", &s.backward_dispatch, kNumber},
       {"software", "per_pass", &s.per_pass, kSeconds, true},
       {"software", "exposed", &s.exposed, kShare, true},
       {"software", "products", &s.products, kNumber},
       {"software", "fp8_products", &s.fp8_products, kNumber},
       {"software", "attention", &s.attention, kNumber},
       {"software", "streaming", &s.streaming, kNumber},
-      {"software", "optimizer", &s.optimizer, kNumber},
-      {"software", "messages", &s.messages, kNumber},
+      {"software", "blocking", &s.blocking, kNumber},
       choice("software", "attention_kernels", &s.attention_kernels,
              {"fused", "portable", "unfused"}),
       {"software", "gradient_bytes", &s.gradient_bytes},
@@ -226,7 +227,7 @@ class MachineReader {
 
   static Path locate(const KeyLine& base, const Path& folder) {
     try {
-      return find_machine_file(base.value, {"machines", "devices"}, folder);
+      return find_machine_file(base.value, {"machines", "devices", "stacks"}, folder);
     } catch (const InputError& error) {
       refuse("{}: {}", base.place, error.what());
     }

@@ -27,6 +27,12 @@ Memory Arena::take(int64_t bytes) {
   return {block_.get() + offset, [this, offset, bytes](std::byte*) { give_back(offset, bytes); }};
 }
 
+int64_t Arena::in_use() const {
+  int64_t bytes = top_;
+  for (const auto& [offset, size] : holes_) bytes -= size;
+  return bytes;
+}
+
 void Arena::give_back(int64_t offset, int64_t bytes) {
   if (const auto after = holes_.find(offset + bytes); after != holes_.end()) {
     bytes += after->second;

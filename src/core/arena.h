@@ -20,6 +20,7 @@ class Arena {
 
   Memory take(int64_t bytes);
   int64_t peak() const { return peak_; }
+  int64_t in_use() const;
 
  private:
   void give_back(int64_t offset, int64_t bytes);

@@ -6,6 +6,7 @@
 #include <charconv>
 
 #include "core/error.h"
+#include "core/shell.h"
 #include "deploy/manifest.h"
 
 namespace weft::deploy {
@@ -13,21 +14,6 @@ namespace {
 
 // Slurm may send the signal this much earlier than it is asked to.
 constexpr int64_t kSignalSlack = 60;
-
-// One word for bash, on one line: sbatch refuses a script with a carriage return in it.
-std::string shell_word(std::string_view text) {
-  const auto is_safe = [](unsigned char c) {
-    return std::isalnum(c) || std::string_view("-_./:,=@+").find(c) != std::string::npos;
-  };
-  const auto is_odd = [](unsigned char c) { return c < ' ' || c == 127 || c == '\''; };
-  if (!text.empty() && std::ranges::all_of(text, is_safe)) return std::string(text);
-  if (std::ranges::none_of(text, is_odd)) return fmt::format("'{}'", text);
-  std::string word = "$'";
-  for (const unsigned char c : text) {
-    word += is_odd(c) || c == '\\' ? fmt::format("\\x{:02x}", c) : std::string(1, c);
-  }
-  return word + "'";
-}
 
 // Slurm's forms are M, M:S, H:M:S, D-H, D-H:M and D-H:M:S.
 int64_t seconds_in(std::string_view time) {

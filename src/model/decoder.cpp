@@ -8,13 +8,15 @@
 
 namespace weft {
 
-std::vector<int64_t> chunk_bounds(const ModelConfig& c, int chunks) {
+std::vector<int64_t> chunk_bounds(const ModelConfig& c, const Layout& layout) {
+  const int chunks = layout.chunks();
   const int64_t layers = std::ssize(c.layers);
   const int64_t inner =
       c.experts.count > 0 ? c.experts.chosen * c.experts.inner + c.experts.shared_inner : c.inner;
   const int64_t block_rows =
       2 * (c.heads + c.key_heads) * c.head_dim + (std::ssize(c.names.mlp.up) + 1) * inner;
-  const double work = layers + static_cast<double>(c.vocab) / block_rows;  // In blocks.
+  const double head = layout.even != 0 ? 0 : static_cast<double>(c.vocab) / block_rows;
+  const double work = layers + head;  // In blocks.
   std::vector<int64_t> bounds = {0};
   for (int i = 1; i < chunks; ++i) {
     bounds.push_back(std::clamp<int64_t>(std::llround(work * i / chunks), bounds.back() + 1,
@@ -48,7 +50,7 @@ Decoder::Decoder(ModelConfig config, Lora lora, const Place& place, bool trainab
                               .pieces = {{table, 0, 0, table.rows, table.cols}},
                               .stddev = config_.init_stddev});
   }
-  const std::vector<int64_t> bounds = chunk_bounds(config_, place.layout.chunks());
+  const std::vector<int64_t> bounds = chunk_bounds(config_, place.layout);
   for (int chunk = place.pp(); chunk < place.layout.chunks(); chunk += place.layout.pp) {
     for (int64_t layer = bounds[chunk]; layer < bounds[chunk + 1]; ++layer) {
       chunks_[chunk].emplace_back(

@@ -69,7 +69,7 @@ inline Step selected(const Step& step) {
   return step.over(step.inputs->selected.cols, step.capacity);
 }
 
-// Chunk c has the layers [result[c], result[c + 1]). The last has fewer, because it has the head.
-std::vector<int64_t> chunk_bounds(const ModelConfig& config, int chunks);
+// Chunk c has the layers [result[c], result[c + 1]).
+std::vector<int64_t> chunk_bounds(const ModelConfig& config, const Layout& layout);
 
 }  // namespace weft

@@ -7,14 +7,6 @@
 namespace weft {
 namespace {
 
-std::vector<int> divisors(int number) {
-  std::vector<int> result;
-  for (int i = 1; i <= number; ++i) {
-    if (number % i == 0) result.push_back(i);
-  }
-  return result;
-}
-
 double distance(const Layout& a, const Layout& b) {
   double total = 0;
   for (const auto field : {&Layout::dp, &Layout::tp, &Layout::pp, &Layout::ep, &Layout::vpp}) {
@@ -29,8 +21,8 @@ Layout nearest(const ModelConfig& config, const Layout& wanted, int64_t accum, i
     for (const int pp : divisors(ranks / tp)) {
       for (const int ep : divisors(ranks / tp / pp)) {
         for (int vpp = 1; vpp <= wanted.vpp; ++vpp) {
-          const Layout layout{ranks / tp / pp,       tp, pp, ep, vpp, wanted.zero,
-                              tp > 1 ? wanted.sp : 0};
+          const Layout layout{ranks / tp / pp,        tp,         pp, ep, vpp, wanted.zero,
+                              tp > 1 ? wanted.sp : 0, wanted.even};
           if (distance(layout, wanted) < distance(best, wanted) &&
               layout_problem(config, layout, accum).empty()) {
             best = layout;

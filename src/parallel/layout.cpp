@@ -19,7 +19,7 @@ struct Key {
 constexpr Key kKeys[] = {{"dp", &Layout::dp, 1, kMostRanks}, {"tp", &Layout::tp, 1, 1024},
                          {"pp", &Layout::pp, 1, 1024},       {"ep", &Layout::ep, 1, kMostRanks},
                          {"vpp", &Layout::vpp, 1, 1024},     {"zero", &Layout::zero, 0, 3},
-                         {"sp", &Layout::sp, 0, 1}};
+                         {"sp", &Layout::sp, 0, 1},          {"even", &Layout::even, 0, 1}};
 
 }  // namespace
 
@@ -28,6 +28,8 @@ Layout Layout::parse(std::string_view text, int ranks) {
   for (const unsigned char letter : text) {
     if (std::isspace(letter) == 0) plain += static_cast<char>(std::tolower(letter));
   }
+  if (plain == "auto")
+    refuse("--layout auto is for training. Name a layout; weft plan finds the best.");
   Layout layout;
   std::set<std::string_view> given;
   for (std::string_view rest = plain; !rest.empty();) {
@@ -37,7 +39,8 @@ Layout Layout::parse(std::string_view text, int ranks) {
     const Key* key = std::ranges::find(kKeys, name, &Key::name);
     if (key == std::end(kKeys) || name == item || !given.insert(name).second) {
       refuse(
-          "--layout {}: `{}` should be one of dp, tp, pp, ep, vpp, zero and sp, once, with its "
+          "--layout {}: `{}` should be one of dp, tp, pp, ep, vpp, zero, sp and even, once, with "
+          "its "
           "value, as in dp=2,tp=2.",
           text, item);
     }
@@ -53,6 +56,17 @@ Layout Layout::parse(std::string_view text, int ranks) {
     refuse("--layout {} has more than {} ranks.", text, kMostRanks);
   }
   return layout;
+}
+
+std::vector<int> divisors(int number) {
+  std::vector<int> result;
+  for (int i = 1; i <= number / i; ++i) {
+    if (number % i != 0) continue;
+    result.push_back(i);
+    if (i != number / i) result.push_back(number / i);
+  }
+  std::ranges::sort(result);
+  return result;
 }
 
 std::string Layout::text() const {

@@ -2,6 +2,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace weft {
 
@@ -14,6 +15,7 @@ struct Layout {
   int vpp = 1;   // Chunks of layers on each stage.
   int zero = 0;  // Shard over dp: 1 the optimizer's state, 2 the gradients too, 3 the weights too.
   int sp = 0;    // Between layers, tensor-parallel ranks each hold a part of the tokens.
+  int even = 0;  // Chunks have equally many layers. Otherwise the last has fewer, for the head.
 
   // "dp=2,tp=2". Where dp is left out, it takes up the rest of `ranks`.
   static Layout parse(std::string_view text, int ranks);
@@ -23,6 +25,9 @@ struct Layout {
   int chunks() const { return pp * vpp; }
   bool operator==(const Layout&) const = default;
 };
+
+// Ascending.
+std::vector<int> divisors(int number);
 
 // One rank's place in a layout. Neighbouring ranks differ in tp, which talks most; then dp; then
 // pp.

@@ -10,8 +10,14 @@ namespace {
 
 using Kind = Action::Kind;
 
-// Some forwards to fill the pipeline, then a forward and a backward in turn, then the backwards
-// left.
+struct Timed {
+  int64_t time;
+  int sender;  // Orders the transfers of one moment. Computations come after them all.
+  Action action;
+};
+
+}  // namespace
+
 std::vector<Action> computations(const Layout& layout, int stage, int micro_batches,
                                  bool with_backward) {
   const auto nth = [&](int n, bool backward) {  // pp micro-batches go through each chunk in turn.
@@ -29,14 +35,6 @@ std::vector<Action> computations(const Layout& layout, int stage, int micro_batc
   }
   return actions;
 }
-
-struct Timed {
-  int64_t time;
-  int sender;  // Orders the transfers of one moment. Computations come after them all.
-  Action action;
-};
-
-}  // namespace
 
 // Plays the computations through, a forward taking one unit of time and a backward two, and puts
 // both ends of each transfer at the moment when its data is ready.

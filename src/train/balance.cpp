@@ -12,7 +12,7 @@ Balancer::Balancer(Backend& backend, const Groups& groups, const ModelConfig& co
       all_layers_(static_cast<double>(config.sparse_layers())),
       loads_(backend.zeros(DType::kF32, scope_ == BalanceScope::kStep ? 2 : 2 * micro_batches,
                            experts_.count)) {
-  const std::vector<int64_t> bounds = chunk_bounds(config, groups.place.layout.chunks());
+  const std::vector<int64_t> bounds = chunk_bounds(config, groups.place.layout);
   for (int chunk = 0; chunk < groups.place.layout.chunks(); ++chunk) {
     for (int64_t layer = bounds[chunk]; layer < bounds[chunk + 1]; ++layer) {
       if (groups.place.holds_chunk(chunk) && config.layers[layer].sparse) ++own_layers_;

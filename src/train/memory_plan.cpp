@@ -84,18 +84,29 @@ std::vector<MicroBatch> random_batches(const TrainerSettings& settings, int64_t 
   return micros;
 }
 
+MemoryPlan state_memory(ParameterStore& store) {
+  MemoryPlan plan;
+  for (const Bucket& b : store.buckets()) {
+    plan.weights += (b.values ? b.values : b.rounded).bytes();
+    plan.gradients += (b.grads ? b.grads : b.grad_shard).bytes();
+    plan.optimizer += b.mean.bytes() + b.variance.bytes() +
+                      (b.master.dtype != b.rounded.dtype ? b.master.bytes() : 0);
+  }
+  return plan;
+}
+
 MemoryPlan plan_memory(const TrainerSettings& settings, const Place& place,
                        const DeviceInfo& device) {
   // The arena is laid out by capacity alone, and without a pipeline it is empty between
-  // micro-batches, so a few rows show what all would.
+  // micro-batches, so a few tokens show what all would.
   TrainerSettings brief = settings;
   if (place.layout.pp == 1) brief.accum = std::min<int64_t>(settings.accum, 2);
-  const int64_t rows = std::min(settings.batch, ceil_div(1 << 14, settings.row_tokens));
   DryBackend dry(device);
   SilentCommunicator world(place.rank, place.layout.ranks());
   const Groups groups(world, place.layout);
   Trainer trainer(dry, groups, brief, Arena::kUnlimited);
-  const std::vector<MicroBatch> micros = random_batches(brief, rows, {});
+  brief.row_tokens = std::min<int64_t>(settings.row_tokens, 8);
+  const std::vector<MicroBatch> micros = random_batches(brief, 1, {});
   const int64_t at_rest = dry.workspace_bytes();
   trainer.evaluate(micros);
   if (settings.learns) trainer.step(micros, 1, 0);
@@ -105,8 +116,11 @@ MemoryPlan plan_memory(const TrainerSettings& settings, const Place& place,
     const Trainer idle(unabridged, groups, settings, Arena::kUnlimited);
     held = unabridged.peak_bytes();
   }
-  return {held - Arena::kUnlimited, trainer.arena().peak(),
-          at_rest + (dry.workspace_bytes() - at_rest) / rows * settings.batch};
+  MemoryPlan plan = state_memory(trainer.model().store());
+  plan.arena = trainer.arena().peak();
+  plan.workspace = held - Arena::kUnlimited - plan.state() + at_rest +
+                   (dry.workspace_bytes() - at_rest) / brief.row_tokens * settings.capacity();
+  return plan;
 }
 
 MemoryPlan require_memory(const TrainerSettings& settings, const Place& place,
@@ -135,7 +149,7 @@ MemoryPlan require_memory(const TrainerSettings& settings, const Place& place,
          mends.empty()
              ? fmt::format("Its weights and their state alone take {:.1f}: use a smaller --seq or "
                            "model, or more devices with --layout zero=3.",
-                           in_gib(plan.state))
+                           in_gib(plan.state()))
              : fmt::format("It fits with{}.", fmt::join(mends, " or")));
 }
 

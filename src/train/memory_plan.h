@@ -8,12 +8,16 @@ constexpr int64_t kMostMicroBatches = 1 << 16;
 
 // One rank's bytes, found by running the real step on the dry back end.
 struct MemoryPlan {
-  int64_t state = 0;  // Weights, gradients and the optimizer's.
-  int64_t arena = 0;
-  int64_t workspace = 0;
+  int64_t weights = 0, gradients = 0, optimizer = 0;
+  int64_t arena = 0;      // Activations, and what ZeRO holds for a moment.
+  int64_t workspace = 0;  // The back end's own, and small tables.
 
-  int64_t total() const { return state + arena + workspace; }
+  int64_t state() const { return weights + gradients + optimizer; }
+  int64_t total() const { return state() + arena + workspace; }
 };
+
+// What the parameters take, and nothing else.
+MemoryPlan state_memory(ParameterStore& store);
 
 MemoryPlan plan_memory(const TrainerSettings& settings, const Place& place,
                        const DeviceInfo& device);

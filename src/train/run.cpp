@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/log.h"
+#include "core/median.h"
 #include "data/open.h"
 #include "formats/checksum.h"
 #include "train/agreement.h"
@@ -61,7 +62,7 @@ class Run {
     if (groups_.world.rank() == 0)
       folder_.emplace(options_.out, options_.resume, options_.overwrite);
     const RegionSource stored = options_.from_scratch ? RegionSource() : model_.read_weights();
-    open_data();
+    if (!data_) open_data(model_, options_);
     const MemoryPlan memory = require_memory(options_.trainer, groups_.place, backend_.info());
     require_agreement(groups_.world, describe_job(true));
     trainer_.emplace(backend_, groups_, options_.trainer, memory.arena);
@@ -75,30 +76,11 @@ class Run {
     const StopSignals signals;
     loop();
     write_result();
+    compare_with_plan(memory);
     return last_line_;
   }
 
  private:
-  void open_data() {
-    if (options_.eval_split > 0) {
-      std::tie(data_, eval_data_) = open_split(options_.data, options_.eval_split);
-    } else {
-      data_ = open_dataset(options_.data);
-    }
-    if (!options_.eval_files.empty()) {
-      DataOptions held_out = options_.data;
-      held_out.files = options_.eval_files;
-      held_out.objective = data_->objective();
-      held_out.shuffle = false;
-      held_out.keep_tail = true;
-      eval_data_ = open_dataset(held_out);
-    }
-    options_.trainer.objective = data_->objective();
-    options_.trainer.row_tokens =
-        std::max(data_->row_tokens(), eval_data_ ? eval_data_->row_tokens() : 0);
-    model_.chat_template = data_->new_chat_template();
-  }
-
   // What a resume must keep; and with `for_ranks`, all that ranks must agree on.
   Description describe_job(bool for_ranks) const {
     const RunOptions& o = options_;
@@ -254,7 +236,8 @@ class Run {
     state_.position = std::min(end_, state_.position + feed_->rows_per_step());
     state_.tokens += static_cast<int64_t>(result.totals.tokens);
     state_.updates += result.applied ? 1 : 0;
-    Json line = metrics_line(state_, result, lr, watch.seconds(), backend_.peak_bytes());
+    step_seconds_.push_back(watch.seconds());
+    Json line = metrics_line(state_, result, lr, step_seconds_.back(), backend_.peak_bytes());
     line["epoch"] = static_cast<double>(state_.position) / data_->rows();
 
     const int64_t every = options_.eval_every.value_or(ceil_div(rate_.steps, 10));
@@ -300,12 +283,22 @@ class Run {
          options_.out.string());
   }
 
+  void compare_with_plan(const MemoryPlan& memory) const {
+    if (step_seconds_.empty()) return;
+    if (options_.predicted_step_s) {
+      note("a step: {:.4g} s predicted, {:.4g} s measured", *options_.predicted_step_s,
+           median(step_seconds_));
+    }
+    note("peak memory: {} predicted, {} measured", format_bytes(memory.total()),
+         format_bytes(backend_.peak_bytes()));
+  }
+
   ModelFiles model_;
   RunOptions options_;
   Backend& backend_;
   const Groups& groups_;
   std::optional<RunFolder> folder_;  // On rank 0.
-  std::unique_ptr<Dataset> data_, eval_data_;
+  const std::shared_ptr<Dataset>&data_ = options_.dataset, &eval_data_ = options_.eval_dataset;
   std::optional<Trainer> trainer_;
   std::optional<Feed> feed_, eval_feed_;
   Checkpoints checkpoints_;
@@ -314,6 +307,7 @@ class Run {
   int64_t end_ = 0;  // The position at which the run ends.
   LearningRate rate_;
   std::string last_line_;
+  std::vector<double> step_seconds_;
 };
 
 }  // namespace
@@ -323,6 +317,28 @@ void set_start_weights(ParameterStore& store, const RegionSource& stored, uint64
     return !stored.has(parameter.pieces[0].weight.name);
   });
   store.load(stored);
+}
+
+void open_data(ModelFiles& model, RunOptions& options) {
+  auto& data = options.dataset;
+  auto& eval_data = options.eval_dataset;
+  if (options.eval_split > 0) {
+    std::tie(data, eval_data) = open_split(options.data, options.eval_split);
+  } else {
+    data = open_dataset(options.data);
+  }
+  if (!options.eval_files.empty()) {
+    DataOptions held_out = options.data;
+    held_out.files = options.eval_files;
+    held_out.objective = data->objective();
+    held_out.shuffle = false;
+    held_out.keep_tail = true;
+    eval_data = open_dataset(held_out);
+  }
+  options.trainer.objective = data->objective();
+  options.trainer.row_tokens =
+      std::max(data->row_tokens(), eval_data ? eval_data->row_tokens() : 0);
+  model.chat_template = data->new_chat_template();
 }
 
 std::string train(ModelFiles model, RunOptions options, Backend& backend, const Groups& groups) {

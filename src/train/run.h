@@ -28,7 +28,13 @@ struct RunOptions {
 
   int64_t save_every = 500;
   int64_t keep = 2;
+
+  std::optional<double> predicted_step_s;          // To be set beside what is measured.
+  std::shared_ptr<Dataset> dataset, eval_dataset;  // Set by open_data().
 };
+
+// Reads the data, and fits the trainer's settings to it. train() does this unless it has been done.
+void open_data(ModelFiles& model, RunOptions& options);
 
 // Trains, and leaves the model in `out`. Every rank calls it. Returns the last line of
 // metrics.jsonl, on rank 0. SIGINT and SIGTERM make it save a checkpoint and fail.

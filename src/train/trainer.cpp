@@ -23,24 +23,18 @@ Trainer::Trainer(Backend& backend, const Groups& groups, TrainerSettings setting
       arena_(backend.allocate(arena_bytes), arena_bytes),
       model_(settings_.model, settings_.lora, groups.place, settings_.learns) {
   const TrainerSettings& s = settings_;
-  const auto schedule = [&](bool with_backward) {
-    return make_schedule(groups.place.layout, static_cast<int>(s.accum),
-                         with_backward)[groups.place.pp()];
-  };
   model_.allocate(backend, groups, s.dtype, s.row_tokens);
   if (s.objective == Objective::kDpo) {
     loss_ = std::make_unique<PreferenceLoss>(backend, s.accum, s.capacity(), s.dpo_beta);
   } else {
     loss_ = std::make_unique<TokenLoss>(backend, s.accum);
   }
-  forward_schedule_ = schedule(false);
   if (!s.learns) return;
-  full_schedule_ = schedule(true);
   optimizer_.emplace(backend, groups, model_.store(), s.optimizer);
   if (s.model.sparse_layers() > 0) balancer_.emplace(backend, groups, s.model, s.accum, s.balance);
 }
 
-StepResult Trainer::step(std::span<const MicroBatch> micros, int64_t update, double lr) {
+StepResult Trainer::differentiate(std::span<const MicroBatch> micros) {
   StepResult result{count(micros)};
   if (balancer_) balancer_->start_step(result.totals.tokens);
   if (balancer_ && balancer_->needs_look_ahead()) {
@@ -53,6 +47,11 @@ StepResult Trainer::step(std::span<const MicroBatch> micros, int64_t update, dou
   result.gradient_norm = optimizer_->gradient_norm();
   collect(micros, result.totals);
   if (balancer_) result.experts = balancer_->collect();
+  return result;
+}
+
+StepResult Trainer::step(std::span<const MicroBatch> micros, int64_t update, double lr) {
+  StepResult result = differentiate(micros);
   result.applied = std::isfinite(result.gradient_norm) && std::isfinite(result.totals.loss);
   if (result.applied) {
     optimizer_->apply(update, lr, result.gradient_norm);
@@ -60,6 +59,13 @@ StepResult Trainer::step(std::span<const MicroBatch> micros, int64_t update, dou
     optimizer_->discard_gradients();
   }
   return result;
+}
+
+void Trainer::rehearse(std::span<const MicroBatch> micros, Director director) {
+  std::swap(director_, director);
+  optimizer_->apply(1, 0, 0);
+  differentiate(micros);
+  std::swap(director_, director);
 }
 
 Totals Trainer::evaluate(std::span<const MicroBatch> micros) {
@@ -90,14 +96,23 @@ void Trainer::collect(std::span<const MicroBatch> micros, Totals& totals) {
   totals += {.loss = sums[0], .margin = sums[1], .correct = sums[2]};
 }
 
-// Runs this stage's schedule.
+void Trainer::follow_schedule(bool with_backward, const Perform& perform) {
+  const Place& place = groups_.place;
+  std::vector<Action>& schedule = schedules_[with_backward ? 1 : 0];
+  if (schedule.empty()) {
+    schedule =
+        make_schedule(place.layout, static_cast<int>(settings_.accum), with_backward)[place.pp()];
+  }
+  for (const Action& action : schedule) perform(action);
+}
+
 void Trainer::sweep(std::span<const MicroBatch> micros, const Totals& all, Purpose purpose) {
   const Layout& layout = groups_.place.layout;
   const bool learning = purpose == Purpose::kLearn;
   std::map<std::pair<int, int>, InFlight> flights;
   std::unique_ptr<Communicator::Request> leaving[2];  // The last send in each direction.
 
-  for (const Action& action : learning ? full_schedule_ : forward_schedule_) {
+  director_(learning, [&](const Action& action) {
     const MicroBatch& micro = micros[action.micro_batch];
     const bool complete = action.micro_batch + 1 == settings_.accum;
     const bool at_head = action.chunk + 1 == layout.chunks();
@@ -115,14 +130,14 @@ void Trainer::sweep(std::span<const MicroBatch> micros, const Totals& all, Purpo
     if (action.kind == Action::Kind::kReceive) {
       flight.carried = step.stream().rows(settings_.model.width);
       flight.arriving = groups_.pp->start(comm::Exchange{.receives = {{peer, flight.carried}}});
-      continue;
+      return;
     }
     if (action.kind == Action::Kind::kSend) {
       auto& last = leaving[action.backward ? 1 : 0];
       if (last) last->wait();
       last =
           groups_.pp->start(comm::Exchange{.sends = {{peer, std::exchange(flight.carried, {})}}});
-      continue;
+      return;
     }
     if (const auto arriving = std::move(flight.arriving)) arriving->wait();
     if (action.backward) {
@@ -145,7 +160,7 @@ void Trainer::sweep(std::span<const MicroBatch> micros, const Totals& all, Purpo
       flight.saved = {};
       if (action.backward ? action.chunk == 0 : at_head) flight.carried = {};  // No one is sent it.
     }
-  }
+  });
   for (const auto& request : leaving) {
     if (request) request->wait();
   }

@@ -42,6 +42,12 @@ class Trainer {
   StepResult step(std::span<const MicroBatch> micros, int64_t update, double lr);
   Totals evaluate(std::span<const MicroBatch> micros);
 
+  // For the simulator: the work from one update to the next, which is a step that begins with the
+  // end of the one before. `director` takes the schedule's place: it has each sweep's actions done.
+  using Perform = std::function<void(const Action&)>;
+  using Director = std::function<void(bool with_backward, const Perform&)>;
+  void rehearse(std::span<const MicroBatch> micros, Director director);
+
   Decoder& model() { return model_; }
   const Loss& loss() const { return *loss_; }
   const TrainerSettings& settings() const { return settings_; }
@@ -51,6 +57,8 @@ class Trainer {
  private:
   enum class Purpose : uint8_t { kCountRouting, kEvaluate, kLearn };
 
+  StepResult differentiate(std::span<const MicroBatch> micros);
+  void follow_schedule(bool with_backward, const Perform& perform);
   Totals count(std::span<const MicroBatch> micros) const;
   void sweep(std::span<const MicroBatch> micros, const Totals& all, Purpose purpose);
   void collect(std::span<const MicroBatch> micros, Totals& totals);
@@ -63,7 +71,8 @@ class Trainer {
   std::unique_ptr<Loss> loss_;
   std::optional<Optimizer> optimizer_;
   std::optional<Balancer> balancer_;
-  std::vector<Action> forward_schedule_, full_schedule_;
+  std::vector<Action> schedules_[2];  // Forward alone, and with backward.
+  Director director_ = std::bind_front(&Trainer::follow_schedule, this);
 };
 
 }  // namespace weft

@@ -22,8 +22,6 @@ DryBackend::DryBackend(DeviceInfo imitated)
     : info_(std::move(imitated)), workspace_(workspace_of(ops::Fill(), info_)) {}
 
 void DryBackend::execute(const ops::Op& op) {
-  ops::Op copy = op;
-  flops_ += ops::signature_of(copy).flops;
   workspace_ = std::max(workspace_, workspace_of(op, info_));
 }
 

@@ -5,7 +5,7 @@
 namespace weft {
 
 // Computes nothing and holds no data: running a job on it checks every shape, and gives the job's
-// memory and arithmetic. Downloads give zeros.
+// memory. Downloads give zeros.
 class DryBackend : public Backend {
  public:
   explicit DryBackend(DeviceInfo imitated);
@@ -19,12 +19,10 @@ class DryBackend : public Backend {
 
   // The most that any operation so far would have asked of a back end's own workspace.
   int64_t workspace_bytes() const { return workspace_; }
-  double flops() const { return flops_; }
 
  private:
   DeviceInfo info_;
   int64_t workspace_ = 0;
-  double flops_ = 0;
 };
 
 }  // namespace weft

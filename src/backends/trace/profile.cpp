@@ -8,6 +8,7 @@
 #include "backends/trace/wrapper.h"
 #include "core/log.h"
 #include "formats/timeline.h"
+#include "ops/traffic.h"
 
 namespace weft::trace {
 namespace {
@@ -17,15 +18,6 @@ struct Cost {
   double seconds = 0, flops = 0, bytes = 0;
 };
 using Costs = std::map<std::string_view, Cost>;
-
-// A look-up touches only some rows of its table, which its signature counts whole.
-int64_t traffic_of(const ops::Op& op, const ops::Signature& signature) {
-  if (const auto* gather = std::get_if<ops::GatherRows>(&op))
-    return (gather->accumulate ? 3 : 2) * gather->out.bytes();
-  if (const auto* scatter = std::get_if<ops::ScatterRows>(&op))
-    return scatter->in.bytes() + 2 * 4 * scatter->in.size();
-  return signature.bytes();
-}
 
 class Profile : public Wrapper {
  public:
@@ -70,7 +62,7 @@ class Profile : public Wrapper {
     Cost& cost = phases_[step() == 0 ? 0 : step() == first_step_ ? 1 : 2][signature.name];
     ++cost.calls;
     cost.flops += signature.flops;
-    cost.bytes += static_cast<double>(traffic_of(op, signature));
+    cost.bytes += static_cast<double>(ops::traffic_of(op, signature));
     Span span{std::string(signature.name), timeline_ ? describe_arguments(signature) : "", &cost};
     points_.push_back({mark(), std::move(span)});
     inner().execute(op);

@@ -1,0 +1,2 @@
+add_executable(published EXCLUDE_FROM_ALL published.cpp)
+target_link_libraries(published PRIVATE weft_cluster weft_formats)

@@ -1,0 +1,52 @@
+#!/usr/bin/env python3
+"""Probes this machine, and sets the simulator's time and memory beside real runs'."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from train_speed import HERE, WORKLOADS, Workload, result_of
+
+# Small enough to run under each kind of recomputation.
+MEMORY_WORKLOADS = {
+    "cpu": [Workload("gpt2-124m", 1, 128, lora=lora) for lora in (0, 16)],
+    "cuda": [Workload("qwen2.5-1.5b", 8, 1024, lora=lora) for lora in (0, 16)],
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--weft", type=Path, default=HERE.parent / "build/bin/weft")
+    parser.add_argument("--device", choices=WORKLOADS, default="cpu")
+    parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--machine", type=Path, help="where to keep the probe's file")
+    args = parser.parse_args()
+    where = [f"--device={args.device}", f"--ranks={args.ranks}", "--json"]
+    jobs = [(workload, "none") for workload in WORKLOADS[args.device]]
+    if args.ranks == 1:
+        modes = ("none", "selective", "full")
+        jobs += [(workload, mode) for workload in MEMORY_WORKLOADS[args.device] for mode in modes]
+
+    with tempfile.TemporaryDirectory() as folder:
+        machine = args.machine or Path(folder) / "machine.ini"
+        result_of(args.weft, "probe", "--out", machine, *where)
+        print("| Workload | Recompute | Step, s | Predicted | Error | GiB | Predicted | Error |")
+        print("|---|---|---|---|---|---|---|---|")
+        for workload, mode in jobs:
+            job = ["--model", HERE / "workloads" / workload.model, *workload.options()]
+            job.append(f"--recompute={mode}")
+            on = ["--machine", machine, f"--devices={args.ranks}", "--json"]
+            predicted = result_of(args.weft, "simulate", *job, *on)
+            measured = result_of(args.weft, "bench", "train", *job, f"--steps={args.steps}", *where)
+            measured["step_s"] = measured["step_ms"] / 1e3
+            name = f"{workload.model}, {workload.batch} × {workload.seq} × {workload.accum}"
+            cells = [name + (f", LoRA {workload.lora}" if workload.lora else ""), mode]
+            for key in ("step_s", "peak_gib"):
+                real, ours = measured[key], predicted[key]
+                cells += [f"{real:.3f}", f"{ours:.3f}", f"{ours / real - 1:+.1%}"]
+            print("| " + " | ".join(cells) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "cli/job_options.h"
+
+namespace weft::cli {
+
+// How a training job comes by its layout: from --layout, or from the planner.
+struct Arrangement {
+  std::string machine;
+  std::optional<int64_t> global_batch;
+
+  void declare(Options& options);
+  bool simulates(const StepOptions& step) const { return step.plans_itself() || !machine.empty(); }
+
+  // Makes the job's groups. A plan also sets the batch, accum and recompute of `settings`. Where
+  // the job was simulated, the first rank gets its predicted seconds a step.
+  std::optional<double> apply(Job& job, const StepOptions& step, TrainerSettings& settings) const;
+};
+
+}  // namespace weft::cli

@@ -1,0 +1,74 @@
+#include <fmt/core.h>
+
+#include <nlohmann/json.hpp>
+
+#include "cli/commands.h"
+#include "cli/planning_options.h"
+#include "core/units.h"
+
+namespace weft::cli {
+namespace {
+
+class PlanLayouts : public PlanningCommand {
+ public:
+  void declare(Options& options) override {
+    declare_planning(options);
+    options.add("--global-batch", rows_, "Rows in a step, on all devices together")
+        .within(1)
+        .required();
+    step_.declare_rows(options);
+    step_.declare_learning(options);
+    options.add("--top", count_, "How many plans to give").within(1, 100);
+    options.flag("--exhaustive", exhaustive_, "Simulate every candidate; the plans are the same");
+  }
+
+  int run() override {
+    const Machine whole = open_machine();
+    const Search search{
+        settings_for(whole),
+        static_cast<int>(devices_.value_or(std::max(whole.nodes, 1) * int64_t{whole.devices})),
+        static_cast<int>(rows_), static_cast<size_t>(count_), exhaustive_};
+    const Machine machine = whole.for_job(search.devices);
+    const std::vector<Plan> plans = require_plans(search, whole);
+
+    Json list = Json::array();
+    std::string text = fmt::format(
+        "{} × {} on {}, {} rows of {} tokens a step\n\n   {:<34}{:>6}{:>6}  "
+        "{:<10}{:>9}{:>10}{:>7}{:>7}\n",
+        search.devices, machine.device.name, machine.name, rows_, search.settings.row_tokens,
+        "layout", "batch", "accum", "recompute", "step s", "tokens/s", "peak", "GiB");
+    for (size_t i = 0; i < plans.size(); ++i) {
+      const auto& [settings, layout] = plans[i].setup;
+      Json& row = list.emplace_back(plan_json(plans[i], machine, budget_));
+      row["why"] = why(plans, i);
+      row["command"] = command_for(plans[i].setup, machine);
+      text += fmt::format("{:<3}{:<34}{:>6}{:>6}  {:<10}{:>9.4g}{:>10}{:>6.1f}%{:>7.1f}\n     {}\n",
+                          i + 1, layout.text(), settings.batch, settings.accum,
+                          name_of(settings.recompute), plans[i].time.seconds(),
+                          format_count(row["tokens_per_s"]), 100 * row["utilization"].get<double>(),
+                          in_gib(plans[i].memory.total()), why(plans, i));
+    }
+    write_files(list, plans[0], machine);
+    if (budget_.tokens > 0) text += fmt::format("\nWith the first, {}.", total_of(list[0]));
+    text += machine.device.backend == "none"
+                ? fmt::format("\nWeft has no back end for {}, so it can't run these.",
+                              machine.device.name)
+                : fmt::format("\nTo run the first{}, add --data and --out to:\n  {}",
+                              machine.nodes > 1
+                                  ? fmt::format(" on {} nodes (see weft deploy)", machine.nodes)
+                                  : "",
+                              list[0]["command"].get<std::string>());
+    print({{"plans", list}}, text);
+    return 0;
+  }
+
+ private:
+  int64_t rows_ = 0, count_ = 5;
+  bool exhaustive_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> plan_command() { return std::make_unique<PlanLayouts>(); }
+
+}  // namespace weft::cli

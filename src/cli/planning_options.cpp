@@ -1,0 +1,94 @@
+#include "cli/planning_options.h"
+
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/shell.h"
+#include "core/units.h"
+
+namespace weft::cli {
+
+void PlanningCommand::declare_planning(Options& options) {
+  options.add("--model", model_, "A Hugging Face folder or hub name; only config.json is read");
+  options.flag("--from-scratch", from_scratch_, "The job starts from random weights");
+  declare_precision(options, precision_);
+  options.section("Machine");
+  options.add("--machine", machine_,
+              "A preset such as dgx-h100, or a file of weft probe's or FlexFlow's");
+  options.add("--machine-device", machine_device_,
+              "Put in another device: a100, h100, h200, or any machine's");
+  options.add("--devices", devices_, "How many devices the job gets").within(1, 1 << 20);
+  options.choice<std::optional<AttentionKernels>>(
+      "--attention", attention_,
+      {{"fused", AttentionKernels::kFused}, {"unfused", AttentionKernels::kUnfused}},
+      "unfused models the trainers of before 2023, and implies --stack megatron-2021");
+  options.add("--stack", stack_, "Model another trainer's software, such as megatron-core");
+  options.section("Results");
+  options.add("--tokens", budget_.tokens, "Give the time to train on this many, such as 15e12")
+      .within(0, 1e20);
+  options.add("--price", budget_.price, "And the cost, at this much for a device and an hour")
+      .within(0);
+  options.add("--out", out_, "Write plan.json into this folder, for weft report");
+  options.add("--timeline", timeline_, "Write a trace of one step for Perfetto to this file");
+  options.section("Steps");
+}
+
+Machine PlanningCommand::open_machine() const {
+  if (model_.empty() || machine_.empty())
+    refuse("give --model, and --machine with a preset such as dgx-h100 or a file.");
+  if (budget_.price > 0 && budget_.tokens == 0)
+    refuse("--price needs --tokens, to know for how long.");
+  Machine machine = load_machine(machine_);
+  if (!machine_device_.empty()) machine.device = load_device(machine_device_);
+  const bool unfused = attention_ == AttentionKernels::kUnfused;
+  if (!stack_.empty() || unfused)
+    machine.software = load_software(stack_.empty() ? "megatron-2021" : stack_);
+  AttentionKernels& kernels = machine.software.attention_kernels;
+  if (attention_ && unfused != (kernels == AttentionKernels::kUnfused)) {
+    kernels = *attention_;
+    machine.software.attention = 1;  // It was fitted to the other kernels.
+  }
+  return machine;
+}
+
+TrainerSettings PlanningCommand::settings_for(const Machine& machine) const {
+  const DeviceModel& device = machine.device;
+  const DType dtype = precision_.value_or(device.bf16 > device.fp32 ? DType::kBF16 : DType::kF32);
+  require_device(machine, dtype);
+  ModelFiles files = ModelFiles::open(model_, Need::kConfig);
+  return step_.settings(files, dtype);
+}
+
+std::string PlanningCommand::command_for(const Setup& setup, const Machine& machine) const {
+  const auto& [s, layout] = setup;
+  std::string text = fmt::format(
+      "weft train --model {}{} --precision {} --seq {} --batch {} --accum {} --layout {} "
+      "--recompute {}",
+      shell_word(model_), from_scratch_ ? " --from-scratch" : "",
+      s.dtype == DType::kF32 ? "fp32" : name_of(s.dtype), s.row_tokens, s.batch, s.accum,
+      layout.text(), name_of(s.recompute));
+  if (step_.lora_rank > 0) text += fmt::format(" --lora {}", step_.lora_rank);
+  if (step_.lora_alpha) text += fmt::format(" --lora-alpha {}", *step_.lora_alpha);
+  if (!step_.lora_targets.empty())
+    text += " --lora-targets " + shell_word(fmt::format("{}", fmt::join(step_.lora_targets, ",")));
+  if (s.balance == BalanceScope::kMicroBatch) text += " --balance micro-batch";
+  if (machine.nodes == 1 && layout.ranks() > 1) text += fmt::format(" --ranks {}", layout.ranks());
+  return text;
+}
+
+void PlanningCommand::write_files(const Json& plans, const Plan& first,
+                                  const Machine& machine) const {
+  if (!out_.empty()) write_plan_file(out_, model_, plans, first, machine);
+  if (!timeline_.empty()) write_simulated_timeline(timeline_, first.setup, machine);
+}
+
+std::string PlanningCommand::total_of(const Json& plan) const {
+  if (!plan.contains("total_s")) return "";
+  return fmt::format("{} tokens take {}{}", format_count(budget_.tokens),
+                     format_duration(plan["total_s"]),
+                     plan.contains("cost") ? ", and cost " + format_count(plan["cost"]) : "");
+}
+
+}  // namespace weft::cli

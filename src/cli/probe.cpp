@@ -1,0 +1,69 @@
+#include "cluster/probe.h"
+
+#include <nlohmann/json.hpp>
+
+#include "cli/commands.h"
+#include "cli/ranked_command.h"
+#include "core/error.h"
+#include "core/log.h"
+#include "fabric/nic.h"
+
+namespace weft::cli {
+namespace {
+
+class Probe : public RankedCommand {
+ public:
+  void declare(Options& options) override {
+    options.add("--out", out_, "The machine file to write (default: standard output)");
+    declare_ranks(options);
+  }
+
+  void run_rank(Roster* roster) override {
+    Job job(device_, roster);
+    std::optional<AtomicFile> file;  // Opened first, so that a bad name wastes no measuring.
+    if (job.leads() && !out_.empty()) file.emplace(out_);
+    const Machine machine = job.probe(device_.dtype(job.backend()));
+    if (!job.leads()) return;
+
+    std::string text =
+        "# Measured by weft probe. Edit `nodes` and [nic] to plan for more of these.\n" +
+        format_machine(machine);
+    const NicList found = list_nics();
+    for (const Nic& nic : found.nics) note("{}", describe(nic));
+    if (found.nics.empty()) note("no NICs: {}", found.why_none);
+    if (machine.devices > 1 && roster == nullptr) {
+      note("the links between the {0} devices were not measured. For that, add --ranks {0}.",
+           machine.devices);
+    }
+    if (file) {
+      file->write(text);
+      file->commit();
+    }
+    const DeviceModel& d = machine.device;
+    print(
+        {{"file", out_},
+         {"device", d.name},
+         {"nodes", machine.nodes},
+         {"devices_per_node", machine.devices},
+         {"memory_gib", d.memory / kGiB},
+         {"memory_bytes_per_s", d.bandwidth},
+         {"fp32_flops_per_s", d.fp32},
+         {"bf16_flops_per_s", d.bf16},
+         {"nics", machine.nic_names}},
+        !file
+            ? text
+            : fmt::format(
+                  "{}: {} × {}, {:.4g} TFLOP/s in fp32 and {:.4g} in bf16, {:.0f} GB/s, {:.1f} GiB",
+                  out_, machine.nodes * machine.devices, d.name, d.fp32 / 1e12, d.bf16 / 1e12,
+                  d.bandwidth / 1e9, d.memory / kGiB));
+  }
+
+ private:
+  std::string out_;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> probe_command() { return std::make_unique<Probe>(); }
+
+}  // namespace weft::cli

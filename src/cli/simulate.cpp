@@ -1,0 +1,89 @@
+#include <nlohmann/json.hpp>
+
+#include "cli/commands.h"
+#include "cli/planning_options.h"
+#include "core/error.h"
+#include "core/units.h"
+#include "model/layout_check.h"
+
+namespace weft::cli {
+namespace {
+
+// "compute 81%, bubble 19%"
+std::string list_parts(const Json& parts, double scale, std::string_view unit) {
+  std::string text;
+  for (const auto& [name, value] : parts.items()) {
+    text += fmt::format("{}{} {:.1f}{}", text.empty() ? "" : ", ", name,
+                        scale * value.get<double>(), unit);
+  }
+  return text;
+}
+
+class Simulate : public PlanningCommand {
+ public:
+  void declare(Options& options) override {
+    declare_planning(options);
+    step_.declare(options, true);
+  }
+
+  int run() override {
+    const Machine whole = open_machine();
+    const int devices = static_cast<int>(devices_.value_or(Layout::parse(step_.layout, 1).ranks()));
+    const Machine machine = whole.for_job(devices);
+    Setup setup{settings_for(machine), Layout::parse(step_.layout, devices)};
+    if (setup.layout.ranks() != devices) {
+      refuse("--layout {} takes {} devices, and --devices is {}. Change one of them.", step_.layout,
+             setup.layout.ranks(), devices);
+    }
+    if (machine.software.even_stages && setup.layout.pp > 1) setup.layout.even = 1;
+    check_layout(setup.settings.model, setup.layout, step_.accum, devices);
+
+    const Plan plan = predict(setup, machine);
+    Json result = plan_json(plan, machine, budget_);
+    result["command"] = command_for(setup, machine);
+    write_files(Json::array({result}), plan, machine);
+    const double seconds = plan.time.seconds();
+    const std::string total = total_of(result);
+    print(result,
+          fmt::format("{:.4g} s a step, {} tokens/s, {:.1f}% of the peak of {} × {}\n"
+                      "time:   {}\nmemory: {:.1f} GiB, which {} {:.1f}: {}{}{}",
+                      seconds, format_count(result["tokens_per_s"]),
+                      100 * result["utilization"].get<double>(), devices, machine.device.name,
+                      list_parts(result["time_s"], 100 / seconds, "%"), in_gib(plan.memory.total()),
+                      result["fits"] ? "fits in" : "does not fit in", machine.device.memory / kGiB,
+                      list_parts(result["memory_gib"], 1, ""), total.empty() ? "" : "\n", total));
+    return 0;
+  }
+};
+
+class SimulateTransfer : public Command {
+ public:
+  void declare(Options& options) override {
+    options.add("--machine", machine_, "A preset, or a file of weft probe's or FlexFlow's")
+        .required();
+    options.add("--from", from_, "gpu:N or mem:SOCKET, numbered across the machine").required();
+    options.add("--to", to_, "The same").required();
+    options.add("--bytes", bytes_, "The message's size").within(0, 0x1p62).required();
+  }
+
+  int run() override {
+    const Machine machine = load_machine(machine_);
+    const double seconds = machine.transfer_seconds(
+        parse_location(from_, machine), parse_location(to_, machine), static_cast<double>(bytes_));
+    print({{"seconds", seconds}}, fmt::format("{:.5f} ms", 1e3 * seconds));
+    return 0;
+  }
+
+ private:
+  std::string machine_, from_, to_;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> simulate_command() { return std::make_unique<Simulate>(); }
+std::unique_ptr<Command> simulate_transfer_command() {
+  return std::make_unique<SimulateTransfer>();
+}
+
+}  // namespace weft::cli

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <map>
+
+#include "cluster/simulator.h"
+
+namespace weft {
+
+// Lower bounds on a candidate's time and memory, for pruning. They come from rehearsing the model
+// cut down to one layer and to two: the difference is what a layer costs.
+class Floors {
+ public:
+  Floors(const ModelConfig& model, const Machine& machine);
+
+  double seconds(const Setup& setup);
+  double bytes(const Setup& setup);
+
+ private:
+  struct Cost {
+    double seconds = 0, kept = 0, state = 0;
+  };
+  struct Costs {
+    std::vector<Cost> layers;  // For each kind.
+    double rest = HUGE_VAL;    // The time of the embedding and the head.
+  };
+  const Costs& costs_of(const Setup& setup);
+
+  const Machine& machine_;
+  std::vector<LayerConfig> kinds_;
+  std::vector<size_t> kind_of_;  // For each layer.
+  std::map<std::array<int64_t, 7>, Costs> known_;
+};
+
+}  // namespace weft

@@ -1,0 +1,130 @@
+#include "cluster/plan_files.h"
+
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "core/units.h"
+#include "formats/timeline.h"
+
+namespace weft {
+namespace {
+
+constexpr int kPlanFileVersion = 1;
+
+Json link_json(const Link& link, const Machine& machine) {
+  if (!link) return nullptr;
+  return {{"bytes_per_s", link.bandwidth},
+          {"latency_s", link.latency},
+          {"count", link.count > 0 ? link.count : machine.devices}};
+}
+
+Json machine_json(const Machine& m, int devices) {
+  Json tiers = Json::array();
+  for (const Tier& tier : m.tiers)
+    tiers.push_back({{"devices", tier.devices}, {"oversubscription", tier.oversubscription}});
+  return {{"name", m.name},
+          {"devices", devices},
+          {"nodes", m.nodes},
+          {"sockets_per_node", m.sockets},
+          {"devices_per_node", m.devices},
+          {"device", m.device.name},
+          {"memory_gib", m.device.memory / kGiB},
+          {"wiring", m.mesh ? "mesh" : "switch"},
+          {"peer", link_json(m.peer, m)},
+          {"pci", link_json(m.pci, m)},
+          {"nic", link_json(m.nic, m)},
+          {"rails", m.rails},
+          {"tiers", tiers}};
+}
+
+bool is_pass(const Stint& stint) { return stint.work == nullptr && stint.message == nullptr; }
+
+}  // namespace
+
+std::string_view name_of(Recompute recompute) {
+  constexpr std::string_view kNames[] = {"none", "selective", "full"};
+  return kNames[static_cast<int>(recompute)];
+}
+
+Json plan_json(const Plan& plan, const Machine& machine, const Budget& budget) {
+  const auto& [settings, layout] = plan.setup;
+  const StepTime& time = plan.time;
+  const MemoryPlan& memory = plan.memory;
+  const double rate =
+      static_cast<double>(settings.capacity() * settings.accum) * layout.dp / time.seconds();
+  Json json = {{"layout", layout.text()},
+               {"batch", settings.batch},
+               {"accum", settings.accum},
+               {"recompute", name_of(settings.recompute)},
+               {"step_s", time.seconds()},
+               {"peak_gib", in_gib(memory.total())},
+               {"fits", static_cast<double>(memory.total()) <= machine.device.memory},
+               {"tokens_per_s", rate},
+               {"utilization", time.flops / time.seconds() / layout.ranks() /
+                                   peak_flops(machine.device, settings.dtype)},
+               {"time_s",
+                {{"compute", time.compute},
+                 {"communication", time.communication},
+                 {"bubble", time.bubble},
+                 {"host", time.host}}},
+               {"memory_gib",
+                {{"weights", in_gib(memory.weights)},
+                 {"gradients", in_gib(memory.gradients)},
+                 {"optimizer", in_gib(memory.optimizer)},
+                 {"activations", in_gib(memory.arena)},
+                 {"workspace", in_gib(memory.workspace)}}}};
+  if (budget.tokens == 0) return json;
+  json["total_s"] = budget.tokens / rate;
+  if (budget.price > 0) json["cost"] = budget.tokens / rate / 3600 * layout.ranks() * budget.price;
+  return json;
+}
+
+void write_plan_file(const Path& folder, const std::string& model, const Json& plans,
+                     const Plan& first, const Machine& machine) {
+  const auto& [settings, layout] = first.setup;
+  Json passes = Json::array();
+  Simulation(first.setup, machine.software).time(machine, [&](const Stint& stint) {
+    if (!is_pass(stint)) return;
+    passes.push_back({{"stage", stint.stage},
+                      {"backward", stint.kind == Stint::Kind::kBackward},
+                      {"micro_batch", stint.micro_batch},
+                      {"chunk", stint.chunk},
+                      {"start_s", stint.start},
+                      {"end_s", stint.end}});
+  });
+  make_folder(folder);
+  const Json file = {{"version", kPlanFileVersion},
+                     {"model", model},
+                     {"seq", settings.row_tokens},
+                     {"global_batch", settings.batch * settings.accum * layout.dp},
+                     {"machine", machine_json(machine, layout.ranks())},
+                     {"plans", plans},
+                     {"passes", passes}};
+  write_file(folder / "plan.json", to_json_line(file) + "\n");
+}
+
+void write_simulated_timeline(const Path& path, const Setup& setup, const Machine& machine) {
+  constexpr const char* kPatterns[] = {"all_reduce", "all_gather", "reduce_scatter", "all_to_all",
+                                       "send"};
+  TimelineFile file(path);
+  Simulation(setup, machine.software).time(machine, [&](const Stint& stint) {
+    const auto add = [&](std::string_view track, std::string_view name, const std::string& detail) {
+      file.add({fmt::format("stage {}", stint.stage), track, name, stint.start, stint.end, detail});
+    };
+    if (is_pass(stint)) {
+      add("queue", stint.kind == Stint::Kind::kBackward ? "backward" : "forward",
+          fmt::format("micro-batch {}, chunk {}", stint.micro_batch, stint.chunk));
+    } else if (stint.work != nullptr) {
+      add("queue", stint.work->name,
+          fmt::format("{} {}", name_of(stint.work->dtype), fmt::join(stint.work->shape, " × ")));
+    } else {
+      const auto& [pattern, team, bytes] = stint.message->traffic;
+      add(fmt::format("group {}: {} ranks, {} apart", stint.message->group, team.size, team.stride),
+          kPatterns[static_cast<int>(pattern)], format_bytes(static_cast<int64_t>(bytes)));
+    }
+  });
+  file.commit();
+}
+
+}  // namespace weft

@@ -1,0 +1,256 @@
+#include "cluster/planner.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <set>
+
+#include "cluster/floors.h"
+#include "core/error.h"
+#include "core/parallel.h"
+#include "core/units.h"
+#include "model/layout_check.h"
+
+namespace weft {
+namespace {
+
+constexpr int kMostChunksOnStage = 8;
+constexpr int kMostTensorRanks = 64;
+constexpr int64_t kMostMicroBatchTokens = 1 << 17;  // Larger ones run no faster.
+constexpr int kMostDevices = 1 << 20;
+
+struct Candidate {
+  Layout layout;
+  int batch;
+  Recompute recompute;
+  double floor = 0;
+};
+
+Setup setup_of(const Search& search, const Candidate& candidate) {
+  Setup setup{search.settings, candidate.layout};
+  setup.settings.batch = candidate.batch;
+  setup.settings.accum = search.rows / candidate.layout.dp / candidate.batch;
+  setup.settings.recompute = candidate.recompute;
+  return setup;
+}
+
+// The ways to share out the devices, with the other keys at their least.
+std::vector<Layout> divisions(const Search& search) {
+  std::vector<Layout> result;
+  for (const int tp : divisors(search.devices)) {
+    for (const int pp : divisors(search.devices / tp)) {
+      const int dp = search.devices / tp / pp;
+      if (tp > kMostTensorRanks || search.rows % dp != 0) continue;
+      for (const int ep : divisors(dp)) {
+        const Layout layout{dp, tp, pp, ep};
+        if (layout_problem(search.settings.model, layout, 1).empty()) result.push_back(layout);
+      }
+    }
+  }
+  return result;
+}
+
+// Plainer ones come first, and win a tie.
+std::vector<Candidate> candidates_of(const Search& search, const Software& software) {
+  std::vector<Candidate> result;
+  for (Layout layout : divisions(search)) {
+    layout.even = software.even_stages && layout.pp > 1 ? 1 : 0;
+    for (const int batch : divisors(search.rows / layout.dp)) {
+      const int accum = search.rows / layout.dp / batch;
+      if (accum > kMostMicroBatches ||
+          (batch > 1 && batch * search.settings.row_tokens > kMostMicroBatchTokens))
+        continue;
+      for (layout.vpp = 1; layout.vpp <= kMostChunksOnStage; ++layout.vpp) {
+        if (!layout_problem(search.settings.model, layout, accum).empty()) break;
+        for (layout.zero = 0; layout.zero <= (layout.dp > 1 ? 3 : 0); ++layout.zero) {
+          for (layout.sp = 0; layout.sp <= (layout.tp > 1 ? 1 : 0); ++layout.sp) {
+            for (const Recompute recompute :
+                 {Recompute::kNone, Recompute::kSelective, Recompute::kFull}) {
+              result.push_back({layout, batch, recompute});
+            }
+          }
+        }
+      }
+    }
+  }
+  return result;
+}
+
+// The best plan of each division so far, for the few best divisions.
+class Ranking {
+ public:
+  explicit Ranking(size_t count) : count_(count) {}
+
+  // The time that a plan of this layout has to beat.
+  double bar(const Layout& layout) const {
+    const auto rival = find(layout);
+    return rival != plans_.end()     ? rival->time.seconds()
+           : plans_.size() == count_ ? plans_.back().time.seconds()
+                                     : HUGE_VAL;
+  }
+
+  void offer(Plan plan) {
+    if (plan.time.seconds() >= bar(plan.setup.layout)) return;
+    if (const auto rival = find(plan.setup.layout); rival != plans_.end()) plans_.erase(rival);
+    const auto seconds = [](const Plan& other) { return other.time.seconds(); };
+    const auto place = std::ranges::upper_bound(plans_, plan.time.seconds(), {}, seconds);
+    plans_.insert(place, std::move(plan));
+    if (plans_.size() > count_) plans_.pop_back();
+  }
+
+  std::vector<Plan> take() { return std::move(plans_); }
+
+ private:
+  std::vector<Plan>::const_iterator find(const Layout& a) const {
+    return std::ranges::find_if(plans_, [&](const Plan& plan) {
+      const Layout& b = plan.setup.layout;
+      return a.tp == b.tp && a.pp == b.pp && a.ep == b.ep;
+    });
+  }
+
+  size_t count_;
+  std::vector<Plan> plans_;
+};
+
+std::optional<MemoryPlan> memory_if_it_fits(const Setup& setup, const DeviceModel& device) {
+  const MemoryPlan memory = peak_memory(setup, device, device.memory);
+  if (static_cast<double>(memory.total()) > device.memory) return {};
+  return memory;
+}
+
+// The fewest, from `least` up, on which some plan fits. Past one node, they are whole nodes.
+std::optional<int> fewest_devices(Search search, const Machine& machine, int least) {
+  std::set<int64_t> counts;
+  for (const int dp : divisors(search.rows)) {
+    for (const int tp : divisors(static_cast<int>(search.settings.model.key_heads))) {
+      for (int64_t pp = 1; pp <= std::ssize(search.settings.model.layers); ++pp) {
+        const int64_t count = int64_t{dp} * tp * pp;
+        if (count >= least && count <= kMostDevices &&
+            (count < machine.devices || count % machine.devices == 0))
+          counts.insert(count);
+      }
+    }
+  }
+  Machine unbounded = machine;  // The floors ask it only for times, which don't matter here.
+  unbounded.nodes = kMostDevices;
+  Floors floors(search.settings.model, unbounded);
+  int tries = 0;
+  for (const int64_t count : counts) {
+    search.devices = static_cast<int>(count);
+    for (Layout layout : divisions(search)) {
+      if (search.rows / layout.dp > kMostMicroBatches) continue;
+      layout.sp = layout.tp > 1 ? 1 : 0;
+      // ZeRO-3 holds two whole layers for a moment, which can be more than a short stage saves.
+      for (const int zero : {3, 1}) {
+        layout.zero = zero;
+        const Setup frugal = setup_of(search, {layout, 1, Recompute::kFull});
+        if (floors.bytes(frugal) > machine.device.memory) continue;
+        if (memory_if_it_fits(frugal, machine.device)) return search.devices;
+        if (++tries == 2000) return {};  // What is too large doesn't shrink with more devices.
+      }
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+Plan predict(const Setup& setup, const Machine& machine, const StintSink& sink) {
+  return {setup, Simulation(setup, machine.software).time(machine, sink),
+          peak_memory(setup, machine.device)};
+}
+
+// Candidates are taken by their floors, lowest first, a few at a time. Memory is the dearest thing
+// to find out exactly, so it is asked last, and only of a candidate that is fast enough.
+std::vector<Plan> best_plans(const Search& search, const Machine& machine) {
+  std::vector<Candidate> candidates = candidates_of(search, machine.software);
+  Floors floors(search.settings.model, machine);
+  for (Candidate& candidate : candidates)
+    candidate.floor = floors.seconds(setup_of(search, candidate));
+  std::ranges::stable_sort(candidates, {}, &Candidate::floor);
+
+  constexpr size_t kRound = 32;
+  Ranking ranking(search.count);
+  for (auto next = candidates.begin(); next != candidates.end();) {
+    std::vector<Plan> round;
+    for (; next != candidates.end() && round.size() < kRound; ++next) {
+      if (!search.exhaustive && next->floor >= ranking.bar(next->layout)) continue;
+      Setup setup = setup_of(search, *next);
+      if (search.exhaustive || floors.bytes(setup) <= machine.device.memory)
+        round.push_back({std::move(setup)});
+    }
+    parallel_for(std::ssize(round), 1, [&](int64_t i, int64_t) {
+      round[i].time = Simulation(round[i].setup, machine.software).time(machine);
+    });
+    std::ranges::stable_sort(round, {}, [](const Plan& plan) { return plan.time.seconds(); });
+    for (Plan& plan : round) {
+      if (plan.time.seconds() >= ranking.bar(plan.setup.layout)) continue;
+      if (const std::optional<MemoryPlan> memory = memory_if_it_fits(plan.setup, machine.device)) {
+        plan.memory = *memory;
+        ranking.offer(std::move(plan));
+      }
+    }
+  }
+  return ranking.take();
+}
+
+std::vector<Plan> require_plans(const Search& search, const Machine& whole) {
+  const Machine machine = whole.for_job(search.devices);
+  std::vector<Plan> plans = best_plans(search, machine);
+  if (!plans.empty()) return plans;
+  if (divisions(search).empty()) {
+    refuse(
+        "no layout divides this model and {} rows among {} devices. Make --global-batch a multiple "
+        "of the devices.",
+        search.rows, search.devices);
+  }
+  const std::optional<int> fewest = fewest_devices(search, machine, search.devices + 1);
+  refuse("no plan fits in {} × {:.1f} GiB. {}", search.devices, machine.device.memory / kGiB,
+         fewest
+             ? fmt::format("The fewest devices that would do are {}.", *fewest)
+             : "More devices won't do either: lower --seq, raise --global-batch, or use --lora.");
+}
+
+void require_device(const Machine& machine, DType dtype) {
+  const DeviceModel& device = machine.device;
+  if (device.memory == 0 || device.bandwidth == 0) {
+    refuse(
+        "{} doesn't give its device's memory and bandwidth. Add them under [device], or name a "
+        "device with --machine-device, such as a100 or h100.",
+        machine.name);
+  }
+  if (peak_flops(device, dtype) == 0) {
+    refuse("{} gives no {} rate for its device. Add one, or choose another --precision.",
+           machine.name, name_of(dtype));
+  }
+}
+
+std::string why(const std::vector<Plan>& plans, size_t index) {
+  if (plans.size() == 1) return "the only division of the devices that fits";
+  const Plan& own = plans[index];
+  const Plan& other = plans[index == 0 ? 1 : 0];
+  std::vector<std::pair<double, const char*>> gaps = {
+      {own.time.compute - other.time.compute, "compute"},
+      {own.time.communication - other.time.communication, "exposed communication"},
+      {own.time.bubble - other.time.bubble, "bubble"},
+      {own.time.host - other.time.host, "waiting for the host"}};
+  std::ranges::sort(gaps);
+  const auto share = [&](double seconds) {
+    return 100 * std::abs(seconds) / plans[0].time.seconds();
+  };
+  if (index == 0) {
+    return fmt::format("against the next, it saves {:.1f}% of a step in {}", share(gaps[0].first),
+                       gaps[0].second);
+  }
+  std::string text =
+      fmt::format("it loses {:.1f}% of a step to {}", share(gaps[3].first), gaps[3].second);
+  if (share(gaps[0].first) >= 0.05 && gaps[0].first < 0) {
+    text += fmt::format(", and saves {:.1f}% in {}", share(gaps[0].first), gaps[0].second);
+  }
+  const int64_t spared = other.memory.total() - own.memory.total();
+  if (spared > other.memory.total() / 10)
+    text += fmt::format("; it needs {} less memory", format_bytes(spared));
+  return text;
+}
+
+}  // namespace weft

@@ -1,0 +1,180 @@
+// A device's rates are measured in real training steps of small made-up models, so that kernels
+// meet the shapes, caches and power limit that they meet in a job.
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "backends/devices.h"
+#include "backends/trace/ceilings.h"
+#include "backends/trace/wrapper.h"
+#include "cluster/planner.h"
+#include "cluster/probe.h"
+#include "core/log.h"
+#include "core/median.h"
+#include "train/run.h"
+
+namespace weft {
+namespace {
+
+constexpr double kLongestStep = 1;  // A slow device gets fewer tokens, or skips the model.
+constexpr double kMeasuredSeconds = 0.5;
+
+struct Specimen {
+  const char* family;
+  int64_t width, head_dim, seq, tokens;
+  int64_t lora = 0;
+};
+constexpr Specimen kSpecimens[] = {
+    {"gpt2", 512, 64, 512, 32768},        {"gpt2", 1024, 64, 1024, 32768},
+    {"qwen2", 512, 64, 2048, 16384},      {"qwen2", 1024, 64, 1024, 32768},
+    {"qwen2", 2048, 128, 1024, 16384},    {"llama", 1024, 128, 512, 8192, 16},
+    {"llama", 3072, 128, 2048, 8192, 16}, {"llama", 5120, 128, 4096, 4096, 32},
+    {"llama", 4096, 128, 8192, 8192},     {"qwen3_moe", 1024, 128, 2048, 8192}};
+
+TrainerSettings settings_of(const Specimen& s, int64_t tokens, DType dtype) {
+  const int64_t heads = s.width / s.head_dim;
+  const Json config = {{"model_type", s.family},
+                       {"vocab_size", std::min<int64_t>(16 * tokens, 32768)},
+                       {"n_layer", 2},
+                       {"n_embd", s.width},
+                       {"n_head", heads},
+                       {"n_positions", s.seq},
+                       {"num_hidden_layers", 2},
+                       {"hidden_size", s.width},
+                       {"intermediate_size", 4 * s.width},
+                       {"num_attention_heads", heads},
+                       {"num_key_value_heads", ceil_div(heads, 4)},
+                       {"head_dim", s.head_dim},
+                       {"num_experts", 16},
+                       {"num_experts_per_tok", 2},
+                       {"moe_intermediate_size", s.width}};
+  const int64_t seq = std::min(s.seq, ceil_div(tokens, s.tokens > s.seq ? 2 : 1));
+  return {.model = read_config(Settings(config, "a model of the probe's")),
+          .lora = {.rank = s.lora, .alpha = 2.0 * s.lora},
+          .dtype = dtype,
+          .batch = tokens / seq,
+          .row_tokens = seq};
+}
+
+// Times each operation from the end of the one before, so that gaps between them count.
+class Timer : public trace::Wrapper {
+ public:
+  using Wrapper::inner;
+  using Wrapper::Wrapper;
+
+  // Runs training steps for a while, and gives each different operation's times.
+  std::map<Work, std::vector<double>> time_steps(const TrainerSettings& settings) {
+    SilentCommunicator world;
+    const Groups groups(world, {});
+    Trainer trainer(*this, groups, settings, plan_memory(settings, {}, info()).arena);
+    set_start_weights(trainer.model().store(), {}, 0);
+    trainer.model().store().publish();
+    const auto repeat = [&](double duration) {
+      marks_.clear();
+      const Stopwatch watch;
+      do {
+        trainer.step(random_batches(settings, settings.batch, RandomKey().with(++steps_)), 1, 1e-5);
+      } while (watch.seconds() < duration);
+    };
+    // The first step compiles kernels. A GPU then tunes them, and its clock settles.
+    repeat(0);
+    if (!info().name.starts_with("cpu")) repeat(kMeasuredSeconds);
+    repeat(kMeasuredSeconds);
+    std::map<Work, std::vector<double>> times;
+    for (size_t i = 1; i < marks_.size(); ++i) {
+      times[marks_[i].first].push_back(marks_[i].second->seconds_since(*marks_[i - 1].second));
+    }
+    return times;
+  }
+
+ private:
+  void observe(const ops::Op& op, const ops::Signature& /*signature*/) override {
+    inner().execute(op);
+    marks_.emplace_back(work_of(op), mark());
+  }
+
+  std::vector<std::pair<Work, std::unique_ptr<Mark>>> marks_;
+  int64_t steps_ = 0;
+};
+
+template <class Task>
+double median_seconds(int times, const Task& task) {
+  std::vector<double> seconds;
+  for (int i = 0; i < times; ++i) {
+    const Stopwatch watch;
+    task();
+    seconds.push_back(watch.seconds());
+  }
+  return median(seconds);
+}
+
+void measure_copies(Backend& backend, Machine& machine) {
+  const Tensor host = Tensor::on_host(DType::kF32, 4096, 4096),
+               copy = Tensor::on_host(DType::kF32, 4096, 4096);
+  std::memset(host.data(), 1, host.bytes());
+  const Tensor device = backend.allocate(host.dtype, host.rows, host.cols);
+  const auto upload = [&](const Tensor& from, const Tensor& to) {
+    return median_seconds(5, [&] {
+      backend.upload(from, to);
+      backend.finish();
+    });
+  };
+  const auto bytes = static_cast<double>(host.bytes());
+  machine.pci = {.bandwidth = bytes / upload(host, device)};
+  machine.membus = {.bandwidth = bytes / median_seconds(5, [&] { convert_on_host(host, copy); }),
+                    .count = machine.sockets};
+}
+
+// In a model so small that the device always waits, a step's time is the host's.
+double measure_dispatch(Backend& backend, DType dtype) {
+  Setup tiny{settings_of({"llama", 64, 64, 16, 16}, 16, dtype)};
+  tiny.settings.model.layers.resize(16, tiny.settings.model.layers[0]);
+  SilentCommunicator world;
+  const Groups groups(world, {});
+  Trainer trainer(backend, groups, tiny.settings,
+                  plan_memory(tiny.settings, {}, backend.info()).arena);
+  const std::vector<MicroBatch> micros = random_batches(tiny.settings, 1, {});
+  const Rehearsal rehearsal = rehearse(tiny, 0, {});
+  size_t cues = rehearsal.sweeps[0].before.size() + rehearsal.after.size();
+  for (const Rehearsal::Cues& pass : rehearsal.sweeps[0].passes) cues += pass.size();
+  return median_seconds(9, [&] { trainer.step(micros, 1, 0); }) / static_cast<double>(cues);
+}
+
+}  // namespace
+
+void measure_device(const std::string& name, DType dtype, Machine& machine) {
+  Timer timer(open_device(name));
+  Backend& backend = timer.inner();
+  DeviceModel& device = machine.device;
+  device.fp32 = trace::measure_flops_per_s(backend, DType::kF32);
+  device.bf16 = trace::measure_flops_per_s(backend, DType::kBF16);
+  device.bandwidth = trace::measure_bytes_per_s(backend);
+  device.launch = 2e-6;
+  device.ramp = 64;
+  measure_copies(backend, machine);
+  machine.software.dispatch = measure_dispatch(backend, dtype);
+
+  ProgressLine progress;
+  std::map<Work, std::vector<double>> times;
+  for (const Specimen& specimen : kSpecimens) {
+    for (int64_t tokens = specimen.tokens; tokens >= 512; tokens /= 2) {
+      const Plan plan = predict({settings_of(specimen, tokens, dtype)}, machine);
+      if (plan.time.seconds() > kLongestStep ||
+          static_cast<double>(plan.memory.total()) > device.memory / 2)
+        continue;
+      progress.update(fmt::format("timing {} of width {} on {} tokens", specimen.family,
+                                  specimen.width, tokens),
+                      true);
+      times.merge(timer.time_steps(plan.setup.settings));
+      break;
+    }
+  }
+  for (const auto& [work, seconds] : times) {
+    // A shorter one is mostly the timer's own cost, or the host's.
+    const double typical = median(seconds);
+    if (typical > 5 * device.launch && work.amount > 1e6)
+      device.measured.push_back(rate_of(work, typical, device));
+  }
+}
+
+}  // namespace weft

@@ -1,0 +1,195 @@
+#include "cluster/rehearsal.h"
+
+#include <map>
+#include <utility>
+
+#include "backends/dry/dry.h"
+#include "train/memory_plan.h"
+
+namespace weft {
+namespace {
+
+class Recorder : public DryBackend {
+ public:
+  Recorder(Rehearsal& rehearsal, bool replays_forward)
+      : DryBackend({}), rehearsal_(rehearsal), replays_forward_(replays_forward) {}
+
+  void execute(const ops::Op& op) override {
+    if (is_muted()) return;
+    const auto [entry, fresh] = works_.try_emplace(work_of(op), works_.size());
+    if (fresh) rehearsal_.works.push_back(entry->first);
+    add({again_depth_ > 0 ? Cue::Kind::kRecompute : Cue::Kind::kCompute, entry->second});
+  }
+  void download(const Tensor& device, const Tensor& host) override {
+    DryBackend::download(device, host);
+    add({Cue::Kind::kSync});
+  }
+
+  // Other trainers recompute by calling a block's forward again, so its cues stand in for weft's.
+  void enter(std::string_view name) override {
+    scopes_.emplace_back(name, cues_.size());
+    if (name != "again") return;
+    if (replays_forward_) {
+      for (const Cue cue : forwards_[scopes_.end()[-2].first]) {
+        add({cue.kind == Cue::Kind::kCompute ? Cue::Kind::kRecompute : cue.kind, cue.index});
+      }
+    }
+    again_depth_ = scopes_.size();
+  }
+  void leave() override {
+    if (scopes_.size() == again_depth_) again_depth_ = 0;
+    if (replays_forward_ && scopes_.size() == 2 && scopes_[0].first == "forward") {
+      forwards_[scopes_[1].first].assign(cues_.begin() + scopes_[1].second, cues_.end());
+    }
+    scopes_.pop_back();
+  }
+
+  void add(Cue cue) {
+    if (!is_muted()) cues_.push_back(cue);
+  }
+  int start(const Rehearsal::Message& message) {
+    rehearsal_.messages.push_back(message);
+    add({Cue::Kind::kStart, static_cast<int>(rehearsal_.messages.size() - 1)});
+    return static_cast<int>(rehearsal_.messages.size() - 1);
+  }
+  int new_group() { return rehearsal_.groups++; }
+  // The cues since the last cut.
+  Rehearsal::Cues cut() { return std::exchange(cues_, {}); }
+
+ private:
+  bool is_muted() const { return replays_forward_ && again_depth_ > 0; }
+
+  Rehearsal& rehearsal_;
+  bool replays_forward_;
+  Rehearsal::Cues cues_;
+  std::map<Work, int> works_;
+  std::vector<std::pair<std::string, size_t>> scopes_;  // Each with its first cue.
+  size_t again_depth_ = 0;
+  std::map<std::string, Rehearsal::Cues> forwards_;
+};
+
+class RecordedGroup : public Communicator {
+ public:
+  RecordedGroup(Recorder& recorder, int rank, Team team)
+      : Communicator(rank, team.size),
+        recorder_(recorder),
+        team_(team),
+        group_(recorder.new_group()) {}
+
+  std::unique_ptr<Request> start(comm::Message message) override {
+    struct Recorded : Request {
+      Recorded(Recorder& to, int number) : recorder(to), index(number) {}
+      void wait() override { recorder.add({Cue::Kind::kWait, index}); }
+      Recorder& recorder;
+      int index;
+    };
+    return std::make_unique<Recorded>(
+        recorder_,
+        recorder_.start(std::visit([&](const auto& m) { return describe(m); }, message)));
+  }
+
+  void sum_on_host(std::span<double> values) override {
+    const Traffic traffic{Pattern::kAllReduce, team_, static_cast<double>(values.size_bytes())};
+    recorder_.add({Cue::Kind::kWait, recorder_.start({traffic, group_, false})});
+    recorder_.add({Cue::Kind::kSync});
+  }
+
+  std::unique_ptr<Communicator> split(const std::vector<int>& members) override {
+    const Team team{static_cast<int>(members.size()),
+                    members.size() > 1 ? members[1] - members[0] : 1};
+    return std::make_unique<RecordedGroup>(recorder_, (rank() - members[0]) / team.stride, team);
+  }
+
+ private:
+  Rehearsal::Message of(Pattern pattern, const Tensor& whole) const {
+    return {{pattern, team_, static_cast<double>(whole.bytes())},
+            group_,
+            pattern != Pattern::kAllGather && whole.dtype == DType::kF32 && whole.rows == 1};
+  }
+  Rehearsal::Message describe(const comm::AllReduce& m) const {
+    return of(Pattern::kAllReduce, m.values);
+  }
+  Rehearsal::Message describe(const comm::AllGather& m) const {
+    return of(Pattern::kAllGather, m.whole);
+  }
+  Rehearsal::Message describe(const comm::ReduceScatter& m) const {
+    return of(Pattern::kReduceScatter, m.whole);
+  }
+  Rehearsal::Message describe(const comm::Exchange& m) const {
+    const bool one_way = m.sends.empty() || m.receives.empty();
+    Traffic traffic{one_way ? Pattern::kSend : Pattern::kAllToAll, team_, 0};
+    for (const auto& send : m.sends) traffic.bytes += static_cast<double>(send.values.bytes());
+    return {traffic, group_, false};
+  }
+
+  Recorder& recorder_;
+  Team team_;
+  int group_;
+};
+
+}  // namespace
+
+Rehearsal rehearse(const Setup& setup, int stage, const Software& software) {
+  const Layout& layout = setup.layout;
+  TrainerSettings brief = setup.settings;
+  brief.accum = std::min<int64_t>(brief.accum, 2);
+  Rehearsal result;
+  Recorder recorder(result, software.recomputes_everything && brief.recompute == Recompute::kFull);
+  RecordedGroup world(recorder, stage * layout.dp * layout.tp, {layout.ranks(), 1});
+  const Groups groups(world, layout);
+  Trainer trainer(recorder, groups, brief, Arena::kUnlimited);
+  result.state_bytes = state_memory(trainer.model().store()).total();
+  recorder.cut();
+
+  const auto direct = [&](bool with_backward, const Trainer::Perform& perform) {
+    Rehearsal::Sweep& sweep =
+        result.sweeps.emplace_back(Rehearsal::Sweep{with_backward, recorder.cut()});
+    sweep.passes.resize(size_t{4} * layout.vpp);
+    const auto pass = [&](int micro, int turn, bool backward) {
+      const auto action = [&](Action::Kind kind) {
+        return Action{kind, backward, micro, turn * layout.pp + stage};
+      };
+      const auto hand_over =
+          [&](const Action& transfer) {  // The simulator has these by the schedule.
+            if (transfer.peer_chunk() < 0 || transfer.peer_chunk() >= layout.chunks()) return;
+            perform(transfer);
+            if (transfer.kind == Action::Kind::kSend) result.handover = result.messages.back();
+            recorder.cut();
+          };
+      hand_over(action(Action::Kind::kReceive));
+      perform(action(Action::Kind::kCompute));
+      sweep.passes[Rehearsal::Sweep::index_of(turn, backward, micro + 1 == brief.accum)] =
+          recorder.cut();
+      hand_over(action(Action::Kind::kSend));
+    };
+    for (int micro = 0; micro < brief.accum; ++micro) {
+      for (int turn = 0; turn < layout.vpp; ++turn) pass(micro, turn, false);
+      result.kept_bytes = trainer.arena().in_use();
+      for (int turn = layout.vpp; with_backward && turn-- > 0;) pass(micro, turn, true);
+    }
+  };
+  trainer.rehearse(random_batches(brief, brief.batch, {}), direct);
+  result.after = recorder.cut();
+  return result;
+}
+
+std::vector<int> first_alike_stages(const Setup& setup) {
+  const Layout& layout = setup.layout;
+  const ModelConfig& model = setup.settings.model;
+  const std::vector<int64_t> bounds = chunk_bounds(model, layout);
+  std::map<std::vector<int64_t>, int> firsts;
+  std::vector<int> result;
+  for (int stage = 0; stage < layout.pp; ++stage) {
+    std::vector<int64_t> kinds = {stage == 0 ? 1 : 0, stage == layout.pp - 1 ? 1 : 0};
+    for (int chunk = stage; chunk < layout.chunks(); chunk += layout.pp) {
+      for (int64_t i = bounds[chunk]; i < bounds[chunk + 1]; ++i) {
+        kinds.push_back(2 * model.layers[i].window + (model.layers[i].sparse ? 1 : 0));
+      }
+      kinds.push_back(-1);
+    }
+    result.push_back(firsts.try_emplace(std::move(kinds), stage).first->second);
+  }
+  return result;
+}
+
+}  // namespace weft

@@ -1,0 +1,175 @@
+#include "cluster/work.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "ops/traffic.h"
+
+namespace weft {
+namespace {
+
+using Family = Work::Family;
+
+constexpr double kTile = 128;        // The side of a unit's piece of a product or of the scores.
+constexpr double kMostDepth = 2048;  // A product with few tiles cuts a greater depth into parts.
+// The last wave of tiles leaves units idle. A library that chooses among tile sizes loses about
+// this much of one wave.
+constexpr double kIdleWave = 0.3;
+
+Work product_work(const ops::Matmul& op, double flops) {
+  constexpr std::string_view kNames[][3] = {{"matmul_abt", "matmul_abt_add", "matmul_abt_groups"},
+                                            {"matmul_ab", "matmul_ab_add", "matmul_ab_groups"},
+                                            {"matmul_atb", "matmul_atb_add", "matmul_atb_groups"}};
+  const double rows = std::ceil(static_cast<double>(op.a.rows) / op.group_count());
+  const bool of_weights = op.form == ops::Product::kAtB;
+  const auto cols = static_cast<double>(op.a.cols);
+  return {kNames[static_cast<int>(op.form)][op.groups       ? 2
+                                            : op.accumulate ? 1
+                                                            : 0],
+          op.a.dtype,
+          {of_weights ? cols : rows, static_cast<double>(op.out.cols), of_weights ? rows : cols},
+          flops};
+}
+
+template <class Op>
+Work attention_work(const Op& op, const ops::Signature& signature) {
+  const double length = std::round(static_cast<double>(op.q.rows) / op.sequences.count());
+  return {signature.name,
+          op.q.dtype,
+          {static_cast<double>(op.q.rows * op.heads.queries), length,
+           static_cast<double>(op.heads.dim)},
+          signature.flops};
+}
+
+double product_rate(const Work& work, const DeviceModel& device) {
+  const auto [m, n, k] = work.shape;
+  const auto padded = [](double side) { return std::ceil(side / (kTile / 2)) * (kTile / 2); };
+  const double idle = work.name.ends_with("groups") ? 0 : kIdleWave * device.units * kTile * kTile;
+  const double computing =
+      2 * (padded(m) * padded(n) * (k + device.ramp) + idle * std::min(k, kMostDepth)) /
+      (peak_flops(device, work.dtype) * device.product_efficiency);
+  const double out =
+      std::max<double>(size_of(work.dtype), work.name.starts_with("matmul_atb") ? 4 : 2);
+  const double bytes =
+      (m + n) * k * size_of(work.dtype) + m * n * out * (work.name.ends_with("add") ? 2 : 1);
+  return 2 * m * n * k / std::max(computing, bytes / (device.bandwidth * device.memory_efficiency));
+}
+
+// Tiles on the diagonal are half wasted, each row of tiles has a start-up, and a small head leaves
+// more softmax for each product. A faster device needs a longer row to hide all that.
+double attention_rate(const Work& work, const DeviceModel& device, AttentionKernels kernels) {
+  const auto [rows, length, dim] = work.shape;
+  const bool portable = kernels == AttentionKernels::kPortable;
+  const double best =
+      peak_flops(device, work.dtype) *
+      (portable ? device.portable_attention_efficiency : device.attention_efficiency);
+  const double intensity = best / device.bandwidth;  // FLOPs for each byte.
+  const double padded = std::ceil(dim / 32) * 32;
+  return best * length / (length + kTile + 2 * intensity) * dim / padded *
+         std::min(1.0, (kTile + intensity / 2) / kTile * padded / (padded + intensity / 2));
+}
+
+// All the scores, masked or not, are written, and then read and written by the softmax, by dropout
+// and by the products that follow.
+double unfused_attention_seconds(const Work& work, const DeviceModel& device) {
+  const auto [rows, length, dim] = work.shape;
+  const bool backward = work.name.ends_with("backward");
+  const double scores = rows * length;
+  return (backward ? 4 : 2) * 2 * scores * dim /
+             (peak_flops(device, work.dtype) * device.product_efficiency) +
+         (backward ? 9.5 : 6.5) * scores * size_of(work.dtype) /
+             (device.bandwidth * device.memory_efficiency);
+}
+
+double modelled_rate(const Work& work, const DeviceModel& device, AttentionKernels kernels) {
+  switch (work.family()) {
+    case Family::kProduct:
+      return product_rate(work, device);
+    case Family::kAttention:
+      return attention_rate(work, device, kernels);
+    default:
+      return device.bandwidth * device.memory_efficiency;
+  }
+}
+
+// Measured over modelled, for the samples of the same operation, weighted by how near their shapes
+// are. Any product counts, as a farther one, for a form that wasn't measured.
+double correction(const Work& work, const DeviceModel& device) {
+  double sum = 0, weights = 0;
+  for (const MeasuredRate& sample : device.measured) {
+    const Work other{sample.operation, work.dtype, sample.shape, 0};
+    const bool same = other.name == work.name;
+    if (sample.type != name_of(work.dtype) ||
+        (!same && (work.family() != Family::kProduct || other.family() != Family::kProduct)))
+      continue;
+    double distance = same ? 0.01 : 16;  // Squared, in doublings.
+    for (size_t i = 0; i < 3; ++i)
+      distance += std::pow(std::log2(work.shape[i] / other.shape[i]), 2);
+    const double weight = 1 / (distance * distance);
+    sum += weight * std::log(sample.rate / modelled_rate(other, device, AttentionKernels::kFused));
+    weights += weight;
+  }
+  return weights > 0 ? std::exp(sum / weights) : 1;
+}
+
+double slowdown(const Work& work, const Software& software) {
+  switch (work.family()) {
+    case Family::kProduct:
+      return size_of(work.dtype) == 1 ? software.fp8_products : software.products;
+    case Family::kAttention:
+      return software.attention;
+    default:
+      return work.name == "adamw" ? 1 : software.streaming;  // Every trainer fuses that one.
+  }
+}
+
+}  // namespace
+
+Family Work::family() const {
+  if (name.starts_with("matmul")) return Family::kProduct;
+  return name.starts_with("attention") ? Family::kAttention : Family::kStreaming;
+}
+
+Work work_of(const ops::Op& op) {
+  // Making a signature changes nothing.
+  const ops::Signature signature = ops::signature_of(const_cast<ops::Op&>(op));
+  if (const auto* product = std::get_if<ops::Matmul>(&op))
+    return product_work(*product, signature.flops);
+  if (const auto* forward = std::get_if<ops::Attention>(&op))
+    return attention_work(*forward, signature);
+  if (const auto* backward = std::get_if<ops::AttentionBackward>(&op))
+    return attention_work(*backward, signature);
+  const auto bytes = static_cast<double>(ops::traffic_of(op, signature));
+  const Tensor* largest = nullptr;
+  for (const ops::Argument& argument : signature.arguments) {
+    if (argument.name == "table" || argument.name == "angles") continue;
+    if (largest == nullptr || argument.tensor->size() > largest->size()) largest = argument.tensor;
+  }
+  return {signature.name,
+          largest->dtype,
+          {static_cast<double>(largest->rows), static_cast<double>(largest->cols),
+           std::max(1.0, std::round(bytes / largest->size()))},
+          bytes};
+}
+
+double seconds_of(const Work& work, const DeviceModel& device, const Software& software) {
+  const AttentionKernels kernels =
+      work.family() == Family::kAttention ? software.attention_kernels : AttentionKernels::kFused;
+  const double busy =
+      kernels == AttentionKernels::kUnfused
+          ? unfused_attention_seconds(work, device)
+          : work.amount / modelled_rate(work, device, kernels) /
+                (kernels == AttentionKernels::kFused ? correction(work, device) : 1);
+  return (device.launch + busy) * slowdown(work, software);
+}
+
+MeasuredRate rate_of(const Work& work, double seconds, const DeviceModel& device) {
+  return {std::string(work.name), std::string(name_of(work.dtype)), work.shape,
+          work.amount / (seconds - device.launch)};
+}
+
+double peak_flops(const DeviceModel& device, DType dtype) {
+  return dtype == DType::kF32 ? device.fp32 : size_of(dtype) == 1 ? device.fp8 : device.bf16;
+}
+
+}  // namespace weft

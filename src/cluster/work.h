@@ -1,0 +1,35 @@
+#pragma once
+
+// What an operation costs on a device: a model by shape, corrected by what was measured nearby.
+
+#include "cluster/machine.h"
+#include "ops/op.h"
+
+namespace weft {
+
+// All that an operation's time depends on.
+struct Work {
+  enum class Family : uint8_t { kProduct, kAttention, kStreaming };
+
+  std::string_view name;  // The operation's, and for a product its form: "matmul_atb_add".
+  DType dtype;
+  // A product's m, n and k, for one group. Attention's tokens × heads, keys that a sequence has,
+  // and head size. Otherwise the rows, columns, and bytes moved for each element.
+  std::array<double, 3> shape;
+  double amount;  // FLOPs, or for a streaming operation bytes.
+
+  Family family() const;
+  auto operator<=>(const Work&) const = default;
+};
+
+Work work_of(const ops::Op& op);
+
+double seconds_of(const Work& work, const DeviceModel& device, const Software& software);
+
+// The sample that makes seconds_of() give `seconds`.
+MeasuredRate rate_of(const Work& work, double seconds, const DeviceModel& device);
+
+// 0 if the device lacks the type.
+double peak_flops(const DeviceModel& device, DType dtype);
+
+}  // namespace weft

@@ -1,0 +1,111 @@
+#include "cluster/planner.h"
+
+#include <nlohmann/json.hpp>
+
+#include "core/units.h"
+#include "support/testing.h"
+
+namespace weft {
+namespace {
+
+TrainerSettings small_job(const char* family, int layers, int vocab = 4096) {
+  const Json config = {
+      {"model_type", family},     {"vocab_size", vocab},       {"num_hidden_layers", layers},
+      {"hidden_size", 2048},      {"intermediate_size", 8192}, {"num_attention_heads", 16},
+      {"num_key_value_heads", 2}, {"num_local_experts", 4},    {"num_experts_per_tok", 2}};
+  return {
+      .model = read_config(Settings(config, "config")), .dtype = DType::kBF16, .row_tokens = 256};
+}
+
+// Only compute takes time.
+Machine ideal_machine(int devices) {
+  Machine machine = load_machine("dgx-h100").for_job(devices);
+  machine.software = {.dispatch = 0, .message_dispatch = 0, .exposed = 0};
+  machine.device.bf16 = 1e9;
+  machine.device.units = 0;  // None is ever idle.
+  return machine;
+}
+
+TEST(Simulator, APipelinesBubbleIsTheTextbooks) {
+  for (const int vpp : {1, 2}) {
+    weft::Setup setup{small_job("llama", 8, 8), {.pp = 4, .vpp = vpp, .even = 1}};
+    setup.settings.accum = 8;
+    const StepTime time = Simulation(setup, {}).time(ideal_machine(4));
+    // The head, padded to 128 rows, adds under 0.5% of a block to the last stage.
+    EXPECT_NEAR(time.bubble / time.compute, 3.0 / 8 / vpp, 0.005);
+  }
+}
+
+TEST(Simulator, CountsTheModelsOwnArithmetic) {
+  weft::Setup setup{small_job("llama", 4), {.dp = 2, .tp = 2, .pp = 2}};
+  setup.settings.accum = 3;
+  setup.settings.recompute = Recompute::kFull;
+  const double weights = 4 * 2048.0 * (2 * 2048 + 2 * 256 + 3 * 8192) + 4096 * 2048;
+  const double attention = 4 * 6 * 2048 * 257.0;  // Twelve FLOPs for each value and earlier token.
+  EXPECT_NEAR(Simulation(setup, {}).time(ideal_machine(8)).flops,
+              6 * 256 * (6 * weights + attention), 1);
+}
+
+TEST(Simulator, ManyMicroBatchesAreExtrapolatedExactly) {
+  const Machine machine = load_machine("dgx-h100").for_job(16);
+  const auto seconds = [&](int accum) {
+    weft::Setup setup{small_job("llama", 4), {.dp = 8, .pp = 2, .zero = 1}};
+    setup.settings.accum = accum;
+    return Simulation(setup, {}).time(machine).seconds();
+  };
+  // Up to 32 are played through.
+  EXPECT_NEAR(seconds(1000), seconds(32) + (seconds(32) - seconds(30)) / 2 * 968, 1e-6);
+}
+
+TEST(Simulator, GradientsAreReducedBehindTheBackwardPass) {
+  Machine machine = load_machine("dgx-h100").for_job(16);
+  weft::Setup setup{small_job("llama", 16), {.dp = 16}};
+  setup.settings.batch = 64;
+  double on_links = 0;
+  const StepTime time = Simulation(setup, {}).time(machine, [&](const Stint& stint) {
+    if (stint.message != nullptr) on_links += stint.end - stint.start;
+  });
+  EXPECT_GT(time.communication, machine.software.exposed * on_links);
+  EXPECT_LT(time.communication, on_links / 4);
+}
+
+TEST(Planner, PruningLosesNothing) {
+  struct Case {
+    const char *family, *machine;
+    int layers, devices, rows;
+    double gib;
+  };
+  for (const Case& c : {Case{"llama", "dgx-h100", 4, 4, 4, 78},
+                        {"llama", "aws-p5", 3, 16, 16, 1},
+                        {"mixtral", "gaudi2", 2, 4, 4, 3.5}}) {
+    Machine machine = load_machine(c.machine).for_job(c.devices);
+    machine.device.memory = c.gib * kGiB;
+    Search search{small_job(c.family, c.layers), c.devices, c.rows, 3};
+    const std::vector<Plan> pruned = best_plans(search, machine);
+    search.exhaustive = true;
+    const std::vector<Plan> all = best_plans(search, machine);
+    ASSERT_EQ(pruned.size(), 3) << c.machine;
+    ASSERT_EQ(all.size(), 3);
+    for (size_t i = 0; i < all.size(); ++i) {
+      EXPECT_EQ(pruned[i].setup.layout.text(), all[i].setup.layout.text());
+      EXPECT_EQ(pruned[i].time.seconds(), all[i].time.seconds());
+      EXPECT_LE(pruned[i].memory.total(), machine.device.memory);
+    }
+  }
+}
+
+TEST(Planner, SaysTheFewestDevicesThatFit) {
+  Machine machine = load_machine("dgx-h100");
+  machine.device.memory = 1.5 * kGiB;
+  Search search{small_job("llama", 4), 1, 8, 1};
+  int fewest = 2;
+  for (Search more = search;
+       more.devices = fewest, best_plans(more, machine.for_job(fewest)).empty();)
+    ++fewest;
+  EXPECT_GT(fewest, 2);
+  EXPECT_TRUE(test::refuses([&] { require_plans(search, machine); },
+                            {"would do are " + std::to_string(fewest)}));
+}
+
+}  // namespace
+}  // namespace weft

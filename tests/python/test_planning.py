@@ -1,0 +1,86 @@
+"""`weft probe`, `simulate`, `plan` and `--layout auto`, as a user calls them."""
+
+import json
+import shlex
+
+import pytest
+from conftest import ROOT
+
+LLAMA = ROOT / "bench/workloads/llama3.1-8b"
+MACHINE = ROOT / "tests/fixtures/machines/version-1.ini"
+
+
+@pytest.mark.parametrize("recompute", ["none", "selective", "full"])
+@pytest.mark.parametrize("lora", [0, 4])
+def test_predicted_memory_is_what_a_run_takes(weft, tiny, tmp_path, recompute, lora):
+    machine = tmp_path / "cpu.ini"
+    machine.write_text(MACHINE.read_text().replace("= cuda", "= cpu"))
+    job = ["--model", tiny("llama"), "--seq", 32, "--batch", 3, "--accum", 3, "--lora", lora]
+    job += ["--recompute", recompute, "--precision", "fp32"]
+    predicted = weft("simulate", "--machine", machine, *job)
+    measured = weft("bench", "train", "--device", "cpu", "--steps", 1, "--warmup", 0, *job)
+    assert predicted["peak_gib"] == measured["peak_gib"]
+    assert sum(predicted["memory_gib"].values()) == pytest.approx(predicted["peak_gib"])
+
+
+def test_a_simulation_adds_up(weft, tmp_path):
+    job = ["--model", LLAMA, "--machine", "dgx-h100", "--devices", 16, "--seq", 2048]
+    job += ["--layout", "tp=2,pp=2,zero=1", "--batch", 1, "--accum", 4]
+    trace = tmp_path / "trace.json"
+    result = weft("simulate", *job, "--tokens", 1e9, "--price", 2, "--timeline", trace)
+    assert result["fits"]
+    assert sum(result["time_s"].values()) == pytest.approx(result["step_s"])
+    assert result["tokens_per_s"] == pytest.approx(4 * 4 * 2048 / result["step_s"])
+    assert result["cost"] == pytest.approx(1e9 / result["tokens_per_s"] / 3600 * 16 * 2)
+    spans = [e for e in json.loads(trace.read_text())["traceEvents"] if e["ph"] == "X"]
+    assert max(e["ts"] + e["dur"] for e in spans) == pytest.approx(1e6 * result["step_s"], rel=1e-3)
+    assert {"forward", "attention", "all_reduce", "all_gather", "send"} <= {
+        e["name"] for e in spans
+    }
+    assert weft("simulate", *job, "--attention", "unfused")["step_s"] > result["step_s"]
+    assert not weft("simulate", "--model", LLAMA, "--machine", "dgx-h100")["fits"]
+
+
+def test_a_plan_is_what_its_own_command_simulates(weft, tmp_path):
+    machine = ["--machine", "aws-p5", "--devices", 16]
+    job = ["--model", LLAMA, "--seq", 1024, "--global-batch", 32]
+    plans = weft("plan", *machine, *job, "--out", tmp_path)["plans"]
+    assert [p["step_s"] for p in plans] == sorted(p["step_s"] for p in plans)
+    assert json.loads((tmp_path / "plan.json").read_text())["plans"] == plans
+    for plan in plans[::4]:
+        again = weft("simulate", *machine, *shlex.split(plan["command"])[2:])
+        assert (again["step_s"], again["peak_gib"]) == (plan["step_s"], plan["peak_gib"])
+        assert again["fits"]
+
+
+def test_bad_calls_are_refused(weft, tmp_path):
+    job = ["--model", LLAMA, "--machine"]
+    assert "dgx-h100" in weft.refusal("simulate", *job, "dgx-h1000")
+    assert "only 8" in weft.refusal("simulate", *job, MACHINE, "--devices", 16)
+    assert "--devices" in weft.refusal(
+        "simulate", *job, MACHINE, "--devices", 3, "--layout", "tp=2"
+    )
+    assert "fewest" in weft.refusal("plan", *job, MACHINE, "--devices", 1, "--global-batch", 8)
+    bare = tmp_path / "bare.ini"
+    bare.write_text("version = 1\n")
+    assert "--machine-device" in weft.refusal("simulate", *job, bare)
+    assert weft("simulate", *job, bare, "--machine-device", "a100")["step_s"] > 0
+
+
+def test_an_automatic_layout_trains_as_one_rank_does(weft, tiny, shard, tmp_path):
+    job = ["train", "--model", tiny("llama"), "--data", shard, "--seq", 16, "--steps", 3]
+    job += ["--device", "cpu", "--precision", "fp32"]
+    alone = weft(*job, "--batch", 8, "--out", tmp_path / "one")
+    auto = ["--layout", "auto", "--machine", MACHINE, "--ranks", 2, "--out", tmp_path / "two"]
+    done = weft.run(*job, *auto, "--json")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["loss"] == pytest.approx(alone["loss"], abs=1e-4)
+    assert all("predicted" in line and "measured" in line for line in done.stderr.splitlines()[-2:])
+
+
+def test_a_probe_writes_a_machine_that_plans(weft, tiny, tmp_path):
+    machine = tmp_path / "here.ini"
+    assert weft("probe", "--device", "cpu", "--ranks", 2, "--out", machine)["devices_per_node"] == 2
+    assert all(section in machine.read_text() for section in ("[peer]", "[measured]"))
+    job = ["--model", tiny("llama"), "--seq", 16, "--global-batch", 4]
+    assert weft("plan", "--machine", machine, *job)["plans"][0]["fits"]
