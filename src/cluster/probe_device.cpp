@@ -169,7 +169,12 @@ void measure_device(const std::string& name, DType dtype, Machine& machine) {
       break;
     }
   }
+  Work last{};
   for (const auto& [work, seconds] : times) {
+    // One sample stands for all that differ only by a small argument, such as a bias.
+    if (std::tie(work.name, work.dtype, work.shape) == std::tie(last.name, last.dtype, last.shape))
+      continue;
+    last = work;
     // A shorter one is mostly the timer's own cost, or the host's.
     const double typical = median(seconds);
     if (typical > 5 * device.launch && work.amount > 1e6)
