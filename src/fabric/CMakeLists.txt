@@ -15,6 +15,15 @@ function(weft_standalone target kind folder)
   target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 endfunction()
 
+# weft_nccl_plugin(KIND FOLDER libraries...): libnccl-KIND-weft.so. It exports only its entries, and
+# stays loaded, since its threads and libfabric's may outlive NCCL's interest.
+function(weft_nccl_plugin kind folder)
+  set(target nccl-${kind}-weft)
+  weft_standalone(${target} MODULE ${folder} ${ARGN})
+  target_link_options(${target} PRIVATE LINKER:-z,nodelete LINKER:--version-script=${CMAKE_CURRENT_FUNCTION_LIST_DIR}/plugin.map)
+  add_dependencies(weft_fabric ${target})
+endfunction()
+
 # Only its headers: the library is loaded at run time.
 pkg_check_modules(LIBFABRIC libfabric>=1.17)
 if(NOT LIBFABRIC_FOUND)
@@ -25,3 +34,4 @@ weft_standalone(weft_discovery STATIC discovery)
 target_include_directories(weft_discovery SYSTEM PUBLIC ${LIBFABRIC_INCLUDE_DIRS})
 weft_standalone(weft-fabric MODULE module weft_discovery)
 add_dependencies(weft_fabric weft-fabric)
+weft_nccl_plugin(net net weft_discovery)

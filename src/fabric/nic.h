@@ -23,6 +23,7 @@ struct Nic {
   double latency_us = 0;           // 0 where it is not known.
   uint64_t guid = 0;
   int64_t largest_message = 0;
+  int64_t largest_piece = 0;   // What the provider is given at once.
   int key_bytes = 0;           // Of a registration's key.
   std::string pci_path;        // Under /sys/devices, or empty.
   std::string nearest_device;  // An accelerator's PCI address, "0000:53:00.0", or empty.

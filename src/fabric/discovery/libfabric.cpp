@@ -1,6 +1,7 @@
 #include "fabric/discovery/libfabric.h"
 
 #include <dlfcn.h>
+#include <rdma/fi_cm.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -17,6 +18,9 @@ constexpr Version kNewestApi = {1, 20};
 constexpr std::pair<const char*, const char*> kLibraryDefaults[] = {
     {"IPATH_NO_BACKTRACE", "1"},  // Or the psm provider's library takes SIGINT and SIGTERM.
     {"FI_EFA_FORK_SAFE", "1"},    // Data loaders fork.
+    // Past this many messages that no receive awaits, tcp stops reading from a peer altogether.
+    {"FI_TCP_MAX_SAVED", "65536"},
+    {"FI_OFI_RXM_MSG_RX_SIZE", "128"},  // As over verbs. Over tcp it would take 70 MB an endpoint.
 };
 
 Libfabric load_libfabric() {
@@ -47,6 +51,14 @@ Libfabric load_libfabric() {
   return loaded;
 }
 
+bool forbid_cuda_calls(fid_ep& endpoint) {
+  const auto set = [&](int option, auto value) {
+    return fi_setopt(&endpoint.fid, FI_OPT_ENDPOINT, option, &value, sizeof value) == 0;
+  };
+  if (libfabric().api >= Version{1, 18}) return set(kOptionCudaApiPermitted, false);
+  return set(FI_OPT_FI_HMEM_P2P, int{FI_HMEM_P2P_REQUIRED});
+}
+
 }  // namespace
 
 const Libfabric& libfabric() {
@@ -66,18 +78,25 @@ Domain::Domain(fi_info& offered) : info(offered) {
       doing, [&](auto made) { return fi_domain(fabric.get(), &info, made, nullptr); });
 }
 
-Owned<fid_ep> Domain::make_endpoint() const {
-  return make_owned<fid_ep>("making an endpoint", [&](auto made) {
-    return fi_endpoint(domain.get(), &info, made, nullptr);
-  });
-}
-
-bool forbid_cuda_calls(fid_ep& endpoint) {
-  const auto set = [&](int option, auto value) {
-    return fi_setopt(&endpoint.fid, FI_OPT_ENDPOINT, option, &value, sizeof value) == 0;
-  };
-  if (libfabric().api >= Version{1, 18}) return set(kOptionCudaApiPermitted, false);
-  return set(FI_OPT_FI_HMEM_P2P, int{FI_HMEM_P2P_REQUIRED});
+Endpoint::Endpoint(const Domain& domain) {
+  constexpr std::string_view kDoing = "opening an endpoint";
+  fi_info& info = domain.info;
+  fid_domain* in = domain.domain.get();
+  fi_av_attr table{};
+  fi_cq_attr queue = {.size = info.tx_attr->size + info.rx_attr->size,
+                      .format = FI_CQ_FORMAT_TAGGED};
+  peers =
+      make_owned<fid_av>(kDoing, [&](auto made) { return fi_av_open(in, &table, made, nullptr); });
+  completions =
+      make_owned<fid_cq>(kDoing, [&](auto made) { return fi_cq_open(in, &queue, made, nullptr); });
+  endpoint =
+      make_owned<fid_ep>(kDoing, [&](auto made) { return fi_endpoint(in, &info, made, nullptr); });
+  spares_cuda = (info.caps & FI_HMEM) != 0 && forbid_cuda_calls(*endpoint);
+  check(fi_ep_bind(endpoint.get(), &peers->fid, 0), kDoing);
+  check(fi_ep_bind(endpoint.get(), &completions->fid, FI_TRANSMIT | FI_RECV), kDoing);
+  check(fi_enable(endpoint.get()), kDoing);
+  size_t room = address.size() - 1;
+  check(fi_getname(&endpoint->fid, address.data(), &room), "naming an endpoint");
 }
 
 }  // namespace weft::fabric

@@ -7,6 +7,7 @@
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
 
+#include <array>
 #include <memory>
 #include <string_view>
 
@@ -48,15 +49,24 @@ Owned<T> make_owned(std::string_view doing, const auto& open) {
 struct Domain {
   explicit Domain(fi_info& offered);
 
-  Owned<fid_ep> make_endpoint() const;
-
   fi_info& info;
   Owned<fid_fabric> fabric;
   Owned<fid_domain> domain;
 };
 
-// Asks an endpoint to reach GPU memory without calling CUDA, and says whether it will.
-bool forbid_cuda_calls(fid_ep& endpoint);
+// An endpoint's name, padded with zeros.
+using Address = std::array<char, 64>;
+
+// Bound and enabled: some providers crash when one that isn't is closed.
+struct Endpoint {
+  explicit Endpoint(const Domain& domain);
+
+  Owned<fid_av> peers;
+  Owned<fid_cq> completions;
+  Owned<fid_ep> endpoint;
+  Address address{};
+  bool spares_cuda = false;  // It will reach GPU memory without calling CUDA.
+};
 
 // So that a build against 1.17's headers can use a later library, what that adds is declared here.
 // Its structs also grow at their ends, and a Roomy one has zeros there.

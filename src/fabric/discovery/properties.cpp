@@ -11,6 +11,8 @@ namespace {
 
 constexpr int64_t kAssumedMbps = 10'000;  // As NCCL assumes of a socket.
 constexpr int kCoresForAConnection = 4;   // Each past the first has a thread.
+constexpr uint64_t kLargestPiece = uint64_t{1} << 30;
+constexpr int64_t kLargestMessage = int64_t{1} << 32;  // Its size travels in four bytes.
 constexpr std::string_view kLocalInterfaces = "^lo,docker,virbr";
 
 const std::string& name_of(const Offer& offer) {
@@ -52,34 +54,37 @@ struct Bundle {
   const PciPlace* device = nullptr;
 };
 
-// Gives each link to its nearest accelerator, and among equals to the one with the fewest. The
-// links that an accelerator has under its own switch become the rails of one NIC.
+// Among accelerators that are equally near, the one with the fewest links so far.
+const PciPlace* nearest_device(const PciPlace& link, const Host& host,
+                               const std::vector<Bundle>& bundles) {
+  if (link.path.empty() || host.accelerators.empty()) return nullptr;
+  return &*std::ranges::max_element(host.accelerators, {}, [&](const PciPlace& device) {
+    int links = 0;
+    for (const Bundle& bundle : bundles)
+      links += bundle.device == &device ? bundle.rails.size() : 0;
+    return std::tuple(shared_levels(link, device), link.numa_node == device.numa_node, -links);
+  });
+}
+
+// The links that an accelerator has under its own switch become the rails of one NIC. Where the
+// user gives a number of rails, others are joined too.
 std::vector<Bundle> bundle_rails(std::span<const Offer> offers, const Host& host,
                                  const Settings& settings) {
   std::vector<Bundle> bundles;
-  std::vector<int> given(host.accelerators.size());
   for (const int link : choose_links(offers, settings)) {
-    const PciPlace& place = offers[link].place;
-    if (place.path.empty() || host.accelerators.empty()) {
-      bundles.push_back({{link}});
-      continue;
-    }
-    const auto load = [&](const PciPlace& of) -> int& {
-      return given[&of - &host.accelerators[0]];
+    const PciPlace* device = nearest_device(offers[link].place, host, bundles);
+    const auto may_join = [&](int rail) {
+      return settings.rails ||
+             (device != nullptr && shared_levels(offers[rail].place, *device) >= 2);
     };
-    const PciPlace& device = *std::ranges::max_element(host.accelerators, {}, [&](const auto& to) {
-      return std::tuple(shared_levels(place, to), place.numa_node == to.numa_node, -load(to));
-    });
-    ++load(device);
-    const auto is_beside = [&](int rail) { return shared_levels(offers[rail].place, device) >= 2; };
     const auto joined = std::ranges::find_if(bundles, [&](const Bundle& bundle) {
-      return bundle.device == &device && is_beside(link) && is_beside(bundle.rails[0]) &&
-             std::ssize(bundle.rails) < settings.most_rails;
+      return bundle.device == device && may_join(link) && may_join(bundle.rails[0]) &&
+             std::ssize(bundle.rails) < settings.rails.value_or(kMostLanes);
     });
     if (joined != bundles.end()) {
       joined->rails.push_back(link);
     } else {
-      bundles.push_back({{link}, &device});
+      bundles.push_back({{link}, device});
     }
   }
   return bundles;
@@ -159,7 +164,8 @@ Nic make_nic(const Bundle& bundle, std::span<const Offer> offers, const Host& ho
     limit(nic.ll_protocols, why_no_ll_protocols(offer, settings));
   }
   nic.speed_mbps = slowest * std::ssize(bundle.rails);
-  nic.largest_message = kMostLanes * std::bit_floor(piece);
+  nic.largest_piece = std::bit_floor(piece);
+  nic.largest_message = std::min(kMostLanes * nic.largest_piece, kLargestMessage);
   return nic;
 }
 

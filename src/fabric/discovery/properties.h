@@ -9,9 +9,6 @@
 
 namespace weft::fabric {
 
-// A message goes in at most kMostLanes pieces, and none is larger than this.
-constexpr int64_t kLargestPiece = int64_t{1} << 30;
-
 struct Version {
   auto operator<=>(const Version&) const = default;
 

@@ -38,9 +38,9 @@ Settings Settings::from_environment() {
   };
   Settings settings = {.interfaces = text_variable("WEFT_NET_INTERFACES"),
                        .socket_interfaces = text_variable("NCCL_SOCKET_IFNAME"),
+                       .rails = number_variable("WEFT_NET_RAILS", 1, kMostLanes),
                        .connections = number_variable("WEFT_NET_CONNECTIONS", 1, kMostLanes)};
   read("WEFT_NET_COPIES", settings.copies, 1, 16);
-  read("WEFT_NET_RAILS", settings.most_rails, 1, kMostLanes);
   read("WEFT_NET_TIMEOUT", settings.timeout_seconds, 0.2, 1e6);
   read_switch("WEFT_NET_GPU_MEMORY", settings.gpu_memory);
   read_switch("WEFT_NET_DMA_BUF", settings.dma_buf);

@@ -14,7 +14,7 @@ struct Settings {
 
   std::string interfaces;
   std::string socket_interfaces;  // NCCL_SOCKET_IFNAME
-  int most_rails = 4;
+  std::optional<int> rails;
   std::optional<int> connections;
   int copies = 1;
   bool gpu_memory = true;

@@ -23,6 +23,7 @@ Owned<fi_info> query(uint64_t caps) {
   hints->mode = FI_CONTEXT | FI_CONTEXT2;
   hints->ep_attr->type = FI_EP_RDM;
   hints->tx_attr->msg_order = hints->rx_attr->msg_order = FI_ORDER_SAS;
+  hints->domain_attr->cq_data_size = sizeof(uint32_t);
   hints->domain_attr->threading = FI_THREAD_SAFE;
   hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_HMEM | FI_MR_ENDPOINT | FI_MR_VIRT_ADDR |
                                 FI_MR_ALLOCATED | FI_MR_PROV_KEY;
@@ -51,7 +52,7 @@ bool is_ipv6_socket(const fi_info& info) {
 
 bool spares_cuda(fi_info& info) {
   try {
-    return forbid_cuda_calls(*Domain(info).make_endpoint());
+    return Endpoint(Domain(info)).spares_cuda;
   } catch (const Error&) {
     return false;  // A link that won't open must not hide the others.
   }
