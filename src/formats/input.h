@@ -3,6 +3,7 @@
 // Streams of bytes, for data that is larger than memory or comes through a pipe.
 
 #include <functional>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -13,6 +14,8 @@ namespace weft {
 
 class Input {
  public:
+  static constexpr size_t kPiece = 128 << 10;  // Asked of the source at a time.
+
   // Puts some bytes in `room`, which is never small, and says how many: 0 only at the end.
   using Source = std::function<size_t(std::span<char> room)>;
 
@@ -32,6 +35,14 @@ class Input {
   std::string buffer_;
   size_t start_ = 0;
 };
+
+// A stream that `step(input, room)` makes of another.
+template <class Step>
+Input filtered(Input input, const Step& step) {
+  const auto from = std::make_shared<Input>(std::move(input));
+  return {from->name(),
+          [from, step = step](std::span<char> room) mutable { return step(*from, room); }};
+}
 
 // Undoes gzip or zstd, known by their first bytes. Other input stays as it is.
 Input decompressed(Input input);
