@@ -105,10 +105,6 @@ void AtomicFile::commit() {
   rename_durably(file_.path(), path_);
 }
 
-std::string_view bytes_of(const Tensor& contiguous_host) {
-  return bytes_of(std::span(contiguous_host.flat().data<char>(), contiguous_host.bytes()));
-}
-
 std::string read_file(const Path& path, int64_t limit) {
   File file(path, O_RDONLY);
   std::string bytes;

@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "core/error.h"
+#include "core/files.h"
 #include "core/parallel.h"
 #include "core/units.h"
 
@@ -152,6 +153,11 @@ std::vector<float> to_floats(const Tensor& host) {
   std::vector<float> values(host.size());
   convert_on_host(host, Tensor::borrow(values.data(), DType::kF32, host.rows, host.cols));
   return values;
+}
+
+// Here, so that what uses only files links to no OpenMP.
+std::string_view bytes_of(const Tensor& contiguous_host) {
+  return bytes_of(std::span(contiguous_host.flat().data<char>(), contiguous_host.bytes()));
 }
 
 }  // namespace weft
