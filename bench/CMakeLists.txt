@@ -1,2 +1,9 @@
 add_executable(published EXCLUDE_FROM_ALL published.cpp)
 target_link_libraries(published PRIVATE weft_cluster weft_formats)
+
+if(TARGET nccl-net-weft)
+  add_executable(bench_fabric EXCLUDE_FROM_ALL fabric.cpp)
+  target_include_directories(bench_fabric PRIVATE ${PROJECT_SOURCE_DIR}/tests/fabric)
+  target_link_libraries(bench_fabric PRIVATE weft_discovery)
+  add_dependencies(bench_fabric nccl-net-weft)
+endif()

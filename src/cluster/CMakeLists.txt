@@ -2,6 +2,7 @@
 set(machine collectives.cpp flexflow.cpp key_file.cpp machine.cpp machine_file.cpp routes.cpp)
 add_library(weft_machine STATIC ${machine})
 target_link_libraries(weft_machine PUBLIC weft_core PRIVATE weft_formats)
+add_subdirectory(tuner)
 
 pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc)
 file(GLOB planning CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)

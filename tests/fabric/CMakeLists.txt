@@ -8,7 +8,8 @@ target_include_directories(stand-in PRIVATE . ${PROJECT_SOURCE_DIR}/src ${LIBFAB
 target_link_options(stand-in PRIVATE LINKER:-soname,libcuda.so.1)
 set_target_properties(stand-in PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
-weft_test(fabric weft_fabric weft_discovery)
+weft_test(fabric weft_fabric weft_discovery weft_machine)
+add_dependencies(test_fabric nccl-tuner-weft)
 
 # It needs nothing else of weft, so the build for ThreadSanitizer is small.
 add_executable(test_net net/net_test.cpp)
@@ -17,4 +18,3 @@ target_link_libraries(test_net PRIVATE weft_discovery GTest::gtest_main)
 add_dependencies(test_net stand-in nccl-net-weft)
 set_target_properties(test_net PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 gtest_discover_tests(test_net DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
-add_subdirectory(${PROJECT_SOURCE_DIR}/bench/fabric bench)

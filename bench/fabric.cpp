@@ -5,6 +5,7 @@
 
 #include <deque>
 
+#include "core/median.h"
 #include "core/units.h"
 #include "driver.h"
 
@@ -89,9 +90,7 @@ int compare(Side side) {
       theirs.push_back(measure(bare, side, buffer.data(), bytes));
       ours.push_back(measure(plugged, side, buffer.data(), bytes));
     }
-    std::ranges::sort(ours);
-    std::ranges::sort(theirs);
-    const double own = ours[kTurns / 2], other = theirs[kTurns / 2];
+    const double own = median(ours), other = median(theirs);
     if (!side.is_first) return;
     fmt::print("{:>10} {:>5} {:>8.2f} {:>8.2f} {:>6.0f}%\n", bytes, unit, other, own,
                100 * own / other);
