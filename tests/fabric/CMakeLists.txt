@@ -17,4 +17,8 @@ target_include_directories(test_net PRIVATE .)
 target_link_libraries(test_net PRIVATE weft_discovery GTest::gtest_main)
 add_dependencies(test_net stand-in nccl-net-weft)
 set_target_properties(test_net PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+# Optimizing them takes far longer than it saves.
+foreach(target stand-in test_fabric test_net)
+  target_compile_options(${target} PRIVATE -O0)
+endforeach()
 gtest_discover_tests(test_net DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)

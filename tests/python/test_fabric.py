@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 
@@ -21,13 +22,18 @@ latency = 20 us
 provider = tcp
 """
 TORCH_ALL_REDUCE = """
-import sys, torch, torch.distributed as dist
+import os, sys, torch, torch.distributed as dist
 rank = int(sys.argv[1])
 dist.init_process_group("nccl", init_method="file://" + sys.argv[2], rank=rank, world_size=2)
 for count in (1, 1000, 1 << 24):
     values = torch.arange(count, device="cuda") * (rank + 1)
     dist.all_reduce(values)
     assert torch.equal(values, 3 * torch.arange(count, device="cuda"))
+if sys.argv[3] == "die":
+    if rank == 1:
+        os.kill(os.getpid(), 9)
+    dist.all_reduce(values)
+    values.sum().item()
 dist.destroy_process_group()
 """
 
@@ -91,7 +97,6 @@ class Nccl:
         text = "".join(file.read_text() for file in self.folder.glob("nccl-*.log"))
         assert "via NET/weft/" in text and "via NET/Socket" not in text
         assert "weft: tuning 2 ranks on 2 nodes of two-hosts" in text
-        assert "WARN weft" not in text
         return text
 
 
@@ -114,7 +119,7 @@ def test_no_collective_has_a_wrong_value(weft, nccl, collective):
         "bench", "collectives", *TWO_ON_ONE_GPU, "--collective", collective, *sizes, env=nccl.env
     )
     assert result["wrong"] == 0
-    nccl.log()
+    assert "WARN weft" not in nccl.log()
 
 
 def test_nccl_takes_the_tuners_choice(weft, nccl):
@@ -155,24 +160,35 @@ def test_two_ranks_train_as_one_does(weft, nccl, tiny, shard, tmp_path):
     one = losses("one", "--device", "cuda:0", "--accum", 2)
     two = losses("two", *TWO_ON_ONE_GPU, "--layout", "zero=3", env=nccl.env)
     assert len(two) == 4 and two == pytest.approx(one, rel=1e-5)  # Only the order of sums differs.
-    nccl.log()
+    assert "WARN weft" not in nccl.log()
 
 
-def test_an_unchanged_pytorch_program_sums_through_the_plugins(nccl, tmp_path):
-    torch = pytest.importorskip("torch")
-    if not torch.distributed.is_nccl_available():
+def run_pytorch(nccl, ending):
+    """The exit statuses of two ranks."""
+    if not pytest.importorskip("torch").distributed.is_nccl_available():
         pytest.skip("this PyTorch has no NCCL")
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-c", TORCH_ALL_REDUCE, str(rank), tmp_path / "store"],
+            [sys.executable, "-c", TORCH_ALL_REDUCE, str(rank), nccl.folder / "store", ending],
             # NCCL lets two ranks share a GPU only if it takes them to be on different hosts.
             env=os.environ | nccl.env | {"NCCL_HOSTID": f"host-{rank}"},
         )
         for rank in range(2)
     ]
     try:
-        assert [rank.wait(120) for rank in ranks] == [0, 0]
+        return [rank.wait(120) for rank in ranks]
     finally:
         for rank in ranks:
             rank.kill()
-    nccl.log()
+
+
+def test_an_unchanged_pytorch_program_sums_through_the_plugins(nccl):
+    assert run_pytorch(nccl, "finish") == [0, 0]
+    assert "WARN weft" not in nccl.log()
+
+
+def test_pytorch_learns_that_a_rank_was_killed(nccl):
+    nccl.env["WEFT_NET_TIMEOUT"] = "3"
+    survivor, killed = run_pytorch(nccl, "die")
+    assert killed == -signal.SIGKILL and survivor not in (0, -signal.SIGSEGV)
+    assert "WARN weft: the peer at" in nccl.log()

@@ -69,7 +69,7 @@ class Connection {
   const std::shared_ptr<Link> link_;
   const bool sends_;
 
-  std::mutex mutex_;  // NCCL deregisters on one thread while it sends on another.
+  SpinLock mutex_;  // NCCL deregisters on one thread while it sends on another.
   std::deque<Request> requests_;
   std::vector<Request*> idle_;
   std::deque<Request*> headless_;        // Receives whose heads are still to be read, oldest first.

@@ -8,6 +8,7 @@
 #include <thread>
 #include <vector>
 
+#include "fabric/net/spin_lock.h"
 #include "fabric/net/wire.h"
 
 namespace weft::fabric {
@@ -86,8 +87,8 @@ class Lane {
 
   const Domain& domain_;
 
-  std::mutex mutex_;  // Held in every call to the provider, which may be a long copy.
-  Endpoint own_;      // Without its endpoint, once it is shut.
+  SpinLock mutex_;  // Held in every call to the provider, which may be a long copy.
+  Endpoint own_;    // Without its endpoint, once it is shut.
   std::map<Address, fi_addr_t> known_;
   std::vector<Operation*> backlog_;
   int64_t unfinished_ = 0;

@@ -17,10 +17,11 @@ constexpr size_t kLeastStripe = 256 << 10;
 
 // 0 for a message that goes whole.
 constexpr size_t stripe_of(size_t bytes, size_t lanes, size_t largest_piece) {
+  if (bytes <= largest_piece && (lanes == 1 || bytes < 2 * kLeastStripe)) return 0;
   const auto parts = [](size_t whole, size_t part) { return (whole + part - 1) / part; };
   constexpr size_t kAlignment = 128;  // A line of LL128 is never cut.
   const size_t count = std::max(std::min(bytes / kLeastStripe, lanes), parts(bytes, largest_piece));
-  return count < 2 ? 0 : parts(parts(bytes, count), kAlignment) * kAlignment;
+  return parts(parts(bytes, count), kAlignment) * kAlignment;
 }
 
 // Tags are matched whole: libfabric 1.17's shm forgets a receive's mask if the message came first.

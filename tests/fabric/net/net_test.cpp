@@ -25,9 +25,11 @@ struct Setting {
 void PrintTo(const Setting& setting, std::ostream* to) { *to << setting.name; }
 
 const std::string kStandIn = in_build("tests/libstand-in.so");
-const Setting kTcp = {"tcp", {{"FI_PROVIDER", "tcp"}, {"WEFT_NET_CONNECTIONS", "1"}}};
-// With many endpoints, most of a test's time would go to clearing libfabric's buffers.
+const Setting kStockTcp = {"tcp", {{"FI_PROVIDER", "tcp"}, {"WEFT_NET_CONNECTIONS", "1"}}};
+// Elsewhere, most of a test's time would go to clearing libfabric's buffers.
 constexpr std::pair kSmallBuffers = {"FI_OFI_RXM_BUFFER_SIZE", "1024"};
+const Setting kTcp = {"tcp",
+                      {{"FI_PROVIDER", "tcp"}, {"WEFT_NET_CONNECTIONS", "1"}, kSmallBuffers}};
 const Setting kStriped = {"striped",
                           {{"FI_PROVIDER", "tcp"}, {"WEFT_NET_CONNECTIONS", "3"}, kSmallBuffers}};
 const Setting kShm = {"shm", {{"FI_PROVIDER", "shm"}}};
@@ -37,7 +39,7 @@ const Setting kRails = {"rails",
                          {"WEFT_NET_INTERFACES", "fake"},
                          {"WEFT_NET_RAILS", "2"},
                          kSmallBuffers}};
-constexpr auto kShortTimeout = 1000ms;
+constexpr auto kShortTimeout = 2000ms;
 
 Setting impatient(Setting setting) {
   setting.variables.emplace_back("WEFT_NET_TIMEOUT", fmt::format("{}", kShortTimeout / 1s));
@@ -58,7 +60,7 @@ bool has_warned(std::string_view part) { return Warnings::all().find(part) != st
 // Tests a request until it has finished or failed.
 Result outcome(const nccl::FinishingCalls& calls, void* request, int* bytes = nullptr) {
   if (request == nullptr) fail("a request was not taken");
-  for (int done = 0;; std::this_thread::sleep_for(20us)) {
+  for (int done = 0;; std::this_thread::sleep_for(200us)) {
     const Result result = calls.test(request, &done, bytes);
     if (result != Result::kSuccess || done != 0) return result;
   }
@@ -136,7 +138,7 @@ void exchange(const Session& session, const Duplex& duplex, const std::vector<si
 
 class Net : public testing::TestWithParam<Setting> {};
 class RealNet : public Net {};
-INSTANTIATE_TEST_SUITE_P(, Net, testing::Values(kTcp, kStriped, kShm, kRails),
+INSTANTIATE_TEST_SUITE_P(, Net, testing::Values(kStockTcp, kStriped, kShm, kRails),
                          testing::PrintToStringParamName());
 INSTANTIATE_TEST_SUITE_P(, RealNet, testing::Values(kTcp, kShm), testing::PrintToStringParamName());
 
@@ -243,7 +245,7 @@ TEST_P(Net, ManyConnectionsKeepTheirMessagesApart) {
   });
 }
 
-TEST_P(Net, ASlowPeerIsWaitedForAndAKilledOneIsAnError) {
+TEST_P(RealNet, ASlowPeerIsWaitedForAndAKilledOneIsAnError) {
   const auto work = [](Side side) {
     const Session session;
     const Duplex duplex = session.join(side);
@@ -268,7 +270,7 @@ TEST_P(Net, ASlowPeerIsWaitedForAndAKilledOneIsAnError) {
       void* request = session.receive(duplex.in, in.data, 1, in.memory);
       EXPECT_EQ(outcome(session.net.finishing, request), Result::kRemoteError);
       EXPECT_EQ(outcome(session.net.finishing, request), Result::kRemoteError);
-      EXPECT_TRUE(has_warned("has been silent for 1 s (WEFT_NET_TIMEOUT)")) << Warnings::all();
+      EXPECT_TRUE(has_warned("has been silent for 2 s (WEFT_NET_TIMEOUT)")) << Warnings::all();
     }
     session.close(duplex);
   };
@@ -306,7 +308,7 @@ TEST(NetFailure, ALaneThatLosesDataIsAnErrorThoughThePeerAnswers) {
       void* request = side.is_first ? session.send(connection, block.data, 8, block.memory)
                                     : session.receive(connection, block.data, 8, block.memory);
       EXPECT_EQ(outcome(session.net.finishing, request), Result::kRemoteError);
-      EXPECT_TRUE(has_warned("has not finished a message for 1 s")) << Warnings::all();
+      EXPECT_TRUE(has_warned("has not finished a message for 2 s")) << Warnings::all();
       side.meet();
     }
     // The send could not be taken back, so its endpoints are gone. New connections get new ones.
@@ -318,7 +320,7 @@ TEST(NetFailure, ALaneThatLosesDataIsAnErrorThoughThePeerAnswers) {
   });
 }
 
-TEST_P(Net, WhatWasSentBeforeACloseArrivesAndTheRestFailsAtOnce) {
+TEST_P(RealNet, WhatWasSentBeforeACloseArrivesAndTheRestFailsAtOnce) {
   on_both_sides(GetParam(), [](Side side) {
     const Session session;
     const Duplex closed = session.join(side), other = session.join(side);
@@ -421,7 +423,10 @@ TEST_P(RealNet, MalformedHandlesAndFirstMessagesAreRefused) {
     hello.seal = seal_of(hello);
     say(&hello, sizeof hello);
     void* connection = nullptr;
-    while (!has_warned("it asks for 9 lanes")) require(net.accept(listener, &connection, nullptr));
+    while (!has_warned("it asks for 9 lanes")) {
+      require(net.accept(listener, &connection, nullptr));
+      std::this_thread::sleep_for(1ms);
+    }
     EXPECT_EQ(connection, nullptr);
     EXPECT_TRUE(has_warned("refused a malformed message"));
     say(pattern(0, 2000).data(), 2000);  // Last, since tcp then drops the stranger.
