@@ -188,7 +188,8 @@ def test_an_unchanged_pytorch_program_sums_through_the_plugins(nccl):
 
 
 def test_pytorch_learns_that_a_rank_was_killed(nccl):
-    nccl.env["WEFT_NET_TIMEOUT"] = "3"
+    # PyTorch would wait a minute for its debugging dumps.
+    nccl.env |= {"WEFT_NET_TIMEOUT": "3", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100"}
     survivor, killed = run_pytorch(nccl, "die")
     assert killed == -signal.SIGKILL and survivor not in (0, -signal.SIGSEGV)
     assert "WARN weft: the peer at" in nccl.log()
