@@ -22,7 +22,7 @@ fine_tune() {
 # examples FOLDER [CMake options]: builds both, and runs them.
 examples() {
   cmake -S "$checkout/examples" -B "$1" -G Ninja --log-level=WARNING "${@:2}"
-  cmake --build "$1"
+  cmake --build "$1" --parallel "$(nproc)"
   "$1/gemm" cpu
   "$1/fine_tune" base "$checkout/examples/chats.jsonl" "$1/tuned" --device cpu --steps 2
 }
@@ -48,7 +48,8 @@ fine_tune /usr/share/doc/weft/examples \
   inside setpriv --reuid 123456 --regid 123456 --clear-groups --no-new-privs env HOME=/tmp weft
 
 say "FetchContent, from a git URL"
-examples fetched -DWEFT_GIT="file://$checkout" -DWEFT_CUDA=OFF -DWEFT_SYCL=OFF
+quickly=(-DCMAKE_BUILD_TYPE=None -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0)
+examples fetched -DWEFT_GIT="file://$checkout" -DWEFT_CUDA=OFF -DWEFT_SYCL=OFF "${quickly[@]}"
 cmake --install fetched --prefix from-git >/dev/null
 rm -r fetched
 fine_tune from-git/share/doc/weft/examples from-git/bin/weft

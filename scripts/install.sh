@@ -88,10 +88,11 @@ install_linters() {
   install_python
 }
 
-# What the tests start. Debian would run an installed ssh server, so only CI installs that.
+# What the tests start. The tests of the second list are skipped without it, since a developer
+# may not want those: Debian runs an ssh server once it is installed.
 install_test_packages() {
   install_packages libnss-wrapper openssh-client openssl
-  [[ -z ${CI:-} ]] || install_packages openssh-server
+  [[ -z ${CI:-} ]] || install_packages chromium fish openssh-server zsh
 }
 
 # A Kubernetes API server, its Job controller, etcd and kubectl, for the tests: about 700 MB.

@@ -38,6 +38,13 @@ void Arrangement::declare(Options& options) {
       .within(1);
 }
 
+Plan Arrangement::best_plan(const StepOptions& step, const TrainerSettings& settings, int ranks,
+                            const Machine& whole) const {
+  const int64_t rows =
+      global_batch.value_or(std::min<int64_t>(step.batch * step.accum * ranks, INT32_MAX));
+  return require_plans({settings, ranks, static_cast<int>(rows), 1}, whole)[0];
+}
+
 std::optional<double> Arrangement::apply(Job& job, const StepOptions& step,
                                          TrainerSettings& settings) const {
   if (global_batch && !step.plans_itself()) {
@@ -65,11 +72,9 @@ std::optional<double> Arrangement::apply(Job& job, const StepOptions& step,
 
   Plan best{{settings}};
   if (job.leads()) {
-    const int64_t rows =
-        global_batch.value_or(std::min<int64_t>(step.batch * step.accum * ranks, INT32_MAX));
     whole.device.memory =
         std::min(whole.device.memory, static_cast<double>(job.backend().info().memory));
-    best = require_plans({settings, ranks, static_cast<int>(rows), 1}, whole)[0];
+    best = best_plan(step, settings, ranks, whole);
   }
   adopt_first_ranks(job.world(), best.setup);
   settings = best.setup.settings;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cli/job_options.h"
+#include "cluster/planner.h"
 
 namespace weft::cli {
 
@@ -15,6 +16,9 @@ struct Arrangement {
   // Makes the job's groups. A plan also sets the batch, accum and recompute of `settings`. Where
   // the job was simulated, the first rank gets its predicted seconds a step.
   std::optional<double> apply(Job& job, const StepOptions& step, TrainerSettings& settings) const;
+  // What --layout auto chooses on that machine.
+  Plan best_plan(const StepOptions& step, const TrainerSettings& settings, int ranks,
+                 const Machine& whole) const;
 };
 
 }  // namespace weft::cli

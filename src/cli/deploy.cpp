@@ -20,30 +20,31 @@ using namespace deploy;
 constexpr double kRankOverheadGib = 3;
 constexpr int64_t kUnplannedRankGib = 32;
 
-// The most that any rank holds, or nothing if the model's config is not to be had here.
+// The most that any rank holds, or nothing if what that depends on is not to be had here.
 std::optional<MemoryPlan> plan_rank(const TrainCommand::Request& train, const ClusterJob& job) {
-  if (train.step.plans_itself()) {
-    note(
-        "warning: under --layout auto the job's memory isn't known yet. weft plan gives a layout "
-        "to name.");
-    return {};
-  }
   const int ranks = static_cast<int>(job.nodes * job.ranks);
-  const Layout layout = Layout::parse(train.step.layout, ranks);
+  const bool automatic = train.step.plans_itself();
+  const Layout layout = automatic ? Layout() : Layout::parse(train.step.layout, ranks);
+  std::optional<Machine> machine;
   try {
+    if (!train.arrangement.machine.empty()) machine = load_machine(train.arrangement.machine);
+    if (automatic && !machine) fail("--layout auto has no --machine.");
     resolve_model(train.model.model, Need::kConfig);
   } catch (const Error& error) {
     note("warning: the job's memory can't be planned from here: {}", error.what());
     return {};
   }
+  if (machine && machine->device.backend == "none") refuse_device(machine->device.name);
+
   ModelFiles files = ModelFiles::open(train.model.model, Need::kConfig);
-  check_layout(files.config, layout, train.step.accum, ranks);
   const DeviceInfo device{.name = job.device,
                           .memory = INT64_MAX,
                           .fastest = job.device == "cpu" ? DType::kF32 : DType::kBF16};
   TrainerSettings settings =
       train.step.settings(files, train.device.precision.value_or(device.fastest));
   settings.objective = train.run.data.objective.value_or(settings.objective);
+  if (automatic) return train.arrangement.best_plan(train.step, settings, ranks, *machine).memory;
+  check_layout(files.config, layout, train.step.accum, ranks);
   // A pipeline's first stage holds the most activations, and its last the logits.
   const MemoryPlan first = require_memory(settings, {layout, 0}, device);
   const MemoryPlan last = require_memory(settings, {layout, ranks - 1}, device);

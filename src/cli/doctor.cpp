@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/files.h"
 #include "core/units.h"
+#include "deploy/device_access.h"
 #include "fabric/nic.h"
 
 namespace weft::cli {
@@ -52,6 +53,14 @@ std::string try_shared_memory() {
   return format_bytes(room) + " free";
 }
 
+// A driver that can't open its file only says that there is no device.
+std::string try_device_files() {
+  const std::vector<Path> files = deploy::find_device_files("/dev");
+  deploy::require_access(files);
+  return files.empty() ? "has no GPU or RDMA device"
+                       : fmt::format("this user may open its {} GPU and RDMA files", files.size());
+}
+
 class Doctor : public Command {
  public:
   void declare(Options& /*options*/) override {}
@@ -63,6 +72,7 @@ class Doctor : public Command {
     check("mpi", [] { return try_transport("mpi", "cpu and sycl"); });
     check("nccl", [] { return try_transport("nccl", "cuda"); });
     check_nics();
+    check("/dev", try_device_files);
     check("/dev/shm", try_shared_memory);
     check("TMPDIR", try_temporary_folder);
     text_.pop_back();

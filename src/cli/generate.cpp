@@ -22,7 +22,8 @@ class Generate : public Command {
     const Tokens prompt = as_message_ ? encode_message(speaker) : encode_text(speaker);
     speaker.load(std::ssize(prompt) + options_.max_tokens);
     const Speaker::Reply reply = speaker.continue_from(prompt, !json);
-    print({{"text", reply.text}, {"ids", reply.ids}, {"stop", reply.stop}}, "");
+    print({{"text", reply.text}, {"ids", reply.ids}, {"stop", reply.stop}, {"prompt", prompt_}},
+          "");
     return 0;
   }
 

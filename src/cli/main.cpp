@@ -28,6 +28,7 @@ int main(int argc, char** argv) {
                       bench_collectives_command()});
   commands.push_back(
       {"bench gemm", "gemm_batch beside the vendor's library", bench_gemm_command()});
+  commands.push_back({"report", "Draw runs and plans as one HTML file", report_command()});
   commands.push_back({"deploy", "Turn a train command into a cluster's job"});
   commands.push_back({"deploy kubernetes", "Objects for kubectl", deploy_kubernetes_command()});
   commands.push_back({"deploy openshift", "Objects for oc", deploy_openshift_command()});

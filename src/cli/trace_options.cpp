@@ -25,7 +25,7 @@ std::unique_ptr<Backend> TraceOptions::wrap(std::unique_ptr<Backend> backend, in
     refuse("--dump-names and --dump-steps need --dump DIR.");
   // The profile is innermost, so that it times nothing of the others.
   if (rank == 0 && (profile || !timeline.empty()))
-    backend = trace::with_profile(std::move(backend), timeline);
+    backend = trace::with_profile(std::move(backend), timeline, summary);
   if (!dump.empty()) {
     trace::DumpSettings settings{ranks > 1 ? Path(dump) / fmt::format("rank-{}", rank) : Path(dump),
                                  dump_names};

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cli/command_line.h"
+#include "core/files.h"
 #include "ops/backend.h"
 
 namespace weft::cli {
@@ -11,6 +12,7 @@ struct TraceOptions {
   std::vector<std::string> dump_names;
   std::vector<int64_t> dump_steps;
   bool profile = false, log_ops = false;
+  Path summary;  // Where a command that has a folder keeps the profile.
 
   void declare(Options& options);
   // Gives `backend` itself when nothing was asked for. Among several ranks each dumps into a folder

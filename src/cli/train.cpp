@@ -6,6 +6,7 @@
 #include "cli/commands.h"
 #include "cli/data_options.h"
 #include "core/error.h"
+#include "train/run_folder.h"
 
 namespace weft::cli {
 namespace {
@@ -15,6 +16,7 @@ class Train : public TrainCommand {
   void declare(Options& options) override {
     model_.declare(options);
     options.add("--out", out_, "The folder for the model, its checkpoints and metrics").required();
+    options.flag("--tensorboard", run_.tensorboard, "Also write event files, in --out");
     declare_ranks(options);
 
     options.section("Data");
@@ -78,11 +80,12 @@ class Train : public TrainCommand {
     if ((run_.keep_best || run_.patience > 0) && run_.eval_files.empty() && run_.eval_split == 0) {
       refuse("--keep-best and --patience go by validation. Add --eval-data or --eval-split.");
     }
-    return {model_, device_, step_, run_, out_, ranks()};
+    return {model_, device_, step_, arrangement_, run_, out_, ranks()};
   }
 
   std::optional<Json> train_rank(Roster* roster) override {
     request();
+    device_.trace.summary = Path(out_) / RunFolder::kProfile;
     ModelFiles files = model_.open();
     for (const Path& source : {files.path, files.adapter_folder, files.tokenizer_folder}) {
       if (std::error_code missing; std::filesystem::equivalent(source, out_, missing)) {

@@ -2,6 +2,7 @@
 
 // `weft train` as its other callers see it: `weft deploy`, and the library's fine_tune().
 
+#include "cli/arrangement.h"
 #include "cli/ranked_command.h"
 #include "train/run.h"
 
@@ -13,6 +14,7 @@ class TrainCommand : public RankedCommand {
     const ModelOptions& model;
     const DeviceOptions& device;
     const StepOptions& step;
+    const Arrangement& arrangement;
     const RunOptions& run;
     Path out;
     std::optional<int64_t> ranks;

@@ -13,14 +13,14 @@ bool is_plain(char letter) {
   return (letter >= 'a' && letter <= 'z') || (letter >= '0' && letter <= '9');
 }
 
-[[noreturn]] void refuse_device(std::string_view name) {
+}  // namespace
+
+void refuse_device(std::string_view name) {
   refuse(
       "weft has no back end for {}: it trains on NVIDIA GPUs (cuda), Intel GPUs (sycl) and cpu. "
       "`weft plan --machine` can still predict a job on other hardware, such as gaudi3.",
       name);
 }
-
-}  // namespace
 
 std::string ClusterJob::summary() const {
   const auto count = [](int64_t number, std::string_view thing) {

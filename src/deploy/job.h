@@ -33,8 +33,11 @@ struct ClusterJob {
   std::string summary() const;
 };
 
+// For hardware that weft has no back end for.
+[[noreturn]] void refuse_device(std::string_view name);
+
 // The kind of device that `device` (as --device takes it) and a Kubernetes `resource` (perhaps
-// empty) agree on. Refuses hardware that weft has no back end for.
+// empty) agree on.
 std::string choose_device(std::string_view device, std::string_view resource, bool wants_gpus);
 
 // A name that Kubernetes and Slurm both take, made from a run's folder.

@@ -1,8 +1,36 @@
 #include "train/metrics.h"
 
+#include <fmt/format.h>
+
 #include <nlohmann/json.hpp>
 
+#include "data/shape.h"
+
 namespace weft {
+
+Json run_settings(const ModelFiles& model, const RunOptions& options, const Trainer& trainer,
+                  const DeviceInfo& device, const LearningRate& rate) {
+  constexpr int kVersion = 1;
+  const TrainerSettings& t = trainer.settings();
+  return {{"version", kVersion},
+          {"model", model.name},
+          {"from_scratch", options.from_scratch},
+          {"data", fmt::to_string(fmt::join(options.data.files, " "))},
+          {"objective", name_of(t.objective)},
+          {"device", device.description},
+          {"precision", name_of(t.dtype)},
+          {"layout", trainer.groups().place.layout.text()},
+          {"steps", rate.steps},
+          {"batch", t.batch},
+          {"accum", t.accum},
+          {"seq", t.row_tokens},
+          {"lora", t.lora.rank},
+          {"lr", rate.peak},
+          {"warmup", rate.warmup},
+          {"weight_decay", t.optimizer.weight_decay},
+          {"clip", t.optimizer.clip},
+          {"seed", options.data.seed}};
+}
 
 void add_totals(Json& line, const std::string& prefix, const Totals& totals) {
   line[prefix + "loss"] = totals.mean_loss();

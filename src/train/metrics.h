@@ -3,9 +3,13 @@
 #include "core/json.h"
 #include "core/log.h"
 #include "train/checkpoints.h"
-#include "train/trainer.h"
+#include "train/run.h"
 
 namespace weft {
+
+// run.json, which says what the run is.
+Json run_settings(const ModelFiles& model, const RunOptions& options, const Trainer& trainer,
+                  const DeviceInfo& device, const LearningRate& rate);
 
 // One line of metrics.jsonl, whose fields docs/training.md lists.
 Json metrics_line(const RunState& state, const StepResult& result, double lr, double seconds,

@@ -72,7 +72,7 @@ class Run {
     plan_steps();
     announce(memory);
     load_weights(stored);
-    if (folder_) last_line_ = folder_->continue_from(state_.step);
+    if (folder_) begin_record();
     const StopSignals signals;
     loop();
     write_result();
@@ -182,6 +182,12 @@ class Run {
     if (state_.step == 0) return;
     checkpoints_.restore(state_.step, store);
     store.publish();
+  }
+
+  void begin_record() {
+    last_line_ = folder_->continue_from(state_.step);
+    folder_->write_settings(run_settings(model_, options_, *trainer_, backend_.info(), rate_));
+    if (options_.tensorboard) folder_->start_events(state_.step + 1);
   }
 
   bool out_of_patience() const {

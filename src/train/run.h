@@ -10,6 +10,7 @@ struct RunOptions {
   Path out;
   bool from_scratch = false;
   bool resume = false, overwrite = false;
+  bool tensorboard = false;
   DataOptions data;
   TrainerSettings trainer;  // The run sets row_tokens and objective, from the data.
 

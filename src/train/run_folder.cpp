@@ -53,6 +53,8 @@ std::string RunFolder::continue_from(int64_t step) {
     }
     remove_model_files(path_);
     if (Checkpoints::exist_in(path_ / kCheckpoints)) fs::remove_all(path_ / kCheckpoints);
+    fs::remove(path_ / kProfile);
+    EventFile::remove_all(path_ / kEvents);
   }
   const Path file = path_ / kMetrics;
   metrics_.emplace(file, O_RDWR | O_CREAT | O_APPEND);
@@ -70,6 +72,16 @@ std::string RunFolder::continue_from(int64_t step) {
   return last;
 }
 
-void RunFolder::append_metrics(const Json& line) { metrics_->write(to_json_line(line) + "\n"); }
+void RunFolder::append_metrics(const Json& line) {
+  metrics_->write(to_json_line(line) + "\n");
+  if (!events_) return;
+  EventFile::Scalars scalars;
+  for (const auto& [name, value] : line.items()) {
+    if (!value.is_number() || name == "step" || name == "version") continue;
+    scalars.emplace_back(name.starts_with("eval_") ? "eval/" + name.substr(5) : "train/" + name,
+                         value);
+  }
+  events_->add(line["step"], scalars);
+}
 
 }  // namespace weft

@@ -4,14 +4,18 @@
 
 #include "core/files.h"
 #include "core/json.h"
+#include "formats/event_file.h"
 
 namespace weft {
 
-// A run's --out folder, held by its first rank: the lock, and metrics.jsonl.
+// A run's --out folder, held by its first rank: the lock, and the record of the run.
 class RunFolder {
  public:
   static constexpr char kCheckpoints[] = "checkpoints";
   static constexpr char kMetrics[] = "metrics.jsonl";
+  static constexpr char kSettings[] = "run.json";
+  static constexpr char kProfile[] = "profile.json";
+  static constexpr char kEvents[] = "tensorboard";
 
   // Refuses a folder that another run is using, and one with work in it that would be lost.
   RunFolder(const Path& path, bool resume, bool overwrite);
@@ -20,6 +24,9 @@ class RunFolder {
   // Drops whatever lies past `step`; from step 0, that is all an earlier run left. Returns the
   // metrics line of `step`, or "".
   std::string continue_from(int64_t step);
+  void write_settings(const Json& settings) { write_json(path_ / kSettings, settings); }
+  // From then on, metrics go to TensorBoard too.
+  void start_events(int64_t first_step) { events_.emplace(path_ / kEvents, first_step); }
   void append_metrics(const Json& line);
   void sync_metrics() { metrics_->sync(); }
 
@@ -27,6 +34,7 @@ class RunFolder {
   Path path_;
   bool was_new_, overwrite_;
   std::optional<File> lock_, metrics_;
+  std::optional<EventFile> events_;
 };
 
 }  // namespace weft

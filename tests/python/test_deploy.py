@@ -220,6 +220,8 @@ def test_memory_follows_the_plan(deploy):
     state, overhead = 8.03e9 * 18 / 2**30, 8 * 3
     assert request() - overhead == pytest.approx(8 * state, rel=0.01)
     assert state / 2 < request("--layout", "zero=3") - overhead < state
+    assert request("--layout", "auto") == 8 * 32
+    assert request("--layout", "auto", "--machine", "dgx-h100", model=TINY) == overhead + 1
     assert request(model="/only/in/the/pod") == 8 * 32
 
 
@@ -228,6 +230,7 @@ def test_memory_follows_the_plan(deploy):
     [
         (["--device", "gaudi"], [], "weft plan"),
         ([], ["--device", "hpu"], "weft plan"),
+        ([], ["--layout", "auto", "--machine", "gaudi3"], "weft plan"),
         (["--gpu-resource", "habana.ai/gaudi"], [], "weft plan"),
         ([], ["--learning-rate", 1], "--learning-rate"),
         ([], ["--lr", "fast"], "--lr"),

@@ -235,3 +235,23 @@ def test_the_batch_script_keeps_arguments_and_variables_as_text(weft, tmp_path):
 @pytest.mark.parametrize("time", ["5", "0:06:00", "soon", "1:2:3:4", "1-", ""])
 def test_a_time_limit_must_leave_room(weft, time):
     assert "--time" in weft.refusal("deploy", "slurm", "--time", time, "--", *TRAIN)
+
+
+def test_doctor_names_the_setting_for_a_device_that_it_may_not_open(site):
+    """In a /dev of its own, where an ordinary file stands for the device."""
+    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode != 0:
+        pytest.skip("this user can't make a mount namespace")
+    script = f"""mount -t tmpfs none /dev && mkdir /dev/dri && : >/dev/dri/renderD128
+                 chgrp 109 /dev/dri/renderD128 && chmod $0 /dev/dri/renderD128
+                 exec setpriv --reuid {USER} --regid {USER} --clear-groups "$@" doctor --json"""
+
+    def check(mode, **variables):
+        command = ["unshare", "--mount", "sh", "-ec", script, mode, site.folder / "bin/weft"]
+        said = subprocess.check_output(command, env={"PATH": os.environ["PATH"], **variables})
+        return next(each for each in json.loads(said)["checks"] if each["name"] == "/dev")
+
+    in_pod = check("660", KUBERNETES_SERVICE_HOST="127.0.0.1")
+    assert not in_pod["ok"] and "may not open /dev/dri/renderD128" in in_pod["detail"]
+    assert "device_ownership_from_security_context" in in_pod["detail"]
+    assert "--group-add 109" in check("660")["detail"]
+    assert check("666")["ok"]

@@ -1,11 +1,13 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <nlohmann/json.hpp>
 #include <optional>
 
 #include "backends/trace/ceilings.h"
 #include "backends/trace/trace.h"
 #include "backends/trace/wrapper.h"
+#include "core/json.h"
 #include "core/log.h"
 #include "formats/timeline.h"
 #include "ops/traffic.h"
@@ -21,15 +23,15 @@ using Costs = std::map<std::string_view, Cost>;
 
 class Profile : public Wrapper {
  public:
-  Profile(std::unique_ptr<Backend> inner, const Path& timeline)
-      : Wrapper(std::move(inner)), last_(mark()) {
+  Profile(std::unique_ptr<Backend> inner, const Path& timeline, Path summary)
+      : Wrapper(std::move(inner)), summary_(std::move(summary)), last_(mark()) {
     if (!timeline.empty()) timeline_.emplace(timeline);
   }
   ~Profile() override {
     if (std::uncaught_exceptions() > 0) return;
     try {
       settle();
-      print_table();
+      summarize();
       if (timeline_) timeline_->commit();
     } catch (const std::exception& error) {
       note("weft: the profile is incomplete: {}", error.what());
@@ -88,7 +90,7 @@ class Profile : public Wrapper {
     points_.clear();
   }
 
-  void print_table() {
+  void summarize() {
     constexpr const char* kPhases[] = {"the whole run", "the first step",
                                        "the steps after the first"};
     const int phase = !phases_[2].empty() ? 2 : !phases_[1].empty() ? 1 : 0;
@@ -104,18 +106,33 @@ class Profile : public Wrapper {
          bytes_per_s / 1e9);
     note("{:<20}{:>8}{:>11}{:>8}{:>11}{:>9}{:>12}", "operation", "calls", "ms", "share", "GFLOP/s",
          "GB/s", "of ceiling");
+    Json operations = Json::array();
     for (const auto& [name, cost] : rows) {
+      operations.push_back({{"name", name},
+                            {"calls", cost.calls},
+                            {"seconds", cost.seconds},
+                            {"flops", cost.flops},
+                            {"bytes", cost.bytes}});
       const double least = std::max(cost.flops / flops_per_s, cost.bytes / bytes_per_s);
       note("{:<20}{:>8}{:>11.2f}{:>7.1f}%{:>11.1f}{:>9.1f}{:>11.0f}%", name, cost.calls,
            1e3 * cost.seconds, 100 * cost.seconds / total, cost.flops / cost.seconds / 1e9,
            cost.bytes / cost.seconds / 1e9, 100 * least / cost.seconds);
     }
+    if (summary_.empty()) return;
+    write_json(summary_, {{"version", 1},
+                          {"device", info().description},
+                          {"precision", name_of(dtype_)},
+                          {"phase", kPhases[phase]},
+                          {"flops_per_s", flops_per_s},
+                          {"bytes_per_s", bytes_per_s},
+                          {"operations", operations}});
   }
 
   // Outside the steps; the first step, which compiles kernels and touches memory; and the rest.
   std::array<Costs, 3> phases_;
   int64_t first_step_ = 0;
   DType dtype_ = DType::kF32;
+  Path summary_;
   std::optional<TimelineFile> timeline_;
   std::vector<Point> points_;
   std::vector<Span> open_;
@@ -125,8 +142,9 @@ class Profile : public Wrapper {
 
 }  // namespace
 
-std::unique_ptr<Backend> with_profile(std::unique_ptr<Backend> inner, const Path& timeline) {
-  return std::make_unique<Profile>(std::move(inner), timeline);
+std::unique_ptr<Backend> with_profile(std::unique_ptr<Backend> inner, const Path& timeline,
+                                      const Path& summary) {
+  return std::make_unique<Profile>(std::move(inner), timeline, summary);
 }
 
 }  // namespace weft::trace

@@ -26,7 +26,9 @@ struct DumpSettings {
 std::unique_ptr<Backend> with_dump(std::unique_ptr<Backend> inner, DumpSettings settings);
 
 // Times each operation on the device. When the back end closes, it measures the device's ceilings,
-// prints a table, and finishes `timeline` if that isn't empty.
-std::unique_ptr<Backend> with_profile(std::unique_ptr<Backend> inner, const Path& timeline);
+// prints a table, writes the same as JSON to `summary`, and finishes `timeline`. Either path may be
+// empty.
+std::unique_ptr<Backend> with_profile(std::unique_ptr<Backend> inner, const Path& timeline,
+                                      const Path& summary);
 
 }  // namespace weft::trace

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <vector>
+
+#include "core/json.h"
+
+namespace weft::report {
+
+constexpr size_t kMostFolders = 64;
+
+// All that the page shows of runs' and plans' folders: {"runs": [...], "plans": [...]}.
+Json gather(const std::vector<std::string>& folders);
+
+// One HTML file, which asks for nothing outside itself.
+std::string make_page(const Json& gathered);
+
+}  // namespace weft::report

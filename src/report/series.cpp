@@ -1,0 +1,133 @@
+#include "report/series.h"
+
+#include <cmath>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/log.h"
+#include "formats/records.h"
+
+namespace weft::report {
+namespace {
+
+constexpr int kMetricsVersion = 1;
+constexpr size_t kMostFields = 64;
+
+// More digits would only make the page larger.
+double shortened(double value) {
+  return std::strtod(fmt::format("{:.6g}", value).c_str(), nullptr);
+}
+
+// Keeps the mean and the extremes of each stretch of values, so that thinning hides no spike.
+class Series {
+ public:
+  void add(double step, double tokens, double value) {
+    if (points_.empty() || value < least_) least_ = value, least_step_ = step;
+    most_ = std::max(most_, value);
+    last_ = value;
+    if (points_.size() == kMostPoints && points_.back().count == stride_) halve();
+    if (points_.empty() || points_.back().count == stride_) points_.emplace_back();
+    points_.back().merge({1, step, tokens, value, value, value});
+  }
+
+  Json json() const {
+    Json points = Json::array();
+    for (const Stretch& s : points_) {
+      Json& point = points.emplace_back(
+          Json{s.step, std::round(s.tokens / s.count), shortened(s.sum / s.count)});
+      point[0] = std::llround(s.step / s.count);
+      if (s.count > 1) point.insert(point.end(), {shortened(s.low), shortened(s.high)});
+    }
+    return {{"last", last_},
+            {"least", least_},
+            {"most", most_},
+            {"least_step", least_step_},
+            {"points", points}};
+  }
+
+ private:
+  struct Stretch {
+    double count = 0, step = 0, tokens = 0, sum = 0;  // Sums.
+    double low = HUGE_VAL, high = -HUGE_VAL;
+
+    void merge(const Stretch& other) {
+      *this = {count + other.count, step + other.step,        tokens + other.tokens,
+               sum + other.sum,     std::min(low, other.low), std::max(high, other.high)};
+    }
+  };
+
+  void halve() {
+    for (size_t i = 0; i < kMostPoints / 2; ++i) {
+      points_[i] = points_[2 * i];
+      points_[i].merge(points_[2 * i + 1]);
+    }
+    points_.resize(kMostPoints / 2);
+    stride_ *= 2;
+  }
+
+  std::vector<Stretch> points_;
+  double stride_ = 1;
+  double last_ = 0, least_ = 0, least_step_ = 0, most_ = -HUGE_VAL;
+};
+
+class Metrics {
+ public:
+  void add(const Json& line) {
+    const auto number = [&](const char* key, double otherwise) {
+      const auto found = line.find(key);
+      return found != line.end() && found->is_number() ? found->get<double>() : otherwise;
+    };
+    const double step = number("step", -1);
+    if (step < 0 || step > 0x1p53) refuse("it has no `step`, so it is not a line of metrics.");
+    if (step <= step_) refuse("step {} follows step {}. Give each run a folder.", step, step_);
+    if (number("version", kMetricsVersion) > kMetricsVersion)
+      refuse("it is of version {}. Use a newer weft.", number("version", 0));
+    step_ = step;
+    tokens_ = number("total_tokens", tokens_ + number("tokens", 0));
+    skipped_ += line.contains("skipped") ? 1 : 0;
+    for (const auto& [name, value] : line.items()) {
+      if (!value.is_number() || is_bookkeeping(name)) continue;
+      series_[name].add(step, tokens_, value.get<double>());
+      if (series_.size() > kMostFields) refuse("there are more than {} fields.", kMostFields);
+    }
+  }
+
+  Json json() const {
+    Json series = Json::object();
+    for (const auto& [name, values] : series_) series[name] = values.json();
+    return {{"steps", std::llround(std::max(step_, 0.0))},
+            {"tokens", tokens_},
+            {"skipped", skipped_},
+            {"series", series}};
+  }
+
+ private:
+  static bool is_bookkeeping(std::string_view name) {
+    return name == "step" || name == "epoch" || name == "version" || name.ends_with("tokens");
+  }
+
+  std::map<std::string, Series> series_;
+  double step_ = -1, tokens_ = 0;
+  int64_t skipped_ = 0;
+};
+
+}  // namespace
+
+Json read_metrics(const Path& path) {
+  const Records next = json_records(as_text(decompressed(Input::from_file(path))));
+  Metrics metrics;
+  while (const std::optional<Record> record = next()) {
+    std::optional<Json> line;
+    try {
+      line = record->parse();
+      metrics.add(*line);
+    } catch (const InputError& error) {
+      if (line || next()) refuse("{} line {}: {}", path.string(), record->place, error.what());
+      note("{} line {} is unfinished, and is left out", path.string(), record->place);
+    }
+  }
+  return metrics.json();
+}
+
+}  // namespace weft::report
