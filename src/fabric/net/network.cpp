@@ -4,6 +4,8 @@
 
 #include <cstring>
 
+#include "fabric/discovery/quirks.h"
+
 namespace weft::fabric {
 namespace {
 
@@ -55,10 +57,11 @@ Network& Network::get() {
 
 Network::Network() : adapters_(survey_.adapters()) {
   for (const auto& [nic, offers] : adapters_) {
-    nccl::inform(nccl::kLogInit | nccl::kLogNet,
-                 fmt::format("using {} through {}: {} rails, {} connections on each, GPU memory {}",
-                             nic.name, nic.provider, nic.rails.size(), nic.connections,
-                             nic.gpu_memory.on() ? "on" : "off: " + nic.gpu_memory.why_off));
+    nccl::inform(
+        nccl::kLogInit | nccl::kLogNet,
+        fmt::format("using {} through {}; rails: {}, connections on each: {}, GPU memory {}",
+                    nic.name, nic.provider, nic.rails.size(), nic.connections,
+                    nic.gpu_memory.on() ? "on" : "off: " + nic.gpu_memory.why_off));
   }
   const auto unsafe = std::ranges::find_if(
       adapters_, [](const Adapter& adapter) { return !adapter.nic.ll_protocols.on(); });
@@ -103,7 +106,11 @@ std::shared_ptr<Port> Network::port_for(Owner owner, int device) {
   const Adapter& adapter = adapters_[device];
   std::shared_ptr<Device> opened = shared_devices_[device].lock();
   if (!opened) opened = std::make_shared<Device>(survey_, adapter);
-  if (adapter.nic.global_registration.on()) shared_devices_[device] = opened;
+  // Domains are shared for their registrations. Sockets need none, and tcp's endpoints in one
+  // domain would take each other's early notes.
+  if (adapter.nic.global_registration.on() && !quirks_of(adapter.nic.provider).uses_sockets) {
+    shared_devices_[device] = opened;
+  }
   known = port = std::make_shared<Port>(opened, settings.timeout_seconds);
   return port;
 }

@@ -132,10 +132,10 @@ std::shared_ptr<Link> Port::add_link(uint64_t token, const Address& peer) {
   link->token = token;
   link->peer_mailbox = mailbox_.reach(peer);
   link->peer_name = lanes_[0].spell(peer);
-  do {
-    last_id_ = (last_id_ + 1) % kConnectionNumbers;
-  } while (links_.contains(last_id_));
-  link->id = last_id_;
+  // Counted over the whole process, so that no message fits another port's receive. 0 is the
+  // notes'.
+  static std::atomic<uint32_t> count;
+  while (link->id == 0 || links_.contains(link->id)) link->id = ++count % kConnectionNumbers;
   return links_[link->id] = link;
 }
 

@@ -73,7 +73,6 @@ class Port {
 
   std::mutex mutex_;
   Mailbox mailbox_;
-  uint32_t last_id_ = 0;
   std::map<uint32_t, std::shared_ptr<Link>> links_;
   std::map<uint64_t, std::deque<std::shared_ptr<Link>>> unaccepted_;  // By listener.
   std::thread watch_;
