@@ -28,17 +28,18 @@ function scale([low, high], [from, to], logarithmic = false) {
 }
 
 // A plot's scales, grid and tick labels.
-function axes(width, height, xs, ys, { logX, logY, showX = count, showY = count, gapX, foot = 0 }) {
-  const box = { left: 48, right: width - 14, top: 8, bottom: height - 22 - foot };
+function axes(width, height, xs, ys, {logX, logY, showX = count, showY = count, gapX, foot = 0}) {
+  const box = {left: 48, right: width - 14, top: 8, bottom: height - 22 - foot};
   const x = scale(xs, [box.left, box.right], logX), y = scale(ys, [box.bottom, box.top], logY);
   const marks = [
-    y.ticks(Math.max(3, height / 55)).map((value) => [
-      svg("line", { class: "rule", x1: box.left, x2: box.right, y1: y(value), y2: y(value) }),
-      label(box.left - 7, y(value) + 4, showY(value, 6), "end"),
-    ]),
+    y.ticks(Math.max(3, height / 55))
+      .map((value) => [svg("line",
+                         {class: "rule", x1: box.left, x2: box.right, y1: y(value), y2: y(value)}),
+             label(box.left - 7, y(value) + 4, showY(value, 6), "end"),
+  ]),
     x.ticks(Math.max(3, width / 100), gapX).map((v) => label(x(v), box.bottom + 17, showX(v, 7))),
   ];
-  return { x, y, box, marks };
+  return {x, y, box, marks};
 }
 
 const path = (points) =>
@@ -46,7 +47,7 @@ const path = (points) =>
 
 // Points that fall within a few pixels become one: their mean, and the band that holds them all.
 function gatherPoints(points, span) {
-  const cells = Map.groupBy(points, ({ at }) => Math.floor(at / span));
+  const cells = Map.groupBy(points, ({at}) => Math.floor(at / span));
   return [...cells.values()].map((cell) => ({
     at: sum(cell.map((point) => point.at)) / cell.length,
     value: sum(cell.map((point) => point.value)) / cell.length,
@@ -55,40 +56,50 @@ function gatherPoints(points, span) {
   }));
 }
 
-function drawLine({ points, paint, dashed }, x, y) {
+function drawLine({points, paint, dashed}, x, y) {
   const along = (key) => points.map((point) => [x(point.at), y(point[key])]);
   const few = points.length <= 24;
   return [
-    svg("path", { d: path([...along("high"), ...along("low").reverse()]), fill: paint, opacity: 0.2 }),
-    svg("path", { class: "curve", d: path(along("value")), stroke: paint, "stroke-dasharray": dashed ? "5 4" : "none" }),
-    few && along("value").map(([cx, cy]) => svg("circle", { cx, cy, r: 2.6, fill: paint })),
+    svg(
+      "path", {d: path([...along("high"), ...along("low").reverse()]), fill: paint, opacity: 0.2}),
+    svg("path", {
+      class: "curve",
+      d: path(along("value")),
+      stroke: paint,
+      "stroke-dasharray": dashed ? "5 4" : "none"
+    }),
+    few && along("value").map(([cx, cy]) => svg("circle", {cx, cy, r: 2.6, fill: paint})),
   ];
 }
 
 // Each line is {name, paint, dashed, points}; a point is {at, value, low, high}. `view` has the
 // `span` of the x axis, its `unit`, and `zoom(span)`.
-function lineChart(width, height, all, view, { logY, fromZero }) {
+function lineChart(width, height, all, view, {logY, fromZero}) {
   const [start, end] = view.span;
   const lines = all.flatMap((line) => {
     const seen = line.points.filter((p) => p.at >= start && p.at <= end && (!logY || p.low > 0));
     const points = gatherPoints(seen, (2.5 * (end - start)) / width || 1);
-    return points.length > 0 ? [{ ...line, points }] : [];
+    return points.length > 0 ? [{...line, points}] : [];
   });
-  if (lines.length === 0) return svg("svg", { width, height }, label(width / 2, height / 2, "no values here"));
+  if (lines.length === 0)
+    return svg("svg", {width, height}, label(width / 2, height / 2, "no values here"));
   const points = lines.flatMap((line) => line.points);
   const low = smallest(points.map((p) => p.low)), high = largest(points.map((p) => p.high));
-  const ys = logY ? [low, high] : fromZero ? [Math.min(0, low), 1.08 * high] : [low - 0.04 * (high - low), high];
-  const { x, y, box, marks } = axes(width, height, view.span, ys, { logY, gapX: 1 });
+  const ys = logY ? [low, high] :
+    fromZero      ? [Math.min(0, low), 1.08 * high] :
+                    [low - 0.04 * (high - low), high];
+  const {x, y, box, marks} = axes(width, height, view.span, ys, {logY, gapX: 1});
 
   // Pointing reads the values, and dragging zooms.
-  const band = svg("rect", { y: box.top, height: box.bottom - box.top, fill: "var(--soft)", opacity: 0.3 });
+  const band =
+    svg("rect", {y: box.top, height: box.bottom - box.top, fill: "var(--soft)", opacity: 0.3});
   const pixelOf = (event) =>
     Math.min(box.right, Math.max(box.left, event.clientX - chart.getBoundingClientRect().left));
   let pressed = null;
   const onpointermove = (event) => {
     const pixel = pixelOf(event), at = x.valueAt(pixel), other = pressed ?? pixel;
-    fill(band, { x: Math.min(pixel, other), width: Math.abs(pixel - other) + 1 }, []);
-    const rows = lines.map(({ name, paint, points }) => {
+    fill(band, {x: Math.min(pixel, other), width: Math.abs(pixel - other) + 1}, []);
+    const rows = lines.map(({name, paint, points}) => {
       const near = points.reduce((a, b) => (Math.abs(b.at - at) < Math.abs(a.at - at) ? b : a));
       const where = html("small", {}, ` ${name}, ${view.unit(near.at)}`);
       return html("div", {}, dot(paint), html("b", {}, count(near.value, 4)), where);
@@ -96,8 +107,13 @@ function lineChart(width, height, all, view, { logY, fromZero }) {
     showTip(event, rows);
   };
   const chart = svg("svg", {
-    width, height, onpointermove, class: "lines",
-    onpointerdown: (event) => { pressed = pixelOf(event); },
+    width,
+    height,
+    onpointermove,
+    class: "lines",
+    onpointerdown: (event) => {
+      pressed = pixelOf(event);
+    },
     onpointerup: (event) => {
       const ends = [pressed ?? pixelOf(event), pixelOf(event)].sort((a, b) => a - b);
       pressed = null;
@@ -109,6 +125,7 @@ function lineChart(width, height, all, view, { logY, fromZero }) {
       tip.replaceChildren();
     },
     ondblclick: () => view.zoom(null),
-  }, marks, lines.map((line) => drawLine(line, x, y)), band);
+  },
+    marks, lines.map((line) => drawLine(line, x, y)), band);
   return chart;
 }

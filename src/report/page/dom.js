@@ -8,15 +8,16 @@ function fill(element, attributes, children) {
   element.append(...present(children));
   return element;
 }
-const present = (nested) => nested.flat(Infinity).filter((child) => child != null && child !== false);
+const present = (nested) =>
+  nested.flat(Infinity).filter((child) => child != null && child !== false);
 const html = (tag, attributes = {}, ...children) =>
   fill(document.createElement(tag), attributes, children);
 const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 const label = (x, y, text, anchor = "middle", kind = "") =>
-  svg("text", { x, y, "text-anchor": anchor, class: kind }, text);
+  svg("text", {x, y, "text-anchor": anchor, class: kind}, text);
 
-const range = (count) => Array.from({ length: count }, (_, i) => i);
+const range = (count) => Array.from({length: count}, (_, i) => i);
 const sum = (values) => values.reduce((a, b) => a + b, 0);
 const largest = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
 const smallest = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
@@ -31,7 +32,8 @@ function number(value, digits = 3) {
   return Number((rounded / 1000 ** power).toPrecision(digits)) + " kMGTP"[power].trim();
 }
 const count = (value, digits) => number(value, digits).replace("G", "B");
-const inUnits = (value, unit) => number(value).replace(/[kMGTP]?$/, (prefix) => ` ${prefix}`) + unit;
+const inUnits = (value, unit) =>
+  number(value).replace(/[kMGTP]?$/, (prefix) => ` ${prefix}`) + unit;
 const whole = (value) => Math.round(value).toLocaleString("en");
 const fixed = (value, places) => (Math.abs(value) < 1e6 ? value.toFixed(places) : number(value));
 const percent = (share) => `${fixed(100 * share, share < 0.1 ? 1 : 0)}%`;
@@ -42,12 +44,12 @@ function duration(seconds) {
   return `${number(seconds / size)} ${name}`;
 }
 
-const dot = (paint) => html("span", { class: "dot", style: `background:${paint}` });
-const legend = (names, first = 0) =>
-  html("div", { class: "legend" }, names.map((name, i) => html("span", {}, dot(color(first + i)), name)));
+const dot = (paint) => html("span", {class: "dot", style: `background:${paint}`});
+const legend = (names, first = 0) => html(
+  "div", {class: "legend"}, names.map((name, i) => html("span", {}, dot(color(first + i)), name)));
 const card = (title, aside, ...body) =>
-  html("div", { class: "card" }, title && html("header", {}, html("h3", {}, title), aside), body);
-const grid = (least, ...cards) => html("div", { class: "grid", style: `--least:${least}px` }, cards);
+  html("div", {class: "card"}, title && html("header", {}, html("h3", {}, title), aside), body);
+const grid = (least, ...cards) => html("div", {class: "grid", style: `--least:${least}px`}, cards);
 const section = (title, controls, ...body) =>
   html("section", {}, html("header", {}, html("h2", {}, title), controls), body);
 
@@ -55,20 +57,19 @@ const section = (title, controls, ...body) =>
 function table(columns, rows) {
   const used = columns.filter(([, cell]) => rows.some((row, i) => cell(row, i) != null));
   const line = (tag, content) =>
-    html("tr", {}, used.map((column) => html(tag, { class: column[2] ?? "" }, content(column))));
+    html("tr", {}, used.map((column) => html(tag, {class: column[2] ?? ""}, content(column))));
   const body = rows.map((row, i) => line("td", ([, cell]) => cell(row, i) ?? "–"));
-  return html("div", { class: "scroll" }, html("table", {}, line("th", ([name]) => name), body));
+  return html("div", {class: "scroll"}, html("table", {}, line("th", ([name]) => name), body));
 }
 
 // `parts` is {name: amount}, and `full` the amount that fills the bar.
-function bar(parts, full, { show = number, first = 0, limit } = {}) {
-  const pieces = Object.entries(parts).map(([name, amount], i) =>
-    html("i", {
-      style: `width:${(100 * amount) / full}%;background:${color(first + i)}`,
-      ...tipFor(() => `${name}: ${show(amount)}`),
-    }));
-  const mark = limit && html("b", { style: `left:${(100 * limit) / full}%` });
-  return html("div", { class: "bar" }, pieces, mark);
+function bar(parts, full, {show = number, first = 0, limit} = {}) {
+  const pieces = Object.entries(parts).map(([name, amount], i) => html("i", {
+    style: `width:${(100 * amount) / full}%;background:${color(first + i)}`,
+    ...tipFor(() => `${name}: ${show(amount)}`),
+  }));
+  const mark = limit && html("b", {style: `left:${(100 * limit) / full}%`});
+  return html("div", {class: "bar"}, pieces, mark);
 }
 
 function choice(names, choose) {
@@ -76,12 +77,12 @@ function choice(names, choose) {
     buttons.forEach((button, i) => button.setAttribute("aria-pressed", i === chosen));
     choose(names[chosen]);
   };
-  const buttons = names.map((name, i) =>
-    html("button", { "aria-pressed": i === 0, onclick: () => press(i) }, name));
-  return html("div", { class: "choice" }, buttons);
+  const buttons = names.map(
+    (name, i) => html("button", {"aria-pressed": i === 0, onclick: () => press(i)}, name));
+  return html("div", {class: "choice"}, buttons);
 }
 
-const tip = html("div", { id: "tip" });
+const tip = html("div", {id: "tip"});
 function showTip(event, ...content) {
   tip.replaceChildren(...present(content));
   const right = event.clientX + 14;
@@ -97,7 +98,7 @@ const tipFor = (content) => ({
 // A drawing that fills its card's width. `draw(width)` gives an svg, and is called by redraw().
 const figures = [];
 function figure(draw) {
-  const holder = html("div", { class: "scroll" });
+  const holder = html("div", {class: "scroll"});
   figures.push(() => holder.replaceChildren(draw(Math.max(holder.clientWidth, 200))));
   return holder;
 }

@@ -1,5 +1,6 @@
-const { runs, plans } = JSON.parse(document.getElementById("data").textContent);
-runs.forEach((run, index) => Object.assign(run, { index, paint: color(index), dashed: index % 16 >= 8 }));
+const {runs, plans} = JSON.parse(document.getElementById("data").textContent);
+runs.forEach(
+  (run, index) => Object.assign(run, {index, paint: color(index), dashed: index % 16 >= 8}));
 
 const names = [...new Set([...runs, ...plans].map((each) => each.name))];
 const title = names.length > 4 ? plural(names.length, "folder") : names.join(", ");

@@ -1,17 +1,17 @@
 // Runs side by side: their totals, curves, settings and samples.
 
 const CHARTS = {
-  loss: { title: "Loss", large: true },
-  eval_loss: { title: "Validation loss", large: true },
-  lr: { title: "Learning rate", fromZero: true },
-  grad_norm: { title: "Gradient norm", logY: true },
-  tokens_per_s: { title: "Tokens a second", fromZero: true },
-  peak_gib: { title: "Peak memory, GiB", fromZero: true },
-  margin: { title: "Reward margin" },
-  accuracy: { title: "Reward accuracy" },
-  eval_margin: { title: "Validation margin" },
-  eval_accuracy: { title: "Validation accuracy" },
-  balance_loss: { title: "Experts' balance loss" },
+  loss: {title: "Loss", large: true},
+  eval_loss: {title: "Validation loss", large: true},
+  lr: {title: "Learning rate", fromZero: true},
+  grad_norm: {title: "Gradient norm", logY: true},
+  tokens_per_s: {title: "Tokens a second", fromZero: true},
+  peak_gib: {title: "Peak memory, GiB", fromZero: true},
+  margin: {title: "Reward margin"},
+  accuracy: {title: "Reward accuracy"},
+  eval_margin: {title: "Validation margin"},
+  eval_accuracy: {title: "Validation accuracy"},
+  balance_loss: {title: "Experts' balance loss"},
 };
 
 function medianOf(series) {
@@ -21,27 +21,29 @@ function medianOf(series) {
 
 function totalsTable(runs) {
   const name = (run) => {
-    const onclick = ({ currentTarget }) => {
+    const onclick = ({currentTarget}) => {
       run.hidden = !run.hidden;
       currentTarget.setAttribute("aria-pressed", !run.hidden);
       redraw();
     };
-    return html("button", { onclick, "aria-pressed": true }, dot(run.paint), run.name);
+    return html("button", {onclick, "aria-pressed": true}, dot(run.paint), run.name);
   };
-  const steps = ({ steps, settings }) =>
-    [whole(steps), settings?.steps > steps && html("small", {}, ` of ${whole(settings.steps)}`)];
-  const of = (field, show) => ({ series }) => series[field] && show(series[field]);
+  const steps = ({steps, settings}) => [whole(steps),
+    settings?.steps > steps && html("small", {}, ` of ${whole(settings.steps)}`)];
+  const of = (field, show) => ({series}) => series[field] && show(series[field]);
   const best = (s) => [fixed(s.least, 4), html("small", {}, ` at ${whole(s.least_step)}`)];
-  return table([
-    ["Run", name, "text"],
-    ["Steps", steps],
-    ["Skipped", ({ skipped }) => (skipped ? html("span", { class: "bad" }, whole(skipped)) : null)],
-    ["Tokens", (run) => count(run.tokens)],
-    ["Last loss", of("loss", (s) => fixed(s.last, 4))],
-    ["Best validation", of("eval_loss", best)],
-    ["Median tokens/s", of("tokens_per_s", (s) => count(medianOf(s)))],
-    ["Peak GiB", of("peak_gib", (s) => fixed(s.most, 2))],
-  ], runs);
+  return table(
+    [
+      ["Run", name, "text"],
+      ["Steps", steps],
+      ["Skipped", ({skipped}) => (skipped ? html("span", {class: "bad"}, whole(skipped)) : null)],
+      ["Tokens", (run) => count(run.tokens)],
+      ["Last loss", of("loss", (s) => fixed(s.last, 4))],
+      ["Best validation", of("eval_loss", best)],
+      ["Median tokens/s", of("tokens_per_s", (s) => count(medianOf(s)))],
+      ["Peak GiB", of("peak_gib", (s) => fixed(s.most, 2))],
+    ],
+    runs);
 }
 
 // What differs among the runs comes first.
@@ -57,13 +59,15 @@ function settingsTable(runs) {
   const columns = runs.map((run) => [[dot(run.paint), run.name], (key) => text(run, key), "text"]);
   const heading = ["", (key) => html(differs(key) ? "b" : "small", {}, key), "text"];
   return rows.length > 0 &&
-    html("details", { class: "card" }, html("summary", {}, "Settings"), table([heading, ...columns], rows));
+    html("details", {class: "card"}, html("summary", {}, "Settings"),
+      table([heading, ...columns], rows));
 }
 
 function samplesCard(run) {
-  const sample = ({ prompt, text, step }) => html("div", { style: "margin-top:10px" },
+  const sample = ({prompt, text, step}) => html("div", {style: "margin-top:10px"},
     html("p", {}, step != null && `step ${step}: `, prompt), html("pre", {}, text));
-  return run.samples.length > 0 && card([dot(run.paint), run.name], html("small", {}, "samples"), run.samples.map(sample));
+  return run.samples.length > 0 &&
+    card([dot(run.paint), run.name], html("small", {}, "samples"), run.samples.map(sample));
 }
 
 function runsSection(runs) {
@@ -73,40 +77,42 @@ function runsSection(runs) {
     redraw();
   };
   const chart = (field) => {
-    const { title = field, large, ...axis } = Object.hasOwn(CHARTS, field) ? CHARTS[field] : {};
+    const {title = field, large, ...axis} = Object.hasOwn(CHARTS, field) ? CHARTS[field] : {};
     const draw = (width) => {
       const shown = runs.filter((run) => !run.hidden);
       const lines = shown.filter((run) => Object.hasOwn(run.series, field)).map((run) => ({
         ...run,
         points: run.series[field].points.map(([step, tokens, value, low = value, high = value]) =>
-          ({ at: byTokens ? tokens : step, value, low, high })),
+                                               ({at: byTokens ? tokens : step, value, low, high})),
       }));
       const span = zoomed ?? [0, largest(shown.map((run) => (byTokens ? run.tokens : run.steps)))];
       const unit = (at) => (byTokens ? `${count(at)} tokens` : `step ${whole(at)}`);
-      return lineChart(width, large ? 260 : 160, lines, { span, unit, zoom }, large ? { logY: logLoss } : axis);
+      return lineChart(
+        width, large ? 260 : 160, lines, {span, unit, zoom}, large ? {logY: logLoss} : axis);
     };
     return card(title, null, figure(draw));
   };
   const found = new Set(runs.flatMap((run) => Object.keys(run.series)));
-  const fields = [...new Set([...Object.keys(CHARTS).filter((field) => found.has(field)), ...found])];
+  const fields =
+    [...new Set([...Object.keys(CHARTS).filter((field) => found.has(field)), ...found])];
   const isLarge = (field) => CHARTS[field]?.large;
 
   const controls = [
     html("small", {}, "Drag to zoom, and double-click to go back"),
-    choice(["Steps", "Tokens"], (unit) => {
-      byTokens = unit === "Tokens";
-      zoom(null);
-    }),
-    choice(["Linear", "Log"], (kind) => {
-      logLoss = kind === "Log";
-      redraw();
-    }),
+    choice(["Steps", "Tokens"],
+      (unit) => {
+        byTokens = unit === "Tokens";
+        zoom(null);
+      }),
+    choice(["Linear", "Log"],
+      (kind) => {
+        logLoss = kind === "Log";
+        redraw();
+      }),
   ];
   const samples = present(runs.map(samplesCard));
-  return section("Training", controls,
-    card(null, null, totalsTable(runs)),
+  return section("Training", controls, card(null, null, totalsTable(runs)),
     grid(420, fields.filter(isLarge).map(chart)),
-    grid(260, fields.filter((field) => !isLarge(field)).map(chart)),
-    settingsTable(runs),
+    grid(260, fields.filter((field) => !isLarge(field)).map(chart)), settingsTable(runs),
     samples.length > 0 && grid(420, samples));
 }
