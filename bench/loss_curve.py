@@ -1,6 +1,6 @@
 #!/usr/bin/env python3
 """Trains one model in weft and in PyTorch, from the same random weights on the same rows in the
-same order, and compares the losses. PyTorch uses bf16 autocast on a GPU."""
+same order, and compares each curve with the one before. PyTorch uses bf16 autocast on a GPU."""
 
 import argparse
 import json
@@ -65,12 +65,15 @@ def main() -> None:
         curves = {"PyTorch": np.array(torch_losses(args, start))}
         for precision in args.precisions:
             curves[f"weft, {precision}"] = np.array(weft_losses(args, start, precision))
-    for name, curve in curves.items():
-        gaps = np.abs(curve / curves["PyTorch"] - 1)
+    names = list(curves)
+    for name, before in zip(names, names[:1] + names, strict=False):
+        curve = curves[name]
+        gaps = np.abs(curve / curves[before] - 1)
         samples = " ".join(
             f"{loss:.3f}" for loss in curve[np.linspace(0, -1 % len(curve), 6, dtype=int)]
         )
-        print(f"{name}: {samples}; gap {gaps.mean():.2%} on average, {gaps.max():.2%} at most")
+        gap = f"{gaps.mean():.2%} on average, {gaps.max():.2%} at most"
+        print(f"{name}: {samples}; gap to {before}: {gap}")
 
 
 if __name__ == "__main__":

@@ -98,7 +98,9 @@ ModelConfig model_of(const Row& row) {
 // A size that wasn't published is taken to be the one that we find fastest, up to 4.
 std::vector<Setup> setups_of(const Row& row, const Software& software) {
   const std::map<std::string, int> zero = {{"zero1", 1}, {"zero2", 2}, {"fsdp", 3}};
-  Setup setup{{.model = model_of(row), .dtype = DType::kBF16, .row_tokens = row.whole("seq")},
+  Setup setup{{.model = model_of(row),
+               .dtype = row.text("precision") == "fp8" ? DType::kE4M3 : DType::kBF16,
+               .row_tokens = row.whole("seq")},
               {.dp = row.whole("dp"),
                .tp = row.whole("tp"),
                .pp = row.whole("pp"),
@@ -196,7 +198,7 @@ std::vector<Run> read_runs(const Path& path) {
     Run& run = runs[i];
     run.machine = machine_of(run.row);
     run.measured = run.row.number("iter_time_s", run.row.number("iter_time_derived_s"));
-    if (run.row.whole("cp", 1) > 1 || run.row.text("precision") == "fp8") return;
+    if (run.row.whole("cp", 1) > 1) return;
     const Software software = load_software(run.stack);
     for (const Setup& setup : setups_of(run.row, software))
       run.simulations.emplace_back(setup, software);

@@ -49,8 +49,11 @@ void ModelOptions::load_weights(const ModelFiles& files, ParameterStore& store) 
 void declare_precision(Options& options, std::optional<DType>& precision) {
   options.choice<std::optional<DType>>(
       "--precision", precision,
-      {{"auto", std::nullopt}, {"fp32", DType::kF32}, {"bf16", DType::kBF16}},
-      "Of the products; auto is the device's faster");
+      {{"auto", std::nullopt},
+       {"fp32", DType::kF32},
+       {"bf16", DType::kBF16},
+       {"fp8", DType::kE4M3}},
+      "Of the products; auto is the device's faster of fp32 and bf16");
 }
 
 void DeviceOptions::declare(Options& options) {
@@ -62,6 +65,15 @@ void DeviceOptions::declare(Options& options) {
 std::unique_ptr<Backend> DeviceOptions::open(const Roster* roster) const {
   if (roster == nullptr) return trace.wrap(open_device(device), 0, 1);
   return trace.wrap(open_device(device, roster->local_rank()), roster->rank(), roster->size());
+}
+
+DType DeviceOptions::dtype(const Backend& backend) const {
+  const DeviceInfo& info = backend.info();
+  if (precision == DType::kE4M3 && !info.has_fp8) {
+    refuse("--precision fp8: {} ({}) has no fp8 products. Use bf16, or a GPU of sm_89 or later.",
+           info.name, info.description);
+  }
+  return precision.value_or(info.fastest);
 }
 
 void StepOptions::declare(Options& options, bool training) {

@@ -35,7 +35,7 @@ struct DeviceOptions {
 
   void declare(Options& options);
   std::unique_ptr<Backend> open(const Roster* roster = nullptr) const;
-  DType dtype(const Backend& backend) const { return precision.value_or(backend.info().fastest); }
+  DType dtype(const Backend& backend) const;
 };
 
 // The shape of a step, and how it is divided.

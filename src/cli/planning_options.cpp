@@ -66,9 +66,8 @@ std::string PlanningCommand::command_for(const Setup& setup, const Machine& mach
   std::string text = fmt::format(
       "weft train --model {}{} --precision {} --seq {} --batch {} --accum {} --layout {} "
       "--recompute {}",
-      shell_word(model_), from_scratch_ ? " --from-scratch" : "",
-      s.dtype == DType::kF32 ? "fp32" : name_of(s.dtype), s.row_tokens, s.batch, s.accum,
-      layout.text(), name_of(s.recompute));
+      shell_word(model_), from_scratch_ ? " --from-scratch" : "", name_of(s.dtype), s.row_tokens,
+      s.batch, s.accum, layout.text(), name_of(s.recompute));
   if (step_.lora_rank > 0) text += fmt::format(" --lora {}", step_.lora_rank);
   if (step_.lora_alpha) text += fmt::format(" --lora-alpha {}", *step_.lora_alpha);
   if (!step_.lora_targets.empty())

@@ -80,7 +80,8 @@ Machine Machine::for_job(int count) const {
     part.devices = static_cast<int>(ceil_div(count, nodes));
     const double share = static_cast<double>(devices) / part.devices;
     DeviceModel& own = part.device;
-    for (double* amount : {&own.memory, &own.bandwidth, &own.fp32, &own.bf16}) *amount *= share;
+    for (double* amount : {&own.memory, &own.bandwidth, &own.fp32, &own.bf16, &own.fp8})
+      *amount *= share;
     for (MeasuredRate& sample : own.measured) sample.rate *= share;
     own.units = std::max(1, static_cast<int>(own.units * share));
   }

@@ -29,6 +29,7 @@ struct DeviceModel {
   double product_efficiency = 1, memory_efficiency = 1;
   double attention_efficiency = 0.5, portable_attention_efficiency = 0.5;
   double ramp = 0;  // Filling and emptying a product's pipeline costs as much as this much depth.
+  bool fuses = false;  // Weft has a product for it that takes in an activation and an adapter.
   std::vector<MeasuredRate> measured;
 };
 

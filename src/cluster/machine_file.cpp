@@ -55,6 +55,7 @@ std::vector<Field> fields_of(Machine& m) {
       {"device", "attention_efficiency", &d.attention_efficiency, kShare},
       {"device", "portable_attention_efficiency", &d.portable_attention_efficiency, kShare},
       {"device", "ramp", &d.ramp, kNumber, true},
+      choice("device", "fuses", &d.fuses),
       {"software", "dispatch", &s.dispatch, kSeconds, true},
       {"software", "message_dispatch", &s.message_dispatch, kSeconds, true},
       {"software", "backward_dispatch", &s.backward_dispatch, kNumber},

@@ -101,6 +101,7 @@ Machine probe_machine(const ProbeSite& site) {
   if (local_ranks > 1) measure_link(machine, machine.peer, {local_ranks, 1}, site);
   if (machine.nodes > 1) measure_link(machine, machine.nic, {machine.nodes, local_ranks}, site);
   set_usual_routes(machine);
+  site.backend.forget_peak();  // A job may follow.
   return machine;
 }
 

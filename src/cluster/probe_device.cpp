@@ -22,11 +22,11 @@ constexpr double kMeasuredSeconds = 0.5;
 struct Specimen {
   const char* family;
   int64_t width, head_dim, seq, tokens;
-  int64_t lora = 0;
+  int64_t lora = 0, vocab = 32768;
 };
 constexpr Specimen kSpecimens[] = {
     {"gpt2", 512, 64, 512, 32768},        {"gpt2", 1024, 64, 1024, 32768},
-    {"qwen2", 512, 64, 2048, 16384},      {"qwen2", 1024, 64, 1024, 32768},
+    {"qwen2", 512, 64, 2048, 16384},      {"qwen2", 1024, 64, 1024, 32768, 0, 131072},
     {"qwen2", 2048, 128, 1024, 16384},    {"llama", 1024, 128, 512, 8192, 16},
     {"llama", 3072, 128, 2048, 8192, 16}, {"llama", 5120, 128, 4096, 4096, 32},
     {"llama", 4096, 128, 8192, 8192},     {"qwen3_moe", 1024, 128, 2048, 8192}};
@@ -34,7 +34,7 @@ constexpr Specimen kSpecimens[] = {
 TrainerSettings settings_of(const Specimen& s, int64_t tokens, DType dtype) {
   const int64_t heads = s.width / s.head_dim;
   const Json config = {{"model_type", s.family},
-                       {"vocab_size", std::min<int64_t>(16 * tokens, 32768)},
+                       {"vocab_size", std::min<int64_t>(16 * tokens, s.vocab)},
                        {"n_layer", 2},
                        {"n_embd", s.width},
                        {"n_head", heads},
@@ -148,6 +148,9 @@ void measure_device(const std::string& name, DType dtype, Machine& machine) {
   DeviceModel& device = machine.device;
   device.fp32 = trace::measure_flops_per_s(backend, DType::kF32);
   device.bf16 = trace::measure_flops_per_s(backend, DType::kBF16);
+  if (is_fp8(dtype) || (backend.info().has_fp8 && device.backend == "cuda"))
+    device.fp8 = trace::measure_flops_per_s(backend, DType::kE4M3);
+  device.fuses = backend.info().fuses;
   device.bandwidth = trace::measure_bytes_per_s(backend);
   device.launch = 2e-6;
   device.ramp = 64;

@@ -31,6 +31,19 @@ Work product_work(const ops::Matmul& op, double flops) {
           flops};
 }
 
+Work fused_work(ops::FusedMatmul op, double flops) {
+  Work work = product_work(op.product, flops);
+  if (op.thin_a) work.streamed = 2.0 * op.product.out.bytes();
+  if (auto* forward = std::get_if<ops::Activation>(&op.after))
+    work.streamed += forward->signature().bytes();
+  if (auto* backward = std::get_if<ops::ActivationBackward>(&op.after))
+    work.streamed += backward->signature().bytes();
+  constexpr std::string_view kNames[] = {"matmul_adapted", "matmul_activation",
+                                         "matmul_activation_backward"};
+  if (!op.product.groups) work.name = kNames[op.after.index()];
+  return work;
+}
+
 template <class Op>
 Work attention_work(const Op& op, const ops::Signature& signature) {
   const double length = std::round(static_cast<double>(op.q.rows) / op.sequences.count());
@@ -112,6 +125,14 @@ double correction(const Work& work, const DeviceModel& device) {
   return weights > 0 ? std::exp(sum / weights) : 1;
 }
 
+// Of the passes that go with a product, unless weft's own kernel for the device takes them in.
+double seconds_apart(const Work& work, const DeviceModel& device, const Software& software) {
+  if (device.fuses && software.streaming == 1 && work.dtype == DType::kBF16 &&
+      !work.name.ends_with("groups"))
+    return 0;
+  return software.streaming * work.streamed / (device.bandwidth * device.memory_efficiency);
+}
+
 double slowdown(const Work& work, const Software& software) {
   switch (work.family()) {
     case Family::kProduct:
@@ -135,6 +156,8 @@ Work work_of(const ops::Op& op) {
   const ops::Signature signature = ops::signature_of(const_cast<ops::Op&>(op));
   if (const auto* product = std::get_if<ops::Matmul>(&op))
     return product_work(*product, signature.flops);
+  if (const auto* fused = std::get_if<ops::FusedMatmul>(&op))
+    return fused_work(*fused, signature.flops);
   if (const auto* forward = std::get_if<ops::Attention>(&op))
     return attention_work(*forward, signature);
   if (const auto* backward = std::get_if<ops::AttentionBackward>(&op))
@@ -160,12 +183,13 @@ double seconds_of(const Work& work, const DeviceModel& device, const Software& s
           ? unfused_attention_seconds(work, device)
           : work.amount / modelled_rate(work, device, kernels) /
                 (kernels == AttentionKernels::kFused ? correction(work, device) : 1);
-  return (device.launch + busy) * slowdown(work, software);
+  return (device.launch + busy) * slowdown(work, software) + seconds_apart(work, device, software);
 }
 
 MeasuredRate rate_of(const Work& work, double seconds, const DeviceModel& device) {
-  return {std::string(work.name), std::string(name_of(work.dtype)), work.shape,
-          work.amount / (seconds - device.launch)};
+  const double busy =
+      std::max(seconds - device.launch - seconds_apart(work, device, {}), seconds / 4);
+  return {std::string(work.name), std::string(name_of(work.dtype)), work.shape, work.amount / busy};
 }
 
 double peak_flops(const DeviceModel& device, DType dtype) {

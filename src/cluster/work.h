@@ -16,7 +16,8 @@ struct Work {
   // A product's m, n and k, for one group. Attention's tokens × heads, keys that a sequence has,
   // and head size. Otherwise the rows, columns, and bytes moved for each element.
   std::array<double, 3> shape;
-  double amount;  // FLOPs, or for a streaming operation bytes.
+  double amount;        // FLOPs, or for a streaming operation bytes.
+  double streamed = 0;  // The bytes of a product's activation, where that is a pass of its own.
 
   Family family() const;
   auto operator<=>(const Work&) const = default;

@@ -61,4 +61,39 @@ struct Half {
   }
 };
 
+// The two 8-bit types of the OCP's specification. Both round to nearest, ties to even; a value too
+// large becomes the largest, and NaN stays NaN.
+template <int kFraction, int kBias, uint8_t kLargest>
+struct Float8 {
+  uint8_t bits;
+
+  Float8() = default;
+  WEFT_SCALAR explicit Float8(float value) {
+    const auto wide = bits_as<uint32_t>(value);
+    const uint32_t size = wide & 0x7fffffffU;
+    uint32_t narrow = 0x7f;
+    if (size < uint32_t{128 - kBias} << 23) {  // Subnormal: floats near kMagic have its spacing.
+      narrow = bits_as<uint32_t>(bits_as<float>(size) + bits_as<float>(kMagic)) - kMagic;
+    } else if (size <= 0x7f800000U) {
+      narrow = (size - kRebias + (1U << (kShift - 1)) - 1 + ((size >> kShift) & 1)) >> kShift;
+      narrow = narrow < kLargest ? narrow : kLargest;
+    }
+    bits = static_cast<uint8_t>(narrow | ((wide >> 24) & 0x80U));
+  }
+  WEFT_SCALAR operator float() const {
+    const uint32_t size = bits & 0x7fU;
+    uint32_t wide = size > kLargest ? 0x7fc00000U : (size << kShift) + kRebias;
+    if (size < 1U << kFraction)
+      wide = bits_as<uint32_t>(bits_as<float>(kMagic + size) - bits_as<float>(kMagic));
+    return bits_as<float>(wide | (uint32_t{bits & 0x80U} << 24));
+  }
+
+ private:
+  static constexpr int kShift = 23 - kFraction;
+  static constexpr uint32_t kRebias = uint32_t{127 - kBias} << 23;
+  static constexpr uint32_t kMagic = uint32_t{128 - kBias + kShift} << 23;
+};
+using E4M3 = Float8<3, 7, 0x7e>;
+using E5M2 = Float8<2, 15, 0x7b>;
+
 }  // namespace weft

@@ -22,6 +22,10 @@ void with_float_type(DType dtype, const Visitor& visit) {
       return visit(BFloat16{});
     case DType::kF16:
       return visit(Half{});
+    case DType::kE4M3:
+      return visit(E4M3{});
+    case DType::kE5M2:
+      return visit(E5M2{});
     default:
       fail("{} is not a floating-point type", name_of(dtype));
   }
@@ -34,10 +38,12 @@ Tensor view_at(const Tensor& whole, int64_t element, int64_t rows, int64_t cols)
 
 }  // namespace
 
-int64_t size_of(DType dtype) { return dtype == DType::kF32 || dtype == DType::kI32 ? 4 : 2; }
+int64_t size_of(DType dtype) {
+  return dtype == DType::kF32 || dtype == DType::kI32 ? 4 : is_fp8(dtype) ? 1 : 2;
+}
 
 std::string_view name_of(DType dtype) {
-  constexpr std::string_view kNames[] = {"fp32", "bf16", "fp16", "int32"};
+  constexpr std::string_view kNames[] = {"fp32", "bf16", "fp16", "int32", "fp8", "e5m2"};
   return kNames[static_cast<int>(dtype)];
 }
 

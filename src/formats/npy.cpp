@@ -58,7 +58,8 @@ Tensor parse(const MappedFile& file) {
 }  // namespace
 
 void write_npy(const Path& path, const Tensor& host) {
-  const Tensor plain = converted(host, host.dtype == DType::kBF16 ? DType::kF32 : host.dtype);
+  const Tensor plain =
+      converted(host, storage_type(host.dtype) == DType::kBF16 ? DType::kF32 : host.dtype);
   const auto* type =
       std::ranges::find(kTypes, plain.dtype, &std::pair<DType, std::string_view>::first);
   // With the ten bytes before it, the header fills 128, so the values are aligned.

@@ -30,7 +30,8 @@ Generator::Generator(Backend& backend, const ModelConfig& config, const Lora& lo
       sampled_(backend.allocate(DType::kI32, 1, settings.slots)) {
   model_.allocate(backend, groups_, settings.dtype, settings.capacity);
   for (size_t i = 0; i < config.layers.size(); ++i) {
-    cache_.layers.push_back(backend.allocate(settings.dtype, settings.slots * settings.capacity,
+    cache_.layers.push_back(backend.allocate(storage_type(settings.dtype),
+                                             settings.slots * settings.capacity,
                                              2 * config.key_heads * config.head_dim));
   }
 }
@@ -57,7 +58,7 @@ Step Generator::step_over(int64_t tokens, int64_t most) {
   return {.backend = backend_,
           .arena = arena_,
           .groups = groups_,
-          .dtype = settings_.dtype,
+          .dtype = storage_type(settings_.dtype),
           .tokens = tokens,
           .capacity = most,
           .cache = &cache_};

@@ -35,6 +35,8 @@ Stream Block::forward(const Step& step, Stream x, Saved& saved) const {
   } else if (step.recompute == Recompute::kSelective) {
     saved.mlp = {};
     saved.experts = {};
+  } else if (renormalizes()) {
+    saved.mlp.up.in = {};
   }
   return y;
 }
@@ -53,7 +55,11 @@ void Block::recompute(const Step& step, Saved& saved) const {
 
 Gradient Block::backward(const Step& step, Gradient grad, Saved saved) const {
   const Scope scope(step.backend, name_);
-  if (step.recompute != Recompute::kNone) recompute(step, saved);
+  if (step.recompute != Recompute::kNone) {
+    recompute(step, saved);
+  } else if (renormalizes()) {
+    saved.mlp.up.in = mlp_norm_.forward(step, {saved.mlp_norm.in}, saved.mlp_norm);
+  }
   const auto gathered = [&] { return Gradient{step.gather(grad.values), grad.column_sums}; };
 
   Tensor partial = mlp_ ? mlp_->backward(step, gathered(), std::move(saved.mlp))

@@ -27,6 +27,8 @@ class Block {
   // Up to the MLP's input.
   Tensor attend(const Step& step, Stream x, Saved& saved) const;
   void recompute(const Step& step, Saved& saved) const;
+  // An adapter's thin gradient isn't worth keeping the MLP's input for, which one pass gives again.
+  bool renormalizes() const { return mlp_ && mlp_->has_adapted_input(); }
 
   std::string name_;
   const Unit& unit_;

@@ -35,6 +35,15 @@ struct Share {
   }
 };
 
+ops::Matmul fp8_product(const Tensor& a, const Tensor& a_scale, const Tensor& b,
+                        const Tensor& b_scale) {
+  return {.a = a, .b = b, .a_scale = a_scale, .b_scale = b_scale};
+}
+
+void run_product(const Step& step, ops::FusedMatmul op) {
+  step.run(op.thin_a || op.after.index() != 0 ? ops::Op(std::move(op)) : std::move(op.product));
+}
+
 }  // namespace
 
 Linear::Linear(const Builder& builder, const LinearSpec& spec)
@@ -77,6 +86,9 @@ Linear::Linear(const Builder& builder, const LinearSpec& spec)
     }
   }
   outputs_ = weight.rows / std::max<int64_t>(spec.experts, 1);
+  constexpr int64_t kStep = ops::Quantized::kDepthStep;
+  weight.suits_fp8 = spec.experts == 0 && spec.split != Split::kNone && weight.rows % kStep == 0 &&
+                     weight.cols % kStep == 0;
   weight_ = builder.add(std::move(weight));
   if (spec.bias) bias_ = builder.add(std::move(bias));
   if (!adapters_.empty()) {
@@ -89,65 +101,99 @@ Tensor Linear::thin_of(const Tensor& thin, const Adapter& adapter) const {
   return thin.slice_cols((&adapter - adapters_.data()) * adapter.b->cols, adapter.b->cols);
 }
 
-void Linear::remember(const Step& step, const Tensor& x, Saved& saved) const {
-  if (learns()) saved.in = x;
-  if (a_ == nullptr) return;
-  saved.thin = step.rows(a_->rows);
-  step.run(ops::Matmul{.a = x, .b = a_->value, .out = saved.thin, .scale = adapter_scale_});
-}
-
-Tensor Linear::forward(const Step& step, const Tensor& x, Saved& saved) const {
-  remember(step, x, saved);
-  Tensor y = step.rows(outputs_);
-  step.run(ops::Matmul{.a = x,
-                       .b = weight_->value,
-                       .out = y,
-                       .bias = bias_ != nullptr && adds_bias_ ? bias_->value : Tensor(),
-                       .groups = saved.groups});
+// [outputs, adapters * rank]: the B's along a diagonal, so that all the adapters are one product.
+Tensor Linear::joined_adapters(const Step& step) const {
+  if (adapters_[0].outputs == outputs_) return adapters_[0].b->value;
+  Tensor joined = step.fixed(step.dtype, outputs_, a_->rows);
+  step.run(ops::Fill{joined});
   for (const Adapter& adapter : adapters_) {
-    step.run(ops::Matmul{.a = thin_of(saved.thin, adapter),
-                         .b = adapter.b->value,
-                         .out = y.slice_cols(adapter.first_output, adapter.outputs),
-                         .accumulate = true});
+    step.run(ops::Copy{adapter.b->value,
+                       thin_of(joined, adapter).slice_rows(adapter.first_output, adapter.outputs)});
   }
-  return y;
+  return joined;
 }
 
-Tensor Linear::input_gradient(const Step& step, const Tensor& grad, Saved& saved,
-                              const Tensor& into) const {
-  Tensor grad_x = into ? into : step.rows(weight_->cols);
-  step.run(ops::Matmul{.form = kAB,
-                       .a = grad,
-                       .b = weight_->value,
-                       .out = grad_x,
-                       .groups = saved.groups,
-                       .accumulate = static_cast<bool>(into)});
+ops::Quantized Linear::quantize(const Step& step, ops::Quantize op, DType type) const {
+  constexpr int64_t kStep = ops::Quantized::kDepthStep;
+  op.keeps_in |= op.is_plain() || is_adapted();
+  op.out = {.values = step.rows(op.in.cols, type), .scale = step.fixed(DType::kF32, 1, 1)};
+  if (step.training && learns_weight()) {
+    const Tensor room = step.fixed(type, op.in.cols, round_up(step.capacity, kStep));
+    op.out.transposed = Tensor::over(room.memory, type, op.in.cols, round_up(step.tokens, kStep));
+  }
+  step.run(op);
+  return op.out;
+}
+
+ops::Quantized Linear::remember(const Step& step, const Tensor& x, Saved& saved,
+                                const ops::Pointwise& before) const {
+  ops::Quantized narrow;
+  if (in_fp8()) {
+    narrow = quantize(step, {before, x, false, weight_->input_guess}, DType::kE4M3);
+    saved.narrow_in = {.transposed = narrow.transposed, .scale = narrow.scale};
+  }
+  if (needs_input()) saved.in = x;
+  if (is_adapted()) {
+    saved.thin = step.rows(a_->rows);
+    step.run(ops::Matmul{.a = x, .b = a_->value, .out = saved.thin, .scale = adapter_scale_});
+  }
+  return narrow;
+}
+
+Tensor Linear::forward(const Step& step, const Tensor& x, Saved& saved,
+                       const Neighbours& next) const {
+  const ops::Quantized narrow = remember(step, x, saved, next.before);
+  const ops::Quantized& weight = weight_->fp8;
+  ops::Matmul product = in_fp8()
+                            ? fp8_product(narrow.values, narrow.scale, weight.values, weight.scale)
+                            : ops::Matmul{.a = x, .b = weight_->value, .groups = saved.groups};
+  product.out = next.out ? next.out : step.rows(outputs_);
+  if (bias_ != nullptr && adds_bias_) product.bias = bias_->value;
+  run_product(step,
+              {product, saved.thin, is_adapted() ? joined_adapters(step) : Tensor(), next.after});
+  return product.out;
+}
+
+Tensor Linear::input_gradient(const Step& step, const Gradient& grad, Saved& saved,
+                              const Neighbours& next, bool accumulate) const {
+  ops::Matmul product{.form = kAB, .a = grad.values, .b = weight_->value, .groups = saved.groups};
+  if (in_fp8()) {
+    const ops::Quantized narrow = quantize(
+        step, {next.before, grad.values, learns_bias(), weight_->gradient_guess}, DType::kE5M2);
+    saved.narrow_grad = {.transposed = narrow.transposed, .scale = narrow.scale};
+    product = fp8_product(narrow.values, narrow.scale, weight_->fp8.transposed, weight_->fp8.scale);
+  }
+  product.out = next.out ? next.out : step.rows(weight_->cols);
+  product.accumulate = accumulate;
   for (const Adapter& adapter : adapters_) {
-    const Tensor own = grad.slice_cols(adapter.first_output, adapter.outputs);
+    const Tensor own = grad.values.slice_cols(adapter.first_output, adapter.outputs);
     const Tensor thin = thin_of(saved.thin, adapter);
     step.run(
         ops::Matmul{.form = kAtB, .a = own, .b = thin, .out = adapter.b->grad, .accumulate = true});
     step.run(ops::Matmul{
         .form = kAB, .a = own, .b = adapter.b->value, .out = thin, .scale = adapter_scale_});
   }
-  if (a_ != nullptr) {
-    step.run(ops::Matmul{
-        .form = kAB, .a = saved.thin, .b = a_->value, .out = grad_x, .accumulate = true});
-  }
-  return grad_x;
+  run_product(step, {product, saved.thin, is_adapted() ? a_->value : Tensor(), next.after, kAB});
+  return product.out;
 }
 
 void Linear::parameter_gradients(const Step& step, const Gradient& grad, const Saved& saved) const {
-  const auto add_product = [&](const Tensor& grad_out, const Tensor& total) {
-    step.run(ops::Matmul{.form = kAtB,
-                         .a = grad_out,
-                         .b = saved.in,
-                         .out = total,
-                         .groups = saved.groups,
-                         .accumulate = true});
+  const auto add = [&](ops::Matmul product, const Parameter& to) {
+    product.out = to.grad;
+    product.accumulate = true;
+    step.run(product);
   };
-  if (!weight_->frozen) add_product(grad.values, weight_->grad);
-  if (a_ != nullptr) add_product(saved.thin, a_->grad);
+  const auto by_input = [&](const Tensor& grad_out) {
+    return ops::Matmul{.form = kAtB, .a = grad_out, .b = saved.in, .groups = saved.groups};
+  };
+  const ops::Quantized &narrow_grad = saved.narrow_grad, &narrow_in = saved.narrow_in;
+  if (learns_weight()) {
+    add(in_fp8() ? fp8_product(narrow_grad.transposed, narrow_grad.scale, narrow_in.transposed,
+                               narrow_in.scale)
+                 : by_input(grad.values),
+        *weight_);
+  }
+  if (is_adapted()) add(by_input(saved.thin), *a_);
   if (!learns_bias()) return;
   if (grad.column_sums) {
     step.run(ops::Copy{grad.column_sums, bias_->grad, true});
@@ -158,7 +204,7 @@ void Linear::parameter_gradients(const Step& step, const Gradient& grad, const S
 
 Tensor Linear::backward(const Step& step, const Gradient& grad, Saved saved,
                         const Tensor& into) const {
-  Tensor grad_x = input_gradient(step, grad.values, saved, into);
+  Tensor grad_x = input_gradient(step, grad, saved, {.out = into}, static_cast<bool>(into));
   parameter_gradients(step, grad, saved);
   return grad_x;
 }

@@ -30,41 +30,58 @@ Mlp::Mlp(const Builder& builder, const MlpNames& names, int64_t inner,
       down_(builder, {modules(prefixes, {names.down}, builder.config.width), inner, Split::kInputs,
                       builder.config.mlp_bias, experts}) {}
 
-Tensor Mlp::activate(const Step& step, const Tensor& inner) const {
-  Tensor hidden = step.rows(hidden_);
-  step.run(ops::Activation{activation_, inner, hidden});
-  return hidden;
+// In bf16 the activation joins the product before it, and in fp8 the rounding after it.
+Tensor Mlp::expand(const Step& step, const Tensor& x, Saved& saved, ops::Pointwise& left) const {
+  saved.inner = step.rows(up_.outputs());
+  const ops::Activation activation{activation_, saved.inner, step.rows(hidden_)};
+  ops::Pointwise after;
+  (down_.in_fp8() ? left : after) = activation;
+  up_.forward(step, x, saved.up, {.after = after, .out = saved.inner});
+  return activation.out;
 }
 
 Tensor Mlp::forward(const Step& step, const Tensor& x, Saved& saved, const Tensor& groups) const {
   const Scope scope(step.backend, groups ? "experts" : "mlp");
   saved.up.groups = saved.down.groups = groups;
-  saved.inner = up_.forward(step, x, saved.up);
-  Tensor y = down_.forward(step, activate(step, saved.inner), saved.down);
+  Linear::Neighbours next;
+  const Tensor hidden = expand(step, x, saved, next.before);
+  Tensor y = down_.forward(step, hidden, saved.down, next);
   saved.down.in = {};
   return y;
 }
 
 void Mlp::replay(const Step& step, const Tensor& x, Saved& saved) const {
   const Scope scope(step.backend, "mlp");
-  saved.inner = up_.forward(step, x, saved.up);
-  if (down_.is_adapted()) down_.remember(step, activate(step, saved.inner), saved.down);
+  if (!down_.is_adapted() && !down_.in_fp8()) {
+    saved.inner = up_.forward(step, x, saved.up);
+    return;
+  }
+  ops::Pointwise left;
+  const Tensor hidden = expand(step, x, saved, left);
+  down_.remember(step, hidden, saved.down, left);
+  saved.down.in = {};
 }
 
 Tensor Mlp::backward(const Step& step, const Gradient& grad, Saved saved,
                      const Tensor& into) const {
   const Scope scope(step.backend, saved.up.groups ? "experts" : "mlp");
   // One pass turns `inner` into its gradient, and the hidden values' gradient back into them.
-  saved.down.in = down_.input_gradient(step, grad.values, saved.down);
-  const Gradient grad_inner{saved.inner, step.column_sums(saved.inner.cols, up_.learns_bias())};
-  step.run(ops::ActivationBackward{.kind = activation_,
-                                   .in = saved.inner,
-                                   .grad_out = saved.down.in,
-                                   .grad_in = grad_inner.values,
-                                   .out = down_.learns() ? saved.down.in : Tensor(),
-                                   .grad_in_sum = grad_inner.column_sums});
-  down_.parameter_gradients(step, grad, std::exchange(saved.down, {}));
-  return up_.backward(step, grad_inner, std::move(saved.up), into);
+  const Tensor hidden = saved.down.in = step.rows(hidden_);
+  const Gradient grad_inner{saved.inner,
+                            step.column_sums(saved.inner.cols, up_.learns_bias() && !up_.in_fp8())};
+  Linear::Neighbours of_down{.out = hidden}, of_up{.out = into};
+  (up_.in_fp8() ? of_up.before : of_down.after) =
+      ops::ActivationBackward{.kind = activation_,
+                              .in = saved.inner,
+                              .grad_out = hidden,
+                              .grad_in = grad_inner.values,
+                              .out = down_.needs_input() ? hidden : Tensor(),
+                              .grad_in_sum = grad_inner.column_sums};
+  down_.input_gradient(step, grad, saved.down, of_down);
+  Tensor grad_x = up_.input_gradient(step, grad_inner, saved.up, of_up, static_cast<bool>(into));
+  down_.parameter_gradients(step, grad, saved.down);
+  up_.parameter_gradients(step, grad_inner, saved.up);
+  return grad_x;
 }
 
 }  // namespace weft

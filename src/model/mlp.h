@@ -24,10 +24,12 @@ class Mlp {
   Tensor backward(const Step& step, const Gradient& grad, Saved saved,
                   const Tensor& into = {}) const;
 
+  bool has_adapted_input() const { return up_.is_adapted(); }
   bool learns_output_bias() const { return down_.learns_bias(); }
 
  private:
-  Tensor activate(const Step& step, const Tensor& inner) const;
+  // Gives the hidden values, or their room and in `left` the activation that is still to fill it.
+  Tensor expand(const Step& step, const Tensor& x, Saved& saved, ops::Pointwise& left) const;
 
   ops::Nonlinearity activation_;
   int64_t hidden_;  // This rank's.

@@ -42,9 +42,12 @@ Tensor Vocabulary::logits(const Step& step, const Tensor& hidden) const {
 
 Tensor Vocabulary::losses(const Step& step, const Tensor& hidden, const Tensor& weights) const {
   Communicator& tp = *step.groups.tp;
-  const int64_t fitting = kMostLogitBytes / (shard_.padded * size_of(step.dtype));
-  const int64_t chunk =
-      std::min({step.capacity, kMostRows, std::max<int64_t>(fitting / 256, 1) * 256});
+  // Each chunk also reads and writes the whole gradient, unless the table is frozen.
+  const int64_t fitting =
+      kMostLogitBytes / (table_->frozen ? 2 : 1) / (shard_.padded * size_of(step.dtype));
+  const int64_t chunks =
+      ceil_div(step.capacity, std::clamp<int64_t>(fitting / 256 * 256, 256, kMostRows));
+  const int64_t chunk = std::min(step.capacity, round_up(ceil_div(step.capacity, chunks), 256));
   const Tensor logit_room = step.fixed(step.dtype, chunk, shard_.padded);
   const Tensor shard_room = step.fixed(DType::kF32, tp.size() * chunk, 2);
   Tensor result = step.list(DType::kF32);

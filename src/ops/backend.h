@@ -16,6 +16,8 @@ struct DeviceInfo {
   std::string description;  // "NVIDIA H100 80GB HBM3"
   int64_t memory = 0;       // The bytes that were free when it was opened.
   DType fastest = DType::kF32;
+  bool has_fp8 = true;
+  bool fuses = false;  // Has one kernel for the whole of a FusedMatmul in bf16.
 };
 
 // A device with one queue. Work runs in the order in which it was given, perhaps after the call
@@ -45,6 +47,7 @@ class Backend {
   virtual Memory allocate_uncounted(int64_t bytes) = 0;
   // The most that was allocated at once, the back end's own workspace included.
   virtual int64_t peak_bytes() const { return usage_->peak; }
+  void forget_peak() { usage_->peak = usage_->live; }
 
   // Between contiguous tensors of one type and size. `host` may be reused when upload returns;
   // download waits for the queue.

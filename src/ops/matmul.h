@@ -16,6 +16,9 @@ enum class Product : uint8_t {
 // With `groups`, the rows of `a` are cut into runs, some perhaps empty, and each run has a weight
 // of its own. The weights are stacked by rows: in `b`, or for kAtB in `out`. There is no bias,
 // and `out` is fp32 for kAtB alone.
+//
+// In fp8, `b` is e4m3 and `a` either type, each with its scale. The form is kABt, k and n are
+// multiples of 16, and `out` is bf16 or fp32.
 struct Matmul {
   Product form = Product::kABt;
   Tensor a, b, out;
@@ -23,6 +26,7 @@ struct Matmul {
   Tensor groups;  // Optional, int32 [1, count + 1]: from 0 to a.rows.
   float scale = 1;
   bool accumulate = false;
+  Tensor a_scale, b_scale;  // fp32 [1, 1]
 
   int64_t group_count() const { return groups ? groups.cols - 1 : 1; }
   // The plain product of one group, whose rows are [begin, end).

@@ -42,6 +42,21 @@ Access written(bool accumulate) { return accumulate ? kUpdate : kWrite; }
 bool present(const Tensor& tensor) { return static_cast<bool>(tensor); }
 double elements(const Tensor& tensor) { return static_cast<double>(tensor.size()); }
 
+// Adds the arguments of the pointwise part.
+void add_arguments(Signature& whole, Pointwise& part) {
+  Signature own;
+  if (auto* forward = std::get_if<Activation>(&part)) own = forward->signature();
+  if (auto* backward = std::get_if<ActivationBackward>(&part)) own = backward->signature();
+  for (Argument& argument : own.arguments) {
+    if (argument.name == "out") argument.name = "activated";
+    whole.arguments.push_back(argument);
+  }
+}
+
+void make_private(std::span<Argument> arguments, std::string_view name) {
+  std::ranges::find(arguments, name, &Argument::name)->access = kPrivate;
+}
+
 // Of one product over all the (query, key) pairs that the mask leaves.
 double attention_product_flops(const Heads& heads, const Sequences& sequences) {
   double pairs = 0;
@@ -116,14 +131,59 @@ Signature Matmul::signature() {
   const int64_t k = depth();
   const int64_t b_rows = (form == Product::kABt ? n : k) * (of_weights ? 1 : group_count());
   const int64_t out_rows = m * (of_weights ? group_count() : 1);
-  const DType out_type = (groups ? of_weights : out.dtype == kF32) ? kF32 : a.dtype;
+  const DType out_type = (groups ? of_weights : out.dtype == kF32) ? kF32 : storage_type(a.dtype);
+  const bool narrow = is_fp8(a.dtype);
   return {"matmul",
           {strided(like("a", a, kRead, a)),
-           strided(shaped("b", b, kRead, a.dtype, b_rows, form == Product::kABt ? k : n)),
+           strided(shaped("b", b, kRead, narrow ? kE4M3 : a.dtype, b_rows,
+                          form == Product::kABt ? k : n)),
            optional(shaped("bias", bias, kRead, out_type, groups ? 0 : 1, n)),
            optional(indices("groups", groups, groups.cols)),
+           optional(shaped("a_scale", a_scale, kRead, kF32, 1, 1), narrow),
+           optional(shaped("b_scale", b_scale, kRead, kF32, 1, 1), narrow),
            strided(shaped("out", out, written(accumulate), out_type, out_rows, n))},
           2 * static_cast<double>(m * n) * static_cast<double>(k)};
+}
+
+Signature FusedMatmul::signature() {
+  Signature whole = product.signature();
+  whole.name = "fused_matmul";
+  const Tensor& out = product.out;
+  const bool turned = thin_form == Product::kABt;
+  whole.arguments.push_back(
+      optional(strided(shaped("thin_a", thin_a, kRead, out.dtype, out.rows, thin_a.cols))));
+  whole.arguments.push_back(
+      optional(shaped("thin_b", thin_b, kRead, out.dtype, turned ? out.cols : thin_a.cols,
+                      turned ? thin_a.cols : out.cols),
+               present(thin_a)));
+  whole.flops += 2 * elements(out) * static_cast<double>(thin_a.cols);
+  add_arguments(whole, after);
+  if (std::holds_alternative<ActivationBackward>(after)) {
+    make_private(whole.arguments, "out");
+    make_private(whole.arguments, "grad_out");
+  }
+  return whole;
+}
+
+Signature Quantize::signature() {
+  const DType type = out.values.dtype == kE5M2 ? kE5M2 : kE4M3;
+  Signature whole{is_plain()            ? "quantize"
+                  : before.index() == 1 ? "quantize_activation"
+                                        : "quantize_gradient",
+                  {shaped("wide", in, keeps_in ? kRead : kPrivate, kBF16, in.rows,
+                          round_up(in.cols, Quantized::kDepthStep)),
+                   shaped("guess", guess, kUpdate, kF32, 1, 1),
+                   shaped("values", out.values, kWrite, type, in.rows, in.cols),
+                   optional(shaped("transposed", out.transposed, kWrite, type, in.cols,
+                                   round_up(in.rows, Quantized::kDepthStep))),
+                   shaped("scale", out.scale, kWrite, kF32, 1, 1)},
+                  elements(in)};
+  add_arguments(whole, before);
+  for (Argument& argument : whole.arguments) {
+    if (!keeps_in && *argument.tensor && argument.tensor->memory == in.memory)
+      argument.access = kPrivate;
+  }
+  return whole;
 }
 
 Signature Norm::signature() {

@@ -4,6 +4,7 @@
 
 #include "ops/attention.h"
 #include "ops/experts.h"
+#include "ops/fused.h"
 #include "ops/layers.h"
 #include "ops/losses.h"
 #include "ops/matmul.h"
@@ -16,7 +17,7 @@ using Op =
     std::variant<Fill, FillNormal, Copy, GatherRows, ScatterRows, ColumnSum, Sum, Matmul, Norm,
                  NormBackward, Activation, ActivationBackward, Rope, RopeBackward, Attention,
                  AttentionBackward, CachedAttention, Route, RouteBackward, Combine, CombineBackward,
-                 ShardLoss, CrossEntropy, Preference, Sample, AdamW>;
+                 ShardLoss, CrossEntropy, Preference, Sample, AdamW, FusedMatmul, Quantize>;
 
 // Its arguments point into `op`.
 Signature signature_of(Op& op);

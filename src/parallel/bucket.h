@@ -46,6 +46,7 @@ struct Bucket {
   // [1, shard_size]. `master` is `rounded` itself in fp32, and in a frozen bucket.
   Tensor rounded, master, grad_shard, mean, variance;
   std::unique_ptr<Communicator::Request> gathering;
+  bool is_quantized = false;  // Its parameters' fp8 copies are up to date.
 };
 
 }  // namespace weft

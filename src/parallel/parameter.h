@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "ops/fused.h"
 #include "parallel/regions.h"
 
 namespace weft {
@@ -46,9 +47,14 @@ struct Parameter {
   bool frozen = false;
   bool is_adapter = false;
   bool is_expert = false;
+  bool suits_fp8 = false;
 
   // Set by the ParameterStore, while the parameter's unit is open. A frozen one has no gradient.
   Tensor value, grad;
+  // In an fp8 job: the value again, and ops::Quantize's guesses for it, for its inputs and for
+  // their results' gradients.
+  ops::Quantized fp8;
+  Tensor guess, input_guess, gradient_guess;
 
   int64_t size() const { return rows * cols; }
   bool decays() const { return !pieces.front().weight.is_vector; }

@@ -1,5 +1,6 @@
 #include "parallel/parameter_store.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace weft {
@@ -14,11 +15,24 @@ Tensor view_of(const Tensor& state, const Bucket::Owned& owned) {
       .reshape(owned.region.rows, owned.region.cols);
 }
 
+// A backward pass multiplies by the transpose.
+ops::Quantized fp8_room(const Parameter& p, bool learns,
+                        const std::function<Memory(int64_t)>& take) {
+  return {Tensor::over(take(p.size()), DType::kE4M3, p.rows, p.cols),
+          learns ? Tensor::over(take(p.size()), DType::kE4M3, p.cols, p.rows) : Tensor(),
+          Tensor::over(take(4), DType::kF32, 1, 1)};
+}
+
 }  // namespace
 
-ParameterStore::ParameterStore(Backend& backend, const Groups& groups, DType dtype,
+ParameterStore::ParameterStore(Backend& backend, const Groups& groups, DType precision,
                                std::deque<Unit>& units)
-    : backend_(backend), groups_(groups), dtype_(dtype) {
+    : backend_(backend),
+      groups_(groups),
+      dtype_(storage_type(precision)),
+      in_fp8_(is_fp8(precision)) {
+  for (const Unit& unit : units)
+    learns_ |= !std::ranges::all_of(unit.parameters, &Parameter::frozen);
   const Layout& layout = groups.place.layout;
   for (Unit& unit : units) {
     std::map<std::pair<bool, bool>, std::vector<Parameter*>> alike;
@@ -51,6 +65,15 @@ void ParameterStore::allocate(Bucket& b) {
   b.rounded = b.values ? b.shard_of(b.values) : backend_.zeros(dtype_, 1, b.shard_size);
   b.master = b.frozen || dtype_ == DType::kF32 ? b.rounded : floats(b.shard_size);
   b.bind(&Parameter::value, b.values);
+  for (const auto& [p, offset] : b.members) {
+    if (!in_fp8_ || !p->suits_fp8) continue;
+    const Tensor guesses = floats(3);
+    p->guess = guesses.slice_cols(0, 1);
+    p->input_guess = guesses.slice_cols(1, 1);
+    p->gradient_guess = guesses.slice_cols(2, 1);
+    if (b.values)
+      p->fp8 = fp8_room(*p, learns_, [&](int64_t bytes) { return backend_.allocate(bytes); });
+  }
   if (b.frozen) return;
   if (zero_stage(b) < 2) b.grads = floats(b.size);
   b.grad_shard = b.grads ? b.shard_of(b.grads) : floats(b.shard_size);
@@ -95,6 +118,7 @@ void ParameterStore::publish() {
 }
 
 void ParameterStore::share(Bucket& bucket) {
+  bucket.is_quantized = false;
   if (zero_stage(bucket) == 0 || zero_stage(bucket) == 3) return;
   if (bucket.gathering) bucket.gathering->wait();
   bucket.gathering = bucket.replicas->start(comm::AllGather{bucket.rounded, bucket.values});
@@ -113,6 +137,7 @@ void ParameterStore::open(const Unit& unit, Arena& arena, bool with_gradients) {
   prefetch(unit, arena);
   for (Bucket* bucket : buckets_of(unit)) {
     if (const auto gathering = std::move(bucket->gathering)) gathering->wait();
+    if (in_fp8_ && !std::exchange(bucket->is_quantized, true)) quantize(*bucket, arena);
     if (!with_gradients || bucket->frozen || bucket->grads) continue;
     bucket->grads = take(arena, DType::kF32, bucket->size);
     bucket->bind(&Parameter::grad, bucket->grads);
@@ -120,10 +145,25 @@ void ParameterStore::open(const Unit& unit, Arena& arena, bool with_gradients) {
   }
 }
 
+// Once after each update, so a frozen weight only once; under ZeRO-3, each time that it is
+// gathered.
+void ParameterStore::quantize(Bucket& bucket, Arena& arena) {
+  for (const auto& [p, offset] : bucket.members) {
+    if (!p->guess) continue;
+    if (!p->fp8.values)
+      p->fp8 = fp8_room(*p, learns_, [&](int64_t bytes) { return arena.take(bytes); });
+    backend_.run(ops::Quantize{.in = p->value, .guess = p->guess, .out = p->fp8});
+  }
+}
+
 void ParameterStore::close(const Unit& unit, bool with_gradients, bool complete) {
   if (with_gradients) settle();  // The last unit's reduction has had this one's backward to run in.
   for (Bucket* bucket : buckets_of(unit)) {
-    if (zero_stage(*bucket) == 3) bucket->bind(&Parameter::value, bucket->values = {});
+    if (zero_stage(*bucket) == 3) {
+      bucket->bind(&Parameter::value, bucket->values = {});
+      for (const auto& [p, offset] : bucket->members) p->fp8 = {};
+      bucket->is_quantized = false;
+    }
     if (with_gradients && !bucket->frozen) reduce(*bucket, complete);
   }
 }

@@ -11,7 +11,7 @@ namespace weft {
 // A unit is opened before it is used, and closed after.
 class ParameterStore {
  public:
-  ParameterStore(Backend& backend, const Groups& groups, DType dtype, std::deque<Unit>& units);
+  ParameterStore(Backend& backend, const Groups& groups, DType precision, std::deque<Unit>& units);
 
   std::deque<Bucket>& buckets() { return buckets_; }
   // Whether this rank is the one, among those that hold the same values, to count and save them.
@@ -39,11 +39,14 @@ class ParameterStore {
   std::span<Bucket* const> buckets_of(const Unit& unit) const { return by_unit_.at(&unit); }
   int zero_stage(const Bucket& bucket) const;
   void allocate(Bucket& bucket);
+  void quantize(Bucket& bucket, Arena& arena);
   void reduce(Bucket& bucket, bool complete);
 
   Backend& backend_;
   const Groups& groups_;
   DType dtype_;
+  bool in_fp8_;
+  bool learns_ = false;
   std::deque<Bucket> buckets_;
   std::map<const Unit*, std::vector<Bucket*>> by_unit_;
 

@@ -88,6 +88,8 @@ MemoryPlan state_memory(ParameterStore& store) {
   MemoryPlan plan;
   for (const Bucket& b : store.buckets()) {
     plan.weights += (b.values ? b.values : b.rounded).bytes();
+    for (const auto& [p, offset] : b.members)
+      plan.weights += p->fp8.values.bytes() + p->fp8.transposed.bytes();
     plan.gradients += (b.grads ? b.grads : b.grad_shard).bytes();
     plan.optimizer += b.mean.bytes() + b.variance.bytes() +
                       (b.master.dtype != b.rounded.dtype ? b.master.bytes() : 0);

@@ -282,7 +282,7 @@ class Run {
     if (model_.lora.rank > 0) {
       model_.write_adapter(options_.out, weights);
     } else {
-      model_.write_model(options_.out, weights, options_.trainer.dtype);
+      model_.write_model(options_.out, weights, storage_type(options_.trainer.dtype));
     }
     if (options_.keep == 0) std::filesystem::remove_all(options_.out / RunFolder::kCheckpoints);
     note("wrote the {} of step {} to {}", model_.lora.rank > 0 ? "adapter" : "model", step,

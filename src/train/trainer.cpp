@@ -120,7 +120,7 @@ void Trainer::sweep(std::span<const MicroBatch> micros, const Totals& all, Purpo
     Step step{.backend = backend_,
               .arena = arena_,
               .groups = groups_,
-              .dtype = settings_.dtype,
+              .dtype = storage_type(settings_.dtype),
               .tokens = micro.batch.size(),
               .capacity = settings_.capacity(),
               .training = learning,

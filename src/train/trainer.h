@@ -12,7 +12,7 @@ namespace weft {
 struct TrainerSettings {
   ModelConfig model;
   Lora lora;
-  DType dtype = DType::kF32;
+  DType dtype = DType::kF32;  // Of the products. See storage_type().
   int64_t batch = 1, row_tokens = 0, accum = 1;
   Recompute recompute = Recompute::kNone;
   bool learns = true;  // False for evaluation alone, which needs no gradients.

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <array>
 #include <numeric>
 
 #include "backends/case.h"
@@ -163,6 +164,96 @@ void add_activation(DType dtype, Cases& cases) {
         c.results = {{out, grad_out}};
         c.gradients = {{in, grad_in}};
       }
+    }
+  }
+}
+
+// From 256 rows on, bf16 has a kernel of its own. It has a form for great depths, and the last size
+// gives its blocks several tiles each.
+void add_fused_matmul(DType dtype, Cases& cases) {
+  using enum ops::Nonlinearity;
+  using enum ops::Product;
+  for (const auto& [m, n, k] :
+       {std::array<int64_t, 3>{5, 7, 3}, {300, 136, 200}, {260, 24, 2056}, {2600, 1800, 8}}) {
+    if (m > 1000 && dtype != kBF16) continue;
+    for (const int64_t parts : {1, 2}) {
+      Case& c = cases.emplace_back(fmt::format("{}x{}x{}x{}", m, parts, n, k), dtype);
+      c.terms = std::max(m, k);
+      c.roundings = 3;  // The thin product, the sum, and the sum with its bias; or twice, through a
+                        // slope above 1.
+      const auto kind = parts == 2 ? kSilu : kGeluTanh;
+      const float small = 1 / std::sqrt(static_cast<float>(k));
+      const Tensor x = c.random(m, k, small), inner = c.output(m, parts * n);
+      const Tensor saved = c.random(m, parts * n), hidden = c.output(m, n);
+      const Tensor thin = m < 1000 ? c.random(m, 72, 0.1F) : Tensor();
+      const auto factor = [&](int64_t rows, int64_t cols) {
+        return thin ? c.random(rows, cols) : Tensor();
+      };
+      const Tensor bias = parts == 1 ? c.random(1, n) : Tensor(),
+                   sums = bias ? c.random(kF32, 1, n) : Tensor();
+      c.ops = {ops::FusedMatmul{{kABt, x, c.random(parts * n, k), inner, bias},
+                                thin,
+                                factor(parts * n, 72),
+                                ops::Activation{kind, inner, c.output(m, n)}},
+               ops::FusedMatmul{{kAB, x, c.random(k, n), hidden},
+                                thin,
+                                factor(72, n),
+                                ops::ActivationBackward{kind, saved, hidden, saved, hidden, sums},
+                                kAB}};
+      if (!thin) continue;
+      const Tensor narrow = thin.slice_cols(0, 16);
+      c.ops.emplace_back(ops::FusedMatmul{
+          {kABt, x, c.random(n, k), c.output(m, n), bias}, narrow, c.random(n, 16)});
+      c.ops.emplace_back(ops::FusedMatmul{
+          {kAB, x, c.random(k, n), c.output(m, n)}, narrow, c.random(16, n), {}, kAB});
+    }
+  }
+}
+
+void add_fp8(DType dtype, Cases& cases) {
+  using enum ops::Nonlinearity;
+  if (dtype != kBF16) return;
+  for (const auto& [rows, cols] : {Shape{1, 16}, {37, 48}, {260, 272}}) {
+    // None yet, one that would clip, one to keep in e4m3, and one that is too coarse.
+    for (const float guess : {0.0F, 0x1p-30F, 0x1p-5F, 64.0F}) {
+      Case& c = cases.emplace_back(fmt::format("{}x{} from {}", rows, cols, guess), kBF16);
+      const auto round = [&, count = rows](const ops::Pointwise& before, const Tensor& in,
+                                           bool keeps, DType type) {
+        const Tensor turned =
+            keeps && before.index() > 0 ? Tensor() : c.output(type, in.cols, round_up(count, 16));
+        c.ops.emplace_back(
+            ops::Quantize{before,
+                          in,
+                          keeps,
+                          c.floats({guess}),
+                          {c.output(type, count, in.cols), turned, c.output(kF32, 1, 1)}});
+      };
+      for (const DType type : {kE4M3, kE5M2}) round({}, c.random(rows, cols), true, type);
+      for (const int64_t parts : {1, 2}) {
+        for (const bool keeps : {false, true}) {
+          const auto kind = parts == 2 ? kSilu : kGeluTanh;
+          const Tensor out = c.output(rows, cols), in = c.random(rows, parts * cols),
+                       grad = c.random(rows, cols);
+          round(ops::Activation{kind, c.random(rows, parts * cols), out}, out, keeps, kE4M3);
+          round(ops::ActivationBackward{kind, in, grad, in, keeps ? grad : Tensor()}, in, keeps,
+                kE5M2);
+        }
+      }
+    }
+    Case& c = cases.emplace_back(fmt::format("product of {}x{}", rows, cols), kBF16);
+    c.terms = cols;
+    c.roundings = 1;  // The matrix units' sums keep fewer bits than fp32's, and more than bf16's.
+    const Tensor b = c.random(kE4M3, 80, cols, 50), a_scale = c.floats({0x1p-3F}),
+                 b_scale = c.floats({0x1p-7F});
+    for (const DType type : {kE4M3, kE5M2}) {
+      const Tensor a = c.random(type, rows, cols, 50);
+      const auto form = ops::Product::kABt;
+      c.ops.emplace_back(ops::Matmul{
+          form, a, b, c.output(rows, 80), c.random(1, 80), {}, 1, false, a_scale, b_scale});
+      c.ops.emplace_back(
+          ops::Matmul{form, a, b, c.random(rows, 80), {}, {}, 1, true, a_scale, b_scale});
+      c.ops.emplace_back(
+          ops::Matmul{form, a, b, c.random(kF32, rows, 80), {}, {}, 1, true, a_scale, b_scale});
     }
   }
 }
@@ -390,6 +481,8 @@ const std::vector<CaseFamily>& case_families() {
                                                     {"matmul", add_matmul},
                                                     {"norm", add_norm},
                                                     {"activation", add_activation},
+                                                    {"fused_matmul", add_fused_matmul},
+                                                    {"fp8", add_fp8},
                                                     {"rope", add_rope},
                                                     {"attention", add_attention},
                                                     {"cached_attention", add_cached_attention},

@@ -13,7 +13,10 @@ namespace {
 
 constexpr double kFloatRounding = 0x1p-24;
 
-double rounding_of(DType dtype) { return dtype == DType::kBF16 ? 0x1p-8 : kFloatRounding; }
+double rounding_of(DType dtype) {
+  if (is_fp8(dtype)) return dtype == DType::kE4M3 ? 0x1p-4 : 0x1p-3;
+  return dtype == DType::kBF16 ? 0x1p-8 : kFloatRounding;
+}
 
 double largest_finite(const std::vector<float>& values) {
   double largest = 0;
@@ -35,7 +38,9 @@ testing::AssertionResult agrees(const Case& c, const Tensor& actual, const Tenso
   const std::vector<float> want = to_floats(expected);
   const double working = (16 + 4 * std::sqrt(c.terms)) * kFloatRounding +
                          static_cast<double>(c.roundings) * rounding_of(c.dtype);
-  const double floor = working * largest_finite(want);
+  // Below its normal range, e4m3 has steps of a fixed size.
+  const double floor =
+      working * largest_finite(want) + (expected.dtype == DType::kE4M3 ? 0x1p-9 : 0);
   for (size_t i = 0; i < want.size(); ++i) {
     const double bound = floor + 2 * rounding_of(expected.dtype) * std::abs(want[i]);
     if (std::isnan(want[i]) ? std::isnan(got[i]) : std::abs(got[i] - want[i]) <= bound) continue;
@@ -69,6 +74,7 @@ TEST_P(Conformance, MatchesReference) {
   const auto& [device, family] = GetParam();
   if (const std::string why = absence_of(device); !why.empty()) GTEST_SKIP() << why;
   const auto backend = open_device(device);
+  if (case_families()[family].name == "fp8" && !backend->info().has_fp8) GTEST_SKIP() << "no fp8";
   const auto reference = open_device("reference");
   for (Case& c : cases_of(case_families()[family], {DType::kF32, DType::kBF16})) {
     SCOPED_TRACE(fmt::format("{}, {}", c.name, name_of(c.dtype)));
@@ -118,7 +124,7 @@ INSTANTIATE_TEST_SUITE_P(, LargeTensors, testing::Values("cpu", "cuda"),
 TEST(Cases, CoverEveryOperation) {
   std::set<size_t> seen;
   for (const CaseFamily& family : case_families()) {
-    for (const Case& c : cases_of(family, {DType::kF32})) {
+    for (const Case& c : cases_of(family, {DType::kBF16})) {
       for (const ops::Op& op : c.ops) seen.insert(op.index());
     }
   }

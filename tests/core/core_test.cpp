@@ -95,5 +95,28 @@ TEST(Json, BadTextIsRefusedWithItsPlace) {
   EXPECT_EQ(parse_json("\xEF\xBB\xBF{\"a\": \"[\\\"\"}", "a.json")["a"], "[\"");
 }
 
+template <class T>
+void expect_nearest_even(int count, float largest, float least) {
+  const auto value = [](int bits) {
+    return static_cast<float>(bits_as<T>(static_cast<uint8_t>(bits)));
+  };
+  EXPECT_EQ(value(1), least);
+  EXPECT_EQ(value(count - 1), largest);
+  for (int bits = 0; bits + 1 < count; ++bits) {
+    const float middle = (value(bits) + value(bits + 1)) / 2;
+    EXPECT_EQ(T(-value(bits)).bits, bits + 128);
+    EXPECT_EQ(T(std::nextafter(middle, 0.0F)).bits, bits);
+    EXPECT_EQ(T(middle).bits, bits + bits % 2);
+    EXPECT_EQ(T(std::nextafter(middle, largest)).bits, bits + 1);
+  }
+  EXPECT_EQ(static_cast<float>(T(1e30F)), largest);
+  EXPECT_TRUE(std::isnan(static_cast<float>(T(NAN))));
+}
+
+TEST(Numbers, Fp8RoundsToNearestEven) {
+  expect_nearest_even<E4M3>(127, 448, 0x1p-9F);
+  expect_nearest_even<E5M2>(124, 57344, 0x1p-16F);
+}
+
 }  // namespace
 }  // namespace weft::test

@@ -37,7 +37,7 @@ def test_a_dump_holds_what_transformers_computes(train, tiny, tmp_path):
     model.model.layers[2].mlp.register_forward_hook(lambda _, __, out: seen.append(out))
     with torch.no_grad():
         model(families.rows_of(families.random_tokens(2001), SEQ)[:BATCH, :-1])
-    dumped = np.load(tmp_path / "step-1/forward/layers.2/mlp/matmul.1.out.npy")
+    dumped = np.load(tmp_path / "step-1/forward/layers.2/mlp/matmul.0.out.npy")
     np.testing.assert_allclose(dumped, seen[0].flatten(0, 1), atol=1e-5)
 
 

@@ -68,7 +68,7 @@ TEST_F(Dumps, APlantedFaultIsNamed) {
   EXPECT_EQ(first_mismatch(truth, dump(open_device("cpu"))), "");
   for (const auto& [call, argument] :
        {std::pair{"step-1/forward/layers.2/attention/attention", "out"},
-        {"step-1/backward/layers.1/mlp/activation_backward", "grad_in"}}) {
+        {"step-1/backward/layers.1/mlp/fused_matmul", "grad_in"}}) {
     EXPECT_EQ(first_mismatch(truth, dump(std::make_unique<Faulty>(call, argument))),
               fmt::format("{}.0.{}", call, argument));
   }

@@ -37,6 +37,14 @@ void multiply_plain(const ops::Matmul& op) {
   multiply(ops::Gemm::of(op));
 }
 
+// A processor has no fp8 products, and bf16 holds their values exactly.
+ops::Matmul widened(ops::Matmul op) {
+  op.a = converted(op.a, DType::kBF16);
+  op.b = converted(op.b, DType::kBF16);
+  op.scale *= *op.a_scale.data<float>() * *op.b_scale.data<float>();
+  return op;
+}
+
 }  // namespace
 
 void multiply(ops::Product form, float alpha, const Tensor& a, const Tensor& b, float beta,
@@ -55,6 +63,7 @@ void multiply(ops::Product form, float alpha, const Tensor& a, const Tensor& b, 
 }
 
 void execute(const ops::Matmul& op) {
+  if (is_fp8(op.a.dtype)) return multiply_plain(widened(op));
   if (!op.groups) return multiply_plain(op);
   // With enough experts, each thread takes whole ones.
   const int64_t count = op.group_count();
@@ -62,6 +71,26 @@ void execute(const ops::Matmul& op) {
     const int32_t* starts = op.groups.data<int32_t>();
     for (int64_t g = begin; g < end; ++g) multiply_plain(op.group(g, starts[g], starts[g + 1]));
   });
+}
+
+void execute(const ops::FusedMatmul& op) {
+  op.run_parts([](const auto& part) { execute(part); });
+}
+
+void execute(const ops::Quantize& op) {
+  if (!op.is_plain()) return op.run_parts([](const auto& part) { execute(part); });
+  Floats values = floats_of(op.in);
+  float peak = 0;
+  for (const float value : values) peak = std::max(peak, std::abs(value));
+  const float scale = ops::next_scale(*op.guess.data<float>(), peak, op.out.values.dtype);
+  *op.guess.data<float>() = *op.out.scale.data<float>() = scale;
+  for (float& value : values) value /= scale;
+  convert_on_host(Tensor::borrow(values.data(), DType::kF32, op.in.rows, op.in.cols),
+                  op.out.values);
+  if (!op.out.transposed) return;
+  std::memset(op.out.transposed.data(), 0, op.out.transposed.bytes());
+  convert_on_host(transposed(op.out.values, op.out.values.dtype),
+                  op.out.transposed.slice_cols(0, op.in.rows));
 }
 
 }  // namespace weft::cpu

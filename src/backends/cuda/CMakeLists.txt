@@ -21,5 +21,13 @@ set(flags --extended-lambda --expt-relaxed-constexpr -Xcompiler=-Wall)
 if(WEFT_WERROR)
   list(APPEND flags -Werror=all-warnings)
 endif()
+
+# Hopper's own instructions need a target of their own, which no other GPU can run.
+add_library(weft_hopper OBJECT hopper/matmul.cu)
+target_link_libraries(weft_hopper PRIVATE weft_ops)
+target_compile_options(weft_hopper PRIVATE ${flags} -gencode=arch=compute_90a,code=sm_90a)
+set_target_properties(weft_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
+target_link_libraries(weft-cuda PRIVATE weft_hopper)
+
 target_compile_options(weft-cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
-set_target_properties(weft-cuda PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)
+set_target_properties(weft-cuda weft_hopper PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)

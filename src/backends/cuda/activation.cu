@@ -1,56 +1,31 @@
-#include "backends/cuda/kernel.cuh"
+#include "backends/cuda/activation.cuh"
 
 namespace weft::cuda {
 namespace {
 
-using ops::Nonlinearity;
-
-// The two that models use are compiled in. The others share one kernel that asks at run time.
-constexpr auto kAny = static_cast<Nonlinearity>(0xff);
-
-template <Nonlinearity kKnown>
-struct Function {
-  Nonlinearity given;
-
-  __device__ Nonlinearity kind() const { return kKnown == kAny ? given : kKnown; }
-  __device__ float gate(float x) const {
-    return __fdividef(1, 1 + __expf(-ops::gate_argument(kind(), x)));
-  }
-  __device__ float value(float x) const { return ops::activation_value(kind(), x, gate(x)); }
-  __device__ float slope(float x) const { return ops::activation_slope(kind(), x, gate(x)); }
-};
-
 template <class T, int N, Nonlinearity kKind>
 void forward(Device& device, const ops::Activation& op) {
   const Matrix<T, N> in = op.in, out = op.out;
-  const Function<kKind> f{op.kind};
+  const Activator<kKind> f{op.kind};
   for_each_pack<N>(device, op.out.rows, op.out.cols,
                    [=, width = op.out.cols, gated = op.gated()] __device__(int64_t r, int64_t c) {
-                     Floats<N> x = in.load(r, c);
-                     const Floats<N> up = gated ? in.load(r, width + c) : x;
-                     for (int i = 0; i < N; ++i) x[i] = f.value(x[i]) * (gated ? up[i] : 1);
-                     out.store(r, c, x);
+                     const Floats<N> x = in.load(r, c);
+                     out.store(r, c, f.forward(gated, x, gated ? in.load(r, width + c) : x));
                    });
 }
 
 template <class T, int N, Nonlinearity kKind>
 struct Backward {
   Matrix<T, N> in, grad_out, grad_in, out;
-  Function<kKind> f;
+  Activator<kKind> f;
   int64_t width;
   bool gated;
   bool only_up = false;  // Stores nothing, and gives the gradient of `up` in place of the gate's.
 
   __device__ Floats<N> operator()(int64_t r, int64_t c) const {
     const Floats<N> x = in.load(r, c), grad = grad_out.load(r, c);
-    const Floats<N> up = gated ? in.load(r, width + c) : x;
-    Floats<N> result, grad_x, grad_up;
-    for (int i = 0; i < N; ++i) {
-      const float value = f.value(x[i]), factor = gated ? up[i] : 1;
-      result[i] = value * factor;
-      grad_x[i] = grad[i] * factor * f.slope(x[i]);
-      grad_up[i] = grad[i] * value;
-    }
+    const auto [result, grad_x, grad_up] =
+        f.backward(gated, x, gated ? in.load(r, width + c) : x, grad);
     if (only_up) return grad_up;
     grad_in.store(r, c, grad_x);
     if (gated) grad_in.store(r, width + c, grad_up);
@@ -68,7 +43,7 @@ void with_kind(Nonlinearity kind, std::initializer_list<Tensor> tensors, const V
       if (kind == Nonlinearity::kGeluTanh)
         return visit.template operator()<T, N, Nonlinearity::kGeluTanh>();
     }
-    visit.template operator()<T, N, kAny>();
+    visit.template operator()<T, N, kAnyNonlinearity>();
   });
 }
 

@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <deque>
+#include <optional>
 
+#include "backends/cuda/hopper/matmul.h"
 #include "core/error.h"
 #include "core/units.h"
 
@@ -12,7 +14,7 @@ namespace weft::cuda {
 namespace {
 
 constexpr size_t kWorkspaceBytes = 32 * kMiB;
-constexpr int kMostCandidates = 6;
+constexpr int kMostCandidates = 8;
 constexpr size_t kTrials = 3;
 constexpr double kLeastTunedFlops = 4e9;  // Shorter products are lost in the launches' jitter.
 
@@ -22,6 +24,7 @@ void check_blas(cublasStatus_t status, std::string_view doing) {
 }
 
 cudaDataType type_of(const Tensor& tensor) {
+  if (is_fp8(tensor.dtype)) return tensor.dtype == DType::kE4M3 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2;
   return tensor.dtype == DType::kF32 ? CUDA_R_32F : CUDA_R_16BF;
 }
 
@@ -42,6 +45,12 @@ struct Description {
       set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
       set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, op.bias.data());
     }
+    if (op.a_scale) {
+      set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, op.b_scale.data());
+      set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, op.a_scale.data());
+      // The matrix units' own sums keep about 14 bits: enough for a bf16 result, and no more.
+      set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{op.out.dtype == DType::kBF16});
+    }
     for (const auto& [layout, tensor] :
          {std::pair(&first, &op.b), {&second, &op.a}, {&out, &op.out}}) {
       check_blas(cublasLtMatrixLayoutInit(layout, type_of(*tensor), tensor->cols, tensor->rows,
@@ -61,8 +70,10 @@ struct Description {
   cublasLtMatrixLayoutOpaque_t first, second, out;
 };
 
-std::vector<cublasLtMatmulAlgo_t> propose(cublasLtHandle_t handle, Description& d,
-                                          const ops::Matmul& op, int most) {
+using Algorithm = std::optional<cublasLtMatmulAlgo_t>;  // Or else our own kernel.
+
+std::vector<Algorithm> propose(cublasLtHandle_t handle, Description& d, const ops::Matmul& op,
+                               int most) {
   cublasLtMatmulPreferenceOpaque_t wishes;
   check_blas(cublasLtMatmulPreferenceInit(&wishes), "planning");
   const auto wish = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -82,7 +93,7 @@ std::vector<cublasLtMatmulAlgo_t> propose(cublasLtHandle_t handle, Description& 
                                  most, found, &count);
   if (count == 0)
     fail("cuBLASLt has no way to multiply {} by {}", op.a.describe(), op.b.describe());
-  std::vector<cublasLtMatmulAlgo_t> algorithms(count);
+  std::vector<Algorithm> algorithms(count);
   for (int i = 0; i < count; ++i) algorithms[i] = found[i].algo;
   return algorithms;
 }
@@ -115,7 +126,7 @@ struct Blas::Tuner {
     trials.clear();
   }
 
-  std::vector<cublasLtMatmulAlgo_t> candidates;
+  std::vector<Algorithm> candidates;
   std::deque<Trial> trials;
 };
 
@@ -135,6 +146,7 @@ void Blas::multiply(const ops::Matmul& op) {
   if (!tuner) {
     const bool large = 2.0 * op.out.size() * op.depth() >= kLeastTunedFlops;
     tuner = std::make_unique<Tuner>(Tuner{propose(handle_, d, op, large ? kMostCandidates : 1)});
+    if (large && hopper::takes(device_, op)) tuner->candidates.emplace_back();
   }
   std::byte* workspace = device_.workspace(kWorkspaceBytes);
   const auto run = [&](const cublasLtMatmulAlgo_t& algorithm) {
@@ -143,9 +155,10 @@ void Blas::multiply(const ops::Matmul& op) {
                           &d.second, &beta, op.out.data(), &d.out, op.out.data(), &d.out,
                           &algorithm, workspace, kWorkspaceBytes, device_.stream());
   };
-  const auto run_or_plan_again = [&](const cublasLtMatmulAlgo_t& algorithm) {
-    if (run(algorithm) == CUBLAS_STATUS_SUCCESS) return;
-    check_blas(run(propose(handle_, d, op, 1)[0]),
+  const auto run_or_plan_again = [&](const Algorithm& algorithm) {
+    if (algorithm ? run(*algorithm) == CUBLAS_STATUS_SUCCESS : hopper::multiply(device_, {op}))
+      return;
+    check_blas(run(*propose(handle_, d, op, 1)[0]),
                "multiplying");  // It was for another number of tokens.
   };
 
@@ -161,6 +174,10 @@ void Blas::multiply(const ops::Matmul& op) {
 void execute(Device& device, const ops::Matmul& op) {
   if (op.groups) return multiply_groups(device, op);
   device.blas().multiply(op);
+}
+
+void execute(Device& device, const ops::FusedMatmul& op) {
+  if (!hopper::multiply(device, op)) op.run_parts([&](const auto& part) { execute(device, part); });
 }
 
 }  // namespace weft::cuda

@@ -74,8 +74,12 @@ Device::Device(int index) : properties_(select_device(index)) {
   size_t free = 0;
   size_t total = 0;
   check(cudaMemGetInfo(&free, &total), "asking about memory");
-  info_ = {fmt::format("cuda:{}", index), properties_.name,
-           std::max<int64_t>(static_cast<int64_t>(free) - kReservedBytes, 0), DType::kBF16};
+  info_ = {fmt::format("cuda:{}", index),
+           properties_.name,
+           std::max<int64_t>(static_cast<int64_t>(free) - kReservedBytes, 0),
+           DType::kBF16,
+           10 * properties_.major + properties_.minor >= 89,
+           properties_.major == 9};
   blas_ = std::make_unique<Blas>(*this);
   fused_attention_ = std::make_unique<FusedAttention>(*this);
 }

@@ -75,6 +75,10 @@ struct Matrix {
   __device__ void store_packed(int64_t row, int64_t col, Packed<T, N> packed) const {
     reinterpret_cast<Raw&>((*this)(row, col)) = reinterpret_cast<const Raw&>(packed);
   }
+  // Into the L2 cache.
+  __device__ void prefetch(int64_t row, int64_t col) const {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(&(*this)(row, col)));
+  }
   __device__ Floats<N> load(int64_t row, int64_t col) const {
     return unpack(load_packed(row, col));
   }
@@ -106,6 +110,13 @@ void with_packs(std::initializer_list<Tensor> tensors, const Visitor& visit) {
     if (can_pack(tensors, kCount)) return visit.template operator()<T, kCount>();
     visit.template operator()<T, 1>();
   });
+}
+
+// The bare instruction. __expf adds as many again, for denormals.
+__device__ inline float fast_exp(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.442695041F * x));
+  return result;
 }
 
 struct Plus {

@@ -23,7 +23,7 @@ struct Loss {
 
 template <class T>
 __device__ float exp_for(float x) {
-  return std::is_same_v<T, float> ? expf(x) : __expf(x);
+  return std::is_same_v<T, float> ? expf(x) : fast_exp(x);
 }
 
 template <class T, int N>

@@ -69,8 +69,10 @@ struct Backward {
 };
 
 // Takes R rows at a time, so that enough loads are in flight and the rows share one barrier.
-template <class T, int N, int P, int R = P == 1 ? 2 : 1>
-__global__ void __launch_bounds__(kThreads, 1) norm_backward_kernel(Backward<T, N> a) {
+// It keeps the first K of the totals: with one, two blocks fit, and one computes while the other
+// waits.
+template <class T, int N, int P, int K, int R = P == 1 && K == 3 ? 2 : 1>
+__global__ void __launch_bounds__(kThreads, K == 1 ? 2 : 1) norm_backward_kernel(Backward<T, N> a) {
   const float share = 1.0F / a.cols;
   Floats<N> sums[3][P] = {}, weight[P];
   for_own_packs<N, P>(a.cols, [&](int p, int col) { weight[p] = a.weight.load(0, col); });
@@ -117,7 +119,7 @@ __global__ void __launch_bounds__(kThreads, 1) norm_backward_kernel(Backward<T, 
     });
   }
 #pragma unroll
-  for (int k = 0; k < 3; ++k) {
+  for (int k = 0; k < K; ++k) {
 #pragma unroll(P == kMostPacks ? 1 : P)
     for (int p = 0; p < P; ++p) {
       const int first = p * blockDim.x * N;
@@ -158,27 +160,31 @@ void execute(Device& device, const ops::Norm& op) {
 }
 
 void execute(Device& device, const ops::NormBackward& op) {
-  with_row_shape({op.in, op.weight, op.grad_out, op.grad_residual, op.grad_in},
-                 [&]<class T, int N, int P>(int threads) {
-                   const dim3 block(threads, std::max(128 / threads, 1));
-                   int resident = 0;
-                   cudaOccupancyMaxActiveBlocksPerMultiprocessor(
-                       &resident, norm_backward_kernel<T, N, P>, block.x * block.y, 0);
-                   const int64_t blocks = std::min<int64_t>(ceil_div(op.in.rows, block.y),
-                                                            resident * device.multiprocessors());
-                   norm_backward_kernel<T, N, P><<<blocks, block, 0, device.stream()>>>(
-                       {op.in,
-                        op.weight,
-                        op.grad_out,
-                        op.grad_residual,
-                        op.grad_in,
-                        op.stats,
-                        {op.grad_weight.data<float>(), op.grad_bias.data<float>(),
-                         op.grad_in_sum.data<float>()},
-                        op.in.rows,
-                        static_cast<int>(op.in.cols),
-                        op.kind == ops::NormKind::kLayer});
-                 });
+  with_row_shape(
+      {op.in, op.weight, op.grad_out, op.grad_residual, op.grad_in},
+      [&]<class T, int N, int P>(int threads) {
+        const dim3 block(threads, std::max(128 / threads, 1));
+        auto kernel = norm_backward_kernel<T, N, P, 3>;
+        if constexpr (P == 1) {
+          if (!op.grad_bias && !op.grad_in_sum) kernel = norm_backward_kernel<T, N, P, 1>;
+        }
+        int resident = 0;
+        cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, block.x * block.y, 0);
+        const int64_t blocks =
+            std::min<int64_t>(ceil_div(op.in.rows, block.y), resident * device.multiprocessors());
+        kernel<<<blocks, block, 0, device.stream()>>>(
+            {op.in,
+             op.weight,
+             op.grad_out,
+             op.grad_residual,
+             op.grad_in,
+             op.stats,
+             {op.grad_weight.data<float>(), op.grad_bias.data<float>(),
+              op.grad_in_sum.data<float>()},
+             op.in.rows,
+             static_cast<int>(op.in.cols),
+             op.kind == ops::NormKind::kLayer});
+      });
 }
 
 }  // namespace weft::cuda

@@ -54,5 +54,7 @@ void execute(const ops::CrossEntropy& op);
 void execute(const ops::Preference& op);
 void execute(const ops::Sample& op);
 void execute(const ops::AdamW& op);
+void execute(const ops::FusedMatmul& op);
+void execute(const ops::Quantize& op);
 
 }  // namespace weft::reference

@@ -11,6 +11,8 @@ namespace reference {
 
 double get(const Tensor& tensor, int64_t row, int64_t col) {
   if (tensor.dtype == DType::kBF16) return tensor.row<BFloat16>(row)[col];
+  if (tensor.dtype == DType::kE4M3) return tensor.row<E4M3>(row)[col];
+  if (tensor.dtype == DType::kE5M2) return tensor.row<E5M2>(row)[col];
   return tensor.row<float>(row)[col];
 }
 
@@ -18,6 +20,10 @@ void put(const Tensor& tensor, int64_t row, int64_t col, double value, bool accu
   const auto result = static_cast<float>(accumulate ? value + get(tensor, row, col) : value);
   if (tensor.dtype == DType::kBF16) {
     tensor.row<BFloat16>(row)[col] = BFloat16(result);
+  } else if (tensor.dtype == DType::kE4M3) {
+    tensor.row<E4M3>(row)[col] = E4M3(result);
+  } else if (tensor.dtype == DType::kE5M2) {
+    tensor.row<E5M2>(row)[col] = E5M2(result);
   } else {
     tensor.row<float>(row)[col] = result;
   }

@@ -14,13 +14,14 @@ void assign(const Tensor& out, bool accumulate, const Value& value_at) {
 }
 
 void multiply(const ops::Matmul& op) {
+  const double scale = op.scale * (op.a_scale ? get(op.a_scale, 0, 0) * get(op.b_scale, 0, 0) : 1);
   assign(op.out, op.accumulate, [&](int64_t r, int64_t c) {
     double sum = 0;
     for (int64_t i = 0; i < op.depth(); ++i) {
       sum += (op.form == ops::Product::kAtB ? get(op.a, i, r) : get(op.a, r, i)) *
              (op.form == ops::Product::kABt ? get(op.b, c, i) : get(op.b, i, c));
     }
-    return op.scale * sum + (op.bias ? get(op.bias, 0, c) : 0);
+    return scale * sum + (op.bias ? get(op.bias, 0, c) : 0);
   });
 }
 
@@ -74,6 +75,22 @@ void execute(const ops::Matmul& op) {
   for (int64_t g = 0; g < op.group_count(); ++g) {
     multiply(op.group(g, index_at(op.groups, 0, g), index_at(op.groups, 0, g + 1)));
   }
+}
+
+void execute(const ops::FusedMatmul& op) {
+  op.run_parts([](const auto& part) { execute(part); });
+}
+
+void execute(const ops::Quantize& op) {
+  if (!op.is_plain()) return op.run_parts([](const auto& part) { execute(part); });
+  double peak = 0;
+  for (const float value : to_floats(op.in)) peak = std::max<double>(peak, std::abs(value));
+  const float scale =
+      ops::next_scale(*op.guess.data<float>(), static_cast<float>(peak), op.out.values.dtype);
+  *op.guess.data<float>() = *op.out.scale.data<float>() = scale;
+  assign(op.out.values, false, [&](int64_t r, int64_t c) { return get(op.in, r, c) / scale; });
+  assign(op.out.transposed, false,
+         [&](int64_t r, int64_t c) { return c < op.in.rows ? get(op.in, c, r) / scale : 0; });
 }
 
 }  // namespace weft::reference

@@ -106,7 +106,16 @@ Device::Device(const sycl::device& device, int index)
       limits(limits_of(device)),
       info_{fmt::format("sycl:{}", index), device.get_info<about::name>(), free_memory(device),
             device.has(sycl::aspect::ext_intel_matrix) && device.is_gpu() ? DType::kBF16
-                                                                          : DType::kF32} {}
+                                                                          : DType::kF32,
+            false} {}
+
+void execute(Device& device, const ops::FusedMatmul& op) {
+  op.run_parts([&](const auto& part) { execute(device, part); });
+}
+
+void execute(Device& /*device*/, const ops::Quantize& /*op*/) {
+  fail("the SYCL back end has no fp8.");
+}
 
 void Device::execute(const ops::Op& op) {
   guarded([&] { std::visit([&](const auto& chosen) { portable::execute(*this, chosen); }, op); });

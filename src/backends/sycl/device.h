@@ -89,5 +89,7 @@ void execute(Device& device, const ops::CrossEntropy& op);
 void execute(Device& device, const ops::Preference& op);
 void execute(Device& device, const ops::Sample& op);
 void execute(Device& device, const ops::AdamW& op);
+void execute(Device& device, const ops::FusedMatmul& op);
+void execute(Device& device, const ops::Quantize& op);
 
 }  // namespace weft::portable

@@ -23,10 +23,17 @@ double best_seconds(Backend& backend, const ops::Op& op) {
 double measure_flops_per_s(Backend& backend, DType dtype) {
   double best = 0;
   for (int64_t side = 512; side <= 8192; side *= 2) {
-    const Tensor in = backend.allocate(dtype, side, side);
+    const Tensor in = backend.allocate(storage_type(dtype), side, side);
     backend.run(
         ops::FillNormal{.out = in, .pitch = side});  // Zeros draw less power, and run faster.
-    ops::Matmul product{.a = in, .b = in, .out = backend.allocate(dtype, side, side)};
+    ops::Matmul product{.a = in, .b = in, .out = backend.allocate(in.dtype, side, side)};
+    if (is_fp8(dtype)) {
+      product.a = product.b = backend.allocate(dtype, side, side);
+      product.a_scale = product.b_scale = backend.allocate(DType::kF32, 1, 1);
+      backend.run(ops::Quantize{.in = in,
+                                .guess = backend.zeros(DType::kF32, 1, 1),
+                                .out = {.values = product.a, .scale = product.a_scale}});
+    }
     const double seconds = best_seconds(backend, product);
     best = std::max(best, product.signature().flops / seconds);
     if (seconds > 0.03) break;

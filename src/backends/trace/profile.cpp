@@ -59,7 +59,8 @@ class Profile : public Wrapper {
   };
 
   void observe(const ops::Op& op, const ops::Signature& signature) override {
-    if (const auto* product = std::get_if<ops::Matmul>(&op)) dtype_ = product->a.dtype;
+    if (const auto* product = std::get_if<ops::Matmul>(&op))
+      dtype_ = storage_type(product->a.dtype);
     if (first_step_ == 0) first_step_ = step();
     Cost& cost = phases_[step() == 0 ? 0 : step() == first_step_ ? 1 : 2][signature.name];
     ++cost.calls;

@@ -1,0 +1,70 @@
+#pragma once
+
+// The activations' arithmetic, for their own kernels and for those that they are fused into.
+
+#include "backends/cuda/kernel.cuh"
+
+namespace weft::cuda {
+
+using ops::Nonlinearity;
+
+// The two that models use are compiled in. The others share one kernel that asks at run time.
+constexpr auto kAnyNonlinearity = static_cast<Nonlinearity>(0xff);
+
+template <int N>
+struct ActivationGradients {
+  Floats<N> result, grad_x, grad_up;
+};
+
+// f(x), times `up` if it is gated.
+template <Nonlinearity kKnown>
+struct Activator {
+  Nonlinearity given = kKnown;
+
+  __device__ Nonlinearity kind() const { return kKnown == kAnyNonlinearity ? given : kKnown; }
+  __device__ float gate(float x) const {
+    float result;
+    asm("rcp.approx.ftz.f32 %0, %1;"
+        : "=f"(result)
+        : "f"(1 + fast_exp(-ops::gate_argument(kind(), x))));
+    return result;
+  }
+
+  template <int N>
+  __device__ Floats<N> forward(bool gated, Floats<N> x, const Floats<N>& up) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      x[i] = ops::activation_value(kind(), x[i], gate(x[i])) * (gated ? up[i] : 1);
+    return x;
+  }
+
+  template <int N>
+  __device__ ActivationGradients<N> backward(bool gated, const Floats<N>& x, const Floats<N>& up,
+                                             const Floats<N>& grad) const {
+    ActivationGradients<N> all;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const float own_gate = gate(x[i]), factor = gated ? up[i] : 1;
+      const float value = ops::activation_value(kind(), x[i], own_gate);
+      all.result[i] = value * factor;
+      all.grad_x[i] = grad[i] * factor * ops::activation_slope(kind(), x[i], own_gate);
+      all.grad_up[i] = grad[i] * value;
+    }
+    return all;
+  }
+};
+
+// Fused kernels exist for a gated SiLU and a plain GELU. For those, it calls
+// visit.operator()<kind, gated>() and returns true.
+template <class Op, class Visitor>
+bool with_usual_activation(const Op& op, const Visitor& visit) {
+  if (op.kind != (op.gated() ? Nonlinearity::kSilu : Nonlinearity::kGeluTanh)) return false;
+  if (op.gated()) {
+    visit.template operator()<Nonlinearity::kSilu, true>();
+  } else {
+    visit.template operator()<Nonlinearity::kGeluTanh, false>();
+  }
+  return true;
+}
+
+}  // namespace weft::cuda

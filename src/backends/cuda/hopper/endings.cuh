@@ -1,0 +1,90 @@
+#pragma once
+
+// What becomes of a product's values, eight at a time. An ending first fetches what it needs for
+// kInFlight rows, and then finishes them. One with two kParts gets two packs of the product,
+// `width` columns apart. Rows past the end are computed too, and not stored, which leaves no branch
+// between one row's arithmetic and the next's. finish() returns what goes into the columns' sums.
+
+#include "backends/cuda/activation.cuh"
+
+namespace weft::cuda::hopper {
+
+using Pack = Packed<Bf16, 8>;
+using Rows = Matrix<Bf16, 8>;
+struct Nothing {};
+
+struct Spot {
+  int64_t row;
+  int col;
+  bool exists;
+
+  __device__ void store(const Rows& to, Pack values, int offset = 0) const {
+    if (exists) to.store_packed(row, col + offset, values);
+  }
+};
+
+struct LoadsNothing {
+  static constexpr int kInFlight = 11;
+  static constexpr bool kSums = false;
+
+  __device__ void prefetch(int64_t, int) const {}
+  __device__ Nothing fetch(int64_t, int) const { return {}; }
+};
+
+struct Store : LoadsNothing {
+  static constexpr int kParts = 1;
+  static constexpr bool kIsLong = false;
+  Rows out;
+
+  __device__ Floats<8> finish(Spot at, Nothing, const Pack* product) const {
+    at.store(out, product[0]);
+    return {};
+  }
+};
+
+template <Nonlinearity kKind, bool kGated>
+struct Activate : LoadsNothing {
+  static constexpr int kParts = kGated ? 2 : 1;
+  static constexpr bool kIsLong = !kGated;
+  Rows inner, out;
+  int width;
+
+  __device__ Floats<8> finish(Spot at, Nothing, const Pack* product) const {
+#pragma unroll
+    for (int p = 0; p < kParts; ++p) at.store(inner, product[p], p * width);
+    at.store(out, pack<Bf16>(Activator<kKind>().forward(kGated, unpack(product[0]),
+                                                        unpack(product[kParts - 1]))));
+    return {};
+  }
+};
+
+template <Nonlinearity kKind, bool kGated>
+struct Differentiate {
+  static constexpr int kParts = 1;
+  static constexpr int kInFlight = kGated ? 9 : 11;
+  static constexpr bool kSums = !kGated, kIsLong = true;
+  struct Loaded {
+    Pack x, up;
+  };
+  Rows in, grad_in, out;
+  int width;
+  float* sums;
+
+  __device__ void prefetch(int64_t r, int c) const {
+    in.prefetch(r, c);
+    if (kGated) in.prefetch(r, width + c);
+  }
+  __device__ Loaded fetch(int64_t r, int c) const {
+    return {in.load_packed(r, c), kGated ? in.load_packed(r, width + c) : Pack{}};
+  }
+  __device__ Floats<8> finish(Spot at, const Loaded& loaded, const Pack* product) const {
+    const auto all = Activator<kKind>().backward(kGated, unpack(loaded.x), unpack(loaded.up),
+                                                 unpack(product[0]));
+    at.store(grad_in, pack<Bf16>(all.grad_x));
+    if (kGated) at.store(grad_in, pack<Bf16>(all.grad_up), width);
+    at.store(out, pack<Bf16>(all.result));
+    return all.grad_x;
+  }
+};
+
+}  // namespace weft::cuda::hopper

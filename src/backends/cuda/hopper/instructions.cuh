@@ -1,0 +1,141 @@
+#pragma once
+
+// The instructions of sm_90a that the product uses. Shared memory is addressed by 32-bit offsets.
+
+#include <cuda.h>
+
+#include <cstdint>
+
+namespace weft::cuda::hopper {
+
+__device__ inline uint32_t rank_in_cluster() {
+  uint32_t rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+__device__ inline void sync_cluster() {
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+struct Barrier {
+  uint32_t address;
+
+  __device__ void init(int count) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(count));
+  }
+  // Until the phase of this parity is over. A new barrier's phase 1 is.
+  __device__ void wait(uint32_t parity) const {
+    asm volatile(
+        "{\n.reg .pred done;\nagain:\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again;\n}" ::"r"(address),
+        "r"(parity)
+        : "memory");
+  }
+  __device__ void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+  __device__ void arrive_in_block(uint32_t rank) const {
+    asm volatile(
+        "{\n.reg .b32 remote;\nmapa.shared::cluster.u32 remote, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [remote];\n}" ::"r"(address),
+        "r"(rank)
+        : "memory");
+  }
+  __device__ void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
+                 : "memory");
+  }
+};
+
+// Starts copying the box at (row, col), and counts its bytes at `arrival`.
+__device__ inline void copy_box(const CUtensorMap& map, int row, int col, uint32_t to,
+                                Barrier arrival) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, "
+      "%3}], [%4];" ::"r"(to),
+      "l"(&map), "r"(col), "r"(row), "r"(arrival.address)
+      : "memory");
+}
+
+// The same, to the same place in both blocks of the cluster.
+__device__ inline void copy_box_to_both(const CUtensorMap& map, int row, int col, uint32_t to,
+                                        Barrier arrival) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::"
+      "cluster"
+      " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+      "l"(&map), "r"(col), "r"(row), "r"(arrival.address), "h"(uint16_t{3})
+      : "memory");
+}
+
+// An operand in rows of 128 swizzled bytes, 8 rows to a group. Where the depth runs down the rows,
+// each further 64 columns lie `box_bytes` on.
+__device__ inline uint64_t describe_operand(uint32_t address, uint64_t box_bytes = 16) {
+  return (address & 0x3ffff) >> 4 | (box_bytes >> 4) << 16 | uint64_t{1024 >> 4} << 32 |
+         uint64_t{1} << 62;
+}
+
+#define WEFT_FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define WEFT_SIXTEEN(i) WEFT_FOUR(i), WEFT_FOUR(i + 4), WEFT_FOUR(i + 8), WEFT_FOUR(i + 12)
+#define WEFT_SIXTY_FOUR(i) \
+  WEFT_SIXTEEN(i), WEFT_SIXTEEN(i + 16), WEFT_SIXTEEN(i + 32), WEFT_SIXTEEN(i + 48)
+
+// Starts sums [64, 256] (+)= a [64, 16] · b, over a group of four warps.
+template <bool kDepthDownB>
+__device__ inline void multiply_add(float (&sums)[128], uint64_t a, uint64_t b, int accumulate) {
+  asm volatile(
+      "{\n.reg .pred add;\nsetp.ne.b32 add, %130, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, "
+      "%14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, "
+      "%28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, "
+      "%42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, "
+      "%56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, "
+      "%70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, "
+      "%84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, "
+      "%98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, "
+      "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, "
+      "%126, %127"
+      "}, %128, %129, add, 1, 1, 0, %131;\n}"
+      : WEFT_SIXTY_FOUR(0), WEFT_SIXTY_FOUR(64)
+      : "l"(a), "l"(b), "r"(accumulate), "n"(kDepthDownB ? 1 : 0));
+}
+
+// The same for 128 of the columns.
+template <bool kDepthDownB, int kFirst>
+__device__ inline void multiply_add_half(float (&sums)[128], uint64_t a, uint64_t b,
+                                         int accumulate) {
+  asm volatile(
+      "{\n.reg .pred add;\nsetp.ne.b32 add, %66, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+      "}, %64, %65, add, 1, 1, 0, %67;\n}"
+      : WEFT_SIXTY_FOUR(kFirst)
+      : "l"(a), "l"(b), "r"(accumulate), "n"(kDepthDownB ? 1 : 0));
+}
+
+__device__ inline void begin_products(float (&sums)[128]) {
+  asm volatile("wgmma.fence.sync.aligned;" : WEFT_SIXTY_FOUR(0), WEFT_SIXTY_FOUR(64)::"memory");
+}
+__device__ inline void await_products(float (&sums)[128]) {
+  asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;"
+               : WEFT_SIXTY_FOUR(0), WEFT_SIXTY_FOUR(64)::"memory");
+}
+
+#undef WEFT_FOUR
+#undef WEFT_SIXTEEN
+#undef WEFT_SIXTY_FOUR
+
+// Four 8 × 8 matrices of a warp's sums. Each lane gives the address of one row of one.
+__device__ inline void store_matrices(uint32_t to, uint4 values) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
+               "r"(values.x), "r"(values.y), "r"(values.z), "r"(values.w)
+               : "memory");
+}
+
+}  // namespace weft::cuda::hopper

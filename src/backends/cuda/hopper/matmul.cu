@@ -1,0 +1,345 @@
+// A bf16 product with an adapter's factors as further depth, and an activation as its ending.
+//
+// A block stays on its multiprocessor and takes one 128 × 256 tile after another. One warp starts
+// the copies into a ring of stages, eight multiply, and three or seven finish the tile before,
+// which the multipliers left in shared memory. So the ending's traffic runs beside the arithmetic.
+// The two blocks of a cluster take tiles one above the other, and each fetches half of b for both.
+
+#include <cudaTypedefs.h>
+
+#include "backends/cuda/hopper/endings.cuh"
+#include "backends/cuda/hopper/instructions.cuh"
+#include "backends/cuda/hopper/matmul.h"
+
+namespace weft::cuda::hopper {
+namespace {
+
+constexpr int kRows = 128, kCols = 256, kDepth = 64;  // Of a tile, and of a stage.
+constexpr int kStages = 3;
+constexpr int kMultipliers = 8;  // Warps.
+// With seven finishers, a block starts with too few registers for the widest instruction, and two
+// of half the width run 7% slower. That pays where the ending is long and the depth short.
+constexpr int kFewFinishers = 3, kManyFinishers = 7;
+constexpr int kShortDepth = 2048;
+constexpr int threads_with(int finishers) { return 32 * (kMultipliers + finishers + 1); }
+constexpr int kBand =
+    8;  // Clusters go down so many of their tiles, then across, to share the cache.
+
+constexpr int kBytesOfA = 2 * kRows * kDepth, kBytesOfB = 2 * kCols * kDepth;
+constexpr int kSquareBytes = 2 * 64 * kDepth;
+constexpr int kResultBytes = 2 * kRows * kCols;
+constexpr int kSharedBytes = kStages * (kBytesOfA + kBytesOfB) + kResultBytes + 2048;
+
+extern __shared__ uint8_t room[];
+
+struct Shared {
+  uint32_t base;
+
+  __device__ uint32_t a(int stage) const { return base + stage * (kBytesOfA + kBytesOfB); }
+  __device__ uint32_t b(int stage) const { return a(stage) + kBytesOfA; }
+  // A run of 8 values of the finished tile. Runs are shuffled within a row, against bank conflicts.
+  __device__ uint32_t result(int row, int run) const {
+    return a(kStages) + row * 2 * kCols + (run ^ (row & 7)) * 16;
+  }
+  __device__ Pack load_result(int row, int run) const {
+    const uint4 raw =
+        reinterpret_cast<uint4&>(room[result(row, run) - __cvta_generic_to_shared(room)]);
+    return reinterpret_cast<const Pack&>(raw);
+  }
+  __device__ Barrier barrier(int index) const { return {a(kStages) + kResultBytes + 8 * index}; }
+  __device__ Barrier filled(int stage) const { return barrier(stage); }
+  __device__ Barrier emptied(int stage) const { return barrier(kStages + stage); }
+  __device__ Barrier result_filled() const { return barrier(2 * kStages); }
+  __device__ Barrier result_emptied() const { return barrier(2 * kStages + 1); }
+};
+
+struct Ring {
+  int stage = 0;
+  uint32_t parity = 0;
+
+  __device__ void advance() {
+    if (++stage == kStages) stage = 0, parity ^= 1;
+  }
+};
+
+struct Problem {
+  CUtensorMap a, b, thin_a, thin_b;
+  Rows bias;
+  int rows, width;  // Of the result, or of each of its parts.
+  int steps;        // Stages for a tile, before the adapter's.
+  int thin_depth;
+};
+
+// visit(top, left) for each of this block's tiles.
+template <int kParts, class Visitor>
+__device__ void for_own_tiles(const Problem& p, const Visitor& visit) {
+  const int down = ceil_div(p.rows, 2 * kRows), across = ceil_div(p.width, kCols / kParts);
+  for (int tile = blockIdx.x / 2; tile < down * across; tile += gridDim.x / 2) {
+    const int first = tile / (kBand * across) * kBand, place = tile % (kBand * across);
+    const int height = min(kBand, down - first);
+    visit((2 * (first + place % height) + rank_in_cluster()) * kRows,
+          place / height * (kCols / kParts));
+  }
+}
+
+template <bool kDepthDownB, int kParts>
+__device__ void fetch_operands(const Problem& p, Shared shared) {
+  const int half = rank_in_cluster();
+  Ring ring;
+  for_own_tiles<kParts>(p, [&](int top, int left) {
+    const int col = left + half * (kParts == 2 ? p.width : kCols / 2);
+    for (int step = 0; step < p.steps + ceil_div(p.thin_depth, kDepth); ++step, ring.advance()) {
+      const bool thin = step >= p.steps;
+      const int depth = (thin ? step - p.steps : step) * kDepth;
+      const CUtensorMap& b = thin ? p.thin_b : p.b;
+      const Barrier filled = shared.filled(ring.stage);
+      const uint32_t own_b = shared.b(ring.stage) + half * kBytesOfB / 2;
+      shared.emptied(ring.stage).wait(ring.parity ^ 1);
+      filled.arrive_expecting(kBytesOfA + kBytesOfB);
+      copy_box(thin ? p.thin_a : p.a, top, depth, shared.a(ring.stage), filled);
+      if constexpr (kDepthDownB) {
+        copy_box_to_both(b, depth, col, own_b, filled);
+        copy_box_to_both(b, depth, col + 64, own_b + kSquareBytes, filled);
+      } else {
+        copy_box_to_both(b, col, depth, own_b, filled);
+      }
+    }
+  });
+}
+
+template <bool kDepthDownB, int kParts, bool kHalves>
+__device__ void multiply_tiles(const Problem& p, Shared shared, int warp, int lane) {
+  Ring ring;
+  uint32_t parity = 0;
+  float sums[128];
+  // Adds the i-th 16 of the stage's depth. Descriptors count in 16 bytes.
+  const auto add_slice = [&](int i, int accumulate) {
+    const uint64_t a = describe_operand(shared.a(ring.stage) + warp / 4 * kSquareBytes) + 2 * i;
+    const uint64_t b = describe_operand(shared.b(ring.stage), kDepthDownB ? kSquareBytes : 16) +
+                       (kDepthDownB ? 128 : 2) * i;
+    if constexpr (kHalves) {
+      multiply_add_half<kDepthDownB, 0>(sums, a, b, accumulate);
+      multiply_add_half<kDepthDownB, 64>(sums, a, b + kBytesOfB / 32, accumulate);
+    } else {
+      multiply_add<kDepthDownB>(sums, a, b, accumulate);
+    }
+  };
+  const auto with_stage = [&](const auto& multiply) {
+    shared.filled(ring.stage).wait(ring.parity);
+    multiply();
+    if (lane < 2) shared.emptied(ring.stage).arrive_in_block(lane);
+    ring.advance();
+  };
+  for_own_tiles<kParts>(p, [&](int, int) {
+    for (int step = 0; step < p.steps; ++step) {
+      with_stage([&] {
+        begin_products(sums);
+#pragma unroll
+        for (int i = 0; i < kDepth / 16; ++i) add_slice(i, i > 0 ? 1 : step);
+        await_products(sums);
+      });
+    }
+    for (int left = p.thin_depth; left > 0; left -= kDepth) {
+      with_stage([&] {
+#pragma unroll 1
+        for (int i = 0; 16 * i < min(left, kDepth); ++i) {
+          begin_products(sums);
+          add_slice(i, 1);
+          await_products(sums);
+        }
+      });
+    }
+    shared.result_emptied().wait(parity ^= 1);
+#pragma unroll
+    for (int i = 0; i < kCols / 16; ++i) {
+      const Pack values = pack<Bf16>(reinterpret_cast<const Floats<8>&>(sums[8 * i]));
+      store_matrices(shared.result(16 * warp + lane % 16, 2 * i + lane / 16),
+                     reinterpret_cast<const uint4&>(values));
+    }
+    __syncwarp();
+    if (lane == 0) shared.result_filled().arrive();
+  });
+}
+
+// A warp takes a whole row at a time, or two rows of both parts.
+template <bool kBiased, int kFinishers, class Ending>
+__device__ void finish_tiles(const Problem& p, const Ending& ending, Shared shared, int warp,
+                             int lane) {
+  constexpr int kParts = Ending::kParts,
+                kInFlight = kFinishers == kFewFinishers ? Ending::kInFlight : 5,
+                kRuns = 32 / kParts;
+  constexpr int kApart = kFinishers * kParts, kRound = kInFlight * kApart;
+  const int run = lane % kRuns, start = warp * kParts + lane / kRuns;
+  uint32_t parity = 0;
+  for_own_tiles<kParts>(p, [&](int top, int left) {
+    const int col = left + 8 * run;
+    const int rows = col < p.width ? min(kRows, p.rows - top) : 0;
+    const auto prefetch_round = [&](int first) {
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i * kApart < rows) ending.prefetch(top + first + i * kApart, col);
+      }
+    };
+    Floats<8> sums = {}, bias[kParts];
+    for (int part = 0; part < kParts && kBiased && rows > 0; ++part)
+      bias[part] = p.bias.load(0, part * p.width + col);
+    prefetch_round(start);
+    shared.result_filled().wait(parity);
+    parity ^= 1;
+    for (int first = start; first < rows; first += kRound) {
+      decltype(ending.fetch(0, 0)) loaded[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        loaded[i] =
+            ending.fetch(top + (first + i * kApart < rows ? first + i * kApart : first), col);
+      prefetch_round(first + kRound);
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int row = first + i * kApart;
+        Pack product[kParts];
+#pragma unroll
+        for (int part = 0; part < kParts; ++part) {
+          product[part] = shared.load_result(row & (kRows - 1), part * kRuns + run);
+          if (kBiased) product[part] = pack<Bf16>(unpack(product[part]) += bias[part]);
+        }
+        const Floats<8> terms = ending.finish({top + row, col, row < rows}, loaded[i], product);
+        if (Ending::kSums && row < rows) sums += terms;
+      }
+    }
+    __syncwarp();
+    if (lane == 0) shared.result_emptied().arrive();
+    if constexpr (Ending::kSums) {
+      if (ending.sums == nullptr || rows <= 0) return;
+      for (int i = 0; i < 8; i += 4) {
+        atomicAdd(reinterpret_cast<float4*>(ending.sums + col + i),
+                  {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
+      }
+    }
+  });
+}
+
+template <bool kDepthDownB, int kFinishers, class Ending>
+__global__ void __cluster_dims__(2) __launch_bounds__(threads_with(kFinishers), 1)
+    product_kernel(const __grid_constant__ Problem p, const __grid_constant__ Ending ending) {
+  constexpr bool kCrowded = kFinishers == kManyFinishers;
+  const Shared shared{static_cast<uint32_t>(round_up(__cvta_generic_to_shared(room), 1024))};
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  if (threadIdx.x == 0) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      shared.filled(stage).init(1);
+      shared.emptied(stage).init(2 * kMultipliers);
+    }
+    shared.result_filled().init(kMultipliers);
+    shared.result_emptied().init(kFinishers);
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+  sync_cluster();
+  if (warp < kMultipliers) {
+    if constexpr (kCrowded) asm volatile("setmaxnreg.inc.sync.aligned.u32 160;");
+    multiply_tiles<kDepthDownB, Ending::kParts, kCrowded>(p, shared, warp, lane);
+  } else {
+    if constexpr (kCrowded) asm volatile("setmaxnreg.dec.sync.aligned.u32 96;");
+    if (warp == kMultipliers + kFinishers) {
+      if (lane == 0) fetch_operands<kDepthDownB, Ending::kParts>(p, shared);
+    } else if (kDepthDownB || !p.bias) {
+      finish_tiles<false, kFinishers>(p, ending, shared, warp - kMultipliers, lane);
+    } else {
+      finish_tiles<true, kFinishers>(p, ending, shared, warp - kMultipliers, lane);
+    }
+  }
+  sync_cluster();  // The other block still signals this one's barriers.
+}
+
+// Boxes of `box_rows` × 64. What lies outside the tensor reads as zeros.
+CUtensorMap map_of(const Tensor& tensor, uint32_t box_rows) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                           cudaEnableDefault),
+          "finding the driver's tensor maps");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  CUtensorMap map{};
+  if (!tensor) return map;
+  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(tensor.cols),
+                              static_cast<cuuint64_t>(tensor.rows)};
+  const cuuint64_t pitch = 2 * tensor.stride;
+  const cuuint32_t box[] = {64, box_rows}, steps[] = {1, 1};
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, tensor.data(), sizes, &pitch, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  check(status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue, "describing a matrix");
+  return map;
+}
+
+template <bool kDepthDownB, class Ending>
+void launch_product(Device& device, const ops::FusedMatmul& op, const Ending& ending) {
+  const ops::Matmul& main = op.product;
+  const uint32_t rows_of_b = kDepthDownB ? kDepth : kCols / 2;
+  const Problem problem{map_of(main.a, kRows),
+                        map_of(main.b, rows_of_b),
+                        map_of(op.thin_a, kRows),
+                        map_of(op.thin_b, rows_of_b),
+                        main.bias,
+                        static_cast<int>(main.out.rows),
+                        static_cast<int>(main.out.cols / Ending::kParts),
+                        static_cast<int>(ceil_div(main.a.cols, kDepth)),
+                        static_cast<int>(op.thin_a.cols)};
+  const auto launch = [&](auto kernel, int finishers) {
+    allow_shared(kernel, kSharedBytes);
+    kernel<<<device.multiprocessors() / 2 * 2, threads_with(finishers), kSharedBytes,
+             device.stream()>>>(problem, ending);
+  };
+  if constexpr (Ending::kIsLong) {
+    if (main.a.cols <= kShortDepth)
+      return launch(product_kernel<kDepthDownB, kManyFinishers, Ending>, kManyFinishers);
+  }
+  launch(product_kernel<kDepthDownB, kFewFinishers, Ending>, kFewFinishers);
+}
+
+}  // namespace
+
+// With fewer rows than a cluster's tile, cuBLAS's smaller tiles fill the device better.
+bool takes(const Device& device, const ops::Matmul& op) {
+  return device.info().fuses && op.a.dtype == DType::kBF16 && op.out.dtype == DType::kBF16 &&
+         (op.form == ops::Product::kABt || (op.form == ops::Product::kAB && !op.bias)) &&
+         !op.groups && !op.accumulate && op.scale == 1 && op.out.rows >= 2 * kRows &&
+         can_pack({op.a, op.b, op.out, op.bias}, 8);
+}
+
+bool multiply(Device& device, const ops::FusedMatmul& op) {
+  const ops::Matmul& main = op.product;
+  const bool forward = main.form == ops::Product::kABt;
+  if (!takes(device, main) || (op.thin_a && op.thin_form != main.form) ||
+      !can_pack({op.thin_a, op.thin_b}, 8))
+    return false;
+  if (const auto* after = std::get_if<ops::Activation>(&op.after)) {
+    return forward && can_pack({after->out}, 8) &&
+           with_usual_activation(*after, [&]<Nonlinearity kKind, bool kGated>() {
+             launch_product<false>(
+                 device, op,
+                 Activate<kKind, kGated>{
+                     {}, main.out, after->out, static_cast<int>(after->out.cols)});
+           });
+  }
+  if (const auto* after = std::get_if<ops::ActivationBackward>(&op.after)) {
+    return !forward && !(after->gated() && after->grad_in_sum) &&
+           can_pack({after->in, after->grad_in, after->out, after->grad_in_sum}, 8) &&
+           with_usual_activation(*after, [&]<Nonlinearity kKind, bool kGated>() {
+             launch_product<true>(device, op,
+                                  Differentiate<kKind, kGated>{after->in, after->grad_in,
+                                                               after->out ? after->out : main.out,
+                                                               static_cast<int>(main.out.cols),
+                                                               after->grad_in_sum.data<float>()});
+           });
+  }
+  if (forward) {
+    launch_product<false>(device, op, Store{{}, main.out});
+  } else {
+    launch_product<true>(device, op, Store{{}, main.out});
+  }
+  return true;
+}
+
+}  // namespace weft::cuda::hopper

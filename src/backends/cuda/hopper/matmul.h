@@ -1,0 +1,12 @@
+#pragma once
+
+#include "backends/cuda/device.h"
+
+namespace weft::cuda::hopper {
+
+// Whether the device is a Hopper, and the product one that the kernel has.
+bool takes(const Device& device, const ops::Matmul& op);
+// False, with nothing done, if it can't do the whole.
+bool multiply(Device& device, const ops::FusedMatmul& op);
+
+}  // namespace weft::cuda::hopper

@@ -1,0 +1,116 @@
+"""--precision fp8, against the same roundings written in PyTorch."""
+
+import functools
+
+import families
+import numpy as np
+import pytest
+import torch
+from families import GRADIENT_STEP
+
+BATCH, SEQ = 3, 40
+ROWS = families.rows_of(families.random_tokens(2001), SEQ)[:BATCH]
+
+
+@pytest.fixture(scope="module")
+def aligned(tmp_path_factory):
+    """Tiny models whose every product has sizes that fp8 takes."""
+
+    def make(family):
+        sizes = {} if family == "gpt2" else {"intermediate_size": 96}
+        return families.make_model(tmp_path_factory.mktemp(family), family, **sizes)
+
+    return functools.cache(make)
+
+
+@pytest.fixture
+def train(weft, aligned, shard, tmp_path_factory, device):
+    def run(family, *options, precision="fp8"):
+        out = tmp_path_factory.mktemp("out")
+        job = [
+            "--model",
+            aligned(family),
+            "--device",
+            device,
+            "--precision",
+            precision,
+            "--seq",
+            SEQ,
+        ]
+        done = weft.run("train", *job, "--data", shard, "--no-shuffle", "--out", out, *options)
+        if "has no fp8" in done.stderr:
+            pytest.skip(done.stderr)
+        assert done.returncode == 0, done.stderr
+        return out
+
+    return run
+
+
+def rounded(x, dtype):
+    scale = 2 ** torch.log2(2 * x.abs().max().float() / torch.finfo(dtype).max).ceil()
+    return (x.float() / scale).to(dtype).float() * scale
+
+
+class RoundedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        x, weight = rounded(x, torch.float8_e4m3fn), rounded(weight, torch.float8_e4m3fn)
+        ctx.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        grad = rounded(grad, torch.float8_e5m2)
+        return grad @ weight.T, x.flatten(0, 1).T @ grad.flatten(0, 1)
+
+
+def torch_gradients(folder, scratch, in_fp8):
+    model = families.load(folder)
+    for module in model.base_model.modules() if in_fp8 else ():
+        if type(module).__name__ in {"Linear", "Conv1D"}:
+
+            def forward(x, own=module):
+                weight = own.weight.T if isinstance(own, torch.nn.Linear) else own.weight
+                return RoundedProduct.apply(x, weight) + (0 if own.bias is None else own.bias)
+
+            module.forward = forward
+    families.token_loss(model, ROWS)[1].backward()
+    return families.stored_gradients(model, scratch)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2"])
+def test_gradients_err_as_much_as_the_roundings_must(train, aligned, tmp_path, family):
+    start = families.weights(aligned(family))
+    out = train(family, "--batch", BATCH, *GRADIENT_STEP)
+    ours = {name: start[name] - end for name, end in families.master_weights(out, start).items()}
+    exact = torch_gradients(aligned(family), tmp_path / "exact", False)
+    peer = torch_gradients(aligned(family), tmp_path / "peer", True)
+
+    def error(gradients):
+        return torch.cat([(gradients[name] - exact[name]).flatten() for name in exact]).norm()
+
+    # bf16's roundings are 16 times finer, and add nothing that shows; less would not be fp8.
+    print(f"fp8 error over the emulation's: {error(ours) / error(peer):.2f}")
+    assert error(peer) / 2 <= error(ours) <= 2 * error(peer)
+
+
+@pytest.mark.parametrize("lora", [0, 8])
+def test_recomputation_and_sharding_change_nothing(train, device, lora):
+    if device != "cpu":
+        pytest.skip("only the CPU repeats its results exactly")
+    job = ["--lora", lora, "--batch", 2, "--steps", 3, "--lr", 1e-2, "--clip", 0, "--threads", 1]
+    plain = families.history(train("qwen2", *job))
+    for mode in ("selective", "full"):
+        assert families.history(train("qwen2", *job, "--recompute", mode)) == plain
+    whole, sharded = (train("qwen2", *job, "--ranks", 2, "--layout", f"zero={z}") for z in (1, 3))
+    np.testing.assert_array_equal(families.history(whole), families.history(sharded))
+
+
+@pytest.mark.parametrize("lora", [0, 8])
+def test_it_learns_as_bf16_does(train, lora):
+    job = ["--lora", lora, "--batch", 10, "--steps", 20, "--lr", 3e-3, "--schedule", "constant"]
+    runs = (train("llama", *job, precision=p) for p in ("fp8", "bf16"))
+    narrow, wide = ([loss for loss, _ in families.history(run)] for run in runs)
+    assert wide[-1] < 0.96 * wide[0]
+    np.testing.assert_allclose(narrow, wide, rtol=0.02)
