@@ -1,5 +1,7 @@
 #include "fabric/net/mailbox.h"
 
+#include <utility>
+
 namespace weft::fabric {
 namespace {
 
@@ -38,9 +40,10 @@ std::vector<Note> Mailbox::collect(int64_t now) {
     if (slot.operation.is_pending() && now > slot.expiry) lane_.withdraw(slot.operation);
   }
   std::vector<Note> notes;
-  for (Slot& slot : incoming_) {
+  // Slots fill in turn, so a goodbye never overtakes its welcome.
+  for (int i = 0; i < kPostedNotes && !incoming_[oldest_].operation.is_pending(); ++i) {
+    Slot& slot = incoming_[std::exchange(oldest_, (oldest_ + 1) % kPostedNotes)];
     const Operation& receive = slot.operation;
-    if (receive.is_pending()) continue;
     if (receive.error == 0 && receive.transfer.bytes == sizeof(Note) &&
         slot.note.seal == seal_of(slot.note)) {
       notes.push_back(slot.note);

@@ -36,6 +36,7 @@ class Mailbox {
 
   Lane lane_;
   std::deque<Slot> incoming_, outgoing_;
+  int oldest_ = 0;  // Of the incoming.
 };
 
 }  // namespace weft::fabric

@@ -12,6 +12,10 @@
 #include "fabric/discovery/host.h"
 #include "stand_in/stand_in.h"
 
+// libfabric 1.17 loses a few hundred bytes when an endpoint closes while a peer is connecting to
+// it.
+extern "C" const char* __lsan_default_suppressions() { return "leak:libfabric.so"; }
+
 namespace weft::fabric::driver {
 namespace {
 
