@@ -49,7 +49,8 @@ void require_shape(const Json& value, const Json& shape, const std::string& sour
   const bool for_all = shape.is_array() || shape.contains("*");
   if (!shape.is_structured()) return;
   for (const auto& [key, part] : (for_all ? value : shape).items()) {
-    const std::string name = key.substr(0, key.find('?')), inner = place + "/" + name;
+    const std::string name = key.substr(0, key.find('?'));
+    const std::string inner = fmt::format("{}/{}", place, name);
     if (for_all) {
       require_shape(part, shape.front(), source, inner);
     } else if (const Json found = value.value(name, Json()); name == key || !found.is_null()) {

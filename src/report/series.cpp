@@ -34,9 +34,9 @@ class Series {
   Json json() const {
     Json points = Json::array();
     for (const Stretch& s : points_) {
-      Json& point = points.emplace_back(
-          Json{s.step, std::round(s.tokens / s.count), shortened(s.sum / s.count)});
-      point[0] = std::llround(s.step / s.count);
+      Json& point =
+          points.emplace_back(Json{std::llround(s.step / s.count), std::round(s.tokens / s.count),
+                                   shortened(s.sum / s.count)});
       if (s.count > 1) point.insert(point.end(), {shortened(s.low), shortened(s.high)});
     }
     return {{"last", last_},
