@@ -94,9 +94,9 @@ def test_runs_side_by_side(weft, train, report, browse, tmp_path):
              press(name);
              inks.push(getComputedStyle(document.body).color);
            }
-           return {titles: texts("h3"), row: texts("tr:nth-child(2) td"), curves: [before, curves()],
+           return {titles: texts("h3"), row: texts("tr:nth-child(2) td"),
                    inks, pre: texts("pre"), p: texts("p"), roof: texts(".roofline text"),
-                   images: all("img").length};""",
+                   curves: [before, curves()], images: all("img").length};""",
     )
     charts = ["Loss", "Validation loss", "Learning rate", "Gradient norm", "Tokens a second"]
     assert seen["titles"][:6] == [*charts, "Peak memory, GiB"]
