@@ -32,14 +32,14 @@ const std::map<std::string, double Software::*> kConstants = {
     {"streaming", &Software::streaming},
     {"blocking", &Software::blocking}};
 
-// All that is fitted. Fit again after changing a stack that others are based on.
+// All that is fitted. A stack is fitted on the runs of those that are based on it too.
 const std::map<std::string, std::vector<std::string>> kFitted = {
     {"megatron-2021",
      {"dispatch", "message_dispatch", "backward_dispatch", "per_pass", "products", "attention",
       "streaming", "blocking"}},
     {"megatron-core", {"streaming", "blocking"}},
     {"llm-foundry", {"products", "fp8_products", "attention", "streaming"}},
-    {"torchtitan", {"products", "fp8_products"}},
+    {"torchtitan", {"products", "fp8_products", "attention"}},
     {"torchtitan-async-tp", {"blocking"}},
     {"torchtitan-eager", {"streaming"}}};
 
@@ -130,6 +130,7 @@ std::vector<Setup> setups_of(const Row& row, const Software& software) {
 struct Run {
   Row row;
   std::string stack;
+  Software software;
   Machine machine;
   std::vector<Simulation> simulations;  // None where weft can't express the run.
   bool calibrates = false;
@@ -138,10 +139,18 @@ struct Run {
   double error() const { return predicted / measured - 1; }
 };
 
-void predict_all(const std::vector<Run*>& runs, const Software& software) {
+// Factors on the constants of each run's own stack.
+using Factors = std::map<std::string, double>;
+
+Software scaled(Software software, const Factors& factors) {
+  for (const auto& [key, factor] : factors) software.*kConstants.at(key) *= factor;
+  return software;
+}
+
+void predict_all(const std::vector<Run*>& runs, const Factors& factors) {
   parallel_for(std::ssize(runs), 1, [&](int64_t i, int64_t) {
     Run& run = *runs[i];
-    run.machine.software = software;
+    run.machine.software = scaled(run.software, factors);
     run.predicted = HUGE_VAL;
     for (const Simulation& simulation : run.simulations) {
       run.predicted = std::min(run.predicted, simulation.time(run.machine).seconds());
@@ -150,8 +159,9 @@ void predict_all(const std::vector<Run*>& runs, const Software& software) {
 }
 
 // Each source weighs the same.
-double misfit(const std::vector<Run*>& runs, const Software& software) {
-  predict_all(runs, software);
+double misfit(const std::vector<Run*>& runs, const Factors& factors) {
+  if (scaled(runs[0]->software, factors).products < 0.9) return HUGE_VAL;  // Past the A100's peak.
+  predict_all(runs, factors);
   std::map<std::string, std::pair<double, int>> sources;
   for (const Run* run : runs) {
     auto& [sum, count] = sources[run->row.text("source")];
@@ -164,23 +174,22 @@ double misfit(const std::vector<Run*>& runs, const Software& software) {
 }
 
 // A seeded random search: it scales some of the constants at once, by less and less.
-void fit(const std::vector<Run*>& runs, const std::vector<std::string>& keys, Software& software) {
-  double best = misfit(runs, software);
+Factors fit(const std::vector<Run*>& runs, const std::vector<std::string>& keys) {
+  Factors best;
+  for (const std::string& key : keys) best[key] = 1;
+  double least = misfit(runs, best);
   const size_t tries = 12 * keys.size() * keys.size() + 100;
   for (size_t i = 0; i < tries; ++i) {
     const double spread = 0.4 * std::pow(0.05, static_cast<double>(i) / static_cast<double>(tries));
     const RandomKey random = RandomKey().with(i);
-    Software other = software;
-    for (int k = 0; k < 3; ++k) {
-      other.*kConstants.at(keys[random.with(1).bits(k) % keys.size()]) *=
-          std::exp(spread * random.normal(k));
-    }
-    if (other.products < 0.9) continue;  // That would be faster than the A100's peak.
-    if (const double now = misfit(runs, other); now < best) {
-      best = now;
-      software = other;
+    Factors other = best;
+    for (int k = 0; k < 3; ++k) other[keys[random.with(1).bits(k) % keys.size()]] *= std::exp(spread * random.normal(k));
+    if (const double now = misfit(runs, other); now < least) {
+      least = now;
+      best = other;
     }
   }
+  return best;
 }
 
 // Every second run of a source calibrates, or every eighth where it has very many.
@@ -197,9 +206,9 @@ std::vector<Run> read_runs(const Path& path) {
   parallel_for(std::ssize(runs), 1, [&](int64_t i, int64_t) {
     Run& run = runs[i];
     run.machine = machine_of(run.row);
+    const Software software = run.software = load_software(run.stack);
     run.measured = run.row.number("iter_time_s", run.row.number("iter_time_derived_s"));
     if (run.row.whole("cp", 1) > 1) return;
-    const Software software = load_software(run.stack);
     for (const Setup& setup : setups_of(run.row, software))
       run.simulations.emplace_back(setup, software);
   });
@@ -264,16 +273,16 @@ void compare(const Path& path, const std::vector<std::string_view>& flags) {
   for (const auto& [stack, constants] : kFitted) {
     std::vector<Run*> own, calibrating;
     for (Run& run : runs) {
-      if (run.stack == stack) own.push_back(&run);
-      if (run.stack == stack && run.calibrates) calibrating.push_back(&run);
+      if (!run.stack.starts_with(stack)) continue;
+      own.push_back(&run);
+      if (run.calibrates) calibrating.push_back(&run);
     }
-    Software software = load_software(stack);
-    if (std::ranges::count(flags, "--fit") > 0) {
-      fit(calibrating, constants, software);
-      for (const std::string& key : constants)
-        fmt::print("{}: {} = {:.3g}\n", stack, key, software.*kConstants.at(key));
+    if (std::ranges::count(flags, "--fit") > 0 && !calibrating.empty()) {
+      const Factors factors = fit(calibrating, constants);
+      for (Run* run : own) run->software = scaled(run->software, factors);
+      for (const std::string& key : constants) fmt::print("{}: {} = {:.3g}\n", stack, key, own[0]->software.*kConstants.at(key));
     }
-    predict_all(own, software);
+    predict_all(own, {});
   }
   for (const Run& run : runs) {
     if (std::ranges::count(flags, "--rows") == 0 || run.simulations.empty()) continue;

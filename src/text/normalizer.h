@@ -20,7 +20,7 @@ struct Normalizer {
     std::string text;
   };
   struct Replace {
-    Pattern pattern;
+    TextPattern pattern;
     std::string text;
   };
   struct Strip {

@@ -63,9 +63,9 @@ struct Matcher {
 
 }  // namespace
 
-Pattern Pattern::literal(std::string text) { return {std::move(text), nullptr}; }
+TextPattern TextPattern::literal(std::string text) { return {std::move(text), nullptr}; }
 
-Pattern Pattern::regex(std::string source) {
+TextPattern TextPattern::regex(std::string source) {
   const std::string pattern = to_pcre2(source);
   int error = 0;
   PCRE2_SIZE offset = 0;
@@ -77,7 +77,7 @@ Pattern Pattern::regex(std::string source) {
   return {std::move(source), std::shared_ptr<pcre2_code>(code, pcre2_code_free)};
 }
 
-std::optional<ByteRange> Pattern::find(std::string_view text, size_t from) const {
+std::optional<ByteRange> TextPattern::find(std::string_view text, size_t from) const {
   if (is_literal()) {
     const size_t at = source_.empty() ? std::string_view::npos : text.find(source_, from);
     if (at == std::string_view::npos) return std::nullopt;
@@ -95,7 +95,7 @@ std::optional<ByteRange> Pattern::find(std::string_view text, size_t from) const
   return ByteRange{ends[0], ends[1]};
 }
 
-void Pattern::for_each_match(std::string_view text,
+void TextPattern::for_each_match(std::string_view text,
                              const std::function<void(ByteRange)>& visit) const {
   std::optional<size_t> last_end;
   for (size_t from = 0; from <= text.size();) {

@@ -10,11 +10,11 @@
 namespace weft {
 
 // What a tokenizer searches for: a literal text, or a regular expression in Oniguruma's syntax.
-class Pattern {
+class TextPattern {
  public:
-  static Pattern literal(std::string text);
+  static TextPattern literal(std::string text);
   // Refuses bad syntax, and the few constructs that PCRE2 would read differently.
-  static Pattern regex(std::string source);
+  static TextPattern regex(std::string source);
 
   const std::string& source() const { return source_; }
   bool is_literal() const { return compiled_ == nullptr; }
@@ -23,7 +23,7 @@ class Pattern {
   void for_each_match(std::string_view text, const std::function<void(ByteRange)>& visit) const;
 
  private:
-  Pattern(std::string source, std::shared_ptr<void> compiled)
+  TextPattern(std::string source, std::shared_ptr<void> compiled)
       : source_(std::move(source)), compiled_(std::move(compiled)) {}
   std::optional<ByteRange> find(std::string_view text, size_t from) const;
 

@@ -29,7 +29,7 @@ struct PreTokenizer {
     // What becomes of a match.
     enum Behavior { kRemoved, kIsolated, kMergedWithPrevious, kMergedWithNext, kContiguous };
 
-    Pattern pattern;
+    TextPattern pattern;
     Behavior behavior = kIsolated;
     bool invert = false;
   };

@@ -52,10 +52,10 @@ void for_each_step(const Spec& stage, const char* list_key, const Read& read) {
   refuse("the type {} is not implemented here", type);
 }
 
-Pattern read_pattern(const Spec& step) {
+TextPattern read_pattern(const Spec& step) {
   const Spec& pattern = step.at("pattern");
-  if (pattern.contains("Regex")) return Pattern::regex(text_of(pattern.at("Regex")));
-  return Pattern::literal(text_of(pattern.at("String")));
+  if (pattern.contains("Regex")) return TextPattern::regex(text_of(pattern.at("Regex")));
+  return TextPattern::literal(text_of(pattern.at("String")));
 }
 
 MarkSpaces read_metaspace(const Spec& step) {
@@ -106,7 +106,7 @@ Split::Behavior read_behavior(const Spec& step) {
 PreTokenizer read_pre_tokenizer(const Spec& stage, bool& byte_level) {
   std::vector<PreTokenizer::Step> steps;
   const auto split = [&](std::string_view regex, Split::Behavior behavior) {
-    steps.emplace_back(Split{Pattern::regex(std::string(regex)), behavior});
+    steps.emplace_back(Split{TextPattern::regex(std::string(regex)), behavior});
   };
   for_each_step(stage, "pretokenizers", [&](const std::string& type, const Spec& step) {
     if (byte_level) refuse("{} after ByteLevel is not implemented", type);
@@ -118,7 +118,7 @@ PreTokenizer read_pre_tokenizer(const Spec& stage, bool& byte_level) {
       const MarkSpaces marks = read_metaspace(step);
       steps.emplace_back(marks);
       if (value_or(step, "split", true)) {
-        steps.emplace_back(Split{Pattern::literal(marks.mark), Split::kMergedWithNext});
+        steps.emplace_back(Split{TextPattern::literal(marks.mark), Split::kMergedWithNext});
       }
     } else if (type == "Split") {
       steps.emplace_back(Split{read_pattern(step), read_behavior(step), step.at("invert")});
