@@ -183,7 +183,8 @@ Factors fit(const std::vector<Run*>& runs, const std::vector<std::string>& keys)
     const double spread = 0.4 * std::pow(0.05, static_cast<double>(i) / static_cast<double>(tries));
     const RandomKey random = RandomKey().with(i);
     Factors other = best;
-    for (int k = 0; k < 3; ++k) other[keys[random.with(1).bits(k) % keys.size()]] *= std::exp(spread * random.normal(k));
+    for (int k = 0; k < 3; ++k)
+      other[keys[random.with(1).bits(k) % keys.size()]] *= std::exp(spread * random.normal(k));
     if (const double now = misfit(runs, other); now < least) {
       least = now;
       best = other;
@@ -280,7 +281,8 @@ void compare(const Path& path, const std::vector<std::string_view>& flags) {
     if (std::ranges::count(flags, "--fit") > 0 && !calibrating.empty()) {
       const Factors factors = fit(calibrating, constants);
       for (Run* run : own) run->software = scaled(run->software, factors);
-      for (const std::string& key : constants) fmt::print("{}: {} = {:.3g}\n", stack, key, own[0]->software.*kConstants.at(key));
+      for (const std::string& key : constants)
+        fmt::print("{}: {} = {:.3g}\n", stack, key, own[0]->software.*kConstants.at(key));
     }
     predict_all(own, {});
   }

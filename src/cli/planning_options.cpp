@@ -55,7 +55,8 @@ Machine PlanningCommand::open_machine() const {
 
 TrainerSettings PlanningCommand::settings_for(const Machine& machine) const {
   const DeviceModel& device = machine.device;
-  const DType dtype = precision_.value_or(device.bf16 > device.fp32 ? DType::kBF16 : DType::kF32);
+  const DType dtype =
+      precision_.value_or(device.prefers_fp32 || device.bf16 == 0 ? DType::kF32 : DType::kBF16);
   require_device(machine, dtype);
   ModelFiles files = ModelFiles::open(model_, Need::kConfig);
   return step_.settings(files, dtype);

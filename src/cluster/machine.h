@@ -23,6 +23,7 @@ struct DeviceModel {
   double memory = 0;             // What a job may allocate.
   double bandwidth = 0;
   double fp32 = 0, bf16 = 0, fp8 = 0;  // Peak FLOP/s. 0 for a type that it lacks.
+  bool prefers_fp32 = false;           // As the default precision, though it has bf16.
   int units = 1;                       // Multiprocessors or cores, each working on its own tile.
   double launch = 0;                   // The least that an operation takes.
   // Shares of the peaks that the best kernels keep up.

@@ -48,6 +48,7 @@ std::vector<Field> fields_of(Machine& m) {
       {"device", "fp32", &d.fp32, kFlopRate, true},
       {"device", "bf16", &d.bf16, kFlopRate, true},
       {"device", "fp8", &d.fp8, kFlopRate, true},
+      choice("device", "precision", &d.prefers_fp32, {"bf16", "fp32"}),
       {"device", "units", &d.units},
       {"device", "launch", &d.launch, kSeconds, true},
       {"device", "product_efficiency", &d.product_efficiency, kShare},

@@ -29,7 +29,8 @@ constexpr Specimen kSpecimens[] = {
     {"qwen2", 512, 64, 2048, 16384},      {"qwen2", 1024, 64, 1024, 32768, 0, 131072},
     {"qwen2", 2048, 128, 1024, 16384},    {"llama", 1024, 128, 512, 8192, 16},
     {"llama", 3072, 128, 2048, 8192, 16}, {"llama", 5120, 128, 4096, 4096, 32},
-    {"llama", 4096, 128, 8192, 8192},     {"qwen3_moe", 1024, 128, 2048, 8192}};
+    {"llama", 4096, 128, 8192, 8192},     {"gpt2", 1024, 64, 128, 128},
+    {"llama", 1024, 64, 128, 128, 16},    {"qwen3_moe", 1024, 128, 2048, 8192}};
 
 TrainerSettings settings_of(const Specimen& s, int64_t tokens, DType dtype) {
   const int64_t heads = s.width / s.head_dim;
@@ -150,6 +151,7 @@ void measure_device(const std::string& name, DType dtype, Machine& machine) {
   device.bf16 = trace::measure_flops_per_s(backend, DType::kBF16);
   if (is_fp8(dtype) || (backend.info().has_fp8 && device.backend == "cuda"))
     device.fp8 = trace::measure_flops_per_s(backend, DType::kE4M3);
+  device.prefers_fp32 = backend.info().fastest == DType::kF32;
   device.fuses = backend.info().fuses;
   device.bandwidth = trace::measure_bytes_per_s(backend);
   device.launch = 2e-6;
@@ -160,7 +162,8 @@ void measure_device(const std::string& name, DType dtype, Machine& machine) {
   ProgressLine progress;
   std::map<Work, std::vector<double>> times;
   for (const Specimen& specimen : kSpecimens) {
-    for (int64_t tokens = specimen.tokens; tokens >= 512; tokens /= 2) {
+    for (int64_t tokens = specimen.tokens; tokens >= std::min<int64_t>(specimen.tokens, 512);
+         tokens /= 2) {
       const Plan plan = predict({settings_of(specimen, tokens, dtype)}, machine);
       if (plan.time.seconds() > kLongestStep ||
           static_cast<double>(plan.memory.total()) > device.memory / 2)

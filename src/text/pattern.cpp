@@ -96,7 +96,7 @@ std::optional<ByteRange> TextPattern::find(std::string_view text, size_t from) c
 }
 
 void TextPattern::for_each_match(std::string_view text,
-                             const std::function<void(ByteRange)>& visit) const {
+                                 const std::function<void(ByteRange)>& visit) const {
   std::optional<size_t> last_end;
   for (size_t from = 0; from <= text.size();) {
     const std::optional<ByteRange> match = find(text, from);

@@ -83,4 +83,6 @@ def test_a_probe_writes_a_machine_that_plans(weft, tiny, tmp_path):
     assert weft("probe", "--device", "cpu", "--ranks", 2, "--out", machine)["devices_per_node"] == 2
     assert all(section in machine.read_text() for section in ("[peer]", "[measured]"))
     job = ["--model", tiny("llama"), "--seq", 16, "--global-batch", 4]
-    assert weft("plan", "--machine", machine, *job)["plans"][0]["fits"]
+    best = weft("plan", "--machine", machine, *job)["plans"][0]
+    default = weft("bench", "train", "--device", "cpu", *job[:4])["precision"]
+    assert f"--precision {default}" in best["command"]
