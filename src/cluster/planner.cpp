@@ -18,6 +18,7 @@ constexpr int kMostChunksOnStage = 8;
 constexpr int kMostTensorRanks = 64;
 constexpr int64_t kMostMicroBatchTokens = 1 << 17;  // Larger ones run no faster.
 constexpr int kMostDevices = 1 << 20;
+constexpr int64_t kLongestRow = 1 << 20;
 
 struct Candidate {
   Layout layout;
@@ -118,15 +119,14 @@ std::optional<MemoryPlan> memory_if_it_fits(const Setup& setup, const DeviceMode
   return memory;
 }
 
-// The fewest, from `least` up, on which some plan fits. Past one node, they are whole nodes.
-std::optional<int> fewest_devices(Search search, const Machine& machine, int least) {
+// The fewest on which some plan fits. Past one node, they are whole nodes.
+std::optional<int> fewest_devices(Search search, const Machine& machine) {
   std::set<int64_t> counts;
   for (const int dp : divisors(search.rows)) {
     for (const int tp : divisors(static_cast<int>(search.settings.model.key_heads))) {
       for (int64_t pp = 1; pp <= std::ssize(search.settings.model.layers); ++pp) {
         const int64_t count = int64_t{dp} * tp * pp;
-        if (count >= least && count <= kMostDevices &&
-            (count < machine.devices || count % machine.devices == 0))
+        if (count <= kMostDevices && (count < machine.devices || count % machine.devices == 0))
           counts.insert(count);
       }
     }
@@ -195,6 +195,13 @@ std::vector<Plan> best_plans(const Search& search, const Machine& machine) {
 }
 
 std::vector<Plan> require_plans(const Search& search, const Machine& whole) {
+  if (search.settings.row_tokens > kLongestRow ||
+      search.rows / search.devices > kMostMicroBatches) {
+    refuse(
+        "a plan takes rows of at most {} tokens, and {} of them for each device. Lower --seq or "
+        "--global-batch.",
+        kLongestRow, kMostMicroBatches);
+  }
   const Machine machine = whole.for_job(search.devices);
   std::vector<Plan> plans = best_plans(search, machine);
   if (!plans.empty()) return plans;
@@ -204,7 +211,7 @@ std::vector<Plan> require_plans(const Search& search, const Machine& whole) {
         "of the devices.",
         search.rows, search.devices);
   }
-  const std::optional<int> fewest = fewest_devices(search, machine, search.devices + 1);
+  const std::optional<int> fewest = fewest_devices(search, machine);
   refuse("no plan fits in {} × {:.1f} GiB. {}", search.devices, machine.device.memory / kGiB,
          fewest
              ? fmt::format("The fewest devices that would do are {}.", *fewest)

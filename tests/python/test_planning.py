@@ -61,6 +61,7 @@ def test_bad_calls_are_refused(weft, tmp_path):
         "simulate", *job, MACHINE, "--devices", 3, "--layout", "tp=2"
     )
     assert "fewest" in weft.refusal("plan", *job, MACHINE, "--devices", 1, "--global-batch", 8)
+    assert "--seq" in weft.refusal("plan", *job, MACHINE, "--seq", 2**22, "--global-batch", 8)
     bare = tmp_path / "bare.ini"
     bare.write_text("version = 1\n")
     assert "--machine-device" in weft.refusal("simulate", *job, bare)

@@ -79,6 +79,15 @@ def train(weft):
     return run
 
 
+def test_files_of_version_1_open(report):
+    folder = ROOT / "tests/fixtures/report-version-1"
+    data = data_in(report(folder))
+    (run,), (plan,) = data["runs"], data["plans"]
+    assert (run["steps"], run["settings"]["objective"]) == (2, "sft")
+    assert run["profile"]["precision"] == "fp32"
+    assert (plan["plans"][0]["layout"], len(plan["passes"])) == ("pp=2", 8)
+
+
 def test_runs_side_by_side(weft, train, report, browse, tmp_path):
     first = train(tmp_path / MARKUP, "--steps", 4, "--profile")
     said = weft("generate", "--model", first, "--prompt", MARKUP, "--max-tokens", 2)

@@ -92,6 +92,14 @@ __global__ void __launch_bounds__(kThreads, K == 1 ? 2 : 1) norm_backward_kernel
       in[r][p] = a.in.load_packed(first + r, col);
       grad_out[r][p] = a.grad_out.load_packed(first + r, col);
       if (a.grad_residual) residual[r][p] = a.grad_residual.load_packed(first + r, col);
+      // With few blocks resident, their next rows keep memory busy while these are summed.
+      const int64_t next = first + r + gridDim.x * blockDim.y * R;
+      if (K == 3 && next < a.rows && col * sizeof(T) % 32 == 0) {
+        a.in.prefetch(next, col);
+        a.grad_out.prefetch(next, col);
+        if (a.grad_residual) a.grad_residual.prefetch(next, col);
+        if (col == 0) a.stats.prefetch(next, 0);
+      }
       mean[r] = a.stats(first + r, 0);
       scale[r] = a.stats(first + r, 1);
     });
