@@ -30,8 +30,8 @@ struct Field {
 std::vector<Field> fields_of(Machine& m) {
   using enum Quantity;
   const auto choice = [](const char* section, const char* key, auto* value,
-                         std::vector<std::string_view> words = {"no", "yes"}) {
-    return Field{.section = section, .key = key, .value = value, .words = std::move(words)};
+                         const std::vector<std::string_view>& words = {"no", "yes"}) {
+    return Field{.section = section, .key = key, .value = value, .words = words};
   };
   DeviceModel& d = m.device;
   Software& s = m.software;
