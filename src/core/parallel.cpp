@@ -6,6 +6,7 @@
 #include <exception>
 
 #include "core/numbers.h"
+#include "core/signals.h"
 
 namespace weft {
 
@@ -20,15 +21,19 @@ void parallel_for(int64_t count, int64_t grain,
   const int64_t pieces = ceil_div(count, grain);
   int64_t failed_piece = pieces;
   std::exception_ptr failure;
-#pragma omp parallel for schedule(dynamic)
-  for (int64_t piece = 0; piece < pieces; ++piece) {
-    try {
-      work(piece * grain, std::min(count, (piece + 1) * grain));
-    } catch (...) {
+#pragma omp parallel
+  {
+    if (omp_get_thread_num() > 0) block_signals();  // For good: oneDNN uses the same workers.
+#pragma omp for schedule(dynamic) nowait
+    for (int64_t piece = 0; piece < pieces; ++piece) {
+      try {
+        work(piece * grain, std::min(count, (piece + 1) * grain));
+      } catch (...) {
 #pragma omp critical(weft_parallel_failure)
-      if (piece < failed_piece) {
-        failed_piece = piece;
-        failure = std::current_exception();
+        if (piece < failed_piece) {
+          failed_piece = piece;
+          failure = std::current_exception();
+        }
       }
     }
   }

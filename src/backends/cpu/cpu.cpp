@@ -6,6 +6,7 @@
 
 #include "backends/cpu/gemm.h"
 #include "backends/cpu/kernels.h"
+#include "core/signals.h"
 #include "ops/host_backend.h"
 
 namespace weft {
@@ -21,9 +22,13 @@ class CpuBackend : public HostBackend {
                     has_bf16_products() ? DType::kBF16 : DType::kF32) {}
 
   void execute(const ops::Op& op) override {
+    const SignalsHeld held;
     std::visit([](const auto& chosen) { cpu::execute(chosen); }, op);
   }
-  bool gemm(const ops::Gemm& gemm) override { return multiply(gemm); }
+  bool gemm(const ops::Gemm& gemm) override {
+    const SignalsHeld held;
+    return multiply(gemm);
+  }
 };
 
 }  // namespace
