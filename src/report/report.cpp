@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "formats/records.h"
+#include "report/lines.h"
 #include "report/series.h"
 #include "train/run_folder.h"
 
@@ -74,18 +74,12 @@ Json read_samples(const Path& path) {
   Json samples = Json::array();
   if (!fs::exists(path)) return samples;
   const Json shape = Json::parse(kSampleShape);
-  const Records next = json_records(as_text(Input::from_file(path)));
-  while (const std::optional<Record> record = next()) {
-    const std::string source = fmt::format("{} line {}", path.string(), record->place);
-    try {
-      samples.push_back(record->parse());
-    } catch (const InputError& error) {
-      refuse("{}: {}", source, error.what());
-    }
-    require_shape(samples.back(), shape, source, "");
-    samples.back().erase("ids");
+  read_lines(path, [&](Json sample) {
+    require_shape(sample, shape, "the sample", "");
+    sample.erase("ids");
+    samples.push_back(std::move(sample));
     if (samples.size() > kMostSamples) samples.erase(0);
-  }
+  });
   return samples;
 }
 

@@ -5,8 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "core/log.h"
-#include "formats/records.h"
+#include "report/lines.h"
 
 namespace weft::report {
 namespace {
@@ -85,7 +84,7 @@ class Metrics {
       refuse("it is of version {}. Use a newer weft.", number("version", 0));
     step_ = step;
     tokens_ = number("total_tokens", tokens_ + number("tokens", 0));
-    skipped_ += line.contains("skipped") ? 1 : 0;
+    skipped_ += line.contains("skipped") || line.value("loss", Json(0)).is_null() ? 1 : 0;
     for (const auto& [name, value] : line.items()) {
       if (!value.is_number() || is_bookkeeping(name)) continue;
       series_[name].add(step, tokens_, value.get<double>());
@@ -115,18 +114,8 @@ class Metrics {
 }  // namespace
 
 Json read_metrics(const Path& path) {
-  const Records next = json_records(as_text(decompressed(Input::from_file(path))));
   Metrics metrics;
-  while (const std::optional<Record> record = next()) {
-    std::optional<Json> line;
-    try {
-      line = record->parse();
-      metrics.add(*line);
-    } catch (const InputError& error) {
-      if (line || next()) refuse("{} line {}: {}", path.string(), record->place, error.what());
-      note("{} line {} is unfinished, and is left out", path.string(), record->place);
-    }
-  }
+  read_lines(path, [&](const Json& line) { metrics.add(line); });
   return metrics.json();
 }
 

@@ -93,7 +93,9 @@ def test_runs_side_by_side(weft, train, report, browse, tmp_path):
     said = weft("generate", "--model", first, "--prompt", MARKUP, "--max-tokens", 2)
     samples = [said, {"text": "</script>" + MARKUP}]
     (first / "samples.jsonl").write_text("\n".join(map(json.dumps, samples)))
-    page = report(first, ROOT / "tests/fixtures/run-version-1/run")
+    second = shutil.copytree(ROOT / "tests/fixtures/run-version-1/run", tmp_path / "run")
+    shutil.copy(ROOT / "tests/fixtures/report-version-1/profile.json", second)
+    page = report(first, second)
     assert not re.search(r"(src|href)=\"(?!data:)|@import|url\(", page)
     seen = browse(
         page,
@@ -103,8 +105,14 @@ def test_runs_side_by_side(weft, train, report, browse, tmp_path):
              press(name);
              inks.push(getComputedStyle(document.body).color);
            }
+           const [measured, stored] = all(".roofline");
+           const tips = [...measured.querySelectorAll("circle")].map((circle) => {
+             point(circle, "pointermove", 0);
+             return texts("#tip")[0].split(":")[0];
+           });
+           const roof = [...stored.querySelectorAll("text")].map((text) => text.textContent);
            return {titles: texts("h3"), row: texts("tr:nth-child(2) td"),
-                   inks, pre: texts("pre"), p: texts("p"), roof: texts(".roofline text"),
+                   inks, pre: texts("pre"), p: texts("p"), roof, tips,
                    curves: [before, curves()], images: all("img").length};""",
     )
     charts = ["Loss", "Validation loss", "Learning rate", "Gradient norm", "Tokens a second"]
@@ -113,7 +121,8 @@ def test_runs_side_by_side(weft, train, report, browse, tmp_path):
     assert seen["row"][3] == f"{read_metrics(first)[-1]['loss']:.4f}"
     assert seen["curves"] == [2, 1] and seen["inks"][-2] != seen["inks"][-1]
     assert seen["pre"][1] == samples[1]["text"] and seen["p"][0] == MARKUP and seen["images"] == 0
-    assert "matmul" in seen["roof"]
+    # Whether a name finds room beside its circle depends on the times, so that is asked of a file.
+    assert "matmul" in seen["tips"] and "matmul" in seen["roof"]
 
 
 def test_a_long_run_keeps_its_spike_and_zooms(report, browse, tmp_path):
@@ -160,6 +169,17 @@ def test_runs_that_have_little_to_draw(report, browse, tmp_path):
     assert rows[1:] == [["a/run", "0", "–"], ["b/run", "1", "–"], ["c", "2", "1"]]
 
 
+def test_numbers_that_are_not_finite_are_left_out(report, tmp_path):
+    """As Python writes them. In a string they are only text."""
+    losses = [2, math.nan, math.inf, 1, -math.inf]
+    write_metrics(tmp_path / "a", [{"step": i + 1, "loss": loss} for i, loss in enumerate(losses)])
+    sample = {"prompt": "\\", "text": 'NaN "-Infinity" NaN'}
+    (tmp_path / "a/samples.jsonl").write_text(json.dumps(sample) + '\n{"text": "unfini')
+    (run,) = data_in(report(tmp_path / "a"))["runs"]
+    assert (run["steps"], run["skipped"], run["samples"]) == (5, 3, [sample])
+    assert run["series"]["loss"]["points"] == [[1, 0, 2], [4, 0, 1]]
+
+
 def test_plans(weft, report, browse, tmp_path):
     job = ["--model", ROOT / "bench/workloads/gpt2-124m", "--seq", 1024]
     ranked, piped = tmp_path / "ranked", tmp_path / MARKUP
@@ -187,6 +207,8 @@ def test_plans(weft, report, browse, tmp_path):
     ("name", "text", "words"),
     [
         ("metrics.jsonl", '{"step":1}\n{"step"\n{"step":3}\n', "metrics.jsonl line 2"),
+        ("metrics.jsonl", '{"step":1}\n{"step":2,"lo{"step":3}\n', "metrics.jsonl line 2"),
+        ("metrics.jsonl", "not metrics\n", "metrics.jsonl line 1"),
         ("metrics.jsonl", '{"step":2}\n{"step":1}\n', "follows step 2"),
         ("metrics.jsonl", '{"text":"data"}\n', "no `step`"),
         ("metrics.jsonl", '{"step":1,"version":2}\n', "newer weft"),
