@@ -12,7 +12,7 @@ COPY . /weft
 RUN /weft/run package
 
 FROM $CUDA_BASE AS cuda
-RUN --mount=from=cuda-build,source=/weft,target=/weft /weft/scripts/image.sh /weft/build/packages/*.deb
+RUN --mount=type=bind,from=cuda-build,source=/weft,target=/weft /weft/scripts/image.sh /weft/build/packages/*.deb
 ENV HOME=/tmp
 USER 1000
 WORKDIR /work
@@ -24,7 +24,7 @@ COPY . /weft
 RUN MPI_HOME=/usr I_MPI_ROOT= /weft/run package
 
 FROM $SYCL_BASE AS sycl
-RUN --mount=from=sycl-build,source=/weft,target=/weft /weft/scripts/image.sh /weft/build/packages/*.deb
+RUN --mount=type=bind,from=sycl-build,source=/weft,target=/weft /weft/scripts/image.sh /weft/build/packages/*.deb
 ENV HOME=/tmp PATH=/usr/bin:$PATH
 USER 1000
 WORKDIR /work
@@ -35,7 +35,7 @@ COPY . /weft
 RUN /weft/run package
 
 FROM $CPU_BASE AS cpu
-RUN --mount=from=cpu-build,source=/weft,target=/weft /weft/scripts/image.sh /weft/build/packages/*.deb
+RUN --mount=type=bind,from=cpu-build,source=/weft,target=/weft /weft/scripts/image.sh /weft/build/packages/*.deb
 ENV HOME=/tmp
 USER 1000
 WORKDIR /work

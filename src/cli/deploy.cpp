@@ -96,11 +96,15 @@ class DeployJob : public Command {
     job.out = train.out;
     for (const Words& files : {train.run.data.files, train.run.eval_files})
       job.inputs.insert(job.inputs.end(), files.begin(), files.end());
-    for (const Path path : {train.model.model, train.model.tokenizer}) {  // Unless it's on the hub.
+    // Unless it's on the hub, or a preset.
+    for (const Path path : {train.model.model, train.model.tokenizer, train.arrangement.machine}) {
       if (std::error_code absent; path.is_absolute() || exists(path, absent))
         job.inputs.push_back(path);
     }
     if (train.run.data.chat_template) job.inputs.emplace_back(*train.run.data.chat_template);
+    for (const std::string& path : {train.device.trace.timeline, train.device.trace.dump}) {
+      if (!path.empty()) job.traces.emplace_back(path);
+    }
     if (job.name.empty()) job.name = name_for(job.out);
     require_name("--name", job.name, "-", 45);  // Pods' names grow from it, to at most 63.
     if (std::isdigit(job.name.front())) refuse("--name {}: begin with a letter.", job.name);
@@ -154,7 +158,8 @@ class DeployKubernetes : public DeployJob {
                 "CLAIM:/PATH, or CLAIM:/PATH:ro (default: weft-out and weft-data)");
     options.add("--secret", cluster_.secret, "Holds WEFT_JOB_TOKEN and HF_TOKEN (default: weft)");
     options.add("--pull-secret", cluster_.pull_secret, "For a private image");
-    options.add("--node-selector", cluster_.node_selector, "Nodes' labels, as NAME=VALUE");
+    options.add("--node-selector", cluster_.node_selector, "Nodes' labels, as NAME=VALUE")
+        .comma_separated();
     options.add("--gpu-resource", cluster_.gpu_resource,
                 "Such as gpu.intel.com/xe (default: nvidia.com/gpu, or gpu.intel.com/i915)");
     if (cluster_.platform == Platform::kKubernetes)

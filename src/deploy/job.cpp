@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "formats/checksum.h"
 
 namespace weft::deploy {
 namespace {
@@ -48,13 +49,21 @@ std::string choose_device(std::string_view device, std::string_view resource, bo
 }
 
 std::string name_for(const Path& out) {
-  constexpr size_t kLongest = 40;
+  constexpr size_t kLongest = 40, kMarkSize = 5;
+  const std::string folder = (out / "").lexically_normal().parent_path().filename();
   std::string name = "weft-";
-  for (const unsigned char byte : (out / "").lexically_normal().parent_path().filename().string()) {
+  for (const unsigned char byte : folder) {
     const char letter = static_cast<char>(std::tolower(byte));
     if (is_plain(letter) || name.back() != '-') name += is_plain(letter) ? letter : '-';
   }
-  return name.substr(0, name.find_last_not_of('-', kLongest - 1) + 1);
+  const auto cut_to = [&](size_t size) {
+    return name.substr(0, name.find_last_not_of('-', size - 1) + 1);
+  };
+  const auto is_ascii = [](unsigned char byte) { return byte < 128; };
+  if (name.size() <= kLongest && std::ranges::all_of(folder, is_ascii)) return cut_to(kLongest);
+  Checksum mark;  // What was lost may be all that tells two runs apart.
+  mark.add(folder);
+  return fmt::format("{}-{:04x}", cut_to(kLongest - kMarkSize), mark.value() & 0xffff);
 }
 
 void require_name(std::string_view option, std::string_view value, std::string_view marks,
@@ -65,6 +74,21 @@ void require_name(std::string_view option, std::string_view value, std::string_v
     return;
   refuse("{} {:?}: use 1 to {} lower-case letters and digits, with any of `{}` between them.",
          option, value, most, marks);
+}
+
+void require_label(std::string_view option, std::string_view value) {
+  const auto is_edge = [](unsigned char c) { return std::isalnum(c) != 0; };
+  const auto fits = [&](char c) { return is_edge(c) || c == '-' || c == '_' || c == '.'; };
+  if (!value.empty() && value.size() <= 63 && std::ranges::all_of(value, fits) &&
+      is_edge(value.front()) && is_edge(value.back()))
+    return;
+  refuse("{} {:?}: use 1 to 63 letters and digits, with any of `-_.` between them.", option, value);
+}
+
+void require_label_key(std::string_view option, std::string_view key) {
+  const size_t slash = key.find('/');
+  if (slash != std::string::npos) require_name(option, key.substr(0, slash), "-.", 253);
+  require_label(option, key.substr(slash + 1));
 }
 
 void require_word(std::string_view option, std::string_view value) {

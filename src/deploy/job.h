@@ -26,6 +26,7 @@ struct ClusterJob {
 
   Path out;
   std::vector<Path> inputs;  // The data first.
+  std::vector<Path> traces;  // What it writes outside `out`.
 
   int64_t gpus() const { return device == "cpu" ? 0 : ranks; }
   int64_t cpus_per_rank() const { return std::max<int64_t>(1, cpus / ranks); }
@@ -47,6 +48,9 @@ std::string name_for(const Path& out);
 // begins and ends without a mark.
 void require_name(std::string_view option, std::string_view value, std::string_view marks,
                   size_t most);
+// Refuses what Kubernetes doesn't take as a label's value; and as its key, or a resource's name.
+void require_label(std::string_view option, std::string_view value);
+void require_label_key(std::string_view option, std::string_view key);
 // Refuses `value` unless it is visible ASCII without quotes, as an image or a partition is.
 void require_word(std::string_view option, std::string_view value);
 

@@ -21,13 +21,29 @@ constexpr std::string_view kWhyIpcLock =
     "capability IPC_LOCK, which the restricted profile forbids. Where the nodes' runtime lifts "
     "that limit (weft deploy node-setup --runtime), pass --no-ipc-lock.";
 
+constexpr std::string_view kNoIpcLockOverSsh =
+    "an MPIJob's ranks start through ssh, which IPC_LOCK does not outlast. For RDMA, the nodes "
+    "need "
+    "the setting that `weft deploy node-setup --runtime` prints. Then pass --no-ipc-lock.";
+
+// Multus reads [NAMESPACE/]NAME[@INTERFACE], and only once a pod has been given a node.
+void check_network(std::string_view network) {
+  constexpr size_t kLongestInterface = 15;
+  const size_t at = network.find('@');
+  const std::string_view names = network.substr(0, at);
+  const size_t slash = names.find('/');
+  if (slash != std::string::npos) require_name("--network", names.substr(0, slash), "-", 63);
+  require_name("--network", names.substr(slash + 1), "-", 253);
+  if (at != std::string::npos)
+    require_name("--network", network.substr(at + 1), "-_.", kLongestInterface);
+}
+
 void check_names(const ClusterJob& job, const KubernetesOptions& options) {
   if (job.image.empty()) refuse("--image is required. docs/install.md says how to build one.");
   if (!options.name_space.empty()) require_name("--namespace", options.name_space, "-", 63);
   if (options.secret) require_name("--secret", *options.secret, "-.", 253);
   if (!options.pull_secret.empty()) require_name("--pull-secret", options.pull_secret, "-.", 253);
-  for (const std::string& network : options.networks)
-    require_name("--network", network, "-./@", 253);
+  for (const std::string& network : options.networks) check_network(network);
 }
 
 std::string prerequisites(const ClusterJob& job, const KubernetesOptions& options,
@@ -125,6 +141,10 @@ void add_mpi_job(Manifest& manifest, const ClusterJob& job, const KubernetesOpti
                  const std::vector<Volume>& volumes) {
   if (std::ranges::count(job.arguments, ":") > 0)
     refuse("mpirun takes a lone `:` for its own. Join it to its option, as in --out=:");
+  if (options.needs_ipc_lock()) {
+    manifest.comment(fmt::format("Warning: {}", kNoIpcLockOverSsh));
+    note("warning: {}", kNoIpcLockOverSsh);
+  }
   const Words launch = {kPodScript, "launch", std::to_string(job.nodes * job.ranks), "weft"};
   const auto replicas = [](int64_t count, const char* policy, const Json& pod) {
     return Json{{"replicas", count}, {"restartPolicy", policy}, {"template", pod}};

@@ -9,7 +9,8 @@
 namespace weft::deploy {
 namespace {
 
-constexpr char kSetupName[] = "weft-intel-gpu";
+constexpr std::string_view kSetupName = "weft-intel-gpu";
+constexpr size_t kLongestModuleNames = 40;  // A Module's name and namespace go into one label.
 constexpr char kGpuLabel[] = "intel.feature.node.kubernetes.io/gpu";
 constexpr char kCriOFile[] = "/etc/crio/crio.conf.d/99-weft.conf";
 
@@ -45,8 +46,9 @@ void add_driver(Manifest& manifest, const NodeSetup& setup) {
   if (!setup.pull_secret.empty()) spec["imageRepoSecret"]["name"] = setup.pull_secret;
   manifest.comment(
       "Kernel Module Management loads the driver that was built for each node's kernel, with no "
-      "reboot. Set worker.setFirmwareClassPath to /var/lib/firmware in that operator's "
-      "configuration, so that the kernel finds the image's firmware.");
+      "reboot. Set worker.firmwareHostPath (in older releases, setFirmwareClassPath) to "
+      "/var/lib/firmware in that operator's configuration, so that the kernel finds the image's "
+      "firmware.");
   manifest.add("kmm.sigs.x-k8s.io/v1beta1", "Module", kSetupName, {{"spec", spec}});
 }
 
@@ -56,12 +58,15 @@ Manifest node_manifest(const NodeSetup& setup) {
   const char* usual =
       setup.platform == Platform::kOpenShift ? "openshift-kmm" : "kmm-operator-system";
   const std::string name_space = setup.name_space.empty() ? usual : setup.name_space;
-  require_name("--namespace", name_space, "-", 40);  // It becomes part of a label.
+  require_name("--namespace", name_space, "-", kLongestModuleNames - kSetupName.size());
   if (!setup.pull_secret.empty()) require_name("--pull-secret", setup.pull_secret, "-.", 253);
 
   Manifest manifest(name_space);
   add_feature_rule(manifest, setup.platform);
-  Json plugin = {{"sharedDevNum", 1}, {"nodeSelector", {{kGpuLabel, "true"}}}};
+  // The operator's webhook refuses unshared GPUs unless the policy is written out as none.
+  Json plugin = {{"sharedDevNum", 1},
+                 {"preferredAllocationPolicy", "none"},
+                 {"nodeSelector", {{kGpuLabel, "true"}}}};
   if (setup.driver_image.empty()) {
     manifest.comment("Nodes keep their kernel's own driver. --driver-image loads a prebuilt one.");
   } else {

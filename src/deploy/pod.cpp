@@ -34,7 +34,7 @@ void mount(Json& spec, const std::string& name, const Json& source, const Path& 
 Json devices_of(const ClusterJob& job, const KubernetesOptions& options) {
   Json devices = Json::object();
   const auto ask = [&](std::string_view option, const std::string& resource, int64_t count) {
-    require_word(option, resource);
+    require_label_key(option, resource);
     if (resource.find('/') == std::string::npos)
       refuse("{} {}: write DOMAIN/NAME, as `kubectl describe node` shows it.", option, resource);
     if (count > 0) devices[resource] = count;
@@ -122,8 +122,11 @@ Json training_pod(const ClusterJob& job, const KubernetesOptions& options,
         fmt::to_string(fmt::join(options.networks, ","));
   }
   Json& spec = pod["spec"];
-  for (const auto& [label, value] : split_pairs("--node-selector", options.node_selector))
+  for (const auto& [label, value] : split_pairs("--node-selector", options.node_selector)) {
+    require_label_key("--node-selector", label);
+    if (!value.empty()) require_label("--node-selector", value);
     spec["nodeSelector"][label] = value;
+  }
 
   const Json devices = devices_of(job, options);
   for (const auto& device : devices.items()) {

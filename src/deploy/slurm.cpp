@@ -65,16 +65,32 @@ std::string directives(const ClusterJob& job, const SlurmOptions& options) {
   return text + "#SBATCH --requeue\n";
 }
 
+// A container sees the current folder, and others only if they are mounted. Its own files are lost
+// at each restart, so this is --out, unless that needs no mount.
+std::string folder_to_mount(const ClusterJob& job) {
+  const std::string out = job.out.lexically_normal();
+  const bool leaves = (out + "/").starts_with("../");
+  if (job.image.empty() || (job.out.is_relative() && !leaves)) return "";
+  if (leaves || out.find_first_of(",: \t\n\\") != std::string::npos) {
+    refuse(
+        "--out {:?} can't be mounted in a container. Give a path in the current folder, or an "
+        "absolute one without spaces, commas or colons.",
+        job.out.string());
+  }
+  return shell_word(out);
+}
+
 std::string srun_command(const ClusterJob& job) {
+  const std::string out = folder_to_mount(job);
   std::string text = fmt::format("srun --cpus-per-task={}", job.cpus_per_rank());
   if (job.device != "cuda") text += " --mpi=pmix";
   if (job.image.ends_with(".sif")) {
-    text += fmt::format(" apptainer exec{} {}", job.device == "cuda" ? " --nv" : "",
-                        shell_word(job.image));
-  } else if (!job.image.empty()) {  // Through Pyxis, which shows a container only what is mounted.
+    text += fmt::format(" apptainer exec{}{} {}", job.device == "cuda" ? " --nv" : "",
+                        out.empty() ? "" : " --bind " + out, shell_word(job.image));
+  } else if (!job.image.empty()) {  // Through Pyxis.
     text += fmt::format(R"( --container-image={} \
-  --container-mounts="$PWD:$PWD${{WEFT_MOUNTS:+,$WEFT_MOUNTS}}" --container-workdir="$PWD")",
-                        shell_word(job.image));
+  --container-mounts="$PWD:$PWD${{WEFT_MOUNTS:+,$WEFT_MOUNTS}}"{} --container-workdir="$PWD")",
+                        shell_word(job.image), out.empty() ? "" : fmt::format(",{0}:{0}", out));
   }
   text += " weft";
   for (const std::string& word : job.arguments)
@@ -85,15 +101,17 @@ std::string srun_command(const ClusterJob& job) {
 }  // namespace
 
 std::string slurm_script(const ClusterJob& job, const SlurmOptions& options) {
-  std::string exports;
+  std::string setup;
   for (const auto& [name, value] : job.environment)
-    exports += fmt::format("export {}={}\n", name, shell_word(value));
+    setup += fmt::format("export {}={}\n", name, shell_word(value));
+  if (const std::string out = folder_to_mount(job); !out.empty())
+    setup += fmt::format("mkdir -p {} || exit\n", out);
   return fmt::format(R"sh(#!/bin/bash
 {directives}
 {summary}set -u
 WEFT_JOB_TOKEN=$(od -An -N16 -tx1 /dev/urandom | tr -d ' \n')
 export WEFT_JOB_TOKEN
-{exports}
+{setup}
 # Shortly before the time limit, the ranks are told to save. Signalling srun would kill them.
 out_of_time=0
 trap 'out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
@@ -113,7 +131,7 @@ fi
 exit "$status"
 )sh",
                      fmt::arg("directives", directives(job, options)),
-                     fmt::arg("summary", as_comment(job.summary())), fmt::arg("exports", exports),
+                     fmt::arg("summary", as_comment(job.summary())), fmt::arg("setup", setup),
                      fmt::arg("srun", srun_command(job)), fmt::arg("restarts", job.restarts));
 }
 

@@ -79,6 +79,12 @@ std::vector<Volume> choose_volumes(const ClusterJob& job, const Words& given) {
         "or add --volume CLAIM:/PATH. Relative paths lie in {}.",
         job.out.string(), kWorkFolder);
   }
+  for (const Path& path : job.traces) {
+    const Volume* holder = holder_of(in_pod(path), volumes);
+    if (holder == nullptr ? lies_in(in_pod(path), "/tmp") : !holder->read_only) continue;
+    refuse("{:?} is on no writable --volume, and a pod's root is read-only. Put it in --out.",
+           in_pod(path).string());
+  }
   std::swap(volumes.front(), volumes[out - volumes.data()]);
   for (const Path& path : job.inputs) {
     if (holder_of(in_pod(path), volumes) != nullptr) continue;

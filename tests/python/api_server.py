@@ -1,6 +1,7 @@
 """A real Kubernetes API server, with etcd and the Job controller, on loopback. It has no nodes."""
 
 import contextlib
+import itertools
 import json
 import os
 import secrets
@@ -13,9 +14,16 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
 PROGRAMS = Path(os.environ.get("WEFT_TOOLS", CACHE / "weft")) / "kubernetes/bin"
 
 
+# The kernel deals out higher ports, so one of those could be taken before its server binds it.
+PORTS = itertools.count(10_000 + os.getpid() % 90 * 100)
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Never the same one twice."""
+    for port in PORTS:
+        with socket.socket() as trial, contextlib.suppress(OSError):
+            trial.bind(("127.0.0.1", port))
+            return port
 
 
 def wait_until(condition, seconds=120):

@@ -15,9 +15,23 @@ TINY = ROOT / "examples/tiny-model"
 TRAIN = ["train", "--model", TINY, "--data", "/data/a.jsonl", "--out", "/runs/My Run"]
 AWKWARD = [
     *['it\'s "quoted"', "two\nlines\r\n---\n#SBATCH -x", "$(HOME) $$(HOME) $$ $HOME", "`id`; *"],
+    *[
+        "on",
+        "Null",
+        "0x1f",
+        "1_000",
+        "12:30",
+        "2001-01-01",
+        ".inf",
+        "=",
+        "<<",
+        "-",
+        "---",
+        "x" * 5000,
+    ],
     *["no", "0755", "1e3", "~", "a: b #c", "[a,b]", "{x}", " ", "", "é😀\u2028\x85\x7f\t\\n"],
 ]
-RDMA = ["--rdma", "rdma/roce=2", "--network", "roce-a,ops/roce-b@net9"]
+RDMA = ["--rdma", "rdma/roce=2", "--network", "roce-a,ops/roce-b@rdma_9"]
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +90,15 @@ def try_out(cluster, text, namespace="tight"):
         ["kubernetes", "--nodes", 2, "--gpus-per-node", 8, "--efa", 32, "--secret", "tokens"],
         ["kubernetes", "--nodes", 2, "--gpus-per-node", 0, "--ranks-per-node", 2, "--user", 77],
         ["kubernetes", *RDMA, "--no-ipc-lock", "--volume", "a:/runs", "--volume", "a:/data:ro"],
-        ["openshift", "--nodes", 3, "--pull-secret", "key", "--node-selector", "pool=true"],
+        [
+            "openshift",
+            "--nodes",
+            3,
+            "--pull-secret",
+            "key",
+            "--node-selector",
+            "pool=true,a.b/C_d=",
+        ],
         ["openshift", "--nodes", 2, "--gpu-resource", "gpu.intel.com/xe", "--namespace", "tight"],
     ],
 )
@@ -141,7 +163,7 @@ def test_the_controller_names_the_pods_and_gives_up_only_on_bad_input(cluster, d
     wait_until(lambda: job().get("failed"))
     assert job()["failed"] == 1 and "conditions" not in job()
     end(pods[2], 2)
-    assert job()["conditions"][0]["reason"] == "PodFailurePolicy"
+    assert wait_until(lambda: job().get("conditions"))[0]["reason"] == "PodFailurePolicy"
 
 
 def test_the_constraint_is_bound_to_the_job_alone(deploy):
@@ -154,7 +176,7 @@ def test_the_constraint_is_bound_to_the_job_alone(deploy):
     assert objects["RoleBinding"]["subjects"][0]["name"] == pod["spec"]["serviceAccountName"]
     assert "runAsUser" not in pod["spec"]["securityContext"]
     assert pod["metadata"]["annotations"] == {
-        "k8s.v1.cni.cncf.io/networks": "roce-a,ops/roce-b@net9"
+        "k8s.v1.cni.cncf.io/networks": "roce-a,ops/roce-b@rdma_9"
     }
     assert container_of(objects)["resources"]["limits"]["rdma/roce"] == 2
     assert "SecurityContextConstraints" not in deploy("openshift", "--nodes", 2, "--efa", 4)
@@ -179,6 +201,32 @@ def test_the_device_decides_the_kind(deploy, options, kind, device, gpus):
     assert json.loads(deploy("kubernetes", "--nodes", 2, *options, "--json"))["items"] == list(
         objects.values()
     )
+
+
+def test_an_mpi_job_says_that_rdma_needs_the_runtime_setting(deploy):
+    def warns(*options):
+        return "Warning: an MPIJob" in deploy("openshift", "--nodes", 2, *RDMA, *options)
+
+    assert warns("--device", "sycl")
+    assert not warns() and not warns("--device", "sycl", "--no-ipc-lock")
+
+
+def test_runs_get_names_of_their_own(deploy):
+    sweep = "llama-3.1-8b-instruct-lora-16-lr-1e-4-seed-"
+    names = [
+        by_kind(deploy("kubernetes", train=[*TRAIN, "--out", out]))["Job"]["metadata"]["name"]
+        for out in (sweep + "1", sweep + "2", "模型", "测试", f"/runs/{sweep}1/")
+    ]
+    assert len(set(names)) == 4 and names[0] == names[-1]
+    assert re.fullmatch(r"weft-llama-3-1-8b-instruct-lora-16-[0-9a-f]{4}", names[0])
+    assert re.fullmatch(r"weft-[0-9a-f]{4}", names[2])
+
+
+def test_files_beside_the_data_and_the_run_need_volumes(weft):
+    machine = next((ROOT / "share/weft/machines").glob("dgx-h100*"))
+    more = ["--machine", machine, "--timeline", "/runs/a.json", "--dump", "/tmp/dump"]
+    done = weft.run("deploy", "kubernetes", "--image", "i", "--", *TRAIN, *more)
+    assert done.returncode == 0 and f'no --volume holds "{machine}"' in done.stderr
 
 
 def test_arguments_and_variables_stay_text(deploy):
@@ -245,6 +293,14 @@ def test_memory_follows_the_plan(deploy):
         (["--volume", "/runs"], [], "CLAIM:/PATH"),
         (["--name", "a\nkind: Pod"], [], "lower-case"),
         (["--rdma", "rdma/a=many"], [], "COUNT"),
+        (["--rdma", "rdma/a/b"], [], '--rdma "a/b"'),
+        (["--network", "a/b/c"], [], '--network "b/c"'),
+        (["--network", "roce.1"], [], '--network "roce.1"'),
+        (["--network", "a@sixteen-letters1"], [], "1 to 15"),
+        (["--node-selector", "a b=c"], [], '--node-selector "a b"'),
+        (["--node-selector", "a=H100 80GB"], [], '--node-selector "H100 80GB"'),
+        ([], ["--timeline", "a.json"], '"/work/a.json" is on no writable'),
+        ([], ["--dump", "/data/dump"], '"/data/dump" is on no writable'),
         (["--env", "A B=1"], [], "name"),
         ([], ["--chat-template", "\udcff"], "UTF-8"),
     ],
@@ -269,6 +325,14 @@ def test_each_part_of_the_node_setup_waits_for_the_one_before(weft, image, tagge
     assert module["spec"]["selector"] == rule["spec"]["rules"][0]["labels"]
     ready = "kmm.node.kubernetes.io/{namespace}.{name}.ready".format(**module["metadata"])
     assert plugin["spec"]["nodeSelector"] == {**module["spec"]["selector"], ready: ""}
+
+
+def test_the_node_setup_keeps_the_rules_of_the_operators_webhooks(weft):
+    command = ["deploy", "node-setup", "--driver-image", "i915", "--namespace"]
+    _, module, plugin = weft(*command, "n" * 26)["items"]
+    assert len("{name}{namespace}".format(**module["metadata"])) == 40
+    assert "1 to 26" in weft.refusal(*command, "n" * 27)
+    assert plugin["spec"].items() >= {("sharedDevNum", 1), ("preferredAllocationPolicy", "none")}
 
 
 def test_the_runtime_setting(weft):

@@ -25,7 +25,7 @@ class Site:
 
     def __init__(self, folder, weft):
         self.folder, self.weft, self.started = folder, weft, []
-        self.length = 100  # In steps: long enough for a signal to find it running.
+        self.length = 10**6  # In steps: however fast it trains, a signal finds it running.
         self.work = self.own_folder("work")
         self.out = self.work / OUT
         shutil.copytree(BUILD / "bin", folder / "bin")
@@ -44,6 +44,7 @@ class Site:
         train = ["train", "--model", self.folder / "model", "--from-scratch", "--out", self.out]
         train += ["--data", self.folder / "chats.jsonl", "--steps", self.length, "--batch", 1]
         train += ["--seq", 128, "--precision", "fp32", "--threads", 1, "--save-every", 0]
+        train += ["--schedule", "constant"]  # So that the length changes no step.
         done = self.weft.run("deploy", *options, "--", *train)
         assert done.returncode == 0, done.stderr
         return done.stdout
@@ -94,10 +95,12 @@ class Site:
         )
         return self.steps()
 
-    def assert_resumed(self, before, *processes):
-        assert {process.wait(300) for process in processes} == {0}, self.log()
+    def assert_resumes(self, before, start):
+        """`start` deploys the job again, which now has an end, and gives its processes."""
+        self.length = len(before) + 60
+        assert {process.wait(300) for process in start()} == {0}, self.log()
         steps = self.steps()
-        assert f"resuming after step {len(before)}" in self.log()
+        assert f"resuming after step {len(before)}\n" in self.log()
         assert steps[: len(before)] == before
         assert [line["step"] for line in steps] == list(range(1, self.length + 1))
         assert "dp=2" in self.log() and steps[-1]["loss"] < steps[0]["loss"] - 1
@@ -125,29 +128,28 @@ def site(weft):
 def test_the_job_trains_as_two_ranks_and_resumes(site, device):
     """On CUDA, two pods with a rank each. Several pods on cpu would be an MPIJob."""
     shape = ["--nodes", 2] if device == "cuda" else ["--ranks-per-node", 2]
-    site.length *= 6 if device == "cuda" else 1
-    objects = by_kind(site.deploy("kubernetes", "--image", "weft", "--device", device, *shape))
-    (pod,) = pods_of(objects)
 
     def start():
+        objects = by_kind(site.deploy("kubernetes", "--image", "weft", "--device", device, *shape))
+        (pod,) = pods_of(objects)
         meet = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
         return [
             site.start_pod(f"pod-{index}", pod, JOB_COMPLETION_INDEX=index, **meet)
             for index in range(objects["Job"]["spec"]["completions"])
         ]
 
-    pods = start()
-    site.wait_for_training(pods[0])
-    pods[-1].terminate()
-    site.assert_resumed(site.assert_saved(*pods), *start())
+    for stopped in (-1, 0):
+        pods = start()
+        site.wait_for_training(pods[0])
+        pods[stopped].terminate()
+        before = site.assert_saved(*pods)
+    site.assert_resumes(before, start)
 
 
 def test_the_mpi_job_trains_through_ssh_and_resumes(site):
     """Each worker's sshd has a loopback address of its own."""
     if not Path("/usr/sbin/sshd").exists():
         pytest.skip("there is no sshd")
-    text = site.deploy("openshift", "--image", "weft", "--nodes", 2, "--gpus-per-node", 0)
-    launcher, worker = pods_of(by_kind(text))
     keys, hosts = site.own_folder("keys"), ["127.0.0.2", "127.0.0.3"]
     subprocess.run(["ssh-keygen", "-q", "-t", "ecdsa", "-N", "", "-f", keys / "id_rsa"], check=True)
     (keys / "id_rsa").chmod(0o644)
@@ -158,12 +160,16 @@ def test_the_mpi_job_trains_through_ssh_and_resumes(site):
     local |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,tcp"}
     meet = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
 
+    def pods():
+        shape = ["--nodes", 2, "--gpus-per-node", 0]
+        return pods_of(by_kind(site.deploy("openshift", "--image", "weft", *shape)))
+
     def serve(host):
-        return site.start_pod(host, worker, f"-oListenAddress={host}", **ssh, **meet)
+        return site.start_pod(host, pods()[1], f"-oListenAddress={host}", **ssh, **meet)
 
     def launch():
         hostfile = {"OMPI_MCA_orte_default_hostfile": keys / "hostfile"}
-        return site.start_pod("launcher", launcher, **ssh, **local, **hostfile)
+        return site.start_pod("launcher", pods()[0], **ssh, **local, **hostfile)
 
     workers, mpirun = [serve(host) for host in hosts], launch()
     site.wait_for_training(mpirun)
@@ -175,30 +181,36 @@ def test_the_mpi_job_trains_through_ssh_and_resumes(site):
     serve(hosts[1])
     site.wait_for_training(mpirun)
     mpirun.terminate()
-    site.assert_resumed(site.assert_saved(mpirun), launch())
+    site.assert_resumes(site.assert_saved(mpirun), lambda: [launch()])
 
 
-# Slurm's programs, for one node. The ranks are those of mpirun, as under --mpi=pmix.
+# Slurm's programs, for one node. The ranks are those of mpirun, as under --mpi=pmix. They stand
+# still while they are signalled, or one could end the job before the other's signal is sent.
 SLURM = {
     "srun": """while [[ $1 == --* ]]; do shift; done
                rm -f "$HOME"/task-*
                exec mpirun --oversubscribe --bind-to none --mca pml ob1 --mca btl self,vader \
                  --mca plm isolated --mca ras ^slurm --mca oob_tcp_if_include lo -n 2 \
                  sh -c 'echo $$ >"$HOME/task-$$"; exec "$@"' task "$@" """,
-    "scancel": """[[ $2 == "$SLURM_JOB_ID" ]] && kill -s "${1#--signal=}" $(cat "$HOME"/task-*)""",
+    "scancel": """[[ $2 == "$SLURM_JOB_ID" ]] && tasks=$(cat "$HOME"/task-*) &&
+                  for name in STOP "${1#--signal=}" CONT; do kill -s "$name" $tasks; done""",
     "scontrol": """echo "$@" >>"$HOME/requests" """,
 }
 
 
 def test_the_batch_script_saves_at_the_time_limit_and_requeues(site):
-    script = site.deploy("slurm", "--ranks-per-node", 2, "--time", "1-0", "--grace", 90)
-    assert {"#SBATCH --signal=B:USR1@90", "#SBATCH --requeue"} <= set(script.splitlines())
-    for name, text in {"job": script, **{n: f"#!/bin/bash\n{t}" for n, t in SLURM.items()}}.items():
+    def write_program(name, text):
         (site.folder / "bin" / name).write_text(text)
         (site.folder / "bin" / name).chmod(0o755)
+
+    for name, text in SLURM.items():
+        write_program(name, f"#!/bin/bash\n{text}")
     requests = site.folder / "node/requests"
 
     def start():
+        script = site.deploy("slurm", "--ranks-per-node", 2, "--time", "1-0", "--grace", 90)
+        assert {"#SBATCH --signal=B:USR1@90", "#SBATCH --requeue"} <= set(script.splitlines())
+        write_program("job", script)
         return site.start("node", ["job"], SLURM_JOB_ID=7)
 
     job = start()
@@ -209,10 +221,19 @@ def test_the_batch_script_saves_at_the_time_limit_and_requeues(site):
 
     job = start()  # A user's scancel signals the script and the ranks.
     site.wait_for_training(job)
-    for pid in [job.pid, *(int(file.read_text()) for file in requests.parent.glob("task-*"))]:
-        os.kill(pid, signal.SIGTERM)
-    site.assert_resumed(site.assert_saved(job), start())
+    job.terminate()
+    assert site.start("node", ["scancel", "--signal=TERM", "7"], SLURM_JOB_ID=7).wait(120) == 0
+    site.assert_resumes(site.assert_saved(job), lambda: [start()])
     assert requests.read_text() == "requeue 7\n"
+
+
+def given_to_srun(script, folder):
+    """The words and the environment."""
+    show = "import json, os, sys; print(json.dumps([sys.argv, dict(os.environ)]))"
+    (folder / "srun").write_text(f"#!{sys.executable}\n{show}")
+    (folder / "srun").chmod(0o755)
+    variables = {"PATH": f"{folder}:/usr/bin:/bin"}
+    return json.loads(subprocess.check_output(["bash", "-c", script], env=variables, cwd=folder))
 
 
 def test_the_batch_script_keeps_arguments_and_variables_as_text(weft, tmp_path):
@@ -220,16 +241,28 @@ def test_the_batch_script_keeps_arguments_and_variables_as_text(weft, tmp_path):
     variables = [f"--env=V{i}={word}" for i, word in enumerate(AWKWARD)]
     script = weft.run("deploy", "slurm", "--nodes", 2, *variables, "--", *train).stdout
     assert "\r" not in script and "\n#SBATCH -x" not in script
-    show = "import json, os, sys; print(json.dumps([sys.argv, dict(os.environ)]))"
-    (tmp_path / "srun").write_text(f"#!{sys.executable}\n{show}")
-    (tmp_path / "srun").chmod(0o755)
-    shown = subprocess.check_output(
-        ["bash", "-c", script], env={"PATH": f"{tmp_path}:/usr/bin:/bin"}
-    )
-    words, environment = json.loads(shown)
+    words, environment = given_to_srun(script, tmp_path)
     assert words[2:] == ["weft", *map(str, train), "--device", "cuda", "--resume"]
     assert [environment[f"V{i}"] for i in range(len(AWKWARD))] == AWKWARD
     assert len(environment["WEFT_JOB_TOKEN"]) == 32
+
+
+def test_a_container_writes_its_checkpoints_to_the_host(weft, tmp_path):
+    def command(image, out):
+        return ["deploy", "slurm", "--image", image, "--", *TRAIN, "--out", out]
+
+    def words(image, out):
+        return given_to_srun(weft.run(*command(image, out)).stdout, tmp_path)[0]
+
+    def mounts(out):
+        return next(word for word in words("weft", out) if word.startswith("--container-mounts="))
+
+    out, here = tmp_path / "runs/$(it's)", f"--container-mounts={tmp_path}:{tmp_path}"
+    assert mounts(out) == f"{here},{out}:{out}" and out.is_dir()
+    assert mounts("runs/a, b") == here
+    assert words("a.sif", out)[2:8] == ["apptainer", "exec", "--nv", "--bind", str(out), "a.sif"]
+    for unfit in ("/runs/a,b", "/runs/a b", "a/../../b"):
+        assert "can't be mounted" in weft.refusal(*command("weft", unfit))
 
 
 @pytest.mark.parametrize("time", ["5", "0:06:00", "soon", "1:2:3:4", "1-", ""])
