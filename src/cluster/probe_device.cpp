@@ -16,7 +16,7 @@
 namespace weft {
 namespace {
 
-constexpr double kLongestStep = 1;  // A slow device gets fewer tokens, or skips the model.
+constexpr double kLongestStep = 2.5;  // A slow device gets fewer tokens, or skips the model.
 constexpr double kMeasuredSeconds = 0.5;
 
 struct Specimen {
@@ -32,15 +32,18 @@ constexpr Specimen kSpecimens[] = {
     {"llama", 4096, 128, 8192, 8192},     {"gpt2", 1024, 64, 128, 128},
     {"llama", 1024, 64, 128, 128, 16},    {"qwen3_moe", 1024, 128, 2048, 8192}};
 
+// A model that is cut down gives up a layer and most of its vocabulary too: products of few rows
+// are slower than a job's, so tokens are what it keeps most of.
 TrainerSettings settings_of(const Specimen& s, int64_t tokens, DType dtype) {
   const int64_t heads = s.width / s.head_dim;
+  const bool whole = tokens == s.tokens;
   const Json config = {{"model_type", s.family},
-                       {"vocab_size", std::min<int64_t>(16 * tokens, s.vocab)},
-                       {"n_layer", 2},
+                       {"vocab_size", std::min<int64_t>((whole ? 16 : 8) * tokens, s.vocab)},
+                       {"n_layer", whole ? 2 : 1},
                        {"n_embd", s.width},
                        {"n_head", heads},
                        {"n_positions", s.seq},
-                       {"num_hidden_layers", 2},
+                       {"num_hidden_layers", whole ? 2 : 1},
                        {"hidden_size", s.width},
                        {"intermediate_size", 4 * s.width},
                        {"num_attention_heads", heads},

@@ -318,6 +318,14 @@ TEST_P(Gemm, EveryTypeLayoutTransposeAndForm) {
   fmt::print("{}", table);
 }
 
+// The CPU copies such a B in panels, of which the last is narrow here.
+TEST_P(Gemm, RowsMayLieAPowerOfTwoApart) {
+  const Types& floats = *std::ranges::find_if(
+      kTable, [](const Types& types) { return std::string_view(types.in.name) == kFloat.name; });
+  const std::vector<Problem> problems = {{floats, {64, 1000, 9, 1, 24, 0.5, 2}}};
+  EXPECT_EQ(count_passes(floats, problems, Layout::kRowMajor, false), 9);
+}
+
 TEST_P(Gemm, Int8SumsAreExactAndResultsSaturate) {
   const auto product = [&](int64_t k, int8_t x, int8_t y, double alpha, double beta = 0,
                            int32_t start = 0) {

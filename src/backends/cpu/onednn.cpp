@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <oneapi/dnnl/dnnl.hpp>
 
 #include "backends/cpu/gemm.h"
@@ -22,12 +23,43 @@ void require(const ops::Gemm& g, dnnl_status_t status) {
     fail("oneDNN could not multiply {} × {} by {} × {}", g.m, g.k, g.k, g.n);
 }
 
-void multiply_fp32(const ops::Gemm& g) {
-  auto* c = static_cast<float*>(g.c.first);
+void sgemm(const ops::Gemm& g) {
   require(g, dnnl_sgemm(letter_of(g.a), letter_of(g.b), g.m, g.n, g.k,
                         static_cast<float>(g.alpha.re), static_cast<const float*>(g.a.first),
                         g.a.ld, static_cast<const float*>(g.b.first), g.b.ld,
-                        static_cast<float>(g.beta.re), c, g.c.ld));
+                        static_cast<float>(g.beta.re), static_cast<float*>(g.c.first), g.c.ld));
+}
+
+constexpr int64_t kPanel = 64;  // Columns.
+
+// Without AVX-512, oneDNN reads B where it lies if 1/m + 1/n reaches 0.0038. Rows that are a
+// multiple of 2 KiB apart then share a few cache sets, which halves the speed.
+bool thrashes_cache(const ops::Gemm& g) {
+  return !processor_has(dnnl::cpu_isa::avx512_core) && !g.b.transposed && g.b.ld % 512 == 0 &&
+         1.0 / g.m + 1.0 / g.n >= 0.0038;
+}
+
+// Each thread copies some of B's columns together, and multiplies by those.
+void sgemm_by_panels(const ops::Gemm& g) {
+  parallel_for(g.n, kPanel, [&](int64_t begin, int64_t end) {
+    const Tensor panel = Tensor::on_host(DType::kF32, g.k, end - begin);
+    for (int64_t r = 0; r < g.k; ++r) {
+      std::copy_n(static_cast<const float*>(g.b.first) + r * g.b.ld + begin, panel.cols,
+                  panel.row<float>(r));
+    }
+    ops::Gemm part = g;
+    part.n = panel.cols;
+    part.b = {panel.data(), panel.stride};
+    part.c.first = static_cast<float*>(g.c.first) + begin;
+    sgemm(part);
+  });
+}
+
+void multiply_fp32(const ops::Gemm& g) {
+  // Fewer rows don't repay the copy, and more rows of A are too many to read for each panel.
+  const bool suits_panels = g.m >= 64 && g.m <= 512 && g.n >= kPanel * thread_count();
+  !g.vendor_only&& suits_panels&& thrashes_cache(g) ? sgemm_by_panels(g) : sgemm(g);
+  auto* c = static_cast<float*>(g.c.first);
   if (g.bias == nullptr) return;
   parallel_rows(Tensor::borrow(c, DType::kF32, g.m, g.n), [&](int64_t begin, int64_t end) {
     for (int64_t r = begin; r < end; ++r) {
