@@ -26,6 +26,12 @@ double switch_latency(const Machine& machine, int64_t from_device, int64_t to_de
 
 }  // namespace
 
+OperationFamily family_of(std::string_view operation) {
+  using enum OperationFamily;
+  if (operation.starts_with("matmul")) return kProduct;
+  return operation.starts_with("attention") ? kAttention : kStreaming;
+}
+
 const Link& Machine::link(LinkKind kind) const {
   const Link* const all[] = {&membus, &upi, &pci, &peer, &nic};
   return *all[static_cast<int>(kind)];

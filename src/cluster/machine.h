@@ -10,6 +10,9 @@
 
 namespace weft {
 
+enum class OperationFamily : uint8_t { kProduct, kAttention, kStreaming };
+OperationFamily family_of(std::string_view operation);
+
 // The rate that one kind of operation was seen to reach at one shape. See cluster/work.h.
 struct MeasuredRate {
   std::string operation, type;

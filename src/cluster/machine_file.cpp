@@ -133,9 +133,8 @@ std::string text_of(const Field& field) {
 }
 
 Quantity quantity_of(const MeasuredRate& sample) {
-  const bool computes =
-      sample.operation.starts_with("matmul") || sample.operation.starts_with("attention");
-  return computes ? Quantity::kFlopRate : Quantity::kByteRate;
+  return family_of(sample.operation) == OperationFamily::kStreaming ? Quantity::kByteRate
+                                                                    : Quantity::kFlopRate;
 }
 
 // "matmul_abt bf16 8192 4096 1024 = 712 TFLOP/s"

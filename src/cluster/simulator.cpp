@@ -22,7 +22,7 @@ struct Prices {
       seconds.push_back(seconds_of(work, machine.device, software));
       // Attention's backward computes the scores again.
       const double counted = work.name == "attention_backward" ? 0.8 : 1;
-      flops.push_back(work.family() == Work::Family::kStreaming ? 0 : counted * work.amount);
+      flops.push_back(work.family() == OperationFamily::kStreaming ? 0 : counted * work.amount);
     }
     std::map<std::tuple<Pattern, int, double>, MessageCost> known;
     const auto add = [&](const Rehearsal::Message& message) {

@@ -8,7 +8,7 @@
 namespace weft {
 namespace {
 
-using Family = Work::Family;
+using Family = OperationFamily;
 
 constexpr double kTile = 128;        // The side of a unit's piece of a product or of the scores.
 constexpr double kMostDepth = 2048;  // A product with few tiles cuts a greater depth into parts.
@@ -145,11 +145,6 @@ double slowdown(const Work& work, const Software& software) {
 }
 
 }  // namespace
-
-Family Work::family() const {
-  if (name.starts_with("matmul")) return Family::kProduct;
-  return name.starts_with("attention") ? Family::kAttention : Family::kStreaming;
-}
 
 Work work_of(const ops::Op& op) {
   // Making a signature changes nothing.

@@ -9,8 +9,6 @@ namespace weft {
 
 // All that an operation's time depends on.
 struct Work {
-  enum class Family : uint8_t { kProduct, kAttention, kStreaming };
-
   std::string_view name;  // The operation's, and for a product its form: "matmul_atb_add".
   DType dtype;
   // A product's m, n and k, for one group. Attention's tokens × heads, keys that a sequence has,
@@ -19,7 +17,7 @@ struct Work {
   double amount;        // FLOPs, or for a streaming operation bytes.
   double streamed = 0;  // The bytes of a product's activation, where that is a pass of its own.
 
-  Family family() const;
+  OperationFamily family() const { return family_of(name); }
   auto operator<=>(const Work&) const = default;
 };
 
