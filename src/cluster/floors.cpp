@@ -28,59 +28,77 @@ const Floors::Costs& Floors::costs_of(const Setup& setup) {
     const auto cost_with = [&](size_t layers) {
       cut.settings.model.layers.assign(layers, kind);
       const Rehearsal rehearsal = rehearse(cut, 0, machine_.software);
-      return Cost{busy_seconds(rehearsal, machine_), static_cast<double>(rehearsal.kept_bytes),
+      const Demand demand = demand_of(rehearsal, machine_);
+      return Cost{demand.busy, demand.sharding, demand.sharding_on_network,
+                  static_cast<double>(rehearsal.kept_bytes),
                   static_cast<double>(rehearsal.state_bytes)};
     };
     const Cost one = cost_with(1), two = cost_with(2);
-    costs.layers.push_back({two.seconds - one.seconds, two.kept - one.kept, two.state - one.state});
+    costs.layers.push_back({two.seconds - one.seconds, two.sharding - one.sharding,
+                            two.network - one.network, two.kept - one.kept, two.state - one.state});
     costs.rest = std::min(costs.rest, 2 * one.seconds - two.seconds);
   }
   return costs;
 }
 
+const Floors::Costs& Floors::unsharded_costs(Setup setup) {
+  setup.layout.dp = setup.layout.ep;
+  setup.layout.zero = 0;
+  return costs_of(setup);
+}
+
+const Floors::Costs& Floors::one_row_costs(Setup setup) {
+  setup.layout.sp = 0;
+  setup.settings.batch = 1;
+  setup.settings.recompute = Recompute::kFull;
+  return costs_of(setup);
+}
+
+double Floors::sum_of(const Costs& costs, double Cost::* part, int64_t first_layer,
+                      int64_t end) const {
+  double sum = 0;
+  for (int64_t i = first_layer; i < end; ++i) sum += costs.layers[kind_of_[i]].*part;
+  return sum;
+}
+
 double Floors::seconds(const Setup& setup) {
   const Layout& layout = setup.layout;
-  // Sharding only adds to the time, so all its stages share one bound.
-  Setup plain = setup;
-  plain.layout.dp = layout.ep;
-  plain.layout.zero = 0;
-  const Costs& costs = costs_of(plain);
+  const Costs& costs = unsharded_costs(setup);
+  const Costs& state = one_row_costs(setup);
   const std::vector<int64_t> bounds = chunk_bounds(setup.settings.model, layout);
-  std::vector<double> own(layout.pp), before(layout.pp + 1);
-  double all = costs.rest;
+  const auto micro_batches = static_cast<double>(setup.settings.accum);
+  // From ZeRO-2 on, each micro-batch sends its gradients. A stack may hide part of a message.
+  const double sendings =
+      (layout.zero >= 2 ? micro_batches : 1) * std::min(1.0, machine_.software.blocking);
+  std::vector<double> busy(layout.pp), network(layout.pp), before(layout.pp + 1);
+  double all = micro_batches * costs.rest;
   for (int chunk = 0; chunk < layout.chunks(); ++chunk) {
-    double seconds = 0;
-    for (int64_t i = bounds[chunk]; i < bounds[chunk + 1]; ++i)
-      seconds += costs.layers[kind_of_[i]].seconds;
-    own[chunk % layout.pp] += seconds;
-    if (chunk < layout.pp) before[chunk + 1] = before[chunk] + seconds;
-    all += seconds;
+    const auto in_chunk = [&](const Costs& of, double Cost::* part) {
+      return sum_of(of, part, bounds[chunk], bounds[chunk + 1]);
+    };
+    const double passes = in_chunk(costs, &Cost::seconds);
+    const double own = micro_batches * passes +
+                       sendings * machine_.software.exposed * in_chunk(state, &Cost::sharding);
+    busy[chunk % layout.pp] += own;
+    network[chunk % layout.pp] += sendings * in_chunk(state, &Cost::network);
+    if (chunk < layout.pp) before[chunk + 1] = before[chunk] + passes;
+    all += own;
   }
   // A stage starts when the first micro-batch has reached it, and the last must go back after it.
-  const auto micro_batches = static_cast<double>(setup.settings.accum);
-  double least = micro_batches * all / layout.pp;
+  double least = all / layout.pp;
   for (int stage = 0; stage < layout.pp; ++stage) {
-    least = std::max(least, before[stage] + micro_batches * own[stage]);
+    least = std::max({least, before[stage] + busy[stage], network[stage]});
   }
   return least;
 }
 
 double Floors::bytes(const Setup& setup) {
   const Layout& layout = setup.layout;
-  // Activations don't depend on the sharding, nor the state on the batch.
-  Setup plain = setup, small = setup;
-  plain.layout.dp = layout.ep;
-  plain.layout.zero = small.layout.sp = 0;
-  small.settings.batch = 1;
-  small.settings.recompute = Recompute::kFull;
-  const Costs& activations = costs_of(plain);
-  const Costs& state = costs_of(small);
+  const Costs& activations = unsharded_costs(setup);
+  const Costs& state = one_row_costs(setup);
   const std::vector<int64_t> bounds = chunk_bounds(setup.settings.model, layout);
   const auto in_chunk = [&](int chunk, const Costs& costs, double Cost::* part) {
-    double sum = 0;
-    for (int64_t i = bounds[chunk]; i < bounds[chunk + 1]; ++i)
-      sum += costs.layers[kind_of_[i]].*part;
-    return sum;
+    return sum_of(costs, part, bounds[chunk], bounds[chunk + 1]);
   };
   const auto filling = static_cast<int>(std::min<int64_t>(setup.settings.accum, 3 * layout.pp));
   double most = 0;

@@ -17,13 +17,19 @@ class Floors {
 
  private:
   struct Cost {
-    double seconds = 0, kept = 0, state = 0;
+    double seconds = 0, sharding = 0, network = 0;  // As in Demand.
+    double kept = 0, state = 0;
   };
   struct Costs {
     std::vector<Cost> layers;  // For each kind.
     double rest = HUGE_VAL;    // The time of the embedding and the head.
   };
+  // Activations don't depend on the sharding, nor the state on the batch, so few rehearsals serve
+  // all candidates.
+  const Costs& unsharded_costs(Setup setup);
+  const Costs& one_row_costs(Setup setup);
   const Costs& costs_of(const Setup& setup);
+  double sum_of(const Costs& costs, double Cost::* part, int64_t first_layer, int64_t end) const;
 
   const Machine& machine_;
   std::vector<LayerConfig> kinds_;

@@ -222,8 +222,8 @@ void require_device(const Machine& machine, DType dtype) {
   const DeviceModel& device = machine.device;
   if (device.memory == 0 || device.bandwidth == 0) {
     refuse(
-        "{} doesn't give its device's memory and bandwidth. Add them under [device], or name a "
-        "device with --machine-device, such as a100 or h100.",
+        "{} doesn't give its device's memory and bandwidth. Add them under [device], or run weft "
+        "probe. weft plan and weft simulate also take --machine-device, such as a100 or h100.",
         machine.name);
   }
   if (peak_flops(device, dtype) == 0) {

@@ -90,7 +90,7 @@ class RecordedGroup : public Communicator {
 
   void sum_on_host(std::span<double> values) override {
     const Traffic traffic{Pattern::kAllReduce, team_, static_cast<double>(values.size_bytes())};
-    recorder_.add({Cue::Kind::kWait, recorder_.start({traffic, group_, false})});
+    recorder_.add({Cue::Kind::kWait, recorder_.start({traffic, group_})});
     recorder_.add({Cue::Kind::kSync});
   }
 
@@ -102,9 +102,13 @@ class RecordedGroup : public Communicator {
 
  private:
   Rehearsal::Message of(Pattern pattern, const Tensor& whole) const {
-    return {{pattern, team_, static_cast<double>(whole.bytes())},
-            group_,
-            pattern != Pattern::kAllGather && whole.dtype == DType::kF32 && whole.rows == 1};
+    using enum Rehearsal::Cargo;
+    // Only a bucket of parameters is flat.
+    const Rehearsal::Cargo cargo = whole.rows > 1                   ? kActivations
+                                   : pattern == Pattern::kAllGather ? kWeights
+                                   : whole.dtype == DType::kF32     ? kGradients
+                                                                    : kActivations;
+    return {{pattern, team_, static_cast<double>(whole.bytes())}, group_, cargo};
   }
   Rehearsal::Message describe(const comm::AllReduce& m) const {
     return of(Pattern::kAllReduce, m.values);
@@ -119,7 +123,7 @@ class RecordedGroup : public Communicator {
     const bool one_way = m.sends.empty() || m.receives.empty();
     Traffic traffic{one_way ? Pattern::kSend : Pattern::kAllToAll, team_, 0};
     for (const auto& send : m.sends) traffic.bytes += static_cast<double>(send.values.bytes());
-    return {traffic, group_, false};
+    return {traffic, group_};
   }
 
   Recorder& recorder_;

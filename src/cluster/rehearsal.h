@@ -30,10 +30,11 @@ struct Cue {
 // last, which reduces the gradients. So one rank goes through two micro-batches.
 struct Rehearsal {
   using Cues = std::vector<Cue>;
+  enum class Cargo : uint8_t { kActivations, kWeights, kGradients };
   struct Message {
     Traffic traffic;
     int group;  // A group's messages go one after another.
-    bool of_gradients;
+    Cargo cargo = Cargo::kActivations;
   };
   struct Sweep {
     bool with_backward;

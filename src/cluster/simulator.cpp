@@ -10,6 +10,7 @@
 namespace weft {
 namespace {
 
+using Cargo = Rehearsal::Cargo;
 using Cues = Rehearsal::Cues;
 
 constexpr int64_t kMostSimulatedTokens = 1 << 24;  // In a micro-batch.
@@ -27,7 +28,7 @@ struct Prices {
     std::map<std::tuple<Pattern, int, double>, MessageCost> known;
     const auto add = [&](const Rehearsal::Message& message) {
       Traffic traffic = message.traffic;
-      if (message.of_gradients) traffic.bytes *= software.gradient_bytes / 4.0;
+      if (message.cargo == Cargo::kGradients) traffic.bytes *= software.gradient_bytes / 4.0;
       const auto [entry, fresh] =
           known.try_emplace({traffic.pattern, message.group, traffic.bytes});
       if (fresh && traffic.bytes > 0) entry->second = collective_cost(machine, traffic);
@@ -247,23 +248,27 @@ StepTime Simulation::play(const Machine& machine, int micro_batches, const Stint
   return mean;
 }
 
-double busy_seconds(const Rehearsal& rehearsal, const Machine& machine) {
+Demand demand_of(const Rehearsal& rehearsal, const Machine& machine) {
   const Prices prices(rehearsal, machine);
-  double seconds = 0;
+  Demand demand;
   for (const bool backward : {false, true}) {
     const Cues& cues =
         rehearsal.sweeps.back().passes[Rehearsal::Sweep::index_of(0, backward, true)];
     for (size_t i = 0; i < cues.size(); ++i) {
       const auto [kind, index] = cues[i];
       if (kind == Cue::Kind::kCompute || kind == Cue::Kind::kRecompute)
-        seconds += prices.seconds[index];
-      if (kind == Cue::Kind::kStart && is_waited_for_at_once(cues, i) &&
-          !rehearsal.messages[index].of_gradients) {
-        seconds += prices.messages[index].seconds * machine.software.blocking;
+        demand.busy += prices.seconds[index];
+      if (kind != Cue::Kind::kStart) continue;
+      const MessageCost& cost = prices.messages[index];
+      if (rehearsal.messages[index].cargo != Cargo::kActivations) {
+        demand.sharding += cost.seconds;
+        demand.sharding_on_network += cost.outer;
+      } else if (is_waited_for_at_once(cues, i)) {
+        demand.busy += cost.seconds * machine.software.blocking;
       }
     }
   }
-  return seconds;
+  return demand;
 }
 
 MemoryPlan peak_memory(const Setup& setup, const DeviceModel& device, double enough) {

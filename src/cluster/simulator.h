@@ -46,8 +46,13 @@ class Simulation {
   std::vector<std::shared_ptr<const Rehearsal>> stages_;
 };
 
-// A micro-batch's two passes through a stage, with nothing to wait for but its own messages.
-double busy_seconds(const Rehearsal& rehearsal, const Machine& machine);
+// The seconds that a step's last micro-batch asks of a stage.
+struct Demand {
+  double busy = 0;      // Its two passes, with nothing to wait for but messages of its activations.
+  double sharding = 0;  // The messages of weights and gradients, one after another.
+  double sharding_on_network = 0;  // For how long those fill the link out of the node.
+};
+Demand demand_of(const Rehearsal& rehearsal, const Machine& machine);
 
 // That of the stage which needs most, or of the first that needs more than `enough`.
 MemoryPlan peak_memory(const Setup& setup, const DeviceModel& device, double enough = HUGE_VAL);

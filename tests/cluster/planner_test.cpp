@@ -2,7 +2,9 @@
 
 #include <nlohmann/json.hpp>
 
+#include "cluster/floors.h"
 #include "core/units.h"
+#include "model/layout_check.h"
 #include "support/testing.h"
 
 namespace weft {
@@ -67,6 +69,40 @@ TEST(Simulator, GradientsAreReducedBehindTheBackwardPass) {
   });
   EXPECT_GT(time.communication, machine.software.exposed * on_links);
   EXPECT_LT(time.communication, on_links / 4);
+}
+
+TEST(Planner, NoCandidateBeatsItsFloors) {
+  const char* const machines[] = {"dgx-h100", "aws-p5", "gaudi2"};
+  const char* const stacks[] = {"megatron-2021", "megatron-core", "torchtitan-async-tp"};
+  int checked = 0;
+  for (uint64_t seed = 0; checked < 200; ++seed) {
+    const RandomKey random = RandomKey().with(seed);
+    int draw = 0;
+    const auto pick = [&](int count) { return static_cast<int>(random.bits(draw++) % count); };
+    weft::Setup setup{small_job(pick(2) == 0 ? "llama" : "mixtral", 5 + pick(4)),
+                      {.dp = 1 << pick(5),
+                       .tp = 1 << pick(2),
+                       .pp = 1 << pick(3),
+                       .ep = 1 << pick(2),
+                       .vpp = 1 + pick(2),
+                       .zero = pick(4),
+                       .sp = pick(2)}};
+    auto& [settings, layout] = setup;
+    settings.batch = 1 << pick(5);
+    settings.accum = 1 << pick(7);
+    settings.recompute = static_cast<Recompute>(pick(3));
+    settings.lora.rank = pick(4) == 0 ? 8 : 0;
+    if (layout.dp % layout.ep != 0 ||
+        !layout_problem(settings.model, layout, settings.accum).empty())
+      continue;
+    Machine machine = load_machine(machines[pick(3)]).for_job(layout.ranks());
+    if (pick(2) == 0) machine.software = load_software(stacks[pick(3)]);
+    const Plan plan = predict(setup, machine);
+    Floors floors(settings.model, machine);
+    EXPECT_LE(floors.seconds(setup), plan.time.seconds()) << seed << ": " << layout.text();
+    EXPECT_LE(floors.bytes(setup), plan.memory.total()) << seed << ": " << layout.text();
+    ++checked;
+  }
 }
 
 TEST(Planner, PruningLosesNothing) {
