@@ -4,6 +4,7 @@
 #include "api/batch.h"
 #include "cli/commands.h"
 #include "core/error.h"
+#include "core/median.h"
 #include "core/random.h"
 #include "core/units.h"
 
@@ -58,11 +59,8 @@ std::vector<double> median_seconds(blas::Device& device,
     for (size_t i = 0; i < contenders.size(); ++i)
       rounds[i].push_back(seconds_of(device, calls, contenders[i]));
   }
-  std::vector<double> medians;
-  for (std::vector<double>& seconds : rounds) {
-    std::ranges::sort(seconds);
-    medians.push_back(seconds[kRounds / 2]);
-  }
+  std::vector<double> medians(rounds.size());
+  std::ranges::transform(rounds, medians.begin(), median);
   return medians;
 }
 

@@ -8,6 +8,7 @@
 
 #include "backends/cuda/hopper/matmul.h"
 #include "core/error.h"
+#include "core/median.h"
 #include "core/units.h"
 
 namespace weft::cuda {
@@ -114,13 +115,12 @@ struct Blas::Tuner {
     if (trials.empty() || wants_trial() || !trials.back().end.has_passed()) return;
     std::vector<double> medians;
     for (size_t c = 0; c < candidates.size(); ++c) {
-      std::array<double, kTrials> seconds;
+      std::vector<double> seconds(kTrials);
       for (size_t i = 0; i < kTrials; ++i) {
         const Trial& trial = trials[i * candidates.size() + c];
         seconds[i] = trial.end.seconds_since(trial.start);
       }
-      std::ranges::sort(seconds);
-      medians.push_back(seconds[kTrials / 2]);
+      medians.push_back(median(std::move(seconds)));
     }
     candidates = {candidates[std::ranges::min_element(medians) - medians.begin()]};
     trials.clear();
