@@ -3,6 +3,7 @@ include(GoogleTest)
 
 add_library(weft_test_support INTERFACE)
 target_include_directories(weft_test_support INTERFACE .)
+target_compile_definitions(weft_test_support INTERFACE WEFT_TINY_MODEL="${PROJECT_SOURCE_DIR}/examples/tiny-model")
 target_link_libraries(weft_test_support INTERFACE weft_core GTest::gtest_main)
 
 file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)

@@ -3,12 +3,20 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "data/batch.h"
 
 namespace weft {
 
 enum class Objective { kPretrain, kSft, kDpo };
+
+// What belongs with a model that was trained on conversations.
+struct ChatForm {
+  // The Jinja source, where it isn't the model's own but the default or --chat-template.
+  std::optional<std::string> new_template;
+  std::vector<int32_t> turn_ends;  // The tokens that end a reply.
+};
 
 // Tokenized data, cut or packed into rows that can be read in any order. Its memory doesn't grow
 // with the corpus.
@@ -24,9 +32,7 @@ class Dataset {
   virtual void append_row(int64_t row, Batch& batch) const = 0;
   // Changes when the rows do, so that a run is never resumed on other data.
   virtual uint64_t fingerprint() const = 0;
-  // The Jinja source that conversations went through, where it isn't the model's own but the
-  // default or --chat-template. It belongs with the trained model.
-  virtual std::optional<std::string> new_chat_template() const { return {}; }
+  virtual ChatForm chat_form() const { return {}; }
 };
 
 }  // namespace weft

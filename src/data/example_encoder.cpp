@@ -134,9 +134,11 @@ const ChatTemplate& ExampleEncoder::chat_template() {
   return *template_;
 }
 
-std::optional<std::string> ExampleEncoder::new_chat_template() const {
-  if (template_ && (template_->is_default() || options_.chat_template)) return template_->source();
-  return {};
+ChatForm ExampleEncoder::chat_form() const {
+  if (!template_) return {};
+  ChatForm form{.turn_ends = template_->end_of_turn_ids()};
+  if (template_->is_default() || options_.chat_template) form.new_template = template_->source();
+  return form;
 }
 
 }  // namespace weft

@@ -16,8 +16,7 @@ class ExampleEncoder {
   // One sequence for SFT; chosen and rejected for DPO.
   std::vector<Sequence> encode(const Json& fields);
 
-  // See Dataset::new_chat_template().
-  std::optional<std::string> new_chat_template() const;
+  ChatForm chat_form() const;  // Empty if no record was a conversation.
 
  private:
   Sequence encode_side(const Json& fields, const std::string& reply);

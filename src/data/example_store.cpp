@@ -75,9 +75,7 @@ class PackedRows : public Dataset {
   int64_t rows() const override { return starts_.size - 1; }
   int64_t row_tokens() const override { return row_tokens_; }
   uint64_t fingerprint() const override { return fingerprint_; }
-  std::optional<std::string> new_chat_template() const override {
-    return store_->new_chat_template;
-  }
+  ChatForm chat_form() const override { return store_->chat_form; }
 
   void append_row(int64_t row, Batch& batch) const override {
     if (row < 0 || row >= rows()) fail("row {} is not among the {} rows", row, rows());
@@ -139,7 +137,7 @@ std::shared_ptr<const ExampleStore> store_examples(Corpus& corpus, int64_t shown
     corpus.read_records(*source, [&](const Json& fields) { return encoder->encode(fields); }, keep);
   }
   return std::make_shared<const ExampleStore>(ExampleStore{
-      report.objective, tokens.map(), entries.map(), sum.value(), encoder->new_chat_template()});
+      report.objective, tokens.map(), entries.map(), sum.value(), encoder->chat_form()});
 }
 
 std::unique_ptr<Dataset> pack_into_rows(std::shared_ptr<const ExampleStore> store, int64_t begin,

@@ -22,7 +22,7 @@ struct ExampleStore {
   Spooled<int32_t> tokens;  // A token that isn't learned is stored as ~id.
   Spooled<Entry> entries;
   uint64_t fingerprint;
-  std::optional<std::string> new_chat_template;
+  ChatForm chat_form;
 };
 
 // Encodes every record, cuts it to --seq, and keeps the first `shown` in the corpus's report too.

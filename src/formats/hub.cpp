@@ -84,7 +84,7 @@ std::string gather(Need need, const Path& folder,
   get("generation_config.json");
   if (need == Need::kConfig) return "";
   for (const char* file : {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-                           "chat_template.jinja"}) {
+                           "chat_template.jinja", "additional_chat_templates/tool_use.jinja"}) {
     get(file);
   }
   if (need == Need::kTokenizer) return "";

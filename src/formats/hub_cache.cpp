@@ -84,10 +84,10 @@ bool HubCache::lacks(const std::string& commit, const std::string& file) const {
 }
 
 void HubCache::remember_lack(const std::string& commit, const std::string& file) const {
-  const Path marks = folder_ / ".no_exist" / commit;
+  const Path mark = folder_ / ".no_exist" / commit / file;
   std::error_code read_only;  // The mark only saves a request, so a shared cache may refuse it.
-  fs::create_directories(marks, read_only);
-  if (access(marks.c_str(), W_OK) == 0) File(marks / file, O_RDONLY | O_CREAT).sync();
+  fs::create_directories(mark.parent_path(), read_only);
+  if (access(mark.parent_path().c_str(), W_OK) == 0) File(mark, O_RDONLY | O_CREAT).sync();
 }
 
 File HubCache::lock(const std::string& etag) const {
@@ -104,10 +104,11 @@ File HubCache::lock(const std::string& etag) const {
 
 void HubCache::link(const std::string& commit, const std::string& file,
                     const std::string& etag) const {
-  make_folder(snapshot(commit));
   const Path name = snapshot(commit) / file;
+  make_folder(name.parent_path());
   std::error_code no_links;
-  fs::create_symlink(Path("../../blobs") / etag, private_name(name), no_links);
+  fs::create_symlink(blob(etag).lexically_relative(name.parent_path()), private_name(name),
+                     no_links);
   if (no_links) fs::copy_file(blob(etag), private_name(name));
   rename_durably(private_name(name), name);
 }

@@ -19,6 +19,7 @@ namespace fs = std::filesystem;
 constexpr char kConfigFile[] = "config.json";
 constexpr char kGenerationFile[] = "generation_config.json";
 constexpr char kTemplateFile[] = "chat_template.jinja";
+constexpr char kMoreTemplates[] = "additional_chat_templates";
 constexpr const char* kTextFiles[] = {"tokenizer.json",
                                       "tokenizer_config.json",
                                       "special_tokens_map.json",
@@ -32,9 +33,50 @@ void copy_if_present(const Path& from, const Path& to) {
   if (fs::exists(from)) write_file(to, MappedFile(from).bytes());
 }
 
+std::vector<Path> more_templates_in(const Path& folder) {
+  std::vector<Path> names;
+  std::error_code absent;
+  for (const Path& file : fs::directory_iterator(folder / kMoreTemplates, absent)) {
+    if (file.extension() == ".jinja") names.push_back(kMoreTemplates / file.filename());
+  }
+  return names;
+}
+
+// A base model stops only at the end of a document, and other programs ask this file where to stop.
+void write_generation_file(const ModelFiles& model, const Path& out) {
+  std::vector<int32_t> ends = model.config.end_tokens;
+  for (const int32_t id : model.turn_ends) {
+    if (std::ranges::count(ends, id) == 0) ends.push_back(id);
+  }
+  if (ends == model.config.end_tokens) return copy_if_present(model.generation_file, out);
+  Json json = Json::object();
+  if (fs::exists(model.generation_file)) {
+    json = Settings(model.generation_file).json();
+    json.erase("_from_model_config");  // With it, Transformers may prefer config.json's.
+  } else {
+    for (const char* key : {"bos_token_id", "pad_token_id"}) {
+      if (model.settings.has(key)) json[key] = model.settings.json().at(key);
+    }
+  }
+  json["eos_token_id"] = ends;
+  write_json(out, json);
+}
+
 void write_text_files(const ModelFiles& model, const Path& out) {
   for (const char* file : kTextFiles) copy_if_present(model.tokenizer_folder / file, out / file);
-  if (model.chat_template) write_file(out / kTemplateFile, *model.chat_template);
+  write_generation_file(model, out / kGenerationFile);
+  if (model.chat_template) return write_file(out / kTemplateFile, *model.chat_template);
+  for (const Path& name : more_templates_in(model.tokenizer_folder)) {
+    make_folder(out / kMoreTemplates);
+    copy_if_present(model.tokenizer_folder / name, out / name);
+  }
+}
+
+void read_generation_file(const Path& folder, ModelFiles& model) {
+  if (!fs::exists(folder / kGenerationFile)) return;
+  model.generation_file = folder / kGenerationFile;
+  const Settings generation(model.generation_file);
+  if (generation.has("eos_token_id")) model.config.end_tokens = generation.integers("eos_token_id");
 }
 
 // Old files carry these, and Transformers passes over them too.
@@ -95,11 +137,7 @@ ModelFiles open_base(const std::string& name, const Path& path) {
                    .settings = settings,
                    .config = read_config(settings),
                    .tokenizer_folder = is_folder ? path : fs::absolute(path).parent_path()};
-  if (is_folder && fs::exists(path / kGenerationFile)) {
-    const Settings generation(path / kGenerationFile);
-    if (generation.has("eos_token_id"))
-      model.config.end_tokens = generation.integers("eos_token_id");
-  }
+  if (is_folder) read_generation_file(path, model);
   return model;
 }
 
@@ -113,6 +151,7 @@ ModelFiles ModelFiles::open(const std::string& name, Need need) {
   model.lora = lora;
   model.adapter_folder = path;
   if (fs::exists(path / "tokenizer.json")) model.tokenizer_folder = path;
+  read_generation_file(path, model);
   return model;
 }
 
@@ -159,7 +198,6 @@ RegionSource ModelFiles::read_weights() const {
 void ModelFiles::write_model(const Path& out, const RegionSource& weights, DType dtype) const {
   write_model_weights(out, to_write(list_weights(config, {}, false), weights, dtype));
   write_text_files(*this, out);
-  copy_if_present(path / kGenerationFile, out / kGenerationFile);
   Json json = settings.json();
   const char* type = dtype == DType::kF32   ? "float32"
                      : dtype == DType::kF16 ? "float16"
@@ -208,6 +246,7 @@ void remove_model_files(const Path& folder) {
     fs::remove(folder / file);
   }
   for (const char* file : kTextFiles) fs::remove(folder / file);
+  for (const Path& name : more_templates_in(folder)) fs::remove(folder / name);
 }
 
 }  // namespace weft

@@ -28,6 +28,8 @@ struct ModelFiles {
   Path adapter_folder;                       // Empty if there is no adapter.
   Path tokenizer_folder;                     // There may be no tokenizer in it.
   std::optional<std::string> chat_template;  // To be written in place of the folder's.
+  Path generation_file;                      // There may be none.
+  std::vector<int32_t> turn_ends;            // To be added to the tokens that it stops at.
 };
 
 // All of a model's weights: the adapter's, or the others.

@@ -96,7 +96,4 @@ class StreamDecoder {
   bool at_start_ = true;
 };
 
-// Writes a tokenizer of the 256 bytes and <|endoftext|> (id 256), for models made from scratch.
-void write_byte_tokenizer(const Path& folder);
-
 }  // namespace weft

@@ -205,26 +205,4 @@ Pipeline read_tokenizer_folder(const Path& folder) {
   return pipeline;
 }
 
-void write_byte_tokenizer(const Path& folder) {
-  Spec vocabulary = {{kEndOfText, 256}};
-  for (int byte = 0; byte < 256; ++byte) {
-    vocabulary[spell_bytes(std::string(1, static_cast<char>(byte)))] = byte;
-  }
-  const Spec end = {{"id", 256},           {"content", kEndOfText}, {"special", true},
-                    {"normalized", false}, {"single_word", false},  {"lstrip", false},
-                    {"rstrip", false}};
-  const Spec spec = {
-      {"version", "1.0"},
-      {"added_tokens", Spec::array({end})},
-      {"pre_tokenizer", byte_level(false, true)},
-      {"decoder", byte_level(false, true)},
-      {"model", {{"type", "BPE"}, {"vocab", vocabulary}, {"merges", Spec::array()}}}};
-  const Spec config = {{"tokenizer_class", "PreTrainedTokenizerFast"},
-                       {"bos_token", kEndOfText},
-                       {"eos_token", kEndOfText}};
-  make_folder(folder);
-  write_file(folder / "tokenizer.json", spec.dump(2) + "\n");
-  write_file(folder / "tokenizer_config.json", config.dump(2) + "\n");
-}
-
 }  // namespace weft

@@ -344,7 +344,9 @@ void open_data(ModelFiles& model, RunOptions& options) {
   options.trainer.objective = data->objective();
   options.trainer.row_tokens =
       std::max(data->row_tokens(), eval_data ? eval_data->row_tokens() : 0);
-  model.chat_template = data->new_chat_template();
+  ChatForm chat = data->chat_form();
+  model.chat_template = std::move(chat.new_template);
+  model.turn_ends = std::move(chat.turn_ends);
 }
 
 std::string train(ModelFiles model, RunOptions options, Backend& backend, const Groups& groups) {

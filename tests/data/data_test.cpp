@@ -83,7 +83,7 @@ TEST(Packer, PlacesEveryItemOnceWithinTheCapacity) {
 // Data for a model whose tokens are bytes.
 class Data : public testing::Test {
  protected:
-  Data() { write_byte_tokenizer(folder.path()); }
+  Data() { test::write_byte_tokenizer(folder.path()); }
 
   void add(const std::string& name, std::string_view bytes) {
     options.files.push_back(folder.write(name, bytes));
@@ -278,12 +278,12 @@ TEST_F(Data, ASplitHoldsOutTheStreamsTail) {
 TEST_F(Data, ADefaultOrOverridingTemplateIsHandedOn) {
   add("a.csv", "instruction,output\na,b\n");
   options.seq = 200;
-  EXPECT_TRUE(open_dataset(options)->new_chat_template());
+  EXPECT_TRUE(open_dataset(options)->chat_form().new_template);
   const std::string own = "{% for m in messages %}{{ m.content }};{% endfor %}";
   const Path file = folder.write("chat_template.jinja", own);
-  EXPECT_FALSE(open_dataset(options)->new_chat_template());
+  EXPECT_FALSE(open_dataset(options)->chat_form().new_template);
   options.chat_template = file;
-  EXPECT_EQ(open_dataset(options)->new_chat_template(), own);
+  EXPECT_EQ(open_dataset(options)->chat_form().new_template, own);
 }
 
 }  // namespace

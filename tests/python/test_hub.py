@@ -116,6 +116,12 @@ def test_fetches_only_what_is_needed_and_only_once(hub, fetch):
     assert (fetch("old-name") / "model.safetensors").read_bytes() == WEIGHTS
 
 
+def test_fetches_the_template_for_tools_from_its_own_folder(hub, fetch):
+    name = "additional_chat_templates/tool_use.jinja"
+    hub.files[name] = b"{{ tools }}"
+    assert (fetch(need="tokenizer") / name).read_bytes() == hub.files[name]
+
+
 def test_shares_its_cache_with_huggingface_hub(hub, fetch, tmp_path):
     shared = {"cache_dir": tmp_path / "hub", "endpoint": hub.address, "token": False}
     theirs = Path(hf_hub_download(NAME, "model.safetensors", **shared))

@@ -12,7 +12,7 @@ import peft
 import pytest
 import torch
 import transformers
-from byte_model import jsonl
+from byte_model import TEMPLATE, jsonl
 from families import GRADIENT_STEP, metrics
 from torch.nn.functional import cross_entropy, logsigmoid
 from torch.nn.utils.rnn import pad_sequence
@@ -344,6 +344,27 @@ def test_transformers_talks_through_the_saved_default_template(tutored, sequence
     )
     ids = families.load(tutored).generate(**prompt, max_new_tokens=30)[0]
     assert tokenizer.decode(ids).endswith("Assistant: Hello.<|endoftext|>")
+
+
+@pytest.mark.parametrize("lora", [0, 4])
+def test_transformers_stops_where_the_template_ends_a_turn(weft, tiny, tmp_path, lora):
+    """As in Qwen's base models, which have a template and stop only at <|endoftext|>."""
+    base = shutil.copytree(tiny("llama"), tmp_path / "base")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    tokenizer.chat_template = {"default": TEMPLATE, "tool_use": "Tools! " + TEMPLATE}
+    tokenizer.save_pretrained(base)
+    if lora:
+        (base / "generation_config.json").unlink()
+    (tmp_path / "lessons.jsonl").write_text(jsonl({"messages": m} for m in LESSONS))
+    options = ["--data", tmp_path / "lessons.jsonl", "--steps", 1, "--lora", lora]
+    weft("train", "--model", base, *options, "--device", "cpu", "--out", tmp_path / "out")
+    weft("export", "--model", tmp_path / "out", "--out", tmp_path / "final")
+
+    stops = families.load(tmp_path / "final").generation_config.eos_token_id
+    assert tokenizer.convert_ids_to_tokens(stops) == ["<|endoftext|>", "<|im_end|>"]
+    saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "final")
+    assert saved.chat_template == tokenizer.chat_template
 
 
 def test_chat_remembers_forgets_and_stops(weft, tutored, on_device):

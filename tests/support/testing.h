@@ -32,6 +32,13 @@ class TempFolder {
   Path path_;
 };
 
+// The 256 bytes, and <|endoftext|> with the id 256.
+inline void write_byte_tokenizer(const Path& folder) {
+  for (const char* file : {"tokenizer.json", "tokenizer_config.json"}) {
+    std::filesystem::copy_file(Path(WEFT_TINY_MODEL) / file, folder / file);
+  }
+}
+
 // Whether `work` throws a Kind whose message holds each of `parts`.
 template <class Kind = InputError, class Work>
 testing::AssertionResult refuses(const Work& work, std::initializer_list<std::string_view> parts) {

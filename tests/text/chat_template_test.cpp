@@ -47,7 +47,8 @@ class Chat : public testing::Test {
   }
 
   test::TempFolder folder_;
-  Tokenizer tokenizer_ = (write_byte_tokenizer(folder_.path()), Tokenizer::load(folder_.path()));
+  Tokenizer tokenizer_ =
+      (test::write_byte_tokenizer(folder_.path()), Tokenizer::load(folder_.path()));
 };
 
 TEST_F(Chat, TheDefaultEndsEachReplyWithTheEndToken) {

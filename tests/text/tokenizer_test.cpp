@@ -168,7 +168,7 @@ TEST(StreamDecoder, KeepsTheSpaceAfterAPromptAndMarksABrokenEnd) {
 TEST(Tokenizer, TheByteTokenizerGivesBytes) {
   const TempFolder folder;
   EXPECT_FALSE(Tokenizer::exists_in(folder.path()));
-  write_byte_tokenizer(folder.path());
+  test::write_byte_tokenizer(folder.path());
   EXPECT_TRUE(Tokenizer::exists_in(folder.path()));
   const Tokenizer tokenizer = Tokenizer::load(folder.path());
   const Ids ids = {'a', ' ', 0xC3, 0xA9, 256};
