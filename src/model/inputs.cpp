@@ -27,6 +27,13 @@ Inputs::Inputs(const Step& step, const ModelConfig& config, const Batch& batch, 
 
   if (batch.size() > step.capacity)
     fail("a batch of {} tokens was planned for {}", batch.size(), step.capacity);
+  sequences.host = starts_;
+  if (!step.backend.holds_data()) {  // The planner makes thousands, and needs only their lengths.
+    rows.cols = trained_rows.cols = positions.cols = slots.cols = selection.cols = batch.size();
+    selected.cols = targets.cols = batch.supervised();
+    selected_starts.cols = sequences.starts.cols = std::ssize(starts_);
+    return;
+  }
   const VocabularyShard shard(config.vocab, step.groups.place);
   append(selected_starts, 0);
   for (int64_t s = 0; s < batch.sequences(); ++s) {
@@ -50,7 +57,6 @@ Inputs::Inputs(const Step& step, const ModelConfig& config, const Batch& batch, 
     append(selected_starts, selected.cols);
   }
   for (const int32_t start : starts_) append(sequences.starts, start);
-  sequences.host = starts_;
   step.backend.upload(host, device);
 }
 
