@@ -30,7 +30,8 @@ std::vector<int> choose_links(std::span<const Offer> offers, const Settings& set
     const std::string& filter = follows_nccl ? settings.socket_interfaces : settings.interfaces;
     if (offer.link_is_down || !admits(filter, name_of(offer))) continue;
 
-    const bool is_local = filter.empty() && !admits(kLocalInterfaces, name_of(offer));
+    const bool is_named = !filter.empty() && !filter.starts_with('^');
+    const bool is_local = !is_named && !admits(kLocalInterfaces, name_of(offer));
     const int merit = quirks.last_resort ? (is_local ? 1 : 2) : (is_local ? 3 : 4);
     if (merit > best) links.clear();
     best = std::max(best, merit);

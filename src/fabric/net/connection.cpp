@@ -6,7 +6,10 @@ namespace weft::fabric {
 namespace {
 
 constexpr int kPingsInATimeout = 4;
-constexpr auto kWithdrawalLimit = std::chrono::milliseconds(100);
+// A provider's time to give buffers back is counted in looks: a clock would run on while this
+// process waits for a core.
+constexpr int kWithdrawalLooks = 100;
+constexpr auto kBetweenLooks = std::chrono::milliseconds(1);
 
 std::string too_much(const Request& receive) {
   return fmt::format("sent more than the {} bytes that were expected", receive.bytes);
@@ -227,11 +230,12 @@ void Connection::abandon() {
     }
   }
   for (Operation* piece : pending) piece->lane->withdraw(*piece);
-  const auto deadline = std::chrono::steady_clock::now() + kWithdrawalLimit;
+  int vain_looks = 0;
   for (const Operation* piece : pending) {
     while (piece->is_pending() && !port_->is_shut()) {
-      piece->lane->poll();
-      if (piece->is_pending() && std::chrono::steady_clock::now() > deadline) port_->shut();
+      piece->lane->look();
+      if (!piece->is_pending()) break;
+      ++vain_looks < kWithdrawalLooks ? std::this_thread::sleep_for(kBetweenLooks) : port_->shut();
     }
   }
 }

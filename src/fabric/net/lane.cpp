@@ -14,6 +14,7 @@ using namespace std::chrono_literals;
 constexpr auto kLinger = 2ms;        // A lane's thread stays awake this long for more work.
 constexpr auto kSpinLimit = 1000ms;  // After this long with work that doesn't finish, it naps.
 constexpr auto kNap = 50us;
+constexpr uint64_t kUnusedTag = tag_of(0, 0, 1);
 
 // Before 2.2, libfabric's tcp wants a different one for each registration.
 uint64_t next_key(size_t key_bytes) {
@@ -24,6 +25,11 @@ uint64_t next_key(size_t key_bytes) {
 }  // namespace
 
 Lane::Lane(const Domain& domain, bool has_thread) : domain_(domain), own_(domain) {
+  // rxm frees its table of connections with the last of them, and then crashes if a receive meets a
+  // large message that a dead peer had begun. Trying to send opens one that stays: to this lane.
+  if (std::string_view(domain.info.fabric_attr->prov_name) == "tcp;ofi_rxm") {
+    fi_tinject(own_.endpoint.get(), nullptr, 0, reach(address()), kUnusedTag);
+  }
   if (has_thread) thread_ = std::thread([this] { work(); });
 }
 
@@ -155,6 +161,11 @@ void Lane::poll() {
   if (!backlog_.empty()) post_backlog();
 }
 
+void Lane::look() {
+  const std::lock_guard lock(mutex_);
+  if (own_.endpoint) read_completions();
+}
+
 bool Lane::read_completions() {
   fi_cq_tagged_entry entries[16];
   const ssize_t count = fi_cq_read(own_.completions.get(), entries, std::size(entries));
@@ -169,9 +180,11 @@ bool Lane::read_completions() {
   }
   if (count == -FI_EAVAIL) {
     Roomy<fi_cq_err_entry> failure{};
-    if (fi_cq_readerr(own_.completions.get(), &failure, 0) == 1 && failure.op_context != nullptr) {
-      finish(*static_cast<Operation*>(failure.op_context),
-             failure.err != 0 ? std::abs(failure.err) : FI_EOTHER);
+    if (fi_cq_readerr(own_.completions.get(), &failure, 0) != 1) return false;
+    // Some of rxm's errors name one of its own buffers. What they concern is left to its deadline.
+    auto* operation = static_cast<Operation*>(failure.op_context);
+    if (operation != nullptr && operation->lane == this) {
+      finish(*operation, failure.err != 0 ? std::abs(failure.err) : FI_EOTHER);
     }
   }
   return count > 0;

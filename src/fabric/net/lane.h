@@ -72,6 +72,8 @@ class Lane {
   void drive() {
     if (!thread_.joinable()) poll();
   }
+  // Reads completions, however long another thread has the lane.
+  void look();
   // Asks for a pending operation back. A send that the provider has taken can't be had.
   void withdraw(Operation& operation);
   // Closes the endpoint. What is still pending then stays so, and is never touched again.

@@ -112,8 +112,8 @@ void Port::hang_up(const Link& link, uint64_t finished_messages) {
 }
 
 void Port::shut() {
-  is_shut_ = true;
   for (Lane& lane : lanes_) lane.shut();
+  is_shut_ = true;  // Last, since whoever sees it may free a buffer.
 }
 
 void Port::serve() {
@@ -132,9 +132,9 @@ std::shared_ptr<Link> Port::add_link(uint64_t token, const Address& peer) {
   link->token = token;
   link->peer_mailbox = mailbox_.reach(peer);
   link->peer_name = lanes_[0].spell(peer);
-  // Counted over the whole process, so that no message fits another port's receive. 0 is the
-  // notes'.
-  static std::atomic<uint32_t> count;
+  // Counted over the whole process, so that no message fits another port's receive, and from a
+  // random start, so that none fits a later process that gets this address. 0 is the notes'.
+  static std::atomic<uint32_t> count = random_token();
   while (link->id == 0 || links_.contains(link->id)) link->id = ++count % kConnectionNumbers;
   return links_[link->id] = link;
 }
@@ -148,7 +148,11 @@ void Port::tell(const Link& link, Note note) {
 
 void Port::say_goodbye(const Link& link, uint64_t finished_messages) {
   if (link.state == Link::State::kOpen) {
-    tell(link, {.messages = finished_messages, .kind = Note::Kind::kGoodbye});
+    try {
+      tell(link, {.messages = finished_messages, .kind = Note::Kind::kGoodbye});
+    } catch (const Error& error) {  // Destructors call this. The peer still has its deadline.
+      nccl::warn(fmt::format("closed without telling {}: {}", link.peer_name, error.what()));
+    }
   }
   links_.erase(link.id);
 }
