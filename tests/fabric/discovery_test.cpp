@@ -203,6 +203,7 @@ TEST(NicRules, OneProviderIsChosenAndInterfacesByName) {
   EXPECT_EQ(with("=eth1"), Names{"eth1"});
   EXPECT_EQ(with("^eth,docker"), Names{"lo"});
   EXPECT_EQ(with("^=eth1,lo,docker0"), Names{"eth10"});
+  EXPECT_EQ(with("^eth10"), Names{"eth1"});  // To exclude one link is not to ask for loopback.
   EXPECT_EQ(with("shm"), Names{"shm"});
   EXPECT_EQ(with("ib"), Names{});
   node.settings.socket_interfaces = "lo";

@@ -7,6 +7,7 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <thread>
 
 #include "fabric/discovery/libfabric.h"
 
@@ -15,6 +16,7 @@ StandIn stand_in;
 namespace {
 
 constexpr size_t kLargestMessage = 1 << 20;
+constexpr auto kStall = std::chrono::milliseconds(150);  // Longer than a close waits for a buffer.
 
 template <class Function>
 Function* real(Function& /*ours*/, const char* name) {
@@ -36,7 +38,7 @@ struct Patched {
 
 bool is_busy() {
   static std::atomic<int> calls;
-  return ++calls % 3 == 0 && ++stand_in.refusals > 0;
+  return (++calls % 3 == 0 || stand_in.is_stuck) && ++stand_in.refusals > 0;
 }
 
 // `pass_on` is given the real table.
@@ -44,7 +46,7 @@ ssize_t filter_send(fid_ep* endpoint, size_t bytes, void* descriptor, uint64_t t
                     const auto& pass_on) {
   if (bytes > kLargestMessage || (bytes > 0 && descriptor == nullptr)) return -FI_EINVAL;
   if (is_busy()) return -FI_EAGAIN;
-  if (tag != 0 && stand_in.loses_data) return 0;
+  if (tag != 0 && stand_in.loses_data) return ++stand_in.losses, 0;
   if (tag != 0 && bytes > 0) ++*static_cast<std::atomic<int>*>(endpoint->fid.context);
   return pass_on(Patched<fi_ops_tagged>::original);
 }
@@ -67,6 +69,7 @@ ssize_t receive(fid_ep* endpoint, void* data, size_t bytes, void* descriptor, fi
                 uint64_t tag, uint64_t ignored, void* context) {
   if (bytes > kLargestMessage || (bytes > 0 && descriptor == nullptr)) return -FI_EINVAL;
   if (is_busy()) return -FI_EAGAIN;
+  if (tag != 0) ++stand_in.receives;
   return Patched<fi_ops_tagged>::original.recv(endpoint, data, bytes, nullptr, peer, tag, ignored,
                                                context);
 }
@@ -81,6 +84,7 @@ ssize_t read(fid_ep* endpoint, void* data, size_t bytes, void* descriptor, fi_ad
 }
 
 int register_region(fid* domain, const fi_mr_attr* given, uint64_t flags, fid_mr** region) {
+  if (stand_in.has_no_memory) return -FI_ENOMEM;
   weft::fabric::Roomy<fi_mr_attr> attributes{*given};
   iovec range{};
   if ((flags & weft::fabric::kRegisterDmaBuf) != 0) {
@@ -97,11 +101,52 @@ int register_region(fid* domain, const fi_mr_attr* given, uint64_t flags, fid_mr
   return status;
 }
 
+std::atomic<bool> owes_stall;
+
+ssize_t cancel(fid* endpoint, void* context) {
+  owes_stall = stand_in.stalls_after_cancel.load();
+  return Patched<fi_ops_ep>::original.cancel(endpoint, context);
+}
+
+ssize_t read_completions(fid_cq* queue, void* entries, size_t count) {
+  if (stand_in.blames_itself) return -FI_EAVAIL;
+  if (!owes_stall.exchange(false)) return Patched<fi_ops_cq>::original.read(queue, entries, count);
+  std::this_thread::sleep_for(kStall);
+  return -FI_EAGAIN;
+}
+
+ssize_t read_error(fid_cq* queue, fi_cq_err_entry* entry, uint64_t flags) {
+  if (!stand_in.blames_itself.exchange(false)) {
+    return Patched<fi_ops_cq>::original.readerr(queue, entry, flags);
+  }
+  *entry = {.op_context = &stand_in.own_buffer, .err = FI_ENOTCONN};
+  return 1;
+}
+
+int open_queue(fid_domain* domain, fi_cq_attr* attributes, fid_cq** made, void* context) {
+  const int status = Patched<fi_ops_domain>::original.cq_open(domain, attributes, made, context);
+  if (status != 0) return status;
+  Patched<fi_ops_cq>::apply((*made)->ops, [](auto& table) {
+    table.read = read_completions;
+    table.readerr = read_error;
+  });
+  return 0;
+}
+
+int close_endpoint(fid* endpoint) {
+  if (stand_in.closes_slowly) std::this_thread::sleep_for(kStall);
+  const int status = Patched<fi_ops>::original.close(endpoint);
+  ++stand_in.closed_endpoints;
+  return status;
+}
+
 int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** made, void* /*context*/) {
   void* sends = &stand_in.sends[std::strcmp(info->domain_attr->name, "fake0") == 0 ? 0 : 1];
   const int status = Patched<fi_ops_domain>::original.endpoint(domain, loopback, made, sends);
   if (status != 0) return status;
+  Patched<fi_ops>::apply((*made)->fid.ops, [](fi_ops& table) { table.close = close_endpoint; });
   Patched<fi_ops_ep>::apply((*made)->ops, [](fi_ops_ep& table) {
+    table.cancel = cancel;
     table.setopt = [](fid*, int, int option, const void*, size_t) {
       return option == weft::fabric::kOptionCudaApiPermitted ? 0 : -FI_ENOPROTOOPT;
     };
@@ -118,7 +163,10 @@ int open_endpoint(fid_domain* domain, fi_info* info, fid_ep** made, void* /*cont
 int open_domain(fid_fabric* fabric, fi_info* /*info*/, fid_domain** made, void* context) {
   const int status = Patched<fi_ops_fabric>::original.domain(fabric, loopback, made, context);
   if (status != 0) return status;
-  Patched<fi_ops_domain>::apply((*made)->ops, [](auto& table) { table.endpoint = open_endpoint; });
+  Patched<fi_ops_domain>::apply((*made)->ops, [](auto& table) {
+    table.endpoint = open_endpoint;
+    table.cq_open = open_queue;
+  });
   Patched<fi_ops_mr>::apply((*made)->mr, [](auto& table) { table.regattr = register_region; });
   return 0;
 }
