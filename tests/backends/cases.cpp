@@ -314,7 +314,8 @@ void add_attention(DType dtype, Cases& cases) {
       {{4, 2, 64, 0, 0.125F}, {1, 300, 70, 33, 2}},
       {{4, 1, 128, 50, 0.09F}, {131, 131}},
       {{2, 1, 16, 70, 0.25F}, {280, 9}},
-      {{2, 2, 260, 0, 0.06F}, {40, 7}}};
+      {{2, 2, 260, 0, 0.06F}, {40, 7}},
+      {{1, 1, 16, 500, 0.25F}, {600}}};  // Queries 512 to 524 see none of the CPU's second tile.
   for (const auto& [heads, lengths] : shapes) {
     Case& c = add_case_for(heads, dtype, cases);
     const ops::Sequences sequences = c.sequences(lengths);

@@ -12,6 +12,7 @@ using enum ops::Product;
 
 constexpr int64_t kQueryTile = 64;
 constexpr int64_t kKeyTile = 512;
+static_assert(kKeyTile >= kQueryTile, "each query must see a key of its first tile, for its peak");
 
 Tensor matrix(const Floats& values, int64_t rows, int64_t cols) {
   return Tensor::borrow(values.data(), DType::kF32, rows, cols);
@@ -53,15 +54,16 @@ struct Tile {
   Tensor of_keys(const Floats& all) const {
     return matrix(all, slab.length, slab.heads.dim).slice_rows(first_key, keys);
   }
-  // Zeroes the scores that query `t` may not see, and returns the rest.
-  std::span<float> mask(const Tensor& scores, int64_t t) const {
+  // Query `t`'s scores, with -inf for the keys that it may not see. Going over those too is faster
+  // than the single values that would end a shorter row.
+  float* masked_row(const Tensor& scores, int64_t t) const {
     float* row = scores.row<float>(t - first_query);
     const int64_t end = std::clamp<int64_t>(t + 1 - first_key, 0, keys);
     const int64_t begin =
         std::clamp<int64_t>(ops::first_visible(t, slab.heads.window) - first_key, 0, end);
-    std::fill(row, row + begin, 0.0F);
-    std::fill(row + end, row + keys, 0.0F);
-    return {row + begin, row + end};
+    std::fill(row, row + begin, -HUGE_VALF);
+    std::fill(row + end, row + keys, -HUGE_VALF);
+    return row;
   }
 };
 
@@ -94,12 +96,11 @@ void execute(const ops::Attention& op) {
         const Tensor scores = matrix(room, tile.queries, tile.keys);
         multiply(kABt, op.heads.scale, tile.of_queries(q), tile.of_keys(k), 0, scores);
         for (int64_t t = tile.first_query; t < tile.first_query + tile.queries; ++t) {
-          const std::span<float> seen = tile.mask(scores, t);
-          if (seen.empty()) continue;
-          const float peak = std::max(peaks[t], vec.largest(seen.data(), std::ssize(seen)));
+          float* row = tile.masked_row(scores, t);
+          const float peak = std::max(peaks[t], vec.largest(row, tile.keys));
           const float fade = std::exp(std::exchange(peaks[t], peak) - peak);
           totals[t] *= fade;
-          totals[t] += vec.exponentials(seen.data(), peak, seen.data(), std::ssize(seen));
+          totals[t] += vec.exponentials(row, peak, row, tile.keys);
           vec.affine(&out[t * dim], fade, 0, &out[t * dim], dim);
         }
         multiply(kAB, 1, scores, tile.of_keys(v), 1, tile.of_queries(out));
@@ -136,12 +137,12 @@ void execute(const ops::AttentionBackward& op) {
         multiply(kABt, op.heads.scale, tile.of_queries(q), tile.of_keys(k), 0, weights);
         multiply(kABt, 1, tile.of_queries(grad_out), tile.of_keys(v), 0, grad_scores);
         for (int64_t t = tile.first_query; t < tile.first_query + tile.queries; ++t) {
-          const std::span<float> seen = tile.mask(weights, t);
+          float* row = tile.masked_row(weights, t);
           const float log_sum = op.log_sums.row<float>(slab.start + t)[head];
-          vec.exponentials(seen.data(), log_sum, seen.data(), std::ssize(seen));
+          vec.exponentials(row, log_sum, row, tile.keys);
           float* grad = grad_scores.row<float>(t - tile.first_query);
           vec.affine(grad, 1, -vec.dot(&out[t * dim], &grad_out[t * dim], dim), grad, tile.keys);
-          vec.multiply(grad, weights.row<float>(t - tile.first_query), grad, tile.keys);
+          vec.multiply(grad, row, grad, tile.keys);
         }
         multiply(kAtB, 1, weights, tile.of_queries(grad_out), 1, tile.of_keys(grad_v));
         multiply(kAtB, op.heads.scale, grad_scores, tile.of_queries(q), 1, tile.of_keys(grad_k));
