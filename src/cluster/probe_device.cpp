@@ -129,6 +129,16 @@ void measure_copies(Backend& backend, Machine& machine) {
                     .count = machine.sockets};
 }
 
+void raise_peaks(Backend& backend, DType dtype, DeviceModel& device) {
+  const auto raise = [&](double& peak, DType of) {
+    peak = std::max(peak, trace::measure_flops_per_s(backend, of));
+  };
+  raise(device.fp32, DType::kF32);
+  raise(device.bf16, DType::kBF16);
+  if (is_fp8(dtype) || (backend.info().has_fp8 && device.backend == "cuda"))
+    raise(device.fp8, DType::kE4M3);
+}
+
 // In a model so small that the device always waits, a step's time is the host's.
 double measure_dispatch(Backend& backend, DType dtype) {
   Setup tiny{settings_of({"llama", 64, 64, 16, 16}, 16, dtype)};
@@ -150,10 +160,7 @@ void measure_device(const std::string& name, DType dtype, Machine& machine) {
   Timer timer(open_device(name));
   Backend& backend = timer.inner();
   DeviceModel& device = machine.device;
-  device.fp32 = trace::measure_flops_per_s(backend, DType::kF32);
-  device.bf16 = trace::measure_flops_per_s(backend, DType::kBF16);
-  if (is_fp8(dtype) || (backend.info().has_fp8 && device.backend == "cuda"))
-    device.fp8 = trace::measure_flops_per_s(backend, DType::kE4M3);
+  raise_peaks(backend, dtype, device);
   device.prefers_fp32 = backend.info().fastest == DType::kF32;
   device.fuses = backend.info().fuses;
   device.bandwidth = trace::measure_bytes_per_s(backend);
@@ -178,6 +185,8 @@ void measure_device(const std::string& name, DType dtype, Machine& machine) {
       break;
     }
   }
+  // A shared processor may have been slow the first time, and a job would then pass its peak.
+  if (device.backend == "cpu") raise_peaks(backend, dtype, device);
   Work last{};
   for (const auto& [work, seconds] : times) {
     // One sample stands for all that differ only by a small argument, such as a bias.
