@@ -90,6 +90,8 @@ class DeployJob : public Command {
       refuse("leave --overwrite out: a job resumes from what is in --out. Choose a new --out.");
 
     place_ranks(job, train.device.device, gpu_resource);
+    if (job.device == "sycl" && train.device.precision == DType::kE4M3)
+      refuse("--precision fp8: the SYCL back end has no fp8 products. Use bf16.");
     if (train.device.device != job.device)
       job.arguments.insert(job.arguments.end(), {"--device", job.device});
     if (!train.run.resume) job.arguments.emplace_back("--resume");

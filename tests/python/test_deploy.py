@@ -287,6 +287,7 @@ def test_memory_follows_the_plan(deploy):
         ([], ["--overwrite"], "resumes"),
         ([], ["--ranks", 2], "--gpus-per-node"),
         ([], ["--device", "cuda:1"], ":N"),
+        (["--gpu-resource", "gpu.intel.com/xe"], ["--precision", "fp8"], "Use bf16"),
         (["--gpus-per-node", 2], ["--device", "cpu"], "--gpus-per-node 2"),
         (["--volume", "a:/runs:ro"], [], "lose its checkpoints"),
         (["--volume", "a:/usr/local"], [], "hide"),
