@@ -1,5 +1,7 @@
 #include "model/dispatch.h"
 
+#include <algorithm>
+
 namespace weft {
 namespace {
 
@@ -27,7 +29,7 @@ std::vector<double> all_counts(const Step& routed, const Tensor& starts) {
 
 }  // namespace
 
-Dispatch::Dispatch(const Step& routed, const Tensor& starts)
+Dispatch::Dispatch(const Step& routed, int64_t chosen, const Tensor& starts)
     : groups_(starts), received_(routed.tokens), most_received_(routed.capacity) {
   const Communicator& ep = *routed.groups.ep;
   if (ep.size() == 1) return;
@@ -49,7 +51,8 @@ Dispatch::Dispatch(const Step& routed, const Tensor& starts)
     }
     groups.push_back(static_cast<int32_t>(received_));
   }
-  most_received_ = routed.capacity * ep.size();  // No token is dropped, however they choose.
+  // No token is dropped, however they choose. One chooses no expert twice.
+  most_received_ = routed.capacity / chosen * std::min(chosen, own_experts) * ep.size();
   groups_ = routed.fixed(DType::kI32, 1, own_experts + 1);
   routed.backend.upload(Tensor::borrow(groups), groups_);
 }

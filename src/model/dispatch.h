@@ -7,9 +7,10 @@ namespace weft {
 // Carries routed rows to the ranks that hold their experts, and back. With ep = 1 they stay put.
 class Dispatch {
  public:
-  // `routed` is the step over this rank's rows, sorted by expert as `starts` says. Under expert
-  // parallelism this waits for the device, because the messages' sizes depend on the routing.
-  Dispatch(const Step& routed, const Tensor& starts);
+  // `routed` is the step over this rank's rows, `chosen` for each token, sorted by expert as
+  // `starts` says. Under expert parallelism this waits for the device, because the messages' sizes
+  // depend on the routing.
+  Dispatch(const Step& routed, int64_t chosen, const Tensor& starts);
 
   // The step over the rows that this rank's experts get, and their groups.
   Step of_experts(const Step& routed) const { return routed.over(received_, most_received_); }

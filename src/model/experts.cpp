@@ -53,7 +53,7 @@ Tensor Experts::forward(const Step& step, const Tensor& x, Saved& saved) const {
   const Scope scope(step.backend, "mixture");
   saved.route = route(step, router_.forward(step, x, saved.router));
   const Step routed = copies(step);
-  const Dispatch& dispatch = saved.dispatch.emplace(routed, saved.route.groups);
+  const Dispatch& dispatch = saved.dispatch.emplace(routed, config_.chosen, saved.route.groups);
   Tensor rows = routed.rows(x.cols);  // [tokens * k, width]
   routed.run(ops::GatherRows{x, saved.route.sources, rows});
   rows = dispatch.to_experts(routed, rows);

@@ -8,6 +8,7 @@
 namespace weft::ops {
 
 // Takes the softmax of each token's logits, and its k largest, the lower expert first in a tie.
+// The k are different experts even where logits are NaN.
 struct Route {
   bool normalize = false;  // Scale a token's k weights to sum to 1.
   Tensor logits;           // [tokens, experts]

@@ -121,6 +121,34 @@ TEST_P(LargeTensors, OffsetsPassTwoToThe31) {
 INSTANTIATE_TEST_SUITE_P(, LargeTensors, testing::Values("cpu", "cuda"),
                          [](const auto& test) { return test.param; });
 
+class Routing : public testing::TestWithParam<std::string> {};
+
+// Expert parallelism sizes its buffers by this, and a step that has blown up must still end.
+TEST_P(Routing, NoExpertIsChosenTwice) {
+  if (const std::string why = absence_of(GetParam()); !why.empty()) GTEST_SKIP() << why;
+  const auto backend = open_device(GetParam());
+  constexpr int64_t kExperts = 3;
+  const auto integers = [&](int64_t count) { return backend->allocate(DType::kI32, 1, count); };
+  const auto floats = [&] { return backend->allocate(DType::kF32, 1, kExperts); };
+  for (const std::vector<float>& logits :
+       {std::vector{NAN, NAN, NAN}, {NAN, 1, NAN}, {1, -HUGE_VALF, -HUGE_VALF}}) {
+    const ops::Route route{.logits = backend->to_device(Tensor::borrow(logits)),
+                           .probabilities = floats(),
+                           .choices = integers(kExperts),
+                           .weights = floats(),
+                           .places = integers(kExperts),
+                           .sources = integers(kExperts),
+                           .groups = integers(kExperts + 1)};
+    backend->run(route);
+    const Tensor choices = backend->to_host(route.choices);
+    EXPECT_EQ(std::set(choices.data<int32_t>(), choices.data<int32_t>() + kExperts),
+              std::set({0, 1, 2}));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, Routing, testing::Values("cpu", "cuda", "sycl"),
+                         [](const auto& test) { return test.param; });
+
 TEST(Cases, CoverEveryOperation) {
   std::set<size_t> seen;
   for (const CaseFamily& family : case_families()) {

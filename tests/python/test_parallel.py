@@ -8,6 +8,7 @@ import families
 import numpy as np
 import pytest
 from byte_model import jsonl
+from safetensors.numpy import load_file, save_file
 
 ROWS = 8  # In a step, over all ranks.
 SEQ = 37  # Odd, like the vocabulary, so that tp divides neither.
@@ -114,6 +115,19 @@ def assert_same_run(actual, expected):
 )
 def test_a_layout_matches_one_rank(train, alone, layout, family, job, recompute):
     assert_same_run(train(family, job, layout, "--recompute", recompute), alone(family, job))
+
+
+def test_every_token_may_choose_the_same_experts(weft, jobs, tmp_path):
+    """A router of zeros sends all to the first two, and so fills their ranks' buffers."""
+    folder = families.make_model(tmp_path / "model", "mixtral", vocab_size=301)
+    weights = load_file(folder / "model.safetensors")
+    routers = [name for name in weights if name.endswith(".gate.weight")]
+    assert routers
+    weights |= {name: np.zeros_like(weights[name]) for name in routers}
+    save_file(weights, folder / "model.safetensors")
+    command = ["eval", "--model", folder, *jobs["pretrain"], "--seq", SEQ, "--batch", 1]
+    command += ["--device", "cpu", "--precision", "fp32", "--threads", 1]
+    assert weft(*command, "--ranks", 4, "--layout", "ep=4") == pytest.approx(weft(*command))
 
 
 @pytest.mark.parametrize("layout", ["dp=2", "dp=2,zero=3", "tp=2,sp=1", "pp=2", "dp=2,ep=2"])

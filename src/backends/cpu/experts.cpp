@@ -33,19 +33,20 @@ void execute(const ops::Route& op) {
   const int64_t k = op.choices.cols;
   parallel_rows(op.logits, [&](int64_t begin, int64_t end) {
     RowBuffer rows(op.logits);
+    std::vector<int32_t> order(experts);
+    std::iota(order.begin(), order.end(), 0);
     for (int64_t t = begin; t < end; ++t) {
       const float* logits = rows.load(t);
       float* p = op.probabilities.row<float>(t);
       v.affine(p, 1 / v.exponentials(logits, v.largest(logits, experts), p, experts), 0, p,
                experts);
-      Floats left(logits, logits + experts);
+      const auto rank = [&](int32_t e) {
+        return std::pair(std::isnan(logits[e]) ? HUGE_VALF : -logits[e], e);
+      };
+      std::ranges::partial_sort(order, order.begin() + k, {}, rank);
+      std::copy_n(order.begin(), k, op.choices.row<int32_t>(t));
       float* weights = op.weights.row<float>(t);
-      for (int64_t j = 0; j < k; ++j) {
-        const auto best = std::ranges::max_element(left) - left.begin();
-        left[best] = -HUGE_VALF;
-        op.choices.row<int32_t>(t)[j] = static_cast<int32_t>(best);
-        weights[j] = p[best];
-      }
+      for (int64_t j = 0; j < k; ++j) weights[j] = p[order[j]];
       if (op.normalize) v.affine(weights, 1 / v.sum(weights, k), 0, weights, k);
     }
   });
