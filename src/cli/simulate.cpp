@@ -63,20 +63,20 @@ class SimulateTransfer : public Command {
         .required();
     options.add("--from", from_, "gpu:N or mem:SOCKET, numbered across the machine").required();
     options.add("--to", to_, "The same").required();
-    options.add("--bytes", bytes_, "The message's size").within(0, 0x1p62).required();
+    options.add("--bytes", bytes_, "The message's size, such as 1048576 or 1e9").within(0, 1e18).required();
   }
 
   int run() override {
     const Machine machine = load_machine(machine_);
     const double seconds = machine.transfer_seconds(
-        parse_location(from_, machine), parse_location(to_, machine), static_cast<double>(bytes_));
+        parse_location(from_, machine), parse_location(to_, machine), bytes_);
     print({{"seconds", seconds}}, fmt::format("{:.5f} ms", 1e3 * seconds));
     return 0;
   }
 
  private:
   std::string machine_, from_, to_;
-  int64_t bytes_ = 0;
+  double bytes_ = 0;
 };
 
 }  // namespace

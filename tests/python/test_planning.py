@@ -68,6 +68,13 @@ def test_bad_calls_are_refused(weft, tmp_path):
     assert weft("simulate", *job, bare, "--machine-device", "a100")["step_s"] > 0
 
 
+def test_a_transfer(weft):
+    """A NIC of 400 Gbit/s is the narrowest link between two nodes' GPUs."""
+    ends = ["--machine", "dgx-h100", "--from", "gpu:0", "--to", "gpu:8"]
+    empty, full = (weft("simulate", "transfer", *ends, "--bytes", n) for n in (0, "1e9"))
+    assert full["seconds"] - empty["seconds"] == pytest.approx(1e9 / 50e9)
+
+
 def test_an_automatic_layout_trains_as_one_rank_does(weft, tiny, shard, tmp_path):
     job = ["train", "--model", tiny("llama"), "--data", shard, "--seq", 16, "--steps", 3]
     job += ["--device", "cpu", "--precision", "fp32"]
