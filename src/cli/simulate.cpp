@@ -63,13 +63,15 @@ class SimulateTransfer : public Command {
         .required();
     options.add("--from", from_, "gpu:N or mem:SOCKET, numbered across the machine").required();
     options.add("--to", to_, "The same").required();
-    options.add("--bytes", bytes_, "The message's size, such as 1048576 or 1e9").within(0, 1e18).required();
+    options.add("--bytes", bytes_, "The message's size, such as 1048576 or 1e9")
+        .within(0, 1e18)
+        .required();
   }
 
   int run() override {
     const Machine machine = load_machine(machine_);
-    const double seconds = machine.transfer_seconds(
-        parse_location(from_, machine), parse_location(to_, machine), bytes_);
+    const double seconds = machine.transfer_seconds(parse_location(from_, machine),
+                                                    parse_location(to_, machine), bytes_);
     print({{"seconds", seconds}}, fmt::format("{:.5f} ms", 1e3 * seconds));
     return 0;
   }
