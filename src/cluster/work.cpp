@@ -57,14 +57,16 @@ Work attention_work(const Op& op, const ops::Signature& signature) {
 double product_rate(const Work& work, const DeviceModel& device) {
   const auto [m, n, k] = work.shape;
   const auto padded = [](double side) { return std::ceil(side / (kTile / 2)) * (kTile / 2); };
-  const double idle = work.name.ends_with("groups") ? 0 : kIdleWave * device.units * kTile * kTile;
-  const double computing =
-      2 * (padded(m) * padded(n) * (k + device.ramp) + idle * std::min(k, kMostDepth)) /
-      (peak_flops(device, work.dtype) * device.product_efficiency);
-  const double out =
-      std::max<double>(size_of(work.dtype), work.name.starts_with("matmul_atb") ? 4 : 2);
-  const double bytes =
-      (m + n) * k * size_of(work.dtype) + m * n * out * (work.name.ends_with("add") ? 2 : 1);
+  const bool grouped = work.name.ends_with("groups"),
+             of_weights = work.name.starts_with("matmul_atb");
+  // In multiplications. Groups share their waves, but each group's rows end within a tile.
+  double idle = kIdleWave * device.units * kTile * kTile * std::min(k, kMostDepth);
+  if (grouped) idle = of_weights ? 0 : kTile * padded(n) * k;
+  const double computing = 2 * (padded(m) * padded(n) * (k + device.ramp) + idle) /
+                           (peak_flops(device, work.dtype) * device.product_efficiency);
+  const double out = std::max<double>(size_of(work.dtype), of_weights ? 4 : 2);
+  const bool adds = work.name.ends_with("add") || (grouped && of_weights);
+  const double bytes = (m + n) * k * size_of(work.dtype) + m * n * out * (adds ? 2 : 1);
   return 2 * m * n * k / std::max(computing, bytes / (device.bandwidth * device.memory_efficiency));
 }
 
@@ -127,9 +129,7 @@ double correction(const Work& work, const DeviceModel& device) {
 
 // Of the passes that go with a product, unless weft's own kernel for the device takes them in.
 double seconds_apart(const Work& work, const DeviceModel& device, const Software& software) {
-  if (device.fuses && software.streaming == 1 && work.dtype == DType::kBF16 &&
-      !work.name.ends_with("groups"))
-    return 0;
+  if (device.fuses && software.streaming == 1 && work.dtype == DType::kBF16) return 0;
   return software.streaming * work.streamed / (device.bandwidth * device.memory_efficiency);
 }
 

@@ -80,7 +80,7 @@ void add_matmul(DType dtype, Cases& cases) {
   for (const auto& [n, k] : {Shape{5, 7}, {136, 72}, {256, 320}}) {
     Case& c = cases.emplace_back(fmt::format("groups of {}x{}", n, k), dtype);
     c.terms = 320;
-    const Tensor groups = c.integers({0, 3, 3, 270, 301, 301});
+    const Tensor groups = c.integers({0, 3, 3, 259, 301, 301});
     const Tensor x = c.random(301, k);
     const Tensor weight = c.random(5 * n, k);
     const Tensor y = c.output(301, n);
@@ -210,6 +210,29 @@ void add_fused_matmul(DType dtype, Cases& cases) {
   }
 }
 
+// Groups that are empty, end within a tile, or fill several; and more tiles than a GPU has blocks.
+void add_fused_groups(DType dtype, Cases& cases) {
+  using enum ops::Product;
+  constexpr std::array kSizes = {0, 1, 300, 64, 0, 129, 7};
+  for (const auto& [count, n, k] : {std::array<int64_t, 3>{7, 136, 72}, {98, 8, 24}}) {
+    std::vector<int32_t> starts = {0};
+    for (int64_t g = 0; g < count; ++g) starts.push_back(starts.back() + kSizes[g % kSizes.size()]);
+    const int64_t m = starts.back();
+    Case& c = cases.emplace_back(fmt::format("{} groups of {}x{}", count, n, k), dtype);
+    c.terms = 300;
+    c.roundings = 2;  // The product, through a slope above 1.
+    const Tensor groups = c.integers(starts), x = c.random(m, k, 0.125F);
+    const Tensor inner = c.output(m, 2 * n), saved = c.random(m, 2 * n), hidden = c.output(m, n);
+    const auto kind = ops::Nonlinearity::kSilu;
+    c.ops = {
+        ops::FusedMatmul{.product = {kABt, x, c.random(count * 2 * n, k), inner, {}, groups},
+                         .after = ops::Activation{kind, inner, c.output(m, n)}},
+        ops::FusedMatmul{.product = {kAB, x, c.random(count * k, n), hidden, {}, groups},
+                         .after = ops::ActivationBackward{kind, saved, hidden, saved, hidden}},
+        ops::Matmul{kAtB, c.random(m, n), x, c.random(kF32, count * n, k), {}, groups, 1, true}};
+  }
+}
+
 void add_fp8(DType dtype, Cases& cases) {
   using enum ops::Nonlinearity;
   if (dtype != kBF16) return;
@@ -260,9 +283,9 @@ void add_fp8(DType dtype, Cases& cases) {
 
 void add_rope(DType dtype, Cases& cases) {
   for (const bool normed : {false, true}) {
-    for (const int64_t dim : {2, 6, 64, 80, 128}) {
+    for (const int64_t dim : {2, 6, 64, 80, 128, 250, 256}) {
       Case& c = cases.emplace_back(fmt::format("dim {}{}", dim, normed ? " normed" : ""), dtype);
-      const int64_t tokens = 37;
+      const int64_t tokens = dim == 128 ? 1501 : 37;  // Then a GPU's blocks take several turns.
       const ops::Heads heads{.queries = 4, .keys = 2, .dim = dim};
       c.terms = 4 * tokens;
       const Tensor in = c.random(tokens, 8 * dim).slice_cols(0, 6 * dim);
@@ -483,6 +506,7 @@ const std::vector<CaseFamily>& case_families() {
                                                     {"norm", add_norm},
                                                     {"activation", add_activation},
                                                     {"fused_matmul", add_fused_matmul},
+                                                    {"fused_groups", add_fused_groups},
                                                     {"fp8", add_fp8},
                                                     {"rope", add_rope},
                                                     {"attention", add_attention},

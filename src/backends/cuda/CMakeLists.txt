@@ -23,7 +23,7 @@ if(WEFT_WERROR)
 endif()
 
 # Hopper's own instructions need a target of their own, which no other GPU can run.
-add_library(weft_hopper OBJECT hopper/matmul.cu)
+add_library(weft_hopper OBJECT hopper/matmul.cu hopper/expert_gradients.cu)
 target_link_libraries(weft_hopper PRIVATE weft_ops)
 target_compile_options(weft_hopper PRIVATE ${flags} -gencode=arch=compute_90a,code=sm_90a)
 set_target_properties(weft_hopper PROPERTIES CUDA_ARCHITECTURES OFF)

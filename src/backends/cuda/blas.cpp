@@ -172,8 +172,9 @@ void Blas::multiply(const ops::Matmul& op) {
 }
 
 void execute(Device& device, const ops::Matmul& op) {
-  if (op.groups) return multiply_groups(device, op);
-  device.blas().multiply(op);
+  if (!op.groups) return device.blas().multiply(op);
+  if (!hopper::multiply(device, {op}) && !hopper::multiply_down_groups(device, op))
+    multiply_groups(device, op);
 }
 
 void execute(Device& device, const ops::FusedMatmul& op) {

@@ -1,5 +1,5 @@
 // All groups of a Matmul in one launch. A block makes one square tile of one group's product, and
-// finds that group from the starts, which lie on the device.
+// finds that group from the starts, which lie on the device. hopper/ has faster kernels for most.
 
 #include <cuda_pipeline.h>
 #include <mma.h>

@@ -87,6 +87,15 @@ struct Matrix {
   }
 };
 
+// The row and column of the index-th of down × across tiles. They go down a band of 8 before they
+// go across, so that those in flight at once lie close together both ways.
+__device__ inline int2 in_bands(int index, int down, int across) {
+  constexpr int kBand = 8;
+  const int first = index / (kBand * across) * kBand, place = index % (kBand * across);
+  const int height = min(kBand, down - first);
+  return {first + place % height, place / height};
+}
+
 inline bool can_pack(std::initializer_list<Tensor> tensors, int64_t count) {
   return std::all_of(tensors.begin(), tensors.end(), [&](const Tensor& t) {
     return reinterpret_cast<uintptr_t>(t.data()) % 16 == 0 && t.cols % count == 0 &&

@@ -10,7 +10,6 @@ namespace weft::cuda {
 namespace {
 
 constexpr int kSide = 128;  // Of a block's tile. A thread takes 4 rows of 8 values at a time.
-constexpr int kBand = 8;
 using Pack = Packed<Bf16, 8>;
 using Wide = Matrix<Bf16, 8>;
 
@@ -102,12 +101,10 @@ __device__ float round_tile(const Source& source, const Target& to, int tile, fl
   constexpr int kParts = Source::kParts;
   __shared__ uint4
       turned[kParts][kSide][8];  // A column's 16-byte runs, shuffled against conflicts.
-  const int across = ceil_div(to.width, kSide), x = threadIdx.x % 16, y = threadIdx.x / 16;
-  // Tiles go down a band before they go across, so that the transpose is written in long runs too.
-  const int first = tile / (kBand * across) * kBand, place = tile % (kBand * across);
-  const int height = min(kBand, static_cast<int>(ceil_div(to.rows, kSide)) - first);
-  const int top = (first + place % height) * kSide, left = place / height * kSide,
-            col = left + 8 * x;
+  const int x = threadIdx.x % 16, y = threadIdx.x / 16;
+  // In bands, the transpose is written in long runs too.
+  const int2 place = in_bands(tile, ceil_div(to.rows, kSide), ceil_div(to.width, kSide));
+  const int top = place.x * kSide, left = place.y * kSide, col = left + 8 * x;
   const float factor = 1 / scale;
   float peak = 0;
   for (int quad = y; quad < kSide / 4; quad += 16) {

@@ -1,3 +1,5 @@
+#include <bit>
+
 #include "backends/cuda/kernel.cuh"
 
 namespace weft::cuda {
@@ -47,11 +49,18 @@ void rotate(Device& device, Rotation rotation, const Tensor& in, const Tensor& o
              [&]<class T, int N>() { rotate_as<T, N>(device, rotation, in, out); });
 }
 
-// With a norm, a warp takes a head.
-template <class T>
+constexpr int kThreads = 256;
+constexpr int kMostPairs = 8;  // For a thread.
+
+// With a norm, a head is shared out over threadIdx.x, a power of two within a warp, and a block
+// takes neighbouring heads. Each thread has P packs of both halves.
+template <class T, int N, int P>
 struct NormedHeads {
+  using Part = Floats<N>[P][2];
+
   Rotation rotation;
-  Matrix<T> in, q_weight, k_weight;
+  Matrix<T, N> in, q_weight, k_weight;
+  int64_t count;  // Of all tokens' heads.
   int queries, heads;
   float eps;
 
@@ -61,97 +70,143 @@ struct NormedHeads {
         in(op.in),
         q_weight(op.q_weight),
         k_weight(op.k_weight),
+        count(op.in.size() / op.heads.dim),
         queries(op.heads.queries),
         heads(op.heads.queries + op.heads.keys),
         eps(op.eps) {}
 
-  __device__ int dim() const { return 2 * rotation.half; }
-  __device__ float x(int64_t token, int head, int i) const { return in(token, head * dim() + i); }
-  __device__ float weight(int head, int i) const {
-    return (head < queries ? q_weight : k_weight)(0, i);
+  dim3 block() const {
+    const unsigned across = std::bit_ceil<unsigned>(ceil_div(rotation.half, N * P));
+    return {across, kThreads / across};
   }
-  __device__ float scale(int64_t token, int head, int lane) const {
-    float squares = 0;
-    for (int i = lane; i < dim(); i += 32) squares += x(token, head, i) * x(token, head, i);
-    return rsqrtf(across_warp(squares) / dim() + eps);
+  __device__ int dim() const { return 2 * rotation.half; }
+
+  // visit(p, i) for each pack, whose pairs start at i.
+  template <class Visitor>
+  __device__ void for_own_packs(const Visitor& visit) const {
+#pragma unroll
+    for (int p = 0; p < P; ++p) {
+      if (const int i = (p * blockDim.x + threadIdx.x) * N; i < rotation.half) visit(p, i);
+    }
+  }
+  __device__ void load(const Matrix<T, N>& from, int64_t token, int head, Part& part) const {
+    for_own_packs([&](int p, int i) {
+      for (int h = 0; h < 2; ++h)
+        part[p][h] = from.load(token, head * dim() + h * rotation.half + i);
+    });
+  }
+  __device__ void store(const Matrix<T, N>& to, int64_t token, int head, const Part& part) const {
+    for_own_packs([&](int p, int i) {
+      for (int h = 0; h < 2; ++h) to.store(token, head * dim() + h * rotation.half + i, part[p][h]);
+    });
+  }
+  __device__ void load_weight(int head, Part& part) const {
+    Matrix<T, N> weight = k_weight;
+    if (head < queries) weight = q_weight;
+    load(weight, 0, 0, part);
+  }
+  __device__ void turn(int64_t token, Part& part) const {
+    for_own_packs([&](int p, int i) { rotation.turn(token, i, part[p][0], part[p][1]); });
+  }
+  // visit(value...) for each place in the parts.
+  template <class Visitor, class... Parts>
+  static __device__ void zip(const Visitor& visit, Parts&... parts) {
+#pragma unroll
+    for (int i = 0; i < 2 * N * P; ++i) visit(parts[i / (2 * N)][i / N % 2][i % N]...);
+  }
+  // The mean of the products over the head. The whole warp calls it.
+  __device__ float mean_product(const Part& a, const Part& b) const {
+    float sum = 0;
+    zip([&](float x, float y) { sum += x * y; }, a, b);
+    for (int apart = blockDim.x / 2; apart > 0; apart /= 2)
+      sum += __shfl_xor_sync(kAllLanes, sum, apart);
+    return sum / dim();
   }
 };
 
-template <class T>
-void normalize_and_rotate(Device& device, const ops::Rope& op) {
-  const NormedHeads<T> a(op, 1);
-  const Matrix<T> out = op.out;
-  for_each_warp(device, op.in.rows * a.heads, [=] __device__(int64_t item, int lane) {
-    const int64_t t = item / a.heads;
-    const int h = item % a.heads, half = a.rotation.half;
-    const float scale = a.scale(t, h, lane);
-    for (int i = lane; i < half; i += 32) {
-      Floats<1> low = {a.x(t, h, i) * scale * a.weight(h, i)};
-      Floats<1> high = {a.x(t, h, half + i) * scale * a.weight(h, half + i)};
-      a.rotation.turn(t, i, low, high);
-      out(t, h * a.dim() + i) = low[0];
-      out(t, h * a.dim() + half + i) = high[0];
-    }
-  });
+template <class T, int N, int P>
+__global__ void __launch_bounds__(kThreads)
+    normed_kernel(NormedHeads<T, N, P> a, Matrix<T, N> out) {
+  const int64_t item = int64_t{blockIdx.x} * blockDim.y + threadIdx.y, token = item / a.heads;
+  const int head = item % a.heads;
+  Floats<N> x[P][2] = {}, weight[P][2] = {};
+  if (item < a.count) a.load(a.in, token, head, x);
+  a.load_weight(head, weight);
+  const float scale = rsqrtf(a.mean_product(x, x) + a.eps);
+  if (item >= a.count) return;
+  a.zip([&](float& value, float w) { value = value * scale * w; }, x, weight);
+  a.turn(token, x);
+  a.store(out, token, head, x);
 }
 
-// blockIdx.y is the head. Each warp sums its tokens' weight gradients in its own shared row.
-template <class T>
-__global__ void normed_backward_kernel(NormedHeads<T> a, Matrix<T> grad, int64_t tokens,
-                                       float* grad_q_weight, float* grad_k_weight) {
-  extern __shared__ float rows[];  // [warps, 2, dim]
-  const int lane = threadIdx.x, h = blockIdx.y, dim = a.dim(), half = a.rotation.half;
-  float* sums = rows + threadIdx.y * 2 * dim;
-  float* turned = sums + dim;
-  for (int i = lane; i < dim; i += 32) sums[i] = 0;
-  for (int64_t t = blockIdx.x * blockDim.y + threadIdx.y; t < tokens; t += gridDim.x * blockDim.y) {
-    for (int i = lane; i < half; i += 32) {
-      Floats<1> low = {grad(t, h * dim + i)}, high = {grad(t, h * dim + half + i)};
-      a.rotation.turn(t, i, low, high);
-      turned[i] = low[0];
-      turned[half + i] = high[0];
-    }
-    const float scale = a.scale(t, h, lane);
-    __syncwarp();
-    float along = 0;
-    for (int i = lane; i < dim; i += 32) {
-      const float product = turned[i] * a.x(t, h, i) * scale;
-      sums[i] += product;
-      along += product * a.weight(h, i);
-    }
-    along = across_warp(along) / dim;
-    for (int i = lane; i < dim; i += 32) {
-      grad(t, h * dim + i) = (turned[i] * a.weight(h, i) - a.x(t, h, i) * scale * along) * scale;
-    }
-    __syncwarp();
+// The grid is a multiple of the heads, so a thread stays with one, and sums its weight's gradient.
+template <class T, int N, int P>
+__global__ void __launch_bounds__(kThreads, 2)
+    normed_backward_kernel(NormedHeads<T, N, P> a, Matrix<T, N> grads, float* grad_q_weight,
+                           float* grad_k_weight) {
+  const int first = blockIdx.x * blockDim.y, head = (first + threadIdx.y) % a.heads;
+  const int apart = gridDim.x * blockDim.y;
+  Floats<N> weight[P][2] = {}, sums[P][2] = {};
+  a.load_weight(head, weight);
+  int64_t token = (first + threadIdx.y) / a.heads;
+  for (int64_t item = first; item < a.count; item += apart, token += apart / a.heads) {
+    const bool exists = item + threadIdx.y < a.count;
+    Floats<N> x[P][2] = {}, grad[P][2] = {};
+    if (exists) a.load(a.in, token, head, x), a.load(grads, token, head, grad), a.turn(token, grad);
+    const float square = a.mean_product(x, x), scale = exists ? rsqrtf(square + a.eps) : 0;
+    a.zip([&](float& value, float& g, float w,
+              float& sum) { value *= scale, sum += g * value, g *= w; },
+          x, grad, weight, sums);
+    const float along = a.mean_product(grad, x);
+    a.zip([&](float value, float& g) { g = (g - value * along) * scale; }, x, grad);
+    if (exists) a.store(grads, token, head, grad);
   }
+  if (grad_q_weight == nullptr) return;
+
+  __shared__ float joined[kThreads * 2 * N * P];  // [blockDim.y, dim]
+  a.for_own_packs([&](int p, int i) {
+    for (int j = 0; j < 2 * N; ++j)
+      joined[threadIdx.y * a.dim() + j / N * a.rotation.half + i + j % N] = sums[p][j / N][j % N];
+  });
   __syncthreads();
-  float* totals = h < a.queries ? grad_q_weight : grad_k_weight;
-  for (int i = threadIdx.y * 32 + lane; totals != nullptr && i < dim; i += blockDim.y * 32) {
-    float sum = 0;
-    for (unsigned warp = 0; warp < blockDim.y; ++warp) sum += rows[warp * 2 * dim + i];
-    atomicAdd(&totals[i], sum);
+  for (int i = threadIdx.y * blockDim.x + threadIdx.x; i < a.dim(); i += kThreads) {
+    float of_queries = 0, of_keys = 0;
+    for (int y = 0, h = first % a.heads; y < blockDim.y; ++y, h = h + 1 < a.heads ? h + 1 : 0) {
+      const float sum = joined[y * a.dim() + i];
+      of_queries += h < a.queries ? sum : 0;
+      of_keys += h < a.queries ? 0 : sum;
+    }
+    atomicAdd(&grad_q_weight[i], of_queries);
+    atomicAdd(&grad_k_weight[i], of_keys);
   }
+}
+
+// Calls visit(heads), with the widest packs that the tensors allow.
+template <class Op, class Visitor>
+void with_normed_heads(const Op& op, const Tensor& out, float direction, const Visitor& visit) {
+  const int64_t half = op.heads.dim / 2;
+  require_at_most(op.heads.dim, 2 * 32 * kMostPairs, "the width of a head");
+  with_packs({op.in, out, op.q_weight, op.k_weight, op.in.slice_cols(0, half)},
+             [&]<class T, int N>() { visit(NormedHeads<T, N, kMostPairs / N>(op, direction)); });
 }
 
 }  // namespace
 
 void execute(Device& device, const ops::Rope& op) {
   if (!op.q_weight) return rotate(device, rotation_of(op, 1), op.in, op.out);
-  with_type(op.in.dtype, [&]<class T>() { normalize_and_rotate<T>(device, op); });
+  with_normed_heads(op, op.out, 1, [&](const auto& heads) {
+    const dim3 block = heads.block();
+    normed_kernel<<<ceil_div(heads.count, block.y), block, 0, device.stream()>>>(heads, {op.out});
+  });
 }
 
 void execute(Device& device, const ops::RopeBackward& op) {
   if (!op.q_weight) return rotate(device, rotation_of(op, -1), op.grad, op.grad);
-  with_type(op.in.dtype, [&]<class T>() {
-    const NormedHeads<T> heads(op, -1);
-    const dim3 grid(
-        std::min(ceil_div(op.grad.rows, 8), ceil_div(16 * device.multiprocessors(), heads.heads)),
-        heads.heads);
-    normed_backward_kernel<T>
-        <<<grid, dim3(32, 8), 8 * 2 * op.heads.dim * sizeof(float), device.stream()>>>(
-            heads, op.grad, op.grad.rows, op.grad_q_weight.data<float>(),
-            op.grad_k_weight.data<float>());
+  with_normed_heads(op, op.grad, -1, [&](const auto& heads) {
+    const int resident = 2 * device.multiprocessors();
+    normed_backward_kernel<<<std::max(resident / heads.heads, 1) * heads.heads, heads.block(), 0,
+                             device.stream()>>>(heads, {op.grad}, op.grad_q_weight.data<float>(),
+                                                op.grad_k_weight.data<float>());
   });
 }
 

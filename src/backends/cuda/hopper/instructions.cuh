@@ -1,12 +1,36 @@
 #pragma once
 
-// The instructions of sm_90a that the product uses. Shared memory is addressed by 32-bit offsets.
+// The instructions of sm_90a that the products use. Shared memory is addressed by 32-bit offsets.
 
 #include <cuda.h>
 
 #include <cstdint>
 
 namespace weft::cuda::hopper {
+
+constexpr int kDepth = 64;  // Of a stage of copies.
+constexpr int kSquareBytes = 2 * 64 * kDepth;
+
+extern __shared__ uint8_t room[];
+
+// Swizzled operands start at multiples of 1024, so a launch asks for that much more.
+__device__ inline uint32_t start_of_room() {
+  return (__cvta_generic_to_shared(room) + 1023) & ~1023U;
+}
+
+template <class T>
+__device__ T& in_room(uint32_t address) {
+  return reinterpret_cast<T&>(room[address - __cvta_generic_to_shared(room)]);
+}
+
+// After ordinary stores that the matrix units or the copy engine will read.
+__device__ inline void publish_stores() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+__device__ inline void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
 
 __device__ inline uint32_t rank_in_cluster() {
   uint32_t rank;
@@ -70,6 +94,22 @@ __device__ inline void copy_box_to_both(const CUtensorMap& map, int row, int col
       : "memory");
 }
 
+// to (+)= the floats at `from`. It returns once they have been read. Both ends and the size are
+// multiples of 16 bytes.
+__device__ inline void send_floats(uint32_t from, float* to, int bytes, bool add) {
+  if (add) {
+    asm volatile(
+        "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+        "r"(from), "r"(bytes)
+        : "memory");
+  } else {
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from),
+                 "r"(bytes)
+                 : "memory");
+  }
+  asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 // An operand in rows of 128 swizzled bytes, 8 rows to a group. Where the depth runs down the rows,
 // each further 64 columns lie `box_bytes` on.
 __device__ inline uint64_t describe_operand(uint32_t address, uint64_t box_bytes = 16) {
@@ -104,7 +144,7 @@ __device__ inline void multiply_add(float (&sums)[128], uint64_t a, uint64_t b, 
 }
 
 // The same for 128 of the columns.
-template <bool kDepthDownB, int kFirst>
+template <bool kDepthDownA, bool kDepthDownB, int kFirst>
 __device__ inline void multiply_add_half(float (&sums)[128], uint64_t a, uint64_t b,
                                          int accumulate) {
   asm volatile(
@@ -114,9 +154,9 @@ __device__ inline void multiply_add_half(float (&sums)[128], uint64_t a, uint64_
       "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
       "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
       "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-      "}, %64, %65, add, 1, 1, 0, %67;\n}"
+      "}, %64, %65, add, 1, 1, %67, %68;\n}"
       : WEFT_SIXTY_FOUR(kFirst)
-      : "l"(a), "l"(b), "r"(accumulate), "n"(kDepthDownB ? 1 : 0));
+      : "l"(a), "l"(b), "r"(accumulate), "n"(kDepthDownA ? 1 : 0), "n"(kDepthDownB ? 1 : 0));
 }
 
 __device__ inline void begin_products(float (&sums)[128]) {

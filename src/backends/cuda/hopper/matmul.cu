@@ -4,17 +4,17 @@
 // the copies into a ring of stages, eight multiply, and three or seven finish the tile before,
 // which the multipliers left in shared memory. So the ending's traffic runs beside the arithmetic.
 // The two blocks of a cluster take tiles one above the other, and each fetches half of b for both.
-
-#include <cudaTypedefs.h>
+// Experts' groups are tiled one after another, each from its own first row.
 
 #include "backends/cuda/hopper/endings.cuh"
 #include "backends/cuda/hopper/instructions.cuh"
 #include "backends/cuda/hopper/matmul.h"
+#include "backends/cuda/hopper/tensor_map.cuh"
 
 namespace weft::cuda::hopper {
 namespace {
 
-constexpr int kRows = 128, kCols = 256, kDepth = 64;  // Of a tile, and of a stage.
+constexpr int kRows = 128, kCols = 256;  // Of a tile.
 constexpr int kStages = 3;
 constexpr int kMultipliers = 8;  // Warps.
 // With seven finishers, a block starts with too few registers for the widest instruction, and two
@@ -22,15 +22,10 @@ constexpr int kMultipliers = 8;  // Warps.
 constexpr int kFewFinishers = 3, kManyFinishers = 7;
 constexpr int kShortDepth = 2048;
 constexpr int threads_with(int finishers) { return 32 * (kMultipliers + finishers + 1); }
-constexpr int kBand =
-    8;  // Clusters go down so many of their tiles, then across, to share the cache.
 
 constexpr int kBytesOfA = 2 * kRows * kDepth, kBytesOfB = 2 * kCols * kDepth;
-constexpr int kSquareBytes = 2 * 64 * kDepth;
 constexpr int kResultBytes = 2 * kRows * kCols;
 constexpr int kSharedBytes = kStages * (kBytesOfA + kBytesOfB) + kResultBytes + 2048;
-
-extern __shared__ uint8_t room[];
 
 struct Shared {
   uint32_t base;
@@ -42,8 +37,7 @@ struct Shared {
     return a(kStages) + row * 2 * kCols + (run ^ (row & 7)) * 16;
   }
   __device__ Pack load_result(int row, int run) const {
-    const uint4 raw =
-        reinterpret_cast<uint4&>(room[result(row, run) - __cvta_generic_to_shared(room)]);
+    const uint4 raw = in_room<uint4>(result(row, run));
     return reinterpret_cast<const Pack&>(raw);
   }
   __device__ Barrier barrier(int index) const { return {a(kStages) + kResultBytes + 8 * index}; }
@@ -65,20 +59,34 @@ struct Ring {
 struct Problem {
   CUtensorMap a, b, thin_a, thin_b;
   Rows bias;
+  const int32_t* starts;  // Of the groups. Null for one that has all the rows.
+  int groups;
+  int rows_of_b;    // For each group.
   int rows, width;  // Of the result, or of each of its parts.
   int steps;        // Stages for a tile, before the adapter's.
   int thin_depth;
 };
 
-// visit(top, left) for each of this block's tiles.
+// What it has beyond `rows` may be the next group's, and is computed but not stored.
+struct Tile {
+  int group, top, left, rows;
+};
+
+// visit(tile) for each of this block's.
 template <int kParts, class Visitor>
 __device__ void for_own_tiles(const Problem& p, const Visitor& visit) {
-  const int down = ceil_div(p.rows, 2 * kRows), across = ceil_div(p.width, kCols / kParts);
-  for (int tile = blockIdx.x / 2; tile < down * across; tile += gridDim.x / 2) {
-    const int first = tile / (kBand * across) * kBand, place = tile % (kBand * across);
-    const int height = min(kBand, down - first);
-    visit((2 * (first + place % height) + rank_in_cluster()) * kRows,
-          place / height * (kCols / kParts));
+  const int across = ceil_div(p.width, kCols / kParts);
+  int index = blockIdx.x / 2;
+  for (int group = 0, begin = 0; group < p.groups; ++group) {
+    const int end = p.starts != nullptr ? __ldg(&p.starts[group + 1]) : p.rows;
+    const int down = ceil_div(end - begin, 2 * kRows);
+    for (; index < down * across; index += gridDim.x / 2) {
+      const auto [row, col] = in_bands(index, down, across);
+      const int top = begin + (2 * row + rank_in_cluster()) * kRows;
+      visit(Tile{group, top, col * (kCols / kParts), min(kRows, end - top)});
+    }
+    index -= down * across;
+    begin = end;
   }
 }
 
@@ -86,8 +94,9 @@ template <bool kDepthDownB, int kParts>
 __device__ void fetch_operands(const Problem& p, Shared shared) {
   const int half = rank_in_cluster();
   Ring ring;
-  for_own_tiles<kParts>(p, [&](int top, int left) {
-    const int col = left + half * (kParts == 2 ? p.width : kCols / 2);
+  for_own_tiles<kParts>(p, [&](Tile tile) {
+    const int col = tile.left + half * (kParts == 2 ? p.width : kCols / 2);
+    const int first = tile.group * p.rows_of_b;
     for (int step = 0; step < p.steps + ceil_div(p.thin_depth, kDepth); ++step, ring.advance()) {
       const bool thin = step >= p.steps;
       const int depth = (thin ? step - p.steps : step) * kDepth;
@@ -96,12 +105,13 @@ __device__ void fetch_operands(const Problem& p, Shared shared) {
       const uint32_t own_b = shared.b(ring.stage) + half * kBytesOfB / 2;
       shared.emptied(ring.stage).wait(ring.parity ^ 1);
       filled.arrive_expecting(kBytesOfA + kBytesOfB);
-      copy_box(thin ? p.thin_a : p.a, top, depth, shared.a(ring.stage), filled);
+      copy_box(thin ? p.thin_a : p.a, tile.top, depth, shared.a(ring.stage), filled);
       if constexpr (kDepthDownB) {
-        copy_box_to_both(b, depth, col, own_b, filled);
-        copy_box_to_both(b, depth, col + 64, own_b + kSquareBytes, filled);
+        // A depth past the group's own meets zeros in a.
+        copy_box_to_both(b, first + depth, col, own_b, filled);
+        copy_box_to_both(b, first + depth, col + 64, own_b + kSquareBytes, filled);
       } else {
-        copy_box_to_both(b, col, depth, own_b, filled);
+        copy_box_to_both(b, first + col, depth, own_b, filled);
       }
     }
   });
@@ -118,8 +128,8 @@ __device__ void multiply_tiles(const Problem& p, Shared shared, int warp, int la
     const uint64_t b = describe_operand(shared.b(ring.stage), kDepthDownB ? kSquareBytes : 16) +
                        (kDepthDownB ? 128 : 2) * i;
     if constexpr (kHalves) {
-      multiply_add_half<kDepthDownB, 0>(sums, a, b, accumulate);
-      multiply_add_half<kDepthDownB, 64>(sums, a, b + kBytesOfB / 32, accumulate);
+      multiply_add_half<false, kDepthDownB, 0>(sums, a, b, accumulate);
+      multiply_add_half<false, kDepthDownB, 64>(sums, a, b + kBytesOfB / 32, accumulate);
     } else {
       multiply_add<kDepthDownB>(sums, a, b, accumulate);
     }
@@ -130,7 +140,7 @@ __device__ void multiply_tiles(const Problem& p, Shared shared, int warp, int la
     if (lane < 2) shared.emptied(ring.stage).arrive_in_block(lane);
     ring.advance();
   };
-  for_own_tiles<kParts>(p, [&](int, int) {
+  for_own_tiles<kParts>(p, [&](Tile) {
     for (int step = 0; step < p.steps; ++step) {
       with_stage([&] {
         begin_products(sums);
@@ -171,9 +181,9 @@ __device__ void finish_tiles(const Problem& p, const Ending& ending, Shared shar
   constexpr int kApart = kFinishers * kParts, kRound = kInFlight * kApart;
   const int run = lane % kRuns, start = warp * kParts + lane / kRuns;
   uint32_t parity = 0;
-  for_own_tiles<kParts>(p, [&](int top, int left) {
-    const int col = left + 8 * run;
-    const int rows = col < p.width ? min(kRows, p.rows - top) : 0;
+  for_own_tiles<kParts>(p, [&](Tile tile) {
+    const int top = tile.top, col = tile.left + 8 * run;
+    const int rows = col < p.width ? tile.rows : 0;
     const auto prefetch_round = [&](int first) {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
@@ -222,7 +232,7 @@ template <bool kDepthDownB, int kFinishers, class Ending>
 __global__ void __cluster_dims__(2) __launch_bounds__(threads_with(kFinishers), 1)
     product_kernel(const __grid_constant__ Problem p, const __grid_constant__ Ending ending) {
   constexpr bool kCrowded = kFinishers == kManyFinishers;
-  const Shared shared{static_cast<uint32_t>(round_up(__cvta_generic_to_shared(room), 1024))};
+  const Shared shared{start_of_room()};
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   if (threadIdx.x == 0) {
     for (int stage = 0; stage < kStages; ++stage) {
@@ -231,7 +241,7 @@ __global__ void __cluster_dims__(2) __launch_bounds__(threads_with(kFinishers), 
     }
     shared.result_filled().init(kMultipliers);
     shared.result_emptied().init(kFinishers);
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    publish_barriers();
   }
   sync_cluster();
   if (warp < kMultipliers) {
@@ -250,38 +260,18 @@ __global__ void __cluster_dims__(2) __launch_bounds__(threads_with(kFinishers), 
   sync_cluster();  // The other block still signals this one's barriers.
 }
 
-// Boxes of `box_rows` × 64. What lies outside the tensor reads as zeros.
-CUtensorMap map_of(const Tensor& tensor, uint32_t box_rows) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                           cudaEnableDefault),
-          "finding the driver's tensor maps");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  CUtensorMap map{};
-  if (!tensor) return map;
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(tensor.cols),
-                              static_cast<cuuint64_t>(tensor.rows)};
-  const cuuint64_t pitch = 2 * tensor.stride;
-  const cuuint32_t box[] = {64, box_rows}, steps[] = {1, 1};
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, tensor.data(), sizes, &pitch, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  check(status == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue, "describing a matrix");
-  return map;
-}
-
 template <bool kDepthDownB, class Ending>
 void launch_product(Device& device, const ops::FusedMatmul& op, const Ending& ending) {
   const ops::Matmul& main = op.product;
-  const uint32_t rows_of_b = kDepthDownB ? kDepth : kCols / 2;
+  const uint32_t box_of_b = kDepthDownB ? kDepth : kCols / 2;
   const Problem problem{map_of(main.a, kRows),
-                        map_of(main.b, rows_of_b),
+                        map_of(main.b, box_of_b),
                         map_of(op.thin_a, kRows),
-                        map_of(op.thin_b, rows_of_b),
+                        map_of(op.thin_b, box_of_b),
                         main.bias,
+                        main.groups.data<int32_t>(),
+                        static_cast<int>(main.group_count()),
+                        static_cast<int>(main.b.rows / main.group_count()),
                         static_cast<int>(main.out.rows),
                         static_cast<int>(main.out.cols / Ending::kParts),
                         static_cast<int>(ceil_div(main.a.cols, kDepth)),
@@ -304,14 +294,14 @@ void launch_product(Device& device, const ops::FusedMatmul& op, const Ending& en
 bool takes(const Device& device, const ops::Matmul& op) {
   return device.info().fuses && op.a.dtype == DType::kBF16 && op.out.dtype == DType::kBF16 &&
          (op.form == ops::Product::kABt || (op.form == ops::Product::kAB && !op.bias)) &&
-         !op.groups && !op.accumulate && op.scale == 1 && op.out.rows >= 2 * kRows &&
+         !op.accumulate && op.scale == 1 && op.out.rows >= 2 * kRows &&
          can_pack({op.a, op.b, op.out, op.bias}, 8);
 }
 
 bool multiply(Device& device, const ops::FusedMatmul& op) {
   const ops::Matmul& main = op.product;
   const bool forward = main.form == ops::Product::kABt;
-  if (!takes(device, main) || (op.thin_a && op.thin_form != main.form) ||
+  if (!takes(device, main) || (op.thin_a && (main.groups || op.thin_form != main.form)) ||
       !can_pack({op.thin_a, op.thin_b}, 8))
     return false;
   if (const auto* after = std::get_if<ops::Activation>(&op.after)) {

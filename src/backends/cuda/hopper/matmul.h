@@ -8,5 +8,7 @@ namespace weft::cuda::hopper {
 bool takes(const Device& device, const ops::Matmul& op);
 // False, with nothing done, if it can't do the whole.
 bool multiply(Device& device, const ops::FusedMatmul& op);
+// The same, for kAtB with groups.
+bool multiply_down_groups(Device& device, const ops::Matmul& op);
 
 }  // namespace weft::cuda::hopper
