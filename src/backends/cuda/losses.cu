@@ -39,9 +39,8 @@ __global__ void __launch_bounds__(kThreads) loss_kernel(Loss<T, N> a) {
     for (int first = threadIdx.x * N; first < end; first += kInFlight * apart) {
       Packed<T, N> packs[kInFlight];
 #pragma unroll
-      for (int j = 0; j < kInFlight; ++j) {
-        if (first + j * apart < end) packs[j] = load(first + j * apart);
-      }
+      for (int j = 0; j < kInFlight; ++j)
+        packs[j] = load(first + j * apart < end ? first + j * apart : first);
 #pragma unroll
       for (int j = 0; j < kInFlight; ++j) {
         const int col = first + j * apart;

@@ -72,10 +72,10 @@ struct Backward {
 // It keeps the first K of the totals: with one, two blocks fit, and one computes while the other
 // waits.
 template <class T, int N, int P, int K, int R = P == 1 && K == 3 ? 2 : 1>
-__global__ void __launch_bounds__(kThreads, K == 1 ? 2 : 1) norm_backward_kernel(Backward<T, N> a) {
+__global__ void __launch_bounds__(kThreads, K* P == 1 ? 2 : 1)
+    norm_backward_kernel(Backward<T, N> a) {
   const float share = 1.0F / a.cols;
-  Floats<N> sums[3][P] = {}, weight[P];
-  for_own_packs<N, P>(a.cols, [&](int p, int col) { weight[p] = a.weight.load(0, col); });
+  Floats<N> sums[3][P] = {};
   for (int64_t start = blockIdx.x * blockDim.y * R; start < a.rows;
        start += gridDim.x * blockDim.y * R) {
     const int64_t first = start + threadIdx.y * R;
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kThreads, K == 1 ? 2 : 1) norm_backward_kernel
       if (a.grad_residual) residual[r][p] = a.grad_residual.load_packed(first + r, col);
       // With few blocks resident, their next rows keep memory busy while these are summed.
       const int64_t next = first + r + gridDim.x * blockDim.y * R;
-      if (K == 3 && next < a.rows && col * sizeof(T) % 32 == 0) {
+      if (K * P > 1 && next < a.rows && col * sizeof(T) % 32 == 0) {
         a.in.prefetch(next, col);
         a.grad_out.prefetch(next, col);
         if (a.grad_residual) a.grad_residual.prefetch(next, col);
@@ -104,12 +104,13 @@ __global__ void __launch_bounds__(kThreads, K == 1 ? 2 : 1) norm_backward_kernel
       scale[r] = a.stats(first + r, 1);
     });
     Floats<2 * R> moments = {};  // Of grad * weight, and of that times the normalized value.
-    for_own_values([&](int r, int p, int) {
+    for_own_values([&](int r, int p, int col) {
       const Floats<N> x = unpack(in[r][p]), grad = unpack(grad_out[r][p]);
+      const Floats<N> weight = a.weight.load(0, col);  // Each time, to spare registers.
       for (int i = 0; i < N; ++i) {
         const float product = grad[i] * (x[i] - mean[r]) * scale[r];
-        moments[2 * r] += grad[i] * weight[p][i];
-        moments[2 * r + 1] += product * weight[p][i];
+        moments[2 * r] += grad[i] * weight[i];
+        moments[2 * r + 1] += product * weight[i];
         sums[0][p][i] += product;
         sums[1][p][i] += grad[i];
       }
@@ -119,9 +120,10 @@ __global__ void __launch_bounds__(kThreads, K == 1 ? 2 : 1) norm_backward_kernel
       const float shift = a.centred ? moments[2 * r] * share : 0;
       const float along = moments[2 * r + 1] * share * scale[r];
       const Floats<N> x = unpack(in[r][p]), grad = unpack(grad_out[r][p]);
+      const Floats<N> weight = a.weight.load(0, col);
       Floats<N> result = a.grad_residual ? unpack(residual[r][p]) : Floats<N>{};
       for (int i = 0; i < N; ++i)
-        result[i] += (grad[i] * weight[p][i] - shift - (x[i] - mean[r]) * along) * scale[r];
+        result[i] += (grad[i] * weight[i] - shift - (x[i] - mean[r]) * along) * scale[r];
       sums[2][p] += result;
       a.grad_in.store(first + r, col, result);
     });
@@ -173,7 +175,7 @@ void execute(Device& device, const ops::NormBackward& op) {
       [&]<class T, int N, int P>(int threads) {
         const dim3 block(threads, std::max(128 / threads, 1));
         auto kernel = norm_backward_kernel<T, N, P, 3>;
-        if constexpr (P == 1) {
+        if constexpr (P <= 2) {
           if (!op.grad_bias && !op.grad_in_sum) kernel = norm_backward_kernel<T, N, P, 1>;
         }
         int resident = 0;

@@ -107,14 +107,15 @@ __device__ float round_tile(const Source& source, const Target& to, int tile, fl
   const int top = place.x * kSide, left = place.y * kSide, col = left + 8 * x;
   const float factor = 1 / scale;
   float peak = 0;
+#pragma unroll 1
   for (int quad = y; quad < kSide / 4; quad += 16) {
     const int row = top + 4 * quad;
     decltype(source.fetch(0, 0)) loaded[4];
     uint32_t words[kParts][2][4] = {};
+    // Clamped at the edges: under a condition, the loads spill registers and wait for each other.
 #pragma unroll
-    for (int r = 0; r < 4; ++r) {
-      if (row + r < to.rows && col < to.width) loaded[r] = source.fetch(row + r, col);
-    }
+    for (int r = 0; r < 4; ++r)
+      loaded[r] = source.fetch(min(row + r, to.rows - 1), min(col, to.width - 8));
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
       if (row + r >= to.rows || col >= to.width) continue;
