@@ -160,10 +160,10 @@ void measure_device(const std::string& name, DType dtype, Machine& machine) {
   Timer timer(open_device(name));
   Backend& backend = timer.inner();
   DeviceModel& device = machine.device;
+  device.bandwidth = trace::measure_bytes_per_s(backend);
   raise_peaks(backend, dtype, device);
   device.prefers_fp32 = backend.info().fastest == DType::kF32;
   device.fuses = backend.info().fuses;
-  device.bandwidth = trace::measure_bytes_per_s(backend);
   device.launch = 2e-6;
   device.ramp = 64;
   measure_copies(backend, machine);

@@ -26,7 +26,8 @@ constexpr std::string_view kRunShape = R"({"version": 1, "steps": 0})";
 constexpr std::string_view kSampleShape = R"({"text": "", "prompt?": "", "step?": 0})";
 constexpr std::string_view kProfileShape = R"({
   "version": 1, "device": "", "precision": "", "phase": "", "flops_per_s": 0, "bytes_per_s": 0,
-  "operations": [{"name": "", "calls": 0, "seconds": 0, "flops": 0, "bytes": 0}]})";
+  "operations": [{"name": "", "calls": 0, "seconds": 0, "flops": 0, "bytes": 0,
+                  "flops_per_s?": 0}]})";
 constexpr std::string_view kPlanShape = R"({
   "version": 1, "model": "", "seq": 0, "global_batch": 0,
   "machine": {"name": "", "device": "", "devices": 0, "nodes": 0, "sockets_per_node": 0,

@@ -1,6 +1,7 @@
 """--precision fp8, against the same roundings written in PyTorch."""
 
 import functools
+import json
 
 import families
 import numpy as np
@@ -114,3 +115,12 @@ def test_it_learns_as_bf16_does(train, lora):
     narrow, wide = ([loss for loss, _ in families.history(run)] for run in runs)
     assert wide[-1] < 0.96 * wide[0]
     np.testing.assert_allclose(narrow, wide, rtol=0.02)
+
+
+def test_the_profile_gives_fp8_products_their_own_ceiling(train):
+    out = train("llama", "--steps", 2, "--profile")
+    rows = {
+        row["name"]: row for row in json.loads((out / "profile.json").read_text())["operations"]
+    }
+    assert rows["matmul_fp8"]["calls"] > rows["matmul"]["calls"] > 0  # The head stays in bf16.
+    assert rows["matmul_fp8"]["flops_per_s"] > 0 and "flops_per_s" not in rows["matmul"]

@@ -1,20 +1,24 @@
 #include "backends/trace/ceilings.h"
 
 #include <algorithm>
+#include <array>
 
 #include "core/units.h"
 
 namespace weft::trace {
 namespace {
 
-// The least of a few runs, of which the first may compile a kernel.
+// The least of a few runs, of which the first may compile a kernel. All are queued before any is
+// read, so that a device doesn't wait for the host between them.
 double best_seconds(Backend& backend, const ops::Op& op) {
-  double best = HUGE_VAL;
-  for (int run = 0; run < 6; ++run) {
-    const auto start = backend.mark();
+  std::array<std::unique_ptr<Backend::Mark>, 7> marks = {backend.mark()};
+  for (size_t run = 1; run < marks.size(); ++run) {
     backend.run(op);
-    best = std::min(best, backend.mark()->seconds_since(*start));
+    marks[run] = backend.mark();
   }
+  double best = HUGE_VAL;
+  for (size_t run = 1; run < marks.size(); ++run)
+    best = std::min(best, marks[run]->seconds_since(*marks[run - 1]));
   return best;
 }
 

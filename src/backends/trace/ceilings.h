@@ -4,7 +4,8 @@
 
 namespace weft::trace {
 
-// The best that a device is seen to do. Each takes about a second to measure.
+// The best that a device is seen to do. Each takes about a second to measure. Bytes come first:
+// after the products, a GPU at its power limit streams a seventh slower for a while.
 double measure_flops_per_s(Backend& backend, DType dtype);  // In large square products.
 double measure_bytes_per_s(Backend& backend);               // Streaming through memory.
 

@@ -21,6 +21,14 @@ struct Cost {
 };
 using Costs = std::map<std::string_view, Cost>;
 
+// Products in fp8 have a row of their own, because they have a ceiling of their own.
+constexpr std::string_view kFp8Products = "matmul_fp8";
+
+const ops::Matmul* product_of(const ops::Op& op) {
+  const auto* fused = std::get_if<ops::FusedMatmul>(&op);
+  return fused != nullptr ? &fused->product : std::get_if<ops::Matmul>(&op);
+}
+
 class Profile : public Wrapper {
  public:
   Profile(std::unique_ptr<Backend> inner, const Path& timeline, Path summary)
@@ -59,10 +67,13 @@ class Profile : public Wrapper {
   };
 
   void observe(const ops::Op& op, const ops::Signature& signature) override {
-    if (const auto* product = std::get_if<ops::Matmul>(&op))
+    std::string_view row = signature.name;
+    if (const ops::Matmul* product = product_of(op)) {
       dtype_ = storage_type(product->a.dtype);
+      if (is_fp8(product->a.dtype)) row = kFp8Products;
+    }
     if (first_step_ == 0) first_step_ = step();
-    Cost& cost = phases_[step() == 0 ? 0 : step() == first_step_ ? 1 : 2][signature.name];
+    Cost& cost = phases_[step() == 0 ? 0 : step() == first_step_ ? 1 : 2][row];
     ++cost.calls;
     cost.flops += signature.flops;
     cost.bytes += static_cast<double>(ops::traffic_of(op, signature));
@@ -100,8 +111,8 @@ class Profile : public Wrapper {
     std::ranges::sort(rows, std::greater(), [](const auto& row) { return row.second.seconds; });
     double total = 0;
     for (const auto& [name, cost] : rows) total += cost.seconds;
-    const double flops_per_s = measure_flops_per_s(inner(), dtype_),
-                 bytes_per_s = measure_bytes_per_s(inner());
+    const double bytes_per_s = measure_bytes_per_s(inner());
+    const double flops_per_s = measure_flops_per_s(inner(), dtype_);
     note("profile of {}: {:.1f} ms on {}, whose ceilings are {:.0f} GFLOP/s in {} and {:.0f} GB/s",
          kPhases[phase], 1e3 * total, info().name, flops_per_s / 1e9, name_of(dtype_),
          bytes_per_s / 1e9);
@@ -114,7 +125,10 @@ class Profile : public Wrapper {
                             {"seconds", cost.seconds},
                             {"flops", cost.flops},
                             {"bytes", cost.bytes}});
-      const double least = std::max(cost.flops / flops_per_s, cost.bytes / bytes_per_s);
+      double peak = flops_per_s;
+      if (name == kFp8Products)
+        operations.back()["flops_per_s"] = peak = measure_flops_per_s(inner(), DType::kE4M3);
+      const double least = std::max(cost.flops / peak, cost.bytes / bytes_per_s);
       note("{:<20}{:>8}{:>11.2f}{:>7.1f}%{:>11.1f}{:>9.1f}{:>11.0f}%", name, cost.calls,
            1e3 * cost.seconds, 100 * cost.seconds / total, cost.flops / cost.seconds / 1e9,
            cost.bytes / cost.seconds / 1e9, 100 * least / cost.seconds);

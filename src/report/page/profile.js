@@ -64,7 +64,8 @@ function roofline(width, profile, paint, total) {
 function profileSection({name, paint, index, profile}) {
   const operations = profile.operations.sort((a, b) => b.seconds - a.seconds);
   const total = sum(operations.map((op) => op.seconds)), shown = operations.slice(0, 11);
-  const least = (op) => Math.max(op.flops / profile.flops_per_s, op.bytes / profile.bytes_per_s);
+  const least = (op) =>
+    Math.max(op.flops / (op.flops_per_s ?? profile.flops_per_s), op.bytes / profile.bytes_per_s);
   const rows = table(
     [
       ["Operation", (op) => op.name, "text"],
