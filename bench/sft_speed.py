@@ -19,10 +19,7 @@ from train_speed import HERE, Workload, result_of
 Example = tuple[list[int], int]  # Its ids, and how many of them are the prompt's.
 
 
-def padded_rate(model_folder: Path, examples: list[Example], batch: int) -> float:
-    config = transformers.AutoConfig.from_pretrained(model_folder)
-    with torch.device("cuda"):
-        base = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+def padded_rate(base: transformers.PreTrainedModel, examples: list[Example], batch: int) -> float:
     model = get_peft_model(base, LoraConfig(r=16, target_modules="all-linear")).train()
     trained = [p for p in model.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=1e-4, fused=True)
@@ -53,7 +50,9 @@ def padded_rate(model_folder: Path, examples: list[Example], batch: int) -> floa
 
 def compare_lora(args: argparse.Namespace) -> None:
     """Both sides take about the same number of real tokens a step."""
-    model = HERE / "workloads/qwen2.5-1.5b"
+    config = transformers.AutoConfig.from_pretrained(HERE / "workloads/qwen2.5-1.5b")
+    with torch.device("cuda"):
+        base = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.tokenizer)
     examples = []
     for line in args.gsm8k.read_text().splitlines():
@@ -61,15 +60,16 @@ def compare_lora(args: argparse.Namespace) -> None:
         ids = tokenizer(record["question"] + record["answer"]).input_ids + [tokenizer.eos_token_id]
         examples.append((ids, len(tokenizer(record["question"]).input_ids)))
     rows = max(1, round(args.batch * sum(len(ids) for ids, _ in examples) / len(examples) / 1024))
-    with tempfile.TemporaryDirectory() as out:
+    with tempfile.TemporaryDirectory() as model, tempfile.TemporaryDirectory() as out:
+        base.save_pretrained(model)
         options = [f"--model={model}", f"--tokenizer={args.tokenizer}", f"--data={args.gsm8k}"]
-        options += [f"--out={out}", f"--batch={rows}", "--from-scratch", "--lora=16", "--steps=30"]
+        options += [f"--out={out}", f"--batch={rows}", "--lora=16", "--steps=30"]
         subprocess.run([args.weft, "train", "--device=cuda", *options], check=True)
         steps = [
             json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()[2:]
         ]
     ours = sum(s["tokens"] for s in steps) / sum(s["tokens"] / s["tokens_per_s"] for s in steps)
-    report(f"LoRA 16, {args.batch} examples a step", ours, padded_rate(model, examples, args.batch))
+    report(f"LoRA 16, {args.batch} examples a step", ours, padded_rate(base, examples, args.batch))
     torch.cuda.empty_cache()
 
 

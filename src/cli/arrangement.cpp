@@ -38,6 +38,14 @@ void Arrangement::declare(Options& options) {
       .within(1);
 }
 
+void Arrangement::check(const StepOptions& step) const {
+  if (global_batch && !step.plans_itself()) {
+    refuse(
+        "--global-batch goes with --layout auto. Otherwise a step has dp × --accum × --batch "
+        "rows.");
+  }
+}
+
 Plan Arrangement::best_plan(const StepOptions& step, const TrainerSettings& settings, int ranks,
                             const Machine& whole) const {
   const int64_t rows =
@@ -47,11 +55,7 @@ Plan Arrangement::best_plan(const StepOptions& step, const TrainerSettings& sett
 
 std::optional<double> Arrangement::apply(Job& job, const StepOptions& step,
                                          TrainerSettings& settings) const {
-  if (global_batch && !step.plans_itself()) {
-    refuse(
-        "--global-batch goes with --layout auto. Otherwise a step has dp × --accum × --batch "
-        "rows.");
-  }
+  check(step);
   require_agreement(job.world(), {{"--layout or --machine",
                                    fmt::format("{} {}", step.plans_itself(), machine.empty())}});
   if (!step.plans_itself()) job.arrange(step, settings.model);

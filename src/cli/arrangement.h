@@ -11,6 +11,7 @@ struct Arrangement {
   std::optional<int64_t> global_batch;
 
   void declare(Options& options);
+  void check(const StepOptions& step) const;
   bool simulates(const StepOptions& step) const { return step.plans_itself() || !machine.empty(); }
 
   // Makes the job's groups. A plan also sets the batch, accum and recompute of `settings`. Where

@@ -80,6 +80,11 @@ class Train : public TrainCommand {
     if ((run_.keep_best || run_.patience > 0) && run_.eval_files.empty() && run_.eval_split == 0) {
       refuse("--keep-best and --patience go by validation. Add --eval-data or --eval-split.");
     }
+    arrangement_.check(step_);
+    require_base_for(step_.lora_rank);
+    for (const std::string& source : {model_.model, model_.tokenizer})
+      require_apart(source, "model");
+    for (const std::string& source : run_.data.files) require_apart(source, "data");
     return {model_, device_, step_, arrangement_, run_, out_, ranks()};
   }
 
@@ -87,12 +92,9 @@ class Train : public TrainCommand {
     request();
     device_.trace.summary = Path(out_) / RunFolder::kProfile;
     ModelFiles files = model_.open();
-    for (const Path& source : {files.path, files.adapter_folder, files.tokenizer_folder}) {
-      if (std::error_code missing; std::filesystem::equivalent(source, out_, missing)) {
-        refuse("--out {} is the model's own folder. Choose another, so that the model isn't lost.",
-               out_);
-      }
-    }
+    require_base_for(files.lora.rank);
+    for (const Path& source : {files.path, files.adapter_folder, files.tokenizer_folder})
+      require_apart(source, "model");
     Job job(device_, roster);
     run_.out = out_;
     run_.from_scratch = model_.from_scratch;
@@ -123,6 +125,19 @@ class Train : public TrainCommand {
   }
 
  private:
+  void require_apart(const Path& source, std::string_view what) const {
+    if (std::error_code missing; std::filesystem::equivalent(source, out_, missing))
+      refuse("--out {} is the {}'s own folder. Choose another, so that the two aren't mixed.", out_,
+             what);
+  }
+
+  void require_base_for(int64_t adapter_rank) const {
+    if (model_.from_scratch && adapter_rank > 0)
+      refuse(
+          "an adapter needs a stored base model, and --from-scratch has none. Leave one of them "
+          "out.");
+  }
+
   ModelOptions model_;
   StepOptions step_;
   Arrangement arrangement_;

@@ -31,6 +31,8 @@ bool disk_is_full(int code) { return code == ENOSPC || code == EDQUOT || code ==
 
 File::File(Path path, int flags)
     : path_(std::move(path)), descriptor_(open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
+  if (descriptor_ < 0 && errno == ENOENT && (flags & O_CREAT) != 0 && path_.has_parent_path())
+    refuse("there is no folder {} to write in. Make it first.", path_.parent_path().string());
   if (descriptor_ < 0) refuse_path(path_, "open", errno);
   if ((flags & O_DIRECTORY) == 0 && std::filesystem::is_directory(path_)) {
     close(descriptor_);

@@ -36,12 +36,18 @@ bool is_data_file(const Path& path) {
          kBinary.contains(kind);
 }
 
+// A run may write beside its data, and must find the same files when it resumes.
+bool is_runs_folder(const Path& path) {
+  std::error_code no_folder;
+  return fs::exists(path / ".lock", no_folder) && fs::exists(path / "metrics.jsonl", no_folder);
+}
+
 std::vector<Path> files_under(const Path& folder) {
   std::vector<Path> files;
   std::error_code error;
   for (fs::recursive_directory_iterator entry(folder, error), end; !error && entry != end;
        entry.increment(error)) {
-    if (entry->path().filename().native().starts_with('.')) {
+    if (entry->path().filename().native().starts_with('.') || is_runs_folder(*entry)) {
       entry.disable_recursion_pending();
     } else if (!entry->is_directory() && is_data_file(*entry)) {
       files.push_back(*entry);

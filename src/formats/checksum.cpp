@@ -1,6 +1,7 @@
 #include "formats/checksum.h"
 
 #include <fcntl.h>
+#include <fmt/core.h>
 #include <xxhash.h>
 
 #include "core/units.h"
@@ -26,5 +27,7 @@ uint64_t checksum_file(const Path& path) {
   while (const size_t count = file.read(buffer)) checksum.add({buffer.data(), count});
   return checksum.value();
 }
+
+std::string hex(uint64_t checksum) { return fmt::format("{:016x}", checksum); }
 
 }  // namespace weft

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <string_view>
 
 #include "core/files.h"
@@ -24,5 +25,6 @@ class Checksum {
 };
 
 uint64_t checksum_file(const Path& path);
+std::string hex(uint64_t checksum);  // 16 digits.
 
 }  // namespace weft

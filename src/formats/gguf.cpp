@@ -7,13 +7,13 @@
 
 #include "core/error.h"
 #include "core/parallel.h"
+#include "formats/value_range.h"
 
 namespace weft {
 namespace {
 
 constexpr uint32_t kVersion = 3;
 constexpr int64_t kAlignment = 32;
-constexpr float kLargestHalf = 65504;
 // The format's number for each of GgufValue's alternatives. A list gives that of its elements.
 constexpr uint32_t kValueTypes[] = {4, 6, 7, 8, 5, 6, 8};
 constexpr uint32_t kArrayType = 9;
@@ -103,11 +103,7 @@ void write_part(AtomicFile& out, const GgufTensor& tensor, const Tensor& part) {
   const float limit = tensor.type == kF16    ? kLargestHalf
                       : tensor.type == kQ8_0 ? 127 * kLargestHalf
                                              : std::numeric_limits<float>::max();
-  for (const float value : values) {
-    if (std::abs(value) <= limit) continue;
-    refuse("`{}` has the value {}, which this --precision can't hold. {}", tensor.name, value,
-           std::isfinite(value) ? "Use bf16." : "Check the model's weights.");
-  }
+  require_within(limit, values, tensor.name);
   if (tensor.type == kF32) {
     out.write(bytes_of(values));
   } else if (tensor.type == kQ8_0) {

@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "core/log.h"
+#include "formats/value_range.h"
 #include "model/decoder.h"
 #include "model/llmc.h"
 #include "model/peft.h"
@@ -94,10 +95,13 @@ void add_weights(RegionSource& source, TensorMap& stored, const std::vector<Weig
       entry = stored.extract(weight.name.substr(optional_prefix.size()));
     }
     if (!entry) {
-      refuse(
-          "{} has no tensor `{}`, which its configuration calls for. The two don't belong "
-          "together.",
-          place.string(), weight.name);
+      const bool fused = std::ranges::any_of(
+          stored, [](const auto& other) { return other.first.ends_with("experts.gate_up_proj"); });
+      refuse("{} has no tensor `{}`, which its configuration calls for. {}", place.string(),
+             weight.name,
+             fused ? "Its experts are joined: save it again with Transformers' "
+                     "save_original_format=True."
+                   : "The two don't belong together.");
     }
     const StoredTensor& found = entry.mapped();
     if (found.shape != weight.stored_shape()) {
@@ -121,16 +125,28 @@ std::vector<TensorToWrite> to_write(const std::vector<Weight>& weights, const Re
   std::vector<TensorToWrite> tensors;
   tensors.reserve(weights.size());
   for (const Weight& weight : weights) {
-    tensors.push_back({weight.name, dtype, weight.stored_shape(), [weight, &source, dtype] {
-                         const Tensor values = source.read(weight.whole(), dtype);
-                         return weight.transposed ? transposed(values, dtype) : values;
-                       }});
+    tensors.push_back(
+        {weight.name, dtype, weight.stored_shape(), [weight, &source, dtype] {
+           const bool halved = dtype == DType::kF16;
+           const Tensor values = source.read(weight.whole(), halved ? DType::kF32 : dtype);
+           if (halved)
+             require_within(kLargestHalf, std::span(values.data<float>(), values.size()),
+                            weight.name);
+           return weight.transposed ? transposed(values, dtype) : values;
+         }});
   }
   return tensors;
 }
 
 ModelFiles open_base(const std::string& name, const Path& path) {
   const bool is_folder = fs::is_directory(path);
+  if (is_folder && !fs::exists(path / kConfigFile)) {
+    refuse("{} has no {}, so it is not a model. {}", path.string(), kConfigFile,
+           fs::exists(path / "checkpoint.json") || fs::exists(path / "checkpoints")
+               ? "To make one of a checkpoint, run its train command with --resume and --steps at "
+                 "that step."
+               : "Give a folder that Transformers or PEFT saved.");
+  }
   const Settings settings = is_folder ? Settings(path / kConfigFile) : read_llmc_config(path);
   ModelFiles model{.name = fs::exists(name) ? fs::canonical(name).string() : name,
                    .path = path,
@@ -141,13 +157,22 @@ ModelFiles open_base(const std::string& name, const Path& path) {
   return model;
 }
 
+Path resolve_base(const std::string& base, Need need, const Path& adapter) {
+  try {
+    return resolve_model(base, need);
+  } catch (const InputError& error) {
+    refuse("{}: `base_model_name_or_path`: {}", (adapter / kAdapterConfigFile).string(),
+           error.what());
+  }
+}
+
 }  // namespace
 
 ModelFiles ModelFiles::open(const std::string& name, Need need) {
   const Path path = resolve_model(name, need);
   if (!fs::exists(path / kAdapterConfigFile)) return open_base(name, path);
   const auto [base, lora] = read_adapter_config(path);
-  ModelFiles model = open_base(base, resolve_model(base, need));
+  ModelFiles model = open_base(base, resolve_base(base, need, path));
   model.lora = lora;
   model.adapter_folder = path;
   if (fs::exists(path / "tokenizer.json")) model.tokenizer_folder = path;

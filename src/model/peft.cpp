@@ -19,6 +19,23 @@ std::string module_of(std::string_view factor) {
   return std::string(factor.substr(std::min(factor.size(), Lora::kPrefix.size())));
 }
 
+// PiSSA, OLoRA and their like take their start out of the base's weights, and PEFT does so again
+// when it loads one.
+void require_plain_start(const Settings& json) {
+  constexpr char kKey[] = "init_lora_weights";
+  if (!json.has(kKey) || json.json().at(kKey).is_boolean()) return;
+  const std::set<std::string> plain = {"gaussian", "eva", "orthogonal", "mica", "nora"};
+  if (!plain.contains(json.text(kKey)))
+    json.reject(kKey, "which changes the base model's weights. Merge the adapter with PEFT");
+}
+
+std::string base_of(const Settings& json) {
+  const std::string base = json.text("base_model_name_or_path");
+  std::error_code unreadable;
+  if (!json.is_set("revision") || std::filesystem::exists(base, unreadable)) return base;
+  return base + "@" + json.text("revision");
+}
+
 }  // namespace
 
 AdapterConfig read_adapter_config(const Path& folder) {
@@ -26,10 +43,12 @@ AdapterConfig read_adapter_config(const Path& folder) {
   if (json.text("peft_type") != "LORA") json.reject("peft_type", "and weft implements LORA");
   for (const char* key : {"use_dora", "rank_pattern", "alpha_pattern", "modules_to_save",
                           "lora_bias", "layer_replication", "target_parameters",
-                          "trainable_token_indices", "use_qalora", "alora_invocation_tokens"}) {
+                          "trainable_token_indices", "use_qalora", "alora_invocation_tokens",
+                          "arrow_config", "use_bdlora", "kasa_config", "monteclora_config"}) {
     if (json.is_set(key)) json.reject(key, "which weft lacks. Merge the adapter with PEFT");
   }
-  AdapterConfig config{json.text("base_model_name_or_path"),
+  require_plain_start(json);
+  AdapterConfig config{base_of(json),
                        {json.size("r"), json.number("lora_alpha"), json.flag("use_rslora", false)}};
   // The file says which modules are adapted, however the configuration chose them.
   for (const auto& entry : read_safetensors(folder / kAdapterWeightsFile)) {
@@ -53,10 +72,12 @@ void write_adapter_config(const Path& folder, const std::string& base, const Lor
     if (module.empty() || (!in_full && !lora.targets.empty())) continue;
     targets.insert(in_full ? module : module.substr(module.rfind('.') + 1));
   }
+  const size_t at = Path(base).is_absolute() ? std::string::npos : base.find('@');
   write_json(folder / kAdapterConfigFile,
              {{"peft_type", "LORA"},
               {"task_type", "CAUSAL_LM"},
-              {"base_model_name_or_path", base},
+              {"base_model_name_or_path", base.substr(0, at)},
+              {"revision", at == std::string::npos ? Json() : Json(base.substr(at + 1))},
               {"r", lora.rank},
               {"lora_alpha", lora.alpha == std::floor(lora.alpha) ? Json(std::llround(lora.alpha))
                                                                   : Json(lora.alpha)},

@@ -13,7 +13,7 @@ constexpr char kAdapterConfigFile[] = "adapter_config.json";
 constexpr char kAdapterWeightsFile[] = "adapter_model.safetensors";
 
 struct AdapterConfig {
-  std::string base;  // A folder or a hub name.
+  std::string base;  // A folder, or a hub name with an optional @revision.
   Lora lora;
 };
 

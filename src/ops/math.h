@@ -10,6 +10,7 @@
 
 namespace weft::ops {
 
+// Their numbers go into checkpoints, so a new one comes last.
 enum class Nonlinearity : uint8_t { kGeluTanh, kGelu, kSilu, kRelu, kSigmoid };
 
 // Calls visit(kind) with the kind as a compile-time constant.

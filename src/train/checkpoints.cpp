@@ -33,8 +33,6 @@ Path shard_path(const Path& folder, int64_t rank, std::string_view extension) {
 
 Path with_suffix(const Path& path, const char* suffix) { return path.string() + suffix; }
 
-std::string hex(uint64_t number) { return fmt::format("{:016x}", number); }
-
 std::string checksum_of(const Json& value) {
   Checksum sum;
   sum.add(to_json_line(value));
@@ -55,19 +53,26 @@ Json read_sealed(const Path& path) {
   return value;
 }
 
-// Newest first.
-std::vector<int64_t> steps_in(const Path& folder) {
+std::string folder_name(int64_t step) { return fmt::format("step-{:08}", step); }
+
+// Of the folders that weft named, with that extension, newest first. Anything else is the user's.
+std::vector<int64_t> steps_in(const Path& folder, std::string_view extension = "") {
   std::vector<int64_t> steps;
   std::error_code missing;
   for (const auto& entry : fs::directory_iterator(folder, missing)) {
     const std::string name = entry.path().filename();
     int64_t step = 0;
-    const char* end = name.data() + name.size();
-    if (name.starts_with("step-") && std::from_chars(name.data() + 5, end, step).ptr == end)
-      steps.push_back(step);
+    if (name.starts_with("step-"))
+      std::from_chars(name.data() + 5, name.data() + name.size(), step);
+    if (step > 0 && name == folder_name(step).append(extension)) steps.push_back(step);
   }
   std::ranges::sort(steps, std::greater());
   return steps;
+}
+
+void remove_leftovers(const Path& folder, const char* extension) {
+  for (const int64_t step : steps_in(folder, extension))
+    fs::remove_all(with_suffix(folder / folder_name(step), extension));
 }
 
 // By way of another name, so that a half-removed checkpoint is never taken for a whole one.
@@ -99,11 +104,20 @@ Checkpoints::Checkpoints(Path folder, Backend& backend, const Groups& groups, in
 
 bool Checkpoints::exist_in(const Path& folder) { return !steps_in(folder).empty(); }
 
-Path Checkpoints::path_of(int64_t step) const { return folder_ / fmt::format("step-{:08}", step); }
+void Checkpoints::remove_from(const Path& folder) {
+  for (const int64_t step : steps_in(folder)) remove_checkpoint(folder / folder_name(step));
+  remove_leftovers(folder, ".partial");
+  remove_leftovers(folder, ".damaged");
+  std::error_code not_empty;
+  if (fs::is_directory(fs::symlink_status(folder))) fs::remove(folder, not_empty);
+}
+
+Path Checkpoints::path_of(int64_t step) const { return folder_ / folder_name(step); }
 
 // The ranks share out the shards to check.
 std::optional<RunState> Checkpoints::verify(int64_t step) const {
   const Path path = path_of(step);
+  if (!any_rank(groups_.world, fs::exists(path))) return {};
   Json manifest;
   bool damaged = false;
   try {
@@ -122,13 +136,19 @@ std::optional<RunState> Checkpoints::verify(int64_t step) const {
   if (any_rank(groups_.world, damaged)) {
     if (!damaged)
       note("warning: a shard of the checkpoint of step {} is damaged, so it is set aside.", step);
+    if (groups_.world.rank() == 0) {
+      fs::remove_all(with_suffix(path, ".damaged"));
+      fs::rename(path, with_suffix(path, ".damaged"));
+    }
     return {};
   }
   if (manifest["version"] != kVersion) {
     refuse("{} is of format version {}, and this weft reads version {}. Use a newer weft.",
            path.string(), to_json_line(manifest["version"]), kVersion);
   }
-  RunState state{.best_loss = manifest["best_loss"], .job = manifest["job"]};
+  RunState state{.best_loss = manifest["best_loss"],
+                 .validation = manifest.value("validation", ""),
+                 .job = manifest["job"]};
   for (const auto& [name, field] : kCounters) state.*field = manifest[name];
   return state;
 }
@@ -136,9 +156,6 @@ std::optional<RunState> Checkpoints::verify(int64_t step) const {
 std::optional<RunState> Checkpoints::find_newest() {
   for (const int64_t step : steps_in(folder_)) {
     if (std::optional<RunState> state = verify(step)) return state;
-    if (groups_.world.rank() != 0) continue;
-    fs::remove_all(with_suffix(path_of(step), ".damaged"));
-    fs::rename(path_of(step), with_suffix(path_of(step), ".damaged"));
   }
   return {};
 }
@@ -173,9 +190,7 @@ void Checkpoints::save(ParameterStore& store, const RunState& state, int64_t pro
   const Path partial = with_suffix(path_of(state.step), ".partial");
   if (groups_.world.rank() == 0) {
     make_folder(folder_);
-    for (const auto& entry : fs::directory_iterator(folder_)) {
-      if (entry.path().extension() == ".partial") fs::remove_all(entry.path());
-    }
+    remove_leftovers(folder_, ".partial");
     make_folder(partial);
   }
   any_rank(groups_.world, false);
@@ -249,6 +264,7 @@ void Checkpoints::commit() {
                      {"shards", groups_.world.size()},
                      {"layout", groups_.place.layout.text()},
                      {"best_loss", done.state.best_loss},
+                     {"validation", done.state.validation},
                      {"job", done.state.job}};
     for (const auto& [name, field] : kCounters) manifest[name] = done.state.*field;
     write_sealed(with_suffix(path, ".partial") / kManifest, manifest);

@@ -5,6 +5,7 @@
 
 #include "core/files.h"
 #include "parallel/parameter_store.h"
+#include "train/identity.h"
 
 namespace weft {
 
@@ -17,7 +18,8 @@ struct RunState {
   int64_t best_step = 0;  // Of the lowest validation loss so far, or 0.
   double best_loss = 0;
   int64_t evaluations_since_best = 0;
-  std::map<std::string, std::string> job;  // What a resumed run may not change.
+  std::string validation;  // A fingerprint of the rows that best_loss is over.
+  Identity job;
 };
 
 // A folder of checkpoints, step-N, in the format of docs/training.md. Every rank calls each method.
@@ -27,11 +29,11 @@ class Checkpoints {
 
   Checkpoints(Path folder, Backend& backend, const Groups& groups, int64_t keep);
 
-  // The newest whole checkpoint's state. Newer ones that are damaged are set aside.
+  // Its state, if it is there and whole. A damaged one is set aside.
+  std::optional<RunState> verify(int64_t step) const;
   std::optional<RunState> find_newest();
   // Sets the master weights and the moments, under any layout.
   void restore(int64_t step, ParameterStore& store) const;
-  bool has(int64_t step) const { return std::filesystem::exists(path_of(step)); }
   RegionSource weights(int64_t step) const;
 
   // Copies this rank's shard to the host and writes it in the background, if memory allows.
@@ -42,11 +44,11 @@ class Checkpoints {
   void commit();
 
   static bool exist_in(const Path& folder);
+  static void remove_from(const Path& folder);  // Other files there stay.
 
  private:
   Path path_of(int64_t step) const;
   RegionSource read(int64_t step, std::string_view kind) const;
-  std::optional<RunState> verify(int64_t step) const;
 
   Path folder_;
   Backend& backend_;

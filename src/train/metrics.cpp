@@ -1,6 +1,6 @@
 #include "train/metrics.h"
 
-#include <fmt/format.h>
+#include <fmt/core.h>
 
 #include <nlohmann/json.hpp>
 
@@ -11,25 +11,31 @@ namespace weft {
 Json run_settings(const ModelFiles& model, const RunOptions& options, const Trainer& trainer,
                   const DeviceInfo& device, const LearningRate& rate) {
   constexpr int kVersion = 1;
+  constexpr const char* kSchedules[] = {"constant", "linear", "cosine", "wsd"};
   const TrainerSettings& t = trainer.settings();
-  return {{"version", kVersion},
-          {"model", model.name},
-          {"from_scratch", options.from_scratch},
-          {"data", fmt::to_string(fmt::join(options.data.files, " "))},
-          {"objective", name_of(t.objective)},
-          {"device", device.description},
-          {"precision", name_of(t.dtype)},
-          {"layout", trainer.groups().place.layout.text()},
-          {"steps", rate.steps},
-          {"batch", t.batch},
-          {"accum", t.accum},
-          {"seq", t.row_tokens},
-          {"lora", t.lora.rank},
-          {"lr", rate.peak},
-          {"warmup", rate.warmup},
-          {"weight_decay", t.optimizer.weight_decay},
-          {"clip", t.optimizer.clip},
-          {"seed", options.data.seed}};
+  Json settings = {{"version", kVersion},
+                   {"model", model.name},
+                   {"from_scratch", options.from_scratch},
+                   {"data", options.data.files},
+                   {"objective", name_of(t.objective)},
+                   {"device", device.description},
+                   {"precision", name_of(t.dtype)},
+                   {"layout", trainer.groups().place.layout.text()},
+                   {"steps", rate.steps},
+                   {"batch", t.batch},
+                   {"accum", t.accum},
+                   {"seq", options.data.seq},
+                   {"lora", t.lora.rank},
+                   {"lr", rate.peak},
+                   {"schedule", kSchedules[static_cast<int>(rate.decay)]},
+                   {"warmup", rate.warmup},
+                   {"min_lr", rate.least},
+                   {"weight_decay", t.optimizer.weight_decay},
+                   {"clip", t.optimizer.clip},
+                   {"seed", options.data.seed}};
+  if (t.lora.rank > 0) settings["lora_alpha"] = t.lora.alpha;
+  if (t.objective == Objective::kDpo) settings["dpo_beta"] = t.dpo_beta;
+  return settings;
 }
 
 void add_totals(Json& line, const std::string& prefix, const Totals& totals) {

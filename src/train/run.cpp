@@ -11,6 +11,7 @@
 #include "train/agreement.h"
 #include "train/checkpoints.h"
 #include "train/feed.h"
+#include "train/identity.h"
 #include "train/memory_plan.h"
 #include "train/metrics.h"
 #include "train/run_folder.h"
@@ -64,11 +65,13 @@ class Run {
     const RegionSource stored = options_.from_scratch ? RegionSource() : model_.read_weights();
     if (!data_) open_data(model_, options_);
     const MemoryPlan memory = require_memory(options_.trainer, groups_.place, backend_.info());
-    require_agreement(groups_.world, describe_job(true));
+    const Identity identity = identity_of(options_, stored);
+    require_agreement(groups_.world, describe_for_ranks(identity, options_, groups_.place.layout));
     trainer_.emplace(backend_, groups_, options_.trainer, memory.arena);
     feed_.emplace(*data_, *trainer_, options_.data.seed, options_.data.shuffle);
     if (eval_data_) eval_feed_.emplace(*eval_data_, *trainer_, 0, false);
-    find_state();
+    find_state(identity);
+    if (eval_data_) review_best();
     plan_steps();
     announce(memory);
     load_weights(stored);
@@ -81,57 +84,35 @@ class Run {
   }
 
  private:
-  // What a resume must keep; and with `for_ranks`, all that ranks must agree on.
-  Description describe_job(bool for_ranks) const {
-    const RunOptions& o = options_;
-    const TrainerSettings& t = o.trainer;
-    Checksum shapes;
-    for (const Weight& weight : list_weights(t.model, t.lora, t.lora.rank > 0)) {
-      shapes.add(fmt::format("{} {} {}", weight.name, weight.rows, weight.cols));
-    }
-    Description job = {{"the model's shapes or --lora", fmt::format("{:016x}", shapes.value())},
-                       {"--data or --seq", fmt::format("{:016x}", data_->fingerprint())},
-                       {"--seed", std::to_string(o.data.seed)},
-                       {"--no-shuffle", o.data.shuffle ? "off" : "on"}};
-    if (t.lora.rank > 0) job["--lora-alpha"] = fmt::format("{}", t.lora.alpha);
-    if (!for_ranks) return job;
-    const OptimizerSettings& a = t.optimizer;
-    job["--layout"] = groups_.place.layout.text();
-    job["--batch, --accum, --precision or --recompute"] = fmt::format(
-        "{} {} {} {}", t.batch, t.accum, name_of(t.dtype), static_cast<int>(t.recompute));
-    job["--steps or --epochs"] = fmt::format("{} {}", o.steps.value_or(0), o.epochs.value_or(0));
-    job["--lr or the optimizer's options"] =
-        fmt::format("{} {} {} {} {} {} {} {} {} {} {}", o.lr.value_or(-1), o.min_lr,
-                    static_cast<int>(o.decay), o.warmup.value_or(-1), a.beta1, a.beta2, a.eps,
-                    a.weight_decay, a.clip, t.dpo_beta, static_cast<int>(t.balance));
-    job["the options for saving and validation"] =
-        fmt::format("{} {} {} {} {} {} {} {}", o.from_scratch, o.resume, o.save_every,
-                    o.eval_every.value_or(0), o.eval_steps.value_or(0),
-                    eval_data_ ? eval_data_->fingerprint() : 0, o.keep_best, o.patience);
-    return job;
-  }
-
-  void find_state() {
-    const Description job = describe_job(false);
+  void find_state(const Identity& identity) {
     if (options_.resume) state_ = checkpoints_.find_newest().value_or(RunState());
     require_agreement(groups_.world,
                       {{"the checkpoints that it finds in --out", std::to_string(state_.step)}});
-    for (const auto& [what, value] : state_.job) {
-      if (job.contains(what) && job.at(what) == value) continue;
-      refuse(
-          "{} can't be resumed, because {} changed since its checkpoint. Give what that run had, "
-          "or another --out.",
-          options_.out.string(), what);
+    require_same_run(std::exchange(state_.job, identity), identity, options_.out);
+    saved_step_ = state_.step;
+  }
+
+  // The best step so far counts only if its loss is over the same rows, and it can be written.
+  void review_best() {
+    const std::string rows = fmt::format("{} {}", hex(eval_data_->fingerprint()), eval_end());
+    if (std::exchange(state_.validation, rows) != rows && state_.best_step > 0) {
+      if (options_.keep_best || options_.patience > 0) {
+        refuse(
+            "{} was validated on other rows, so its losses can't be compared with those to come. "
+            "Give the validation data and --eval-steps that it had, or leave out --keep-best and "
+            "--patience.",
+            options_.out.string());
+      }
+      state_.best_step = 0;
     }
-    if (options_.keep_best && state_.best_step > 0 && !checkpoints_.has(state_.best_step)) {
+    if (options_.keep_best && state_.best_step > 0 && state_.best_step != state_.step &&
+        !checkpoints_.verify(state_.best_step)) {
       note(
           "warning: step {} was the best so far, and has no checkpoint. The best of the steps to "
           "come is kept.",
           state_.best_step);
       state_.best_step = 0;
     }
-    state_.job = job;
-    saved_step_ = state_.step;
   }
 
   // The run ends after --steps or --epochs, whichever comes first.
@@ -146,6 +127,9 @@ class Run {
         state_.step + ceil_div(std::max<int64_t>(end_ - state_.position, 0), per_step);
     rate_ = {o.decay, o.lr.value_or(default_lr(o)), o.min_lr,
              o.warmup.value_or(o.decay == Decay::kConstant ? 0 : steps * 3 / 100), steps};
+    if (o.decay != Decay::kConstant && rate_.least > rate_.peak)
+      refuse("--min-lr {} is above the peak rate of {}. Lower it, or raise --lr.", rate_.least,
+             rate_.peak);
   }
 
   int64_t eval_end() const {
@@ -187,6 +171,8 @@ class Run {
   void begin_record() {
     last_line_ = folder_->continue_from(state_.step);
     folder_->write_settings(run_settings(model_, options_, *trainer_, backend_.info(), rate_));
+    if (state_.step < rate_.steps && has_model_files(options_.out))
+      note("the model in {} stays the earlier one until this run ends", options_.out.string());
     if (options_.tensorboard) folder_->start_events(state_.step + 1);
   }
 
@@ -284,7 +270,7 @@ class Run {
     } else {
       model_.write_model(options_.out, weights, storage_type(options_.trainer.dtype));
     }
-    if (options_.keep == 0) std::filesystem::remove_all(options_.out / RunFolder::kCheckpoints);
+    if (options_.keep == 0) Checkpoints::remove_from(options_.out / RunFolder::kCheckpoints);
     note("wrote the {} of step {} to {}", model_.lora.rank > 0 ? "adapter" : "model", step,
          options_.out.string());
   }

@@ -52,7 +52,7 @@ std::string RunFolder::continue_from(int64_t step) {
           path_.string());
     }
     remove_model_files(path_);
-    if (Checkpoints::exist_in(path_ / kCheckpoints)) fs::remove_all(path_ / kCheckpoints);
+    if (Checkpoints::exist_in(path_ / kCheckpoints)) Checkpoints::remove_from(path_ / kCheckpoints);
     fs::remove(path_ / kProfile);
     EventFile::remove_all(path_ / kEvents);
   }

@@ -1,6 +1,7 @@
 """A run's life: stopping, resuming, its folder, its memory and what it prints."""
 
 import contextlib
+import json
 import os
 import pty
 import random
@@ -141,6 +142,52 @@ def test_nothing_is_overwritten_unasked(weft, job, tiny, interrupted):
     assert contents(interrupted) == before
 
 
+@pytest.mark.parametrize("ending", [["--overwrite"], ["--resume", "--keep", 0]])
+def test_only_wefts_own_checkpoints_are_removed(weft, job, tiny, tmp_path, ending):
+    base = shutil.copytree(tiny("llama"), tmp_path / "checkpoints/base")
+    for name in ["epoch3.ckpt", "step-5", "step-00000001.txt", "notes.partial"]:
+        (tmp_path / "checkpoints" / name).write_text("mine")
+    before = contents(tmp_path / "checkpoints")
+    weft(*job(tmp_path, "--model", base, "--steps", 1))
+    weft(*job(tmp_path, "--model", base, "--steps", 2, *ending))
+    assert before.items() <= contents(tmp_path / "checkpoints").items()
+    ours = [name for name in checkpoints(tmp_path) if re.fullmatch(r"step-\d{8}", name)]
+    assert ours == ([] if "--keep" in ending else ["step-00000002"])
+
+
+@pytest.mark.parametrize("lora", [0, 4])
+def test_a_resume_on_another_model_is_refused(weft, job, tiny, tmp_path, lora):
+    other = shutil.copytree(tiny("llama"), tmp_path / "other")
+    weft(*job(tmp_path / "out", "--lora", lora, "--steps", 1))
+    resume = job(tmp_path / "out", "--lora", lora, "--steps", 2, "--resume", "--model", other)
+    assert "stays the earlier one" in weft.run(*resume).stderr  # A copy is the same model.
+
+    weights = families.weights(other)
+    weights["model.layers.0.self_attn.v_proj.weight"] *= 1.001
+    save_file(weights, other / "tuned")
+    (other / "tuned").replace(other / "model.safetensors")
+    assert "the weights of --model changed" in weft.refusal(*resume)
+    config = json.loads((other / "config.json").read_text())
+    (other / "config.json").write_text(json.dumps({**config, "hidden_act": "relu"}))
+    assert "configuration changed" in weft.refusal(*resume)
+
+
+def test_a_run_may_lie_among_its_data(weft, job, shard, tiny, tmp_path):
+    shutil.copy(shard, tmp_path)
+    call = ["train", "--model", tiny("llama"), "--data", tmp_path, "--seq", 40, "--resume"]
+    for steps in [1, 2]:
+        assert weft(*call, "--out", tmp_path / "run", "--steps", steps)["step"] == steps
+    assert "data's own folder" in weft.refusal(*call, "--out", tmp_path)
+
+
+def test_a_checkpoint_becomes_a_model_as_the_refusal_says(weft, long_job, unbroken, interrupted):
+    checkpoint = interrupted / "checkpoints/step-00000024"
+    assert "--resume and --steps" in weft.refusal(*long_job(unbroken, "--model", checkpoint))
+    assert weft(*long_job(interrupted, "--resume", "--steps", 24))["step"] == 24
+    written = families.weights(interrupted)
+    families.assert_close(written, families.master_weights(interrupted, written), 0, 0)
+
+
 def test_a_finished_model_outlasts_its_damaged_checkpoints(weft, job, tmp_path):
     weft(*job(tmp_path, "--steps", 1))
     (tmp_path / "checkpoints/step-00000001/checkpoint.json").unlink()
@@ -159,6 +206,21 @@ def test_keep_best_may_be_added_on_resuming(weft, long_job, interrupted):
     """The best step so far has no checkpoint, so the best is sought among the steps to come."""
     weft(*long_job(interrupted, "--resume", "--keep-best", "--steps", 26, "--lr", 1))
     assert families.load(interrupted).config.model_type == "llama"
+
+
+def test_the_best_step_must_be_whole_and_comparable(weft, job, shard, tmp_path):
+    # With no learning, the first validation stays the best.
+    best = ["--eval-data", shard, "--eval-every", 1, "--eval-steps", 1, "--lr", 0, "--resume"]
+    weft(*job(tmp_path, *best, "--keep-best", "--steps", 3))
+    model = (tmp_path / "model.safetensors").read_bytes()
+    longer = job(tmp_path, *best, "--keep-best", "--steps", 4)
+    assert "other rows" in weft.refusal(*longer, "--eval-steps", 2)
+
+    file = tmp_path / "checkpoints/step-00000001/shard-00000.safetensors"
+    file.write_bytes(file.read_bytes()[:9000] + bytes(file.stat().st_size - 9000))
+    assert "model of step 4" in weft.run(*longer).stderr
+    assert (tmp_path / "model.safetensors").read_bytes() == model
+    assert "step-00000001.damaged" in checkpoints(tmp_path)
 
 
 DAMAGE = {
@@ -275,6 +337,10 @@ def test_schedules(weft, job, tmp_path, ours, theirs, more):
     np.testing.assert_allclose([line["lr"] for line in metrics(tmp_path)], expected, rtol=1e-12)
 
 
+def test_the_rate_never_passes_its_peak(weft, job, tmp_path):
+    assert "--min-lr 0.1 is above" in weft.refusal(*job(tmp_path, "--min-lr", 0.1))
+
+
 def test_progress_is_one_line_on_a_terminal_and_plain_elsewhere(weft, job, tmp_path):
     progress = r"step 3/3  loss \d\.\d{4}  \S+ tokens/s  \S+ GiB"
     plain = weft.run(*job(tmp_path / "plain", "--steps", 3))
@@ -346,6 +412,20 @@ def test_a_run_of_format_version_1_resumes(weft, tmp_path):
     for line, old in zip(metrics(out), metrics(fixture / "run"), strict=True):
         del old["tokens_per_s"], old["peak_gib"]
         assert {key: line[key] for key in old} == pytest.approx(old, abs=1e-5)
+
+
+def test_version_1_knows_a_base_model_by_these_fingerprints(weft, tmp_path):
+    """The fixture's run has no base. Were these to change, no stored LoRA run would resume."""
+    config = transformers.AutoConfig.from_pretrained(FIXTURES / "run-version-1/model")
+    base = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in base.named_parameters():
+        weight.data = (torch.arange(weight.numel()) % len(name) / 64).reshape(weight.shape)
+    base.save_pretrained(tmp_path / "base")
+    data = families.write_shard(tmp_path / "tokens.bin", range(9))
+    job = ["--model", tmp_path / "base", "--data", data, "--seq", 8, "--lora", 2]
+    weft("train", *job, "--out", tmp_path)
+    stored = json.loads((tmp_path / "checkpoints/step-00000001/checkpoint.json").read_text())["job"]
+    assert (stored["weights"], stored["lora"]) == ("39d6dd4d8a56cef5", "9127e5cafc800430 4")
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
