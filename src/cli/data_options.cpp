@@ -2,15 +2,19 @@
 
 namespace weft::cli {
 
-void declare_data_options(Options& options, DataOptions& data) {
-  options.add("--data", data.files, "Files, globs or folders: text, JSON, CSV, Parquet or shards")
-      .required();
-  options.choice<std::optional<Objective>>("--objective", data.objective,
+void declare_objective(Options& options, std::optional<Objective>& objective, const char* help) {
+  options.choice<std::optional<Objective>>("--objective", objective,
                                            {{"auto", std::nullopt},
                                             {"pretrain", Objective::kPretrain},
                                             {"sft", Objective::kSft},
                                             {"dpo", Objective::kDpo}},
-                                           "What to learn; auto follows the data's shape");
+                                           help);
+}
+
+void declare_data_options(Options& options, DataOptions& data) {
+  options.add("--data", data.files, "Files, globs or folders: text, JSON, CSV, Parquet or shards")
+      .required();
+  declare_objective(options, data.objective, "What to learn; auto follows the data's shape");
   declare_record_options(options, data);
   options.add("--chat-template", data.chat_template, "A Jinja file, in place of the model's own");
   options.choice<Overlong>("--overlong", data.overlong,

@@ -6,6 +6,7 @@
 namespace weft::cli {
 
 // --data and the options that say how to read it. Not --seq, --seed or --no-shuffle.
+void declare_objective(Options& options, std::optional<Objective>& objective, const char* help);
 void declare_data_options(Options& options, DataOptions& data);
 
 // Those of them that any file of records needs: --columns and --skip-bad.

@@ -5,6 +5,7 @@
 #include "cli/train.h"
 #include "core/error.h"
 #include "core/log.h"
+#include "data/open.h"
 #include "deploy/kubernetes.h"
 #include "deploy/node_setup.h"
 #include "deploy/slurm.h"
@@ -42,7 +43,7 @@ std::optional<MemoryPlan> plan_rank(const TrainCommand::Request& train, const Cl
                           .fastest = job.device == "cpu" ? DType::kF32 : DType::kBF16};
   TrainerSettings settings =
       train.step.settings(files, train.device.precision.value_or(device.fastest));
-  settings.objective = train.run.data.objective.value_or(settings.objective);
+  settings.expect(foresee_objective(train.run.data).value_or(settings.objective));
   if (automatic) return train.arrangement.best_plan(train.step, settings, ranks, *machine).memory;
   check_layout(files.config, layout, train.step.accum, ranks);
   // A pipeline's first stage holds the most activations, and its last the logits.

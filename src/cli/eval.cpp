@@ -26,6 +26,11 @@ class Eval : public RankedCommand {
     TrainerSettings settings = step_.settings(files, device_.dtype(job.backend()));
     fit_data_to(files, settings, data_);
     const std::unique_ptr<Dataset> data = open_dataset(data_);
+    if (data->objective() == Objective::kDpo) {
+      refuse(
+          "--data has preference pairs, whose loss needs a reference model. Give them to train as "
+          "--eval-data, or pass --objective sft for the chosen replies' loss.");
+    }
     settings.learns = false;
     settings.row_tokens = data->row_tokens();
     const MemoryPlan memory = require_memory(settings, job.groups().place, job.backend().info());

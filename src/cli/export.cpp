@@ -12,6 +12,11 @@ namespace {
 
 enum class Format : uint8_t { kHf, kGguf, kLlmc };
 
+Format format_for(const Path& out) {
+  if (out.extension() == ".gguf") return Format::kGguf;
+  return out.extension() == ".bin" ? Format::kLlmc : Format::kHf;
+}
+
 class Export : public Command {
  public:
   void declare(Options& options) override {
@@ -20,9 +25,13 @@ class Export : public Command {
              "A Hugging Face folder or hub name, a PEFT adapter, or an llm.c .bin")
         .required();
     options.add("--out", out_, "The folder (hf) or file to write").required();
-    options.choice<Format>("--format", format_,
-                           {{"hf", Format::kHf}, {"gguf", Format::kGguf}, {"llmc", Format::kLlmc}},
-                           "What to write");
+    options.choice<std::optional<Format>>(
+        "--format", format_,
+        {{"auto", std::nullopt},
+         {"hf", Format::kHf},
+         {"gguf", Format::kGguf},
+         {"llmc", Format::kLlmc}},
+        "What to write; auto is gguf for a .gguf, llmc for a .bin, and else hf");
     using enum GgufType;
     options.choice<GgufType>("--precision", precision_,
                              {{"f32", kF32},
@@ -36,6 +45,7 @@ class Export : public Command {
   }
 
   int run() override {
+    format_ = format_.value_or(format_for(out_));
     if (precision_ == GgufType::kQ8_0 && format_ != Format::kGguf)
       refuse("--precision q8_0 needs --format gguf.");
     const DType dtype = precision_ == GgufType::kF32   ? DType::kF32
@@ -75,7 +85,7 @@ class Export : public Command {
   }
 
   std::string model_, out_;
-  Format format_ = Format::kHf;
+  std::optional<Format> format_;
   GgufType precision_ = GgufType::kF32;
   bool overwrite_ = false;
 };

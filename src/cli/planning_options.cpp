@@ -4,15 +4,19 @@
 
 #include <nlohmann/json.hpp>
 
+#include "cli/data_options.h"
 #include "core/error.h"
 #include "core/shell.h"
 #include "core/units.h"
+#include "data/shape.h"
 
 namespace weft::cli {
 
 void PlanningCommand::declare_planning(Options& options) {
   options.add("--model", model_, "A Hugging Face folder or hub name; only config.json is read");
   options.flag("--from-scratch", from_scratch_, "The job starts from random weights");
+  declare_objective(options, objective_,
+                    "Only dpo differs: a row is a pair of up to --seq tokens each");
   declare_precision(options, precision_);
   options.section("Machine");
   options.add("--machine", machine_,
@@ -59,7 +63,9 @@ TrainerSettings PlanningCommand::settings_for(const Machine& machine) const {
       precision_.value_or(device.prefers_fp32 || device.bf16 == 0 ? DType::kF32 : DType::kBF16);
   require_device(machine, dtype);
   ModelFiles files = ModelFiles::open(model_, Need::kConfig);
-  return step_.settings(files, dtype);
+  TrainerSettings settings = step_.settings(files, dtype);
+  settings.expect(objective_.value_or(settings.objective));
+  return settings;
 }
 
 std::string PlanningCommand::command_for(const Setup& setup, const Machine& machine) const {
@@ -67,8 +73,9 @@ std::string PlanningCommand::command_for(const Setup& setup, const Machine& mach
   std::string text = fmt::format(
       "weft train --model {}{} --precision {} --seq {} --batch {} --accum {} --layout {} "
       "--recompute {}",
-      shell_word(model_), from_scratch_ ? " --from-scratch" : "", name_of(s.dtype), s.row_tokens,
+      shell_word(model_), from_scratch_ ? " --from-scratch" : "", name_of(s.dtype), s.seq(),
       s.batch, s.accum, layout.text(), name_of(s.recompute));
+  if (objective_) text += fmt::format(" --objective {}", name_of(*objective_));
   if (step_.lora_rank > 0) text += fmt::format(" --lora {}", step_.lora_rank);
   if (step_.lora_alpha) text += fmt::format(" --lora-alpha {}", *step_.lora_alpha);
   if (!step_.lora_targets.empty())

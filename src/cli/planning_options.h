@@ -29,6 +29,7 @@ class PlanningCommand : public Command {
 
  private:
   std::string machine_, machine_device_, stack_, out_, timeline_;
+  std::optional<Objective> objective_;
   std::optional<DType> precision_;
   std::optional<AttentionKernels> attention_;
   bool from_scratch_ = false;

@@ -152,6 +152,18 @@ Json tools_of(const Json& fields) {
 
 bool is_assistants(const Json& message) { return message["role"] == "assistant"; }
 
+size_t turns_after_parting(const Json& messages, const Json& pair, const std::string& side) {
+  const char* name = side == "chosen" ? "rejected" : "chosen";
+  const Json other = to_messages(pair.at(name), "assistant", name);
+  const auto parting =
+      std::mismatch(messages.begin(), messages.end(), other.begin(), other.end(),
+                    [](const Json& a, const Json& b) {
+                      return a["role"] == b["role"] && a["content"] == b["content"] &&
+                             a.value("tool_calls", Json()) == b.value("tool_calls", Json());
+                    });
+  return std::max<size_t>(1, std::count_if(parting.first, messages.end(), is_assistants));
+}
+
 void add_paragraph(Json& message, const std::string& text) {
   auto& content = message["content"].get_ref<std::string&>();
   content += (content.empty() ? "" : "\n") + text;
@@ -166,11 +178,12 @@ Conversation to_conversation(const Json& fields, const std::string& reply) {
   if (fields.contains(reply)) {
     messages = to_messages(fields[reply], "assistant", reply);
     if (messages.empty()) refuse("{} has no messages.", reply);
-    // A pair may give each side's whole conversation, and then only its last turn is the reply.
+    // A pair may give each side's whole conversation, and then the reply starts where they part.
     const bool whole = !is_assistants(messages[0]) && reply != "completion";
     const bool learns_history = reply == "completion" && fields.contains("history");
     if (!learns_history) {
-      learned_turns = whole ? 1 : std::ranges::count_if(messages, is_assistants);
+      learned_turns = whole ? turns_after_parting(messages, fields, reply)
+                            : std::ranges::count_if(messages, is_assistants);
     }
     const Json context = whole ? Json::array() : context_of(fields);
     messages.insert(messages.begin(), context.begin(), context.end());

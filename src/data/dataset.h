@@ -11,7 +11,7 @@ namespace weft {
 
 enum class Objective { kPretrain, kSft, kDpo };
 
-// What belongs with a model that was trained on conversations.
+// What belongs with a model that was trained on replies.
 struct ChatForm {
   // The Jinja source, where it isn't the model's own but the default or --chat-template.
   std::optional<std::string> new_template;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/log.h"
 #include "data/conversation.h"
 
 namespace weft {
@@ -52,6 +53,7 @@ ExampleEncoder::ExampleEncoder(Corpus& corpus)
 }
 
 std::vector<Sequence> ExampleEncoder::encode(const Json& fields) {
+  if (!fields.contains("text")) ++(is_plain(fields) ? plain_records_ : conversations_);
   std::vector<Sequence> sequences;
   sequences.push_back(encode_side(fields, fields.contains("chosen") ? "chosen" : "completion"));
   if (objective_ == Objective::kDpo) sequences.push_back(encode_side(fields, "rejected"));
@@ -134,9 +136,18 @@ const ChatTemplate& ExampleEncoder::chat_template() {
   return *template_;
 }
 
+void ExampleEncoder::warn_of_two_forms() const {
+  if (plain_records_ == 0 || conversations_ == 0) return;
+  note(
+      "warning: {} records go through the chat template, and {} are plain strings that don't. To "
+      "make those conversations too, give each \"system\": \"\".",
+      conversations_.load(), plain_records_.load());
+}
+
 ChatForm ExampleEncoder::chat_form() const {
-  if (!template_) return {};
+  if (!template_) return {.turn_ends = {end_token_}};
   ChatForm form{.turn_ends = template_->end_of_turn_ids()};
+  if (plain_records_ > 0) form.turn_ends.push_back(end_token_);
   if (template_->is_default() || options_.chat_template) form.new_template = template_->source();
   return form;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <mutex>
 #include <optional>
 
@@ -16,7 +17,9 @@ class ExampleEncoder {
   // One sequence for SFT; chosen and rejected for DPO.
   std::vector<Sequence> encode(const Json& fields);
 
-  ChatForm chat_form() const;  // Empty if no record was a conversation.
+  // Once all records are encoded.
+  void warn_of_two_forms() const;
+  ChatForm chat_form() const;
 
  private:
   Sequence encode_side(const Json& fields, const std::string& reply);
@@ -30,6 +33,7 @@ class ExampleEncoder {
   Tokenizer tokenizer_;
   std::optional<int32_t> first_token_;  // BOS, if the tokenizer starts a text with it.
   int32_t end_token_;
+  std::atomic<int64_t> plain_records_ = 0, conversations_ = 0;
 
   std::mutex loading_;
   std::optional<ChatTemplate> template_;  // Plain strings need none, so it is loaded late.

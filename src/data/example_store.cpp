@@ -136,6 +136,7 @@ std::shared_ptr<const ExampleStore> store_examples(Corpus& corpus, int64_t shown
     if (!encoder) encoder.emplace(corpus);
     corpus.read_records(*source, [&](const Json& fields) { return encoder->encode(fields); }, keep);
   }
+  encoder->warn_of_two_forms();
   return std::make_shared<const ExampleStore>(ExampleStore{
       report.objective, tokens.map(), entries.map(), sum.value(), encoder->chat_form()});
 }

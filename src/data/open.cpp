@@ -105,6 +105,16 @@ Split open_split(const DataOptions& options, double validation_fraction) {
   return open_rows(options, validation_fraction);
 }
 
+std::optional<Objective> foresee_objective(const DataOptions& options) {
+  if (options.objective) return options.objective;
+  try {
+    if (!std::filesystem::is_regular_file(list_data_files(options.files).front())) return {};
+    return Corpus(options).report().objective;
+  } catch (const InputError&) {
+    return {};  // Whoever reads the data will say what is wrong.
+  }
+}
+
 DataReport inspect_data(const DataOptions& options, int64_t shown) {
   Corpus corpus(options);
   DataReport& report = corpus.report();

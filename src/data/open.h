@@ -17,6 +17,9 @@ std::unique_ptr<Dataset> open_dataset(const DataOptions& options);
 std::pair<std::unique_ptr<Dataset>, std::unique_ptr<Dataset>> open_split(
     const DataOptions& options, double validation_fraction);
 
+// From the options, or else from the first record, if that can be read here and now.
+std::optional<Objective> foresee_objective(const DataOptions& options);
+
 // What open_dataset() would find, with the first `shown` examples.
 DataReport inspect_data(const DataOptions& options, int64_t shown);
 

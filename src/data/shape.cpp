@@ -129,7 +129,16 @@ Columns::Match Columns::match(const Json& record) const {
   for (const auto& [name, value] : record.items()) {
     if (!value.is_null()) names.push_back(name);
   }
-  if (std::optional<Match> found = match(names)) return std::move(*found);
+  if (std::optional<Match> found = match(names)) {
+    // These make a record a conversation, and so they do where one row leaves them blank.
+    for (const auto& [name, value] : record.items()) {
+      const Names* field = value.is_null() ? field_called(folded(name)) : nullptr;
+      if (field != nullptr && holds({"system", "tools"}, field->front()) &&
+          holds(found->shape->optional, field->front()))
+        found->column_of.emplace(field->front(), name);
+    }
+    return std::move(*found);
+  }
 
   std::string has = to_json_line(names);
   if (has.size() > 200) has = has.substr(0, has.rfind(',', 200) + 1).substr(0, 201) + "...";
@@ -151,7 +160,8 @@ bool Columns::might_use(const std::string& name) const {
 
 Json take_fields(Json record, const Columns::Match& match) {
   Json fields;
-  for (const auto& [field, column] : match.column_of) fields[field] = std::move(record[column]);
+  for (const auto& [field, column] : match.column_of)
+    fields[field] = record[column].is_null() ? Json("") : std::move(record[column]);
   return fields;
 }
 

@@ -35,7 +35,8 @@ class Columns {
     std::map<std::string, std::string> column_of;  // By field.
   };
   std::optional<Match> match(const std::vector<std::string>& names) const;
-  // Refuses a record of no known shape. A null counts as a missing column.
+  // Refuses a record of no known shape. A null counts as a missing column, but for `system` and
+  // `tools` as an empty one.
   Match match(const Json& record) const;
 
   bool might_use(const std::string& name) const;

@@ -22,6 +22,15 @@ struct TrainerSettings {
   OptimizerSettings optimizer;
 
   int64_t capacity() const { return batch * row_tokens; }
+
+  // For a plan made without the data: both sides of a pair may have --seq tokens.
+  int64_t sequences_in_row() const { return objective == Objective::kDpo ? 2 : 1; }
+  int64_t seq() const { return row_tokens / sequences_in_row(); }
+  void expect(Objective wanted) {
+    row_tokens = seq();
+    objective = wanted;
+    row_tokens *= sequences_in_row();
+  }
 };
 
 struct StepResult {

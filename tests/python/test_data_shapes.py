@@ -109,6 +109,11 @@ SHAPES = [
     ),
     ({"prompt": "q", "chosen": "a", "rejected": "b"}, ["q⟦a$⟧", "q⟦b$⟧"]),
     ({"chosen": "It is so", "rejected": "It is sad"}, ["It is⟦ so$⟧", "It is⟦ sad$⟧"]),
+    (
+        {"chosen": turns(*"qaqa"), "rejected": turns(*"qbqa")},
+        [CHAT + CHAT, "<user\nq><assistant\n⟦b>⟧" + CHAT],
+    ),
+    ({"system": None, "prompt": "q", "response": "a"}, [CHAT]),
     ({"text": "abc"}, ["abc$"]),
 ]
 
@@ -116,6 +121,12 @@ SHAPES = [
 @pytest.mark.parametrize(("record", "expected"), SHAPES)
 def test_each_shape_learns_its_replies(marked, record, expected):
     assert marked(record) == expected
+
+
+def test_strings_among_conversations_get_a_warning(weft, call):
+    plain = {"prompt": "q", "completion": "a"}
+    assert "2 are plain strings" in weft.run(*call(plain, {**plain, "system": "s"}, plain)).stderr
+    assert "warning" not in weft.run(*call(plain, plain)).stderr
 
 
 def test_options_choose_columns_and_objective(marked):

@@ -304,6 +304,8 @@ def test_memory_follows_the_plan(deploy):
         ([], ["--dump", "/data/dump"], '"/data/dump" is on no writable'),
         (["--env", "A B=1"], [], "name"),
         ([], ["--chat-template", "\udcff"], "UTF-8"),
+        ([], ["--global-batch", 8], "goes with --layout auto"),
+        ([], ["--out", TINY], "model's own folder"),
     ],
 )
 def test_a_mistake_is_refused_at_once(weft, options, train, words):

@@ -174,6 +174,25 @@ def test_gpt2_to_llmc_and_back_bit_for_bit(weft, tiny, tmp_path, precision):
     assert "cut short" in weft.refusal("export", "--model", file, "--out", tmp_path / "again")
 
 
+def test_export_goes_by_the_name_and_keeps_weights_finite(weft, tmp_path):
+    model = families.make_model(tmp_path / "model", "gpt2")
+    call = ["export", "--model", model, "--out"]
+    weft(*call, tmp_path / "a.bin")
+    assert (tmp_path / "a.bin").is_file()
+    assert "no folder" in weft.refusal(*call, tmp_path / "absent/a.bin")
+    large = families.load(model)
+    large.transformer.wpe.weight.data[3, 4] = 1e5
+    large.save_pretrained(model)
+    assert "Use bf16" in weft.refusal(*call, tmp_path / "half", "--precision", "fp16")
+    assert not list((tmp_path / "half").iterdir())
+
+
+def test_joined_experts_are_refused_with_the_mend(weft, tiny, tmp_path):
+    families.load(tiny("qwen3-moe")).save_pretrained(tmp_path, save_original_format=False)
+    call = ["export", "--model", tmp_path, "--out", tmp_path / "out"]
+    assert "save_original_format=True" in weft.refusal(*call)
+
+
 def test_attention_that_cudnn_refuses_is_said_once(weft, tiny, working):
     if "cuda:0" not in working:
         pytest.skip("there is no cuda device")

@@ -1,6 +1,7 @@
 """`weft probe`, `simulate`, `plan` and `--layout auto`, as a user calls them."""
 
 import json
+import re
 import shlex
 
 import pytest
@@ -21,6 +22,26 @@ def test_predicted_memory_is_what_a_run_takes(weft, tiny, tmp_path, recompute, l
     measured = weft("bench", "train", "--device", "cpu", "--steps", 1, "--warmup", 0, *job)
     assert predicted["peak_gib"] == measured["peak_gib"]
     assert sum(predicted["memory_gib"].values()) == pytest.approx(predicted["peak_gib"])
+
+
+def test_dpo_is_planned_with_both_sides_of_a_pair(weft, tiny, tmp_path):
+    machine, pairs = tmp_path / "cpu.ini", tmp_path / "pairs.json"
+    machine.write_text(MACHINE.read_text().replace("= cuda", "= cpu"))
+    pairs.write_text(json.dumps([{"prompt": "q", "chosen": "a" * 40, "rejected": "b" * 40}] * 3))
+    job = ["--model", tiny("llama"), "--seq", 32, "--precision", "fp32"]
+    predicted = weft("simulate", "--machine", machine, *job, "--batch", 3, "--objective", "dpo")
+    command = shlex.split(predicted["command"])[1:]
+    measured = weft(*command, "--device", "cpu", "--data", pairs, "--out", tmp_path / "out")
+    assert measured["tokens"] == 3 * 2 * 32
+    assert predicted["peak_gib"] == measured["peak_gib"]
+    assert json.loads((tmp_path / "out/run.json").read_text())["seq"] == 32
+
+    def script(*data):
+        train = ["train", *job, "--batch", 4096, "--out", "o", "--data", *data]
+        text = weft.run("deploy", "slurm", "--gpus-per-node", 0, "--", *train).stdout
+        return float(re.search(r"needs ([\d.]+) GiB", text)[1])
+
+    assert script(pairs) == script("/absent", "--objective", "dpo") > 1.9 * script("/absent")
 
 
 def test_a_simulation_adds_up(weft, tmp_path):

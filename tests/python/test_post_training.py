@@ -108,9 +108,8 @@ def with_adapter(base, adapter):
 def write_adapter(base, folder, targets, **settings):
     """By PEFT, with B moved off the zeros that would hide A's gradient."""
     torch.manual_seed(1)
-    config = peft.LoraConfig(
-        r=4, lora_alpha=6, target_modules=targets, init_lora_weights=False, **settings
-    )
+    settings.setdefault("init_lora_weights", False)
+    config = peft.LoraConfig(r=4, lora_alpha=6, target_modules=targets, **settings)
     peft.get_peft_model(families.load(base), config).save_pretrained(folder)
     return folder
 
@@ -210,7 +209,37 @@ def test_what_lora_cannot_do_is_refused(weft, save, tiny, tmp_path):
     assert "use_dora" in weft.refusal(*call, dora)
     plain = write_adapter(tiny("llama"), tmp_path / "plain", ["q_proj"])
     assert "rank 4" in weft.refusal(*call, plain, "--lora", 8)
+    for start in ["pissa", "olora"]:
+        shifted = write_adapter(
+            tiny("llama"), tmp_path / start, ["q_proj"], init_lora_weights=start
+        )
+        assert "init_lora_weights" in weft.refusal(*call, shifted)
+    for adapted in [[plain], [tiny("llama"), "--lora", 4]]:
+        assert "stored base model" in weft.refusal(*call, *adapted, "--from-scratch")
+    config = json.loads((plain / "adapter_config.json").read_text())
+    config["base_model_name_or_path"] = str(tmp_path / "moved")
+    (plain / "adapter_config.json").write_text(json.dumps(config))
+    assert "adapter_config.json: `base_model_name_or_path`" in weft.refusal(*call, plain)
     assert not (tmp_path / "out").exists()
+
+
+def test_an_adapter_keeps_its_bases_revision(weft, save, tiny, tmp_path):
+    """In a cache where `main` is another model."""
+    cache = tmp_path / "hub/models--maker--tiny"
+    (cache / "refs").mkdir(parents=True)
+    for revision, commit, family in [("main", "a" * 40, "qwen2"), ("v1", "b" * 40, "llama")]:
+        shutil.copytree(tiny(family), cache / "snapshots" / commit)
+        (cache / "refs" / revision).write_text(commit)
+    env = {"HF_HUB_CACHE": str(cache.parent), "HF_HUB_OFFLINE": "1"}
+    job = ["--data", save(CHATS), "--device", "cpu", "--precision", "fp32"]
+    untrained = ["--lora", 4, "--lr", 0, "--out", tmp_path / "out"]
+    weft("train", "--model", "maker/tiny@v1", *job, *untrained, env=env)
+    config = peft.PeftConfig.from_pretrained(tmp_path / "out")
+    assert (config.base_model_name_or_path, config.revision) == ("maker/tiny", "v1")
+    ours, base = (
+        weft("eval", "--model", m, *job, env=env) for m in [tmp_path / "out", tiny("llama")]
+    )
+    assert ours["loss"] == pytest.approx(base["loss"], abs=1e-5)
 
 
 BETA = 0.3
@@ -286,6 +315,15 @@ def test_dpo_resumes_with_the_same_reference(train, tiny, lora):
     train(tiny("llama"), PAIRS, *options, "--steps", 2)
     resumed = train(tiny("llama"), PAIRS, *options, "--resume")
     np.testing.assert_allclose(families.history(resumed), families.history(whole), atol=1e-4)
+
+
+def test_pairs_are_evaluated_only_by_their_chosen_side(weft, save, tiny):
+    call = ["eval", "--model", tiny("llama"), "--device", "cpu", "--data"]
+    assert "--objective sft" in weft.refusal(*call, save(PAIRS))
+    chosen = save(
+        [{"prompt": p["prompt"], "completion": p["chosen"]} for p in PAIRS], "chosen.json"
+    )
+    assert weft(*call, save(PAIRS), "--objective", "sft") == weft(*call, chosen)
 
 
 def test_truncation_that_leaves_nothing_to_learn_is_refused(weft, save, tiny, tmp_path):
@@ -365,6 +403,15 @@ def test_transformers_stops_where_the_template_ends_a_turn(weft, tiny, tmp_path,
     assert tokenizer.convert_ids_to_tokens(stops) == ["<|endoftext|>", "<|im_end|>"]
     saved = transformers.AutoTokenizer.from_pretrained(tmp_path / "final")
     assert saved.chat_template == tokenizer.chat_template
+
+
+def test_transformers_stops_at_the_end_token_that_was_taught(train, tiny, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny("llama"))
+    tokenizer.add_special_tokens({"eos_token": "<|done|>"})
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    records = [{"prompt": "a", "completion": "b"}]
+    out = train(tiny("llama"), records, "--tokenizer", tmp_path / "tokenizer")
+    assert families.load(out).generation_config.eos_token_id == [256, tokenizer.eos_token_id]
 
 
 def test_chat_remembers_forgets_and_stops(weft, tutored, on_device):
