@@ -4,8 +4,7 @@
 
 namespace weft::trace {
 
-// The best that a device is seen to do. Each takes about a second to measure. Bytes come first:
-// after the products, a GPU at its power limit streams a seventh slower for a while.
+// The best that a device is seen to do. Each takes about a second to measure.
 double measure_flops_per_s(Backend& backend, DType dtype);  // In large square products.
 double measure_bytes_per_s(Backend& backend);               // Streaming through memory.
 

@@ -32,8 +32,12 @@ const ops::Matmul* product_of(const ops::Op& op) {
 class Profile : public Wrapper {
  public:
   Profile(std::unique_ptr<Backend> inner, const Path& timeline, Path summary)
-      : Wrapper(std::move(inner)), summary_(std::move(summary)), last_(mark()) {
+      : Wrapper(std::move(inner)), summary_(std::move(summary)) {
     if (!timeline.empty()) timeline_.emplace(timeline);
+    // Now, because just after a run has freed its memory a GPU measures a seventh less.
+    bytes_per_s_ = measure_bytes_per_s(Wrapper::inner());
+    Wrapper::inner().forget_peak();
+    last_ = Wrapper::mark();
   }
   ~Profile() override {
     if (std::uncaught_exceptions() > 0) return;
@@ -111,11 +115,10 @@ class Profile : public Wrapper {
     std::ranges::sort(rows, std::greater(), [](const auto& row) { return row.second.seconds; });
     double total = 0;
     for (const auto& [name, cost] : rows) total += cost.seconds;
-    const double bytes_per_s = measure_bytes_per_s(inner());
     const double flops_per_s = measure_flops_per_s(inner(), dtype_);
     note("profile of {}: {:.1f} ms on {}, whose ceilings are {:.0f} GFLOP/s in {} and {:.0f} GB/s",
          kPhases[phase], 1e3 * total, info().name, flops_per_s / 1e9, name_of(dtype_),
-         bytes_per_s / 1e9);
+         bytes_per_s_ / 1e9);
     note("{:<20}{:>8}{:>11}{:>8}{:>11}{:>9}{:>12}", "operation", "calls", "ms", "share", "GFLOP/s",
          "GB/s", "of ceiling");
     Json operations = Json::array();
@@ -128,7 +131,7 @@ class Profile : public Wrapper {
       double peak = flops_per_s;
       if (name == kFp8Products)
         operations.back()["flops_per_s"] = peak = measure_flops_per_s(inner(), DType::kE4M3);
-      const double least = std::max(cost.flops / peak, cost.bytes / bytes_per_s);
+      const double least = std::max(cost.flops / peak, cost.bytes / bytes_per_s_);
       note("{:<20}{:>8}{:>11.2f}{:>7.1f}%{:>11.1f}{:>9.1f}{:>11.0f}%", name, cost.calls,
            1e3 * cost.seconds, 100 * cost.seconds / total, cost.flops / cost.seconds / 1e9,
            cost.bytes / cost.seconds / 1e9, 100 * least / cost.seconds);
@@ -139,7 +142,7 @@ class Profile : public Wrapper {
                           {"precision", name_of(dtype_)},
                           {"phase", kPhases[phase]},
                           {"flops_per_s", flops_per_s},
-                          {"bytes_per_s", bytes_per_s},
+                          {"bytes_per_s", bytes_per_s_},
                           {"operations", operations}});
   }
 
@@ -147,6 +150,7 @@ class Profile : public Wrapper {
   std::array<Costs, 3> phases_;
   int64_t first_step_ = 0;
   DType dtype_ = DType::kF32;
+  double bytes_per_s_ = 0;
   Path summary_;
   std::optional<TimelineFile> timeline_;
   std::vector<Point> points_;
