@@ -33,6 +33,12 @@ struct Problem {
     count = dense ? sequences.count() : round_up_to_power(sequences.count(), 32);
     length = dense ? sequences.longest() : round_up_to_power(sequences.longest(), 1024);
     total = dense ? 0 : round_up_to_power(sequences.host.back(), 4096);
+    // cuDNN sizes its sums for each query head by the stride of these two, times the group. So it
+    // gets them without gaps, in the workspace.
+    if (!dense && tensors[kGradK] && heads.group() > 1) {
+      staged = {tensors[kGradK], tensors[kGradV]};
+      tensors[kGradK].stride = tensors[kGradV].stride = heads.key_width();
+    }
     if (heads.window >= length) heads.window = 0;
   }
 
@@ -46,6 +52,7 @@ struct Problem {
 
   ops::Heads heads;
   std::array<Tensor, kRoles> tensors;
+  std::vector<Tensor> staged;  // Where kGradK and kGradV go afterwards, or none.
   bool dense;
   int64_t count, length, total;
 };
@@ -142,7 +149,7 @@ struct FusedAttention::State {
     return nullptr;
   }
 
-  bool run(const Problem& problem, const ops::Sequences& sequences) {
+  bool run(Problem problem, const ops::Sequences& sequences) {
     if (problem.tensors[kQ].dtype != DType::kBF16) return false;
     const auto [entry, is_new] = plans.try_emplace(problem.key());
     if (is_new) entry->second = plan(problem);
@@ -150,7 +157,13 @@ struct FusedAttention::State {
 
     RaggedTables tables{problem.count, round_up(problem.count + 1, 32)};
     const int64_t table_bytes = problem.dense ? 0 : (kRoles + 1) * tables.pitch * 8;
-    std::byte* workspace = device.workspace(table_bytes + entry->second->get_workspace_size());
+    const int64_t stage_bytes =
+        problem.staged.empty() ? 0 : round_up(problem.staged[0].bytes(), 256);
+    const int64_t own_bytes = table_bytes + 2 * stage_bytes;
+    std::byte* workspace = device.workspace(own_bytes + entry->second->get_workspace_size());
+    for (size_t i = 0; i < problem.staged.size(); ++i)
+      problem.tensors[kGradK + i].memory =
+          Memory(Memory(), workspace + table_bytes + i * stage_bytes);
     tables.offsets = reinterpret_cast<int64_t*>(workspace);
     tables.lengths = reinterpret_cast<int32_t*>(tables.offsets + kRoles * tables.pitch);
     std::unordered_map<int64_t, void*> pointers;
@@ -164,8 +177,10 @@ struct FusedAttention::State {
       pointers[kQueryLengthsId] = pointers[kKeyLengthsId] = tables.lengths;
       fill_ragged_tables(device, sequences, tables);
     }
-    fe::error_t status = entry->second->execute(handle.get(), pointers, workspace + table_bytes);
+    fe::error_t status = entry->second->execute(handle.get(), pointers, workspace + own_bytes);
     if (status.is_bad()) fail("cuDNN failed in attention: {}", status.get_message());
+    for (size_t i = 0; i < problem.staged.size(); ++i)
+      execute(device, ops::Copy{problem.tensors[kGradK + i], problem.staged[i]});
     return true;
   }
 };

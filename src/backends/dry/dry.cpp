@@ -7,22 +7,27 @@
 namespace weft {
 namespace {
 
-int64_t workspace_of(const ops::Op& op, const DeviceInfo& device) {
+int64_t workspace_of(const ops::Op& op, const DeviceInfo& device, bool ragged) {
   if (!device.name.starts_with("cuda")) return 0;
   constexpr int64_t kProducts = 32 * kMiB;
   const auto* attention = std::get_if<ops::AttentionBackward>(&op);
   if (attention == nullptr) return kProducts;
   // cuDNN sums q's gradient in fp32, and those of k and v for each query head before grouping.
-  return kProducts + attention->q.size() * (attention->heads.group() > 1 ? 8 : 4);
+  const Tensor &q = attention->grad_q, &k = attention->grad_k;
+  const bool grouped = attention->heads.group() > 1;
+  if (!ragged) return kProducts + q.size() * (grouped ? 8 : 4);
+  return kProducts + 4 * q.rows * q.stride + (grouped ? 8 * q.size() + 4 * k.size() : 0);
 }
 
 }  // namespace
 
-DryBackend::DryBackend(DeviceInfo imitated)
-    : info_(std::move(imitated)), workspace_(workspace_of(ops::Fill(), info_)) {}
+DryBackend::DryBackend(DeviceInfo imitated, bool ragged)
+    : info_(std::move(imitated)),
+      ragged_(ragged),
+      workspace_(workspace_of(ops::Fill(), info_, ragged)) {}
 
 void DryBackend::execute(const ops::Op& op) {
-  workspace_ = std::max(workspace_, workspace_of(op, info_));
+  workspace_ = std::max(workspace_, workspace_of(op, info_, ragged_));
 }
 
 Memory DryBackend::allocate_uncounted(int64_t /*bytes*/) {

@@ -8,7 +8,8 @@ namespace weft {
 // memory. Downloads give zeros.
 class DryBackend : public Backend {
  public:
-  explicit DryBackend(DeviceInfo imitated);
+  // The real batches are `ragged` if their sequences differ in length.
+  explicit DryBackend(DeviceInfo imitated, bool ragged = false);
 
   const DeviceInfo& info() const override { return info_; }
   bool holds_data() const override { return false; }
@@ -22,6 +23,7 @@ class DryBackend : public Backend {
 
  private:
   DeviceInfo info_;
+  bool ragged_;
   int64_t workspace_ = 0;
 };
 
