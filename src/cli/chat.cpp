@@ -5,6 +5,7 @@
 
 #include "cli/commands.h"
 #include "cli/speaker.h"
+#include "core/error.h"
 #include "core/log.h"
 #include "text/chat_template.h"
 
@@ -32,17 +33,24 @@ class Chat : public Command {
       note("Type a message. /reset forgets the conversation, and /exit or Ctrl-D ends it.");
 
     Json messages = opening();
+    int status = 0;
     for (std::string line; read_line(line, interactive) && line != "/exit";) {
       if (line == "/reset") messages = opening();
       if (line == "/reset" || line.empty()) continue;
       messages.push_back({{"role", "user"}, {"content", line}});
-      const std::string reply =
-          speaker.continue_from(recent_turns(chat, messages, speaker.capacity()), !json).text;
-      messages.push_back({{"role", "assistant"}, {"content", reply}});
+      try {
+        const std::string reply =
+            speaker.continue_from(recent_turns(chat, messages, speaker.capacity()), !json).text;
+        messages.push_back({{"role", "assistant"}, {"content", reply}});
+      } catch (const InputError& error) {
+        note("weft: that message is left out: {}", error.what());
+        messages.erase(messages.size() - 1);
+        status = 2;
+      }
       if (!json) write_output("\n");
     }
     if (json) print({{"messages", messages}}, "");
-    return 0;
+    return status;
   }
 
  private:

@@ -2,6 +2,7 @@
 
 #include "cli/commands.h"
 #include "core/error.h"
+#include "formats/value_range.h"
 #include "model/llama_cpp.h"
 #include "model/llmc.h"
 #include "model/model_files.h"
@@ -15,6 +16,13 @@ enum class Format : uint8_t { kHf, kGguf, kLlmc };
 Format format_for(const Path& out) {
   if (out.extension() == ".gguf") return Format::kGguf;
   return out.extension() == ".bin" ? Format::kLlmc : Format::kHf;
+}
+
+void require_halves_hold(const RegionSource& source, const std::vector<Weight>& weights) {
+  for (const Weight& weight : weights) {
+    const Tensor values = source.read(weight.whole(), DType::kF32);
+    require_within(kLargestHalf, std::span(values.data<float>(), values.size()), weight.name);
+  }
 }
 
 class Export : public Command {
@@ -54,9 +62,11 @@ class Export : public Command {
     const ModelFiles files = ModelFiles::open(model_, Need::kWeights);
     require_free(files);
     const RegionSource stored = files.read_weights();
-    const RegionSource merged =
-        merge_adapter(stored, list_weights(files.config, {}, false), files.lora);
+    const std::vector<Weight> weights = list_weights(files.config, {}, false);
+    const RegionSource merged = merge_adapter(stored, weights, files.lora);
     if (format_ == Format::kHf) {
+      files.require_tokenizer_fits();
+      if (dtype == DType::kF16) require_halves_hold(merged, weights);
       make_folder(out_);
       remove_model_files(out_);
       files.write_model(out_, merged, dtype);
@@ -79,7 +89,9 @@ class Export : public Command {
     }
     if (format_ != Format::kHf && std::filesystem::is_directory(out_))
       refuse("--out {} is a folder, and this format is one file. Give the file's name.", out_);
-    if (!overwrite_ && (has_model_files(out_) || std::filesystem::is_regular_file(out_))) {
+    if (format_ != Format::kHf && Path(out_).extension() == ".safetensors")
+      refuse("--out {} is the name of another format. Choose another.", out_);
+    if (!overwrite_ && (!model_file_in(out_).empty() || std::filesystem::is_regular_file(out_))) {
       refuse("{} already holds something. Choose another --out, or pass --overwrite.", out_);
     }
   }

@@ -38,12 +38,20 @@ void ModelOptions::declare(Options& options) {
 ModelFiles ModelOptions::open() const {
   ModelFiles files = ModelFiles::open(model, from_scratch ? Need::kTokenizer : Need::kWeights);
   if (!tokenizer.empty()) files.tokenizer_folder = resolve_model(tokenizer, Need::kTokenizer);
+  if (!tokenizer.empty() && from_scratch) files.adopt_tokenizers_tokens();
   return files;
 }
 
 void ModelOptions::load_weights(const ModelFiles& files, ParameterStore& store) const {
   set_start_weights(store, from_scratch ? RegionSource() : files.read_weights(), seed);
   store.publish();
+}
+
+void require_stored_base(bool from_scratch, int64_t adapter_rank) {
+  if (from_scratch && adapter_rank > 0)
+    refuse(
+        "an adapter needs a stored base model, and --from-scratch has none. Leave one of them "
+        "out.");
 }
 
 void declare_precision(Options& options, std::optional<DType>& precision) {

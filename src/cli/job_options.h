@@ -26,6 +26,7 @@ struct ModelOptions {
   void load_weights(const ModelFiles& files, ParameterStore& store) const;
 };
 
+void require_stored_base(bool from_scratch, int64_t adapter_rank);
 void declare_precision(Options& options, std::optional<DType>& precision);
 
 struct DeviceOptions {

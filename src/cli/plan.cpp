@@ -40,13 +40,14 @@ class PlanLayouts : public PlanningCommand {
     for (size_t i = 0; i < plans.size(); ++i) {
       const auto& [settings, layout] = plans[i].setup;
       Json& row = list.emplace_back(plan_json(plans[i], machine, budget_));
-      row["why"] = why(plans, i);
+      const std::string reason = count_ == 1 ? "the fastest that fits" : why(plans, i);
+      row["why"] = reason;
       row["command"] = command_for(plans[i].setup, machine);
       text += fmt::format("{:<3}{:<34}{:>6}{:>6}  {:<10}{:>9.4g}{:>10}{:>6.1f}%{:>7.1f}\n     {}\n",
                           i + 1, layout.text(), settings.batch, settings.accum,
                           name_of(settings.recompute), plans[i].time.seconds(),
                           format_count(row["tokens_per_s"]), 100 * row["utilization"].get<double>(),
-                          in_gib(plans[i].memory.total()), why(plans, i));
+                          in_gib(plans[i].memory.total()), reason);
     }
     write_files(list, plans[0], machine);
     if (budget_.tokens > 0) text += fmt::format("\nWith the first, {}.", total_of(list[0]));

@@ -16,7 +16,7 @@ void PlanningCommand::declare_planning(Options& options) {
   options.add("--model", model_, "A Hugging Face folder or hub name; only config.json is read");
   options.flag("--from-scratch", from_scratch_, "The job starts from random weights");
   declare_objective(options, objective_,
-                    "Only dpo differs: a row is a pair of up to --seq tokens each");
+                    "What the job learns; auto is pretrain. A dpo row has twice --seq tokens");
   declare_precision(options, precision_);
   options.section("Machine");
   options.add("--machine", machine_,
@@ -64,6 +64,7 @@ TrainerSettings PlanningCommand::settings_for(const Machine& machine) const {
   require_device(machine, dtype);
   ModelFiles files = ModelFiles::open(model_, Need::kConfig);
   TrainerSettings settings = step_.settings(files, dtype);
+  require_stored_base(from_scratch_, settings.lora.rank);
   settings.expect(objective_.value_or(settings.objective));
   return settings;
 }

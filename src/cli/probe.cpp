@@ -11,6 +11,8 @@
 namespace weft::cli {
 namespace {
 
+constexpr std::string_view kOpening = "# Measured by weft probe.";
+
 class Probe : public RankedCommand {
  public:
   void declare(Options& options) override {
@@ -21,13 +23,13 @@ class Probe : public RankedCommand {
   void run_rank(Roster* roster) override {
     Job job(device_, roster);
     std::optional<AtomicFile> file;  // Opened first, so that a bad name wastes no measuring.
+    require_replaceable(out_, {kOpening}, "a file of weft probe's");
     if (job.leads() && !out_.empty()) file.emplace(out_);
     const Machine machine = job.probe(device_.dtype(job.backend()));
     if (!job.leads()) return;
 
-    std::string text =
-        "# Measured by weft probe. Edit `nodes` and [nic] to plan for more of these.\n" +
-        format_machine(machine);
+    std::string text = fmt::format("{} Edit `nodes` and [nic] to plan for more of these.\n{}",
+                                   kOpening, format_machine(machine));
     const NicList found = list_nics();
     for (const Nic& nic : found.nics) note("{}", describe(nic));
     if (found.nics.empty()) note("no NICs: {}", found.why_none);

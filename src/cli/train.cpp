@@ -81,10 +81,21 @@ class Train : public TrainCommand {
       refuse("--keep-best and --patience go by validation. Add --eval-data or --eval-split.");
     }
     arrangement_.check(step_);
-    require_base_for(step_.lora_rank);
+    require_stored_base(model_.from_scratch, step_.lora_rank);
     for (const std::string& source : {model_.model, model_.tokenizer})
       require_apart(source, "model");
-    for (const std::string& source : run_.data.files) require_apart(source, "data");
+    for (const std::vector<std::string>& sources : {run_.data.files, run_.eval_files}) {
+      for (const Path source : sources) {
+        const bool is_pattern = source.filename().string().find_first_of("*?") != std::string::npos;
+        require_apart(is_pattern ? "." / source.parent_path() : source, "data");
+      }
+    }
+    if (std::error_code missing;
+        run_.data.chat_template &&
+        std::filesystem::equivalent(*run_.data.chat_template, Path(out_) / "chat_template.jinja",
+                                    missing))
+      refuse("--chat-template {} is a file that the run writes. Give a copy from elsewhere.",
+             *run_.data.chat_template);
     return {model_, device_, step_, arrangement_, run_, out_, ranks()};
   }
 
@@ -92,7 +103,7 @@ class Train : public TrainCommand {
     request();
     device_.trace.summary = Path(out_) / RunFolder::kProfile;
     ModelFiles files = model_.open();
-    require_base_for(files.lora.rank);
+    require_stored_base(model_.from_scratch, files.lora.rank);
     for (const Path& source : {files.path, files.adapter_folder, files.tokenizer_folder})
       require_apart(source, "model");
     Job job(device_, roster);
@@ -101,6 +112,7 @@ class Train : public TrainCommand {
     run_.trainer = step_.settings(files, device_.dtype(job.backend()));
     run_.trainer.optimizer = optimizer_;
     run_.trainer.dpo_beta = dpo_beta_;
+    if (files.lora.rank == 0) files.require_tokenizer_fits();
     fit_data_to(files, run_.trainer, run_.data);
     run_.data.seed = model_.seed;
     run_.data.shuffle = !in_order_;
@@ -129,13 +141,6 @@ class Train : public TrainCommand {
     if (std::error_code missing; std::filesystem::equivalent(source, out_, missing))
       refuse("--out {} is the {}'s own folder. Choose another, so that the two aren't mixed.", out_,
              what);
-  }
-
-  void require_base_for(int64_t adapter_rank) const {
-    if (model_.from_scratch && adapter_rank > 0)
-      refuse(
-          "an adapter needs a stored base model, and --from-scratch has none. Leave one of them "
-          "out.");
   }
 
   ModelOptions model_;

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/units.h"
+#include "data/shape.h"
 #include "formats/timeline.h"
 
 namespace weft {
@@ -96,6 +97,7 @@ void write_plan_file(const Path& folder, const std::string& model, const Json& p
   make_folder(folder);
   const Json file = {{"version", kPlanFileVersion},
                      {"model", model},
+                     {"objective", name_of(settings.objective)},
                      {"seq", settings.seq()},
                      {"global_batch", settings.batch * settings.accum * layout.dp},
                      {"machine", machine_json(machine, layout.ranks())},

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
@@ -25,6 +26,12 @@ bool disk_is_full(int code) { return code == ENOSPC || code == EDQUOT || code ==
 [[noreturn]] void refuse_path(const Path& path, std::string_view verb, int code) {
   if (disk_is_full(code)) fail_on(path, verb, code);
   refuse("{}: cannot {}: {}.", path.string(), verb, std::strerror(code));
+}
+
+Path partial_name(const Path& path) {
+  if (std::error_code absent; std::filesystem::is_other(std::filesystem::status(path, absent)))
+    refuse("{} is a pipe or a device. Name an ordinary file.", path.string());
+  return path.string() + ".partial";
 }
 
 }  // namespace
@@ -98,13 +105,22 @@ MappedFile::MappedFile(const File& file) {
 }
 
 AtomicFile::AtomicFile(const Path& path)
-    : path_(path), file_(path.string() + ".partial", O_WRONLY | O_CREAT | O_TRUNC) {}
+    : path_(path), file_(partial_name(path), O_WRONLY | O_CREAT | O_TRUNC) {}
 
 AtomicFile::~AtomicFile() { unlink(file_.path().c_str()); }
 
 void AtomicFile::commit() {
   file_.sync();
   rename_durably(file_.path(), path_);
+}
+
+void require_replaceable(const Path& path, std::initializer_list<std::string_view> openings,
+                         std::string_view kind) {
+  if (std::error_code absent; !std::filesystem::is_regular_file(path, absent)) return;
+  const MappedFile file(path);
+  const auto opens = [&](std::string_view opening) { return file.bytes().starts_with(opening); };
+  if (!file.bytes().empty() && std::ranges::none_of(openings, opens))
+    refuse("{} exists, and is not {}. Choose another name, or remove it.", path.string(), kind);
 }
 
 std::string read_file(const Path& path, int64_t limit) {

@@ -76,6 +76,10 @@ std::string_view bytes_of(std::span<T> values) {
 }
 std::string_view bytes_of(const Tensor& contiguous_host);
 
+// Refuses to replace a file that is neither empty nor, by its first bytes, an earlier `kind`.
+void require_replaceable(const Path& path, std::initializer_list<std::string_view> openings,
+                         std::string_view kind);
+
 // Refuses a file of more than `limit` bytes.
 std::string read_file(const Path& path, int64_t limit);
 void write_file(const Path& path, std::string_view bytes);  // Atomically.

@@ -152,15 +152,22 @@ Json tools_of(const Json& fields) {
 
 bool is_assistants(const Json& message) { return message["role"] == "assistant"; }
 
+bool say_the_same(const Json& a, const Json& b) { return SortedJson(a) == SortedJson(b); }
+
+// A prompt of plain text beside whole conversations is only their title.
+void require_prompt_within(const Json& messages, const Json& pair, const std::string& side) {
+  if (!pair.value("prompt", Json()).is_array()) return;
+  const Json prompt = context_of(pair);
+  if (std::mismatch(prompt.begin(), prompt.end(), messages.begin(), messages.end(), say_the_same)
+          .first != prompt.end())
+    refuse("{} is a whole conversation, and doesn't begin with the prompt's messages.", side);
+}
+
 size_t turns_after_parting(const Json& messages, const Json& pair, const std::string& side) {
   const char* name = side == "chosen" ? "rejected" : "chosen";
   const Json other = to_messages(pair.at(name), "assistant", name);
   const auto parting =
-      std::mismatch(messages.begin(), messages.end(), other.begin(), other.end(),
-                    [](const Json& a, const Json& b) {
-                      return a["role"] == b["role"] && a["content"] == b["content"] &&
-                             a.value("tool_calls", Json()) == b.value("tool_calls", Json());
-                    });
+      std::mismatch(messages.begin(), messages.end(), other.begin(), other.end(), say_the_same);
   return std::max<size_t>(1, std::count_if(parting.first, messages.end(), is_assistants));
 }
 
@@ -185,6 +192,7 @@ Conversation to_conversation(const Json& fields, const std::string& reply) {
       learned_turns = whole ? turns_after_parting(messages, fields, reply)
                             : std::ranges::count_if(messages, is_assistants);
     }
+    if (whole) require_prompt_within(messages, fields, reply);
     const Json context = whole ? Json::array() : context_of(fields);
     messages.insert(messages.begin(), context.begin(), context.end());
   } else {

@@ -40,6 +40,34 @@ void keep_turns(std::vector<uint8_t>& learned, const std::vector<bool>& wanted) 
   }
 }
 
+// Some templates are made for inference alone, and leave out what a reply is meant to teach.
+void warn_of_lost_parts(const Conversation& conversation, const ChatTemplate::Encoded& encoded,
+                        const Tokenizer& tokenizer) {
+  std::vector<std::string> parts;
+  size_t turn = 0;
+  for (const Json& message : conversation.messages) {
+    if (message["role"] != "assistant" || !conversation.learned[turn++]) continue;
+    for (const Json& call : message.value("tool_calls", Json()))
+      parts.push_back(call["function"]["name"]);
+  }
+  const auto& last = conversation.messages.back()["content"].get_ref<const std::string&>();
+  if (conversation.learned.back() && last.find("</think>") != std::string::npos)
+    parts.emplace_back("</think>");
+  if (parts.empty()) return;
+  std::vector<int32_t> ids;
+  for (size_t i = 0; i < encoded.ids.size(); ++i) {
+    if (encoded.learned[i] != 0) ids.push_back(encoded.ids[i]);
+  }
+  const std::string taught = tokenizer.decode(ids);
+  if (std::ranges::all_of(
+          parts, [&](const std::string& part) { return taught.find(part) != std::string::npos; }))
+    return;
+  note_once(
+      "warning: the chat template leaves out the assistant's tool calls or reasoning, so they "
+      "aren't "
+      "learned. See them with weft data, and give a --chat-template that keeps them.");
+}
+
 }  // namespace
 
 ExampleEncoder::ExampleEncoder(Corpus& corpus)
@@ -121,6 +149,7 @@ Sequence ExampleEncoder::encode_chat(const Json& fields, const std::string& repl
       conversation.messages, conversation.tools,
       {.last_turn_only = last_only, .parse_special_in_content = options_.parse_special});
   if (!last_only && count < wanted.size()) keep_turns(encoded.learned, wanted);
+  warn_of_lost_parts(conversation, encoded, tokenizer_);
   return {std::move(encoded.ids), std::move(encoded.learned)};
 }
 

@@ -47,7 +47,11 @@ std::vector<Path> files_under(const Path& folder) {
   std::error_code error;
   for (fs::recursive_directory_iterator entry(folder, error), end; !error && entry != end;
        entry.increment(error)) {
-    if (entry->path().filename().native().starts_with('.') || is_runs_folder(*entry)) {
+    if (entry->path().filename().native().starts_with('.')) {
+      entry.disable_recursion_pending();
+    } else if (is_runs_folder(*entry)) {
+      note_once(
+          fmt::format("{} is a run's folder, so no data is read from it.", entry->path().string()));
       entry.disable_recursion_pending();
     } else if (!entry->is_directory() && is_data_file(*entry)) {
       files.push_back(*entry);

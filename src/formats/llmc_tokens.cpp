@@ -65,6 +65,8 @@ MappedTokens read_token_shard(const Path& path) {
 
 TokenShardWriter::TokenShardWriter(const Path& path, int64_t vocab_size)
     : path_(path), file_(path), wide_(vocab_size > 1 << 16) {
+  const auto magic = [](const Header& header) { return bytes_of(std::span(&header.magic, 1)); };
+  require_replaceable(path, {magic(kNarrow), magic(kWide)}, "a token shard");
   write_header();
 }
 

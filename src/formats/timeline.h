@@ -17,7 +17,9 @@ class TimelineFile {
     std::string_view detail;  // Shown when the span is selected.
   };
 
-  explicit TimelineFile(const Path& path) : file_(path) {}
+  explicit TimelineFile(const Path& path) : file_(path) {
+    require_replaceable(path, {buffer_}, "a timeline");
+  }
 
   void add(const Span& span);
   void commit();

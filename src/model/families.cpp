@@ -254,6 +254,7 @@ ModelConfig read_config(const Settings& json) {
     json.reject("model_type",
                 fmt::format("and weft implements{} and no other architecture", known));
   }
+  if (!json.flag("is_causal", true)) json.reject("is_causal", "and weft's attention is causal");
   if (json.is_set("quantization_config")) {
     json.reject("quantization_config",
                 "and weft reads fp32, fp16 and bf16. Use the unquantized model");

@@ -7,10 +7,11 @@
 
 #include "core/error.h"
 #include "core/log.h"
-#include "formats/value_range.h"
 #include "model/decoder.h"
 #include "model/llmc.h"
 #include "model/peft.h"
+#include "text/tokenizer.h"
+#include "text/tokenizer_files.h"
 
 namespace weft {
 namespace {
@@ -43,6 +44,15 @@ std::vector<Path> more_templates_in(const Path& folder) {
   return names;
 }
 
+// The configuration is first, so that a half-removed model is never taken for a whole one.
+std::vector<Path> written_files_in(const Path& folder) {
+  std::vector<Path> names = {kConfigFile,  kAdapterConfigFile, kAdapterWeightsFile,
+                             kWeightsFile, kWeightsIndexFile,  kGenerationFile};
+  names.insert(names.end(), std::begin(kTextFiles), std::end(kTextFiles));
+  std::ranges::copy(more_templates_in(folder), std::back_inserter(names));
+  return names;
+}
+
 // A base model stops only at the end of a document, and other programs ask this file where to stop.
 void write_generation_file(const ModelFiles& model, const Path& out) {
   std::vector<int32_t> ends = model.config.end_tokens;
@@ -63,8 +73,10 @@ void write_generation_file(const ModelFiles& model, const Path& out) {
   write_json(out, json);
 }
 
-void write_text_files(const ModelFiles& model, const Path& out) {
+void write_text_files(const ModelFiles& model, const Path& out, bool leaves_its_config) {
   for (const char* file : kTextFiles) copy_if_present(model.tokenizer_folder / file, out / file);
+  if (leaves_its_config && fs::exists(out / "tokenizer.json"))
+    write_standalone_config(model.tokenizer_folder, out);
   write_generation_file(model, out / kGenerationFile);
   if (model.chat_template) return write_file(out / kTemplateFile, *model.chat_template);
   for (const Path& name : more_templates_in(model.tokenizer_folder)) {
@@ -125,15 +137,10 @@ std::vector<TensorToWrite> to_write(const std::vector<Weight>& weights, const Re
   std::vector<TensorToWrite> tensors;
   tensors.reserve(weights.size());
   for (const Weight& weight : weights) {
-    tensors.push_back(
-        {weight.name, dtype, weight.stored_shape(), [weight, &source, dtype] {
-           const bool halved = dtype == DType::kF16;
-           const Tensor values = source.read(weight.whole(), halved ? DType::kF32 : dtype);
-           if (halved)
-             require_within(kLargestHalf, std::span(values.data<float>(), values.size()),
-                            weight.name);
-           return weight.transposed ? transposed(values, dtype) : values;
-         }});
+    tensors.push_back({weight.name, dtype, weight.stored_shape(), [weight, &source, dtype] {
+                         const Tensor values = source.read(weight.whole(), dtype);
+                         return weight.transposed ? transposed(values, dtype) : values;
+                       }});
   }
   return tensors;
 }
@@ -180,6 +187,29 @@ ModelFiles ModelFiles::open(const std::string& name, Need need) {
   return model;
 }
 
+void ModelFiles::adopt_tokenizers_tokens() {
+  if (!fs::exists(tokenizer_folder / "tokenizer.json")) return;
+  const Tokenizer tokenizer = Tokenizer::load(tokenizer_folder);
+  Json json = settings.json();
+  json["bos_token_id"] = tokenizer.bos() ? Json(*tokenizer.bos()) : Json();
+  if (tokenizer.eos()) json["eos_token_id"] = *tokenizer.eos();
+  json["pad_token_id"] = nullptr;
+  settings = Settings(json, (path / kConfigFile).string());
+  config = read_config(settings);
+  generation_file.clear();
+}
+
+void ModelFiles::require_tokenizer_fits() const {
+  if (tokenizer_folder == path || !fs::exists(tokenizer_folder / "tokenizer.json") ||
+      keeps_its_stages(tokenizer_folder, config.family))
+    return;
+  refuse(
+      "in a {} model's folder, Transformers and weft would split text otherwise than the tokenizer "
+      "of {} "
+      "does. Use a tokenizer of that family, or a llama model.",
+      config.family, tokenizer_folder.string());
+}
+
 RegionSource ModelFiles::read_weights() const {
   RegionSource source;
   if (fs::is_directory(path)) {
@@ -222,7 +252,7 @@ RegionSource ModelFiles::read_weights() const {
 // The configuration comes last, so a folder that has one is whole.
 void ModelFiles::write_model(const Path& out, const RegionSource& weights, DType dtype) const {
   write_model_weights(out, to_write(list_weights(config, {}, false), weights, dtype));
-  write_text_files(*this, out);
+  write_text_files(*this, out, tokenizer_folder != path);
   Json json = settings.json();
   const char* type = dtype == DType::kF32   ? "float32"
                      : dtype == DType::kF16 ? "float16"
@@ -235,7 +265,7 @@ void ModelFiles::write_model(const Path& out, const RegionSource& weights, DType
 void ModelFiles::write_adapter(const Path& out, const RegionSource& weights) const {
   const std::vector<Weight> factors = list_weights(config, lora, true);
   write_safetensors(out / kAdapterWeightsFile, to_write(factors, weights, DType::kF32));
-  write_text_files(*this, out);
+  write_text_files(*this, out, true);
   write_adapter_config(out, name, lora, factors, config);
 }
 
@@ -254,24 +284,19 @@ std::vector<Weight> list_weights(const ModelConfig& config, const Lora& lora, bo
   return weights;
 }
 
-bool has_model_files(const Path& folder) {
-  return std::ranges::any_of(
-      std::array{kConfigFile, kAdapterConfigFile, kWeightsFile, kWeightsIndexFile},
-      [&](const char* file) { return fs::exists(folder / file); });
+std::string model_file_in(const Path& folder) {
+  for (const Path& name : written_files_in(folder)) {
+    if (fs::exists(folder / name)) return name;
+  }
+  return "";
 }
 
 void remove_model_files(const Path& folder) {
-  if (!has_model_files(folder)) return;
   if (fs::exists(folder / kWeightsIndexFile)) {
     for (const auto& entry : read_weights_index(folder / kWeightsIndexFile))
       fs::remove(folder / entry.second);
   }
-  for (const char* file : {kConfigFile, kAdapterConfigFile, kAdapterWeightsFile, kWeightsFile,
-                           kWeightsIndexFile, kGenerationFile}) {
-    fs::remove(folder / file);
-  }
-  for (const char* file : kTextFiles) fs::remove(folder / file);
-  for (const Path& name : more_templates_in(folder)) fs::remove(folder / name);
+  for (const Path& name : written_files_in(folder)) fs::remove(folder / name);
 }
 
 }  // namespace weft

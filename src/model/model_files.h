@@ -16,6 +16,12 @@ struct ModelFiles {
   // The model's weights, and its adapter's. Refuses one that is missing or has another shape.
   RegionSource read_weights() const;
 
+  // For a new model: takes its first and last tokens from the tokenizer, not from the
+  // configuration.
+  void adopt_tokenizers_tokens();
+  // Refuses a tokenizer from elsewhere that would split text differently beside this config.json.
+  void require_tokenizer_fits() const;
+
   // Writes a folder that Transformers loads, or one that PEFT loads, with the tokenizer.
   void write_model(const Path& out, const RegionSource& weights, DType dtype) const;
   void write_adapter(const Path& out, const RegionSource& weights) const;
@@ -35,8 +41,9 @@ struct ModelFiles {
 // All of a model's weights: the adapter's, or the others.
 std::vector<Weight> list_weights(const ModelConfig& config, const Lora& lora, bool of_adapter);
 
-// Removes what write_model() and write_adapter() write, and says whether there is any.
+// Of the files that write_model() and write_adapter() write: removes them, and names one that is
+// there, or gives "".
 void remove_model_files(const Path& folder);
-bool has_model_files(const Path& folder);
+std::string model_file_in(const Path& folder);
 
 }  // namespace weft

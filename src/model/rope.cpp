@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include "core/log.h"
 
 namespace weft {
 namespace {
@@ -74,6 +75,12 @@ RopeConfig read_rope(const Settings& config, int64_t head_dim, int64_t max_posit
       "rope_theta",
       config.positive("rope_theta",
                       config.section("rope_parameters").positive("rope_theta", default_theta)));
+  if (theta != default_theta && !scaling.has("rope_theta") && !config.has("rope_theta")) {
+    note_once(
+        "warning: config.json's rope_scaling has no rope_theta. Weft takes that of "
+        "rope_parameters, and "
+        "Transformers its default. Copy it into rope_scaling.");
+  }
   RopeConfig rope;
   for (int64_t i = 0; i < head_dim; i += 2) {  // In fp32, as the models were trained.
     const float exponent = static_cast<float>(i) / static_cast<float>(head_dim);

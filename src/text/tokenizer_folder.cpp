@@ -158,6 +158,31 @@ SortedJson read_tokenizer_config(const Path& folder) {
   return filled;
 }
 
+void write_standalone_config(const Path& folder, const Path& out) {
+  Spec config = read_tokenizer_config(folder);
+  const Pipeline pipeline = read_tokenizer_folder(folder);
+  for (const auto& [name, id] :
+       {std::pair("bos_token", pipeline.bos), {"eos_token", pipeline.eos}}) {
+    if (id && !config.contains(name)) config[name] = pipeline.added.token(*id);
+  }
+  if (config == read_tokenizer_config(out)) return;
+  // Transformers 4 knows this name too.
+  if (default_tokens_of(text_or_empty(config, "tokenizer_class")).empty())
+    config["tokenizer_class"] = "PreTrainedTokenizerFast";
+  write_file(out / "tokenizer_config.json", config.dump(2) + "\n");
+}
+
+bool keeps_its_stages(const Path& folder, const std::string& family) {
+  Spec config = read_tokenizer_config(folder);
+  Spec now = read_tokenizer_object(folder / "tokenizer.json"), moved = now;
+  use_stages_of_class(config, now);
+  if (text_or_empty(config, "tokenizer_class").empty())
+    config["tokenizer_class"] = "TokenizersBackend";
+  config["tokenizer_class"] = class_for(config, {{"model_type", family}});
+  use_stages_of_class(config, moved);
+  return now["pre_tokenizer"] == moved["pre_tokenizer"] && now["normalizer"] == moved["normalizer"];
+}
+
 std::vector<std::pair<std::string, std::string>> named_tokens(const SortedJson& config) {
   std::vector<std::pair<std::string, std::string>> tokens;
   for (const auto& [name, entry] : named_entries(config)) {

@@ -10,7 +10,7 @@ std::string in_users_words(const std::string& key) {
   static const Description kWords = {{"model", "the model's configuration"},
                                      {"weights", "the weights of --model"},
                                      {"lora", "the --lora options"},
-                                     {"data", "--data or --seq"},
+                                     {"data", "--data, --eval-split or --seq"},
                                      {"seed", "--seed"},
                                      {"shuffle", "--no-shuffle"}};
   return kWords.contains(key) ? kWords.at(key) : key;
@@ -29,6 +29,7 @@ std::string fingerprint_of(const ModelConfig& c, const std::vector<Weight>& weig
   sum.add(fmt::format("{} {} {} {} {} {} {} {} {}", c.heads, c.eps, static_cast<int>(c.activation),
                       c.rope.scaling, c.rope.theta, c.rope.factor, c.experts.chosen,
                       c.experts.normalize, c.tied));
+  if (c.rope.scaling == "llama3" || c.rope.scaling == "yarn") sum.add(c.rope.trained_positions);
   for (const LayerConfig& layer : c.layers) sum.add(layer.window);
   return hex(sum.value());
 }

@@ -171,7 +171,7 @@ class Run {
   void begin_record() {
     last_line_ = folder_->continue_from(state_.step);
     folder_->write_settings(run_settings(model_, options_, *trainer_, backend_.info(), rate_));
-    if (state_.step < rate_.steps && has_model_files(options_.out))
+    if (state_.step < rate_.steps && !model_file_in(options_.out).empty())
       note("the model in {} stays the earlier one until this run ends", options_.out.string());
     if (options_.tensorboard) folder_->start_events(state_.step + 1);
   }

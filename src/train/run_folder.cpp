@@ -8,26 +8,44 @@
 
 #include "core/error.h"
 #include "model/model_files.h"
+#include "model/peft.h"
 #include "train/checkpoints.h"
 
 namespace weft {
 
 namespace fs = std::filesystem;
 
+namespace {
+
+[[noreturn]] void refuse_to_replace(const Path& folder, std::string_view file,
+                                    std::string_view more) {
+  const bool whole = fs::exists(folder / kWeightsFile) || fs::exists(folder / kWeightsIndexFile) ||
+                     fs::exists(folder / kAdapterWeightsFile);
+  refuse(
+      "{} already holds {}, which this run would replace. Choose another --out, or pass "
+      "--overwrite{}.",
+      folder.string(), whole ? "a finished model" : file, more);
+}
+
+}  // namespace
+
 RunFolder::RunFolder(const Path& path, bool resume, bool overwrite)
     : path_(path), was_new_(!fs::exists(path)), overwrite_(overwrite) {
   make_folder(path);
+  const bool has_checkpoints = Checkpoints::exist_in(path / kCheckpoints);
+  if (!overwrite && !has_checkpoints && !fs::exists(path / ".lock")) {  // No run has been here.
+    for (const char* file : {kMetrics, kSettings, kProfile}) {
+      if (fs::exists(path / file)) refuse_to_replace(path, file, "");
+    }
+  }
   lock_.emplace(path / ".lock", O_RDWR | O_CREAT);
   // The kernel lets go when the process ends, however it ends. Some file systems have no locks.
   if (flock(lock_->descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     refuse("{} is in use by another run. Wait for it, or choose another --out.", path.string());
   }
-  const bool has_checkpoints = Checkpoints::exist_in(path / kCheckpoints);
   if (overwrite || (resume && has_checkpoints)) return;
-  if (has_model_files(path)) {
-    refuse("{} already holds a finished model. Choose another --out, or pass --overwrite{}.",
-           path.string(), has_checkpoints ? ", or --resume to go on from it" : "");
-  }
+  if (const std::string file = model_file_in(path); !file.empty())
+    refuse_to_replace(path, file, has_checkpoints ? ", or --resume to go on from it" : "");
   if (has_checkpoints) {
     refuse(
         "{} holds an unfinished run. Pass --resume to go on with it, or --overwrite to start "
@@ -45,7 +63,7 @@ RunFolder::~RunFolder() {
 
 std::string RunFolder::continue_from(int64_t step) {
   if (step == 0) {
-    if (!overwrite_ && has_model_files(path_)) {
+    if (!overwrite_ && !model_file_in(path_).empty()) {
       refuse(
           "{} holds a finished model and no whole checkpoint. Pass it as --model with another "
           "--out, or pass --overwrite.",
@@ -53,6 +71,7 @@ std::string RunFolder::continue_from(int64_t step) {
     }
     remove_model_files(path_);
     if (Checkpoints::exist_in(path_ / kCheckpoints)) Checkpoints::remove_from(path_ / kCheckpoints);
+    fs::remove(path_ / kMetrics);
     fs::remove(path_ / kProfile);
     EventFile::remove_all(path_ / kEvents);
   }

@@ -129,6 +129,21 @@ def test_strings_among_conversations_get_a_warning(weft, call):
     assert "warning" not in weft.run(*call(plain, plain)).stderr
 
 
+def test_what_a_template_drops_of_a_reply_gets_a_warning(weft, call, tmp_path):
+    record = {"messages": turns("q", "<think>hm</think>a")}
+    (tmp_path / "brief.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}: {{ m.content.split('</think>')[-1] }}<|im_end|>{% endfor %}"
+    )
+    said = weft.run(*call(record), "--chat-template", tmp_path / "brief.jinja").stderr
+    assert "leaves out" in said and "leaves out" not in weft.run(*call(record)).stderr
+
+
+def test_a_prompt_is_not_dropped_from_whole_conversations(weft, call):
+    sides = {"chosen": turns("q", "a"), "rejected": turns("q", "b")}
+    assert weft(*call({"prompt": turns("q"), **sides}))["examples"] == 1
+    assert "doesn't begin with" in weft.refusal(*call({"prompt": turns("x", "y"), **sides}))
+
+
 def test_options_choose_columns_and_objective(marked):
     record = {"Q": "q", "A": "a", "messages": turns("x", "z"), "text": "ab"}
     assert marked(record, "--columns", "prompt=q,completion=A") == ["q⟦a$⟧"]

@@ -183,14 +183,40 @@ def test_export_goes_by_the_name_and_keeps_weights_finite(weft, tmp_path):
     large = families.load(model)
     large.transformer.wpe.weight.data[3, 4] = 1e5
     large.save_pretrained(model)
-    assert "Use bf16" in weft.refusal(*call, tmp_path / "half", "--precision", "fp16")
-    assert not list((tmp_path / "half").iterdir())
+    weft(*call, tmp_path / "old")
+    assert "Use bf16" in weft.refusal(*call, tmp_path / "old", "--precision", "fp16", "--overwrite")
+    assert families.load(tmp_path / "old").transformer.wpe.weight[3, 4] == 1e5
 
 
 def test_joined_experts_are_refused_with_the_mend(weft, tiny, tmp_path):
     families.load(tiny("qwen3-moe")).save_pretrained(tmp_path, save_original_format=False)
     call = ["export", "--model", tmp_path, "--out", tmp_path / "out"]
     assert "save_original_format=True" in weft.refusal(*call)
+
+
+def test_planned_memory_covers_packed_examples_on_a_gpu(weft, working, tmp_path):
+    """cuDNN's workspace is far larger for a ragged batch, most of all with few key heads."""
+    if "cuda:0" not in working:
+        pytest.skip("there is no cuda device")
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 128}
+    model = families.make_model(tmp_path / "model", "llama", hidden_size=64, **heads)
+    records = [{"prompt": "q", "completion": "a" * (50 + i % 90)} for i in range(400)]
+    (tmp_path / "data.json").write_text(json.dumps(records))
+    job = [
+        "--model",
+        model,
+        "--seq",
+        1024,
+        "--batch",
+        9,
+        "--precision",
+        "bf16",
+        "--objective",
+        "sft",
+    ]
+    planned = weft("simulate", *job, "--machine", "dgx-h100")["peak_gib"]
+    taken = weft("train", *job, "--data", tmp_path / "data.json", "--out", tmp_path / "out")
+    assert 0 <= planned - taken["peak_gib"] < 0.04  # 32 MiB for products, and 7 of rounding.
 
 
 def test_attention_that_cudnn_refuses_is_said_once(weft, tiny, working):

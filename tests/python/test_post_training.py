@@ -424,6 +424,8 @@ def test_chat_remembers_forgets_and_stops(weft, tutored, on_device):
     assert chat(typed) == ["Hello.", "Hello again.", "What?"]
     assert chat("Hi", "--system", "Shout.") == ["HELLO!"]
     assert chat("Hi\nAgain\n", "--seq", 60) == ["Hello.", "What?"]
+    overlong = weft.run("chat", "--model", tutored, "--seq", 60, input="x" * 99 + "\nHi\n")
+    assert (overlong.returncode, overlong.stdout.split()) == (2, ["Hello."])
     assert json.loads(chat("Hi\nAgain\n", "--json")[0]) == {"messages": LESSONS[0]}
     reply = weft("generate", "--model", tutored, *on_device, "--chat", "--prompt", "Hi")
     assert (reply["text"], reply["stop"]) == ("Hello.", "end")
