@@ -330,16 +330,25 @@ Case& add_case_for(const ops::Heads& heads, DType dtype, Cases& cases) {
 }
 
 void add_attention(DType dtype, Cases& cases) {
-  const std::pair<ops::Heads, std::vector<int32_t>> shapes[] = {
+  struct Batch {
+    ops::Heads heads;
+    std::vector<int32_t> lengths;
+    bool normed = false;  // After their norm, q and k have another stride than their gradients.
+  };
+  const Batch shapes[] = {
       {{1, 1, 2, 0, 0.7F}, {3}},
       {{3, 1, 6, 4, 0.4F}, {5, 1, 11}},
       {{2, 2, 64, 0, 0.125F}, {128, 128}},
       {{4, 2, 64, 0, 0.125F}, {1, 300, 70, 33, 2}},
       {{4, 1, 128, 50, 0.09F}, {131, 131}},
       {{2, 1, 16, 70, 0.25F}, {280, 9}},
+      {{4, 2, 128, 0, 0.09F}, {70, 150, 44}, true},
+      {{2, 2, 64, 0, 0.125F}, {70, 150, 44}, true},
+      {{4, 2, 128, 0, 0.09F}, {64, 64, 64}, true},
+      {{4, 2, 24, 0, 0.2F}, {30, 41}, true},
       {{2, 2, 260, 0, 0.06F}, {40, 7}},
       {{1, 1, 16, 500, 0.25F}, {600}}};  // Queries 512 to 524 see none of the CPU's second tile.
-  for (const auto& [heads, lengths] : shapes) {
+  for (const auto& [heads, lengths, normed] : shapes) {
     Case& c = add_case_for(heads, dtype, cases);
     const ops::Sequences sequences = c.sequences(lengths);
     const int64_t tokens = sequences.host.back();
@@ -347,7 +356,12 @@ void add_attention(DType dtype, Cases& cases) {
     c.terms = std::max(heads.dim, sequences.longest());
     c.roundings =
         3;  // The probabilities, the output that the backward reads, the scores' gradient.
-    const Qkv in(c.random(tokens, width), heads);
+    Qkv in(c.random(tokens, width), heads);
+    if (normed) {
+      const Tensor both = c.random(tokens, in.q.cols + in.k.cols);
+      in.q = both.slice_cols(0, in.q.cols);
+      in.k = both.slice_cols(in.q.cols, in.k.cols);
+    }
     const Qkv grad(c.output(tokens, width), heads);
     const Tensor out = c.output(tokens, in.q.cols);
     const Tensor grad_out = c.random(tokens, in.q.cols);

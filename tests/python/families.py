@@ -46,7 +46,8 @@ FAMILIES = {
         "qwen2",
         {**LLAMA, "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 2},
     ),
-    "qwen3": ("qwen3", {**LLAMA, "head_dim": 24, "tie_word_embeddings": True}),
+    # A multiple of 16, as real heads are: cuDNN takes another path for others.
+    "qwen3": ("qwen3", {**LLAMA, "head_dim": 32, "tie_word_embeddings": True}),
     "mixtral": ("mixtral", {**LLAMA, **EXPERTS, "num_local_experts": 4}),
     "qwen2-moe": (
         "qwen2_moe",

@@ -194,12 +194,13 @@ def test_joined_experts_are_refused_with_the_mend(weft, tiny, tmp_path):
     assert "save_original_format=True" in weft.refusal(*call)
 
 
-def test_planned_memory_covers_packed_examples_on_a_gpu(weft, working, tmp_path):
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_planned_memory_covers_packed_examples_on_a_gpu(weft, working, tmp_path, family):
     """cuDNN's workspace is far larger for a ragged batch, most of all with few key heads."""
     if "cuda:0" not in working:
         pytest.skip("there is no cuda device")
     heads = {"num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 128}
-    model = families.make_model(tmp_path / "model", "llama", hidden_size=64, **heads)
+    model = families.make_model(tmp_path / "model", family, **heads)
     records = [{"prompt": "q", "completion": "a" * (50 + i % 90)} for i in range(400)]
     (tmp_path / "data.json").write_text(json.dumps(records))
     job = [
@@ -216,7 +217,9 @@ def test_planned_memory_covers_packed_examples_on_a_gpu(weft, working, tmp_path)
     ]
     planned = weft("simulate", *job, "--machine", "dgx-h100")["peak_gib"]
     taken = weft("train", *job, "--data", tmp_path / "data.json", "--out", tmp_path / "out")
-    assert 0 <= planned - taken["peak_gib"] < 0.04  # 32 MiB for products, and 7 of rounding.
+    # The plan adds the products' 32 MiB, and stages 16,384 tokens in place of 9,216.
+    staged = (16384 - 9216) * (8 * 256 + (4 * 2048 if family == "qwen3" else 0))
+    assert (planned - taken["peak_gib"]) * 2**30 == pytest.approx(2**25 + staged, abs=2**23)
 
 
 def test_attention_that_cudnn_refuses_is_said_once(weft, tiny, working):

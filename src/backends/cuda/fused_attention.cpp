@@ -33,13 +33,17 @@ struct Problem {
     count = dense ? sequences.count() : round_up_to_power(sequences.count(), 32);
     length = dense ? sequences.longest() : round_up_to_power(sequences.longest(), 1024);
     total = dense ? 0 : round_up_to_power(sequences.host.back(), 4096);
-    // cuDNN sizes its sums for each query head by the stride of these two, times the group. So it
-    // gets them without gaps, in the workspace.
-    if (!dense && tensors[kGradK] && heads.group() > 1) {
-      staged = {tensors[kGradK], tensors[kGradV]};
-      tensors[kGradK].stride = tensors[kGradV].stride = heads.key_width();
-    }
     if (heads.window >= length) heads.window = 0;
+    if (dense || !tensors[kGradOut]) return;
+    // In a ragged batch, cuDNN finds a gradient's sequences by its input's offsets, so the two need
+    // one stride. It also sizes its sums for each query head by k's and v's, times the group.
+    for (const auto& [in, grad] : {std::pair(kQ, kGradQ), {kK, kGradK}, {kV, kGradV}}) {
+      if (tensors[in].stride == tensors[grad].stride && (in == kQ || heads.group() == 1)) continue;
+      for (const Role role : {in, grad}) {
+        staged.emplace_back(role, tensors[role]);
+        tensors[role].stride = tensors[role].cols;
+      }
+    }
   }
 
   std::vector<int64_t> key() const {
@@ -52,7 +56,8 @@ struct Problem {
 
   ops::Heads heads;
   std::array<Tensor, kRoles> tensors;
-  std::vector<Tensor> staged;  // Where kGradK and kGradV go afterwards, or none.
+  // The tensors given for the roles that cuDNN gets without gaps, in the workspace.
+  std::vector<std::pair<Role, Tensor>> staged;
   bool dense;
   int64_t count, length, total;
 };
@@ -157,13 +162,14 @@ struct FusedAttention::State {
 
     RaggedTables tables{problem.count, round_up(problem.count + 1, 32)};
     const int64_t table_bytes = problem.dense ? 0 : (kRoles + 1) * tables.pitch * 8;
-    const int64_t stage_bytes =
-        problem.staged.empty() ? 0 : round_up(problem.staged[0].bytes(), 256);
-    const int64_t own_bytes = table_bytes + 2 * stage_bytes;
+    int64_t own_bytes = table_bytes;
+    for (const auto& [role, given] : problem.staged) own_bytes += round_up(given.bytes(), 256);
     std::byte* workspace = device.workspace(own_bytes + entry->second->get_workspace_size());
-    for (size_t i = 0; i < problem.staged.size(); ++i)
-      problem.tensors[kGradK + i].memory =
-          Memory(Memory(), workspace + table_bytes + i * stage_bytes);
+    for (std::byte* room = workspace + table_bytes; const auto& [role, given] : problem.staged) {
+      problem.tensors[role].memory = Memory(Memory(), room);
+      room += round_up(given.bytes(), 256);
+      if (role < kGradQ) execute(device, ops::Copy{given, problem.tensors[role]});
+    }
     tables.offsets = reinterpret_cast<int64_t*>(workspace);
     tables.lengths = reinterpret_cast<int32_t*>(tables.offsets + kRoles * tables.pitch);
     std::unordered_map<int64_t, void*> pointers;
@@ -179,8 +185,9 @@ struct FusedAttention::State {
     }
     fe::error_t status = entry->second->execute(handle.get(), pointers, workspace + own_bytes);
     if (status.is_bad()) fail("cuDNN failed in attention: {}", status.get_message());
-    for (size_t i = 0; i < problem.staged.size(); ++i)
-      execute(device, ops::Copy{problem.tensors[kGradK + i], problem.staged[i]});
+    for (const auto& [role, given] : problem.staged) {
+      if (role >= kGradQ) execute(device, ops::Copy{problem.tensors[role], given});
+    }
     return true;
   }
 };

@@ -16,7 +16,10 @@ int64_t workspace_of(const ops::Op& op, const DeviceInfo& device, bool ragged) {
   const Tensor &q = attention->grad_q, &k = attention->grad_k;
   const bool grouped = attention->heads.group() > 1;
   if (!ragged) return kProducts + q.size() * (grouped ? 8 : 4);
-  return kProducts + 4 * q.rows * q.stride + (grouped ? 8 * q.size() + 4 * k.size() : 0);
+  // For a ragged batch, some inputs and their gradients are also staged there.
+  const bool stages_q = attention->q.stride != q.stride;
+  return kProducts + (stages_q ? 8 * q.size() : 4 * q.rows * q.stride) +
+         (grouped ? 8 * q.size() : 0) + (grouped || stages_q ? 8 * k.size() : 0);
 }
 
 }  // namespace
