@@ -65,7 +65,6 @@ class Export : public Command {
     const std::vector<Weight> weights = list_weights(files.config, {}, false);
     const RegionSource merged = merge_adapter(stored, weights, files.lora);
     if (format_ == Format::kHf) {
-      files.require_tokenizer_fits();
       if (dtype == DType::kF16) require_halves_hold(merged, weights);
       make_folder(out_);
       remove_model_files(out_);

@@ -205,8 +205,7 @@ void ModelFiles::require_tokenizer_fits() const {
     return;
   refuse(
       "in a {} model's folder, Transformers and weft would split text otherwise than the tokenizer "
-      "of {} "
-      "does. Use a tokenizer of that family, or a llama model.",
+      "of {} does. Use a tokenizer of that family, or a llama model.",
       config.family, tokenizer_folder.string());
 }
 

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/log.h"
 #include "text/tokenizer_files.h"
 
 namespace weft {
@@ -160,10 +161,14 @@ SortedJson read_tokenizer_config(const Path& folder) {
 
 void write_standalone_config(const Path& folder, const Path& out) {
   Spec config = read_tokenizer_config(folder);
-  const Pipeline pipeline = read_tokenizer_folder(folder);
-  for (const auto& [name, id] :
-       {std::pair("bos_token", pipeline.bos), {"eos_token", pipeline.eos}}) {
-    if (id && !config.contains(name)) config[name] = pipeline.added.token(*id);
+  try {
+    const Pipeline pipeline = read_tokenizer_folder(folder);
+    for (const auto& [name, id] :
+         {std::pair("bos_token", pipeline.bos), {"eos_token", pipeline.eos}}) {
+      if (id && !config.contains(name)) config[name] = pipeline.added.token(*id);
+    }
+  } catch (const InputError& error) {  // A run on token shards has had no need to read it.
+    note("warning: the tokenizer is copied unread: {}", error.what());
   }
   if (config == read_tokenizer_config(out)) return;
   // Transformers 4 knows this name too.

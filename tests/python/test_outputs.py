@@ -91,6 +91,13 @@ def test_an_adapter_tokenizes_as_its_base_does(weft, tiny, shard, tmp_path, fami
     assert [*theirs("QA").input_ids, theirs.eos_token_id] == ours[0][0]["ids"]
 
 
+def test_a_tokenizer_that_weft_lacks_does_not_cost_a_run_its_adapter(weft, job, tiny, tmp_path):
+    base = shutil.copytree(tiny("llama"), tmp_path / "base")
+    edit(base / "tokenizer_config.json", split_special_tokens=True)
+    weft("train", *job, "--model", base, "--lora", 2, "--steps", 1, "--out", tmp_path / "out")
+    assert (tmp_path / "out/adapter_config.json").exists()
+
+
 def test_a_new_model_takes_its_tokenizers_end_and_must_keep_its_stages(weft, tiny, shard, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny("llama"))
     tokenizer.add_special_tokens({"eos_token": "<|done|>"})
