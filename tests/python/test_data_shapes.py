@@ -132,7 +132,8 @@ def test_strings_among_conversations_get_a_warning(weft, call):
 def test_what_a_template_drops_of_a_reply_gets_a_warning(weft, call, tmp_path):
     record = {"messages": turns("q", "<think>hm</think>a")}
     (tmp_path / "brief.jinja").write_text(
-        "{% for m in messages %}{{ m.role }}: {{ m.content.split('</think>')[-1] }}<|im_end|>{% endfor %}"
+        "{% for m in messages %}{{ m.role }}: {{ m.content.split('</think>')[-1] }}"
+        "<|im_end|>{% endfor %}"
     )
     said = weft.run(*call(record), "--chat-template", tmp_path / "brief.jinja").stderr
     assert "leaves out" in said and "leaves out" not in weft.run(*call(record)).stderr
