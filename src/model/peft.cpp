@@ -30,7 +30,7 @@ void require_plain_start(const Settings& json) {
 }
 
 std::string base_of(const Settings& json) {
-  const std::string base = json.text("base_model_name_or_path");
+  std::string base = json.text("base_model_name_or_path");
   std::error_code unreadable;
   if (!json.is_set("revision") || std::filesystem::exists(base, unreadable)) return base;
   return base + "@" + json.text("revision");
