@@ -34,10 +34,10 @@ class Train : public TrainCommand {
     options.add("--lr", run_.lr, "The peak learning rate (default: by the kind of run)")
         .within(0, 1e38);
     options.choice<Decay>("--schedule", run_.decay,
-                          {{"constant", Decay::kConstant},
-                           {"linear", Decay::kLinear},
-                           {"cosine", Decay::kCosine},
-                           {"wsd", Decay::kWsd}},
+                          {{name_of(Decay::kConstant), Decay::kConstant},
+                           {name_of(Decay::kLinear), Decay::kLinear},
+                           {name_of(Decay::kCosine), Decay::kCosine},
+                           {name_of(Decay::kWsd), Decay::kWsd}},
                           "How the rate decays");
     options.add("--warmup", run_.warmup, "Steps to reach the peak (default: 3%, or 0 if constant)")
         .within(0);

@@ -11,7 +11,6 @@ namespace weft {
 Json run_settings(const ModelFiles& model, const RunOptions& options, const Trainer& trainer,
                   const DeviceInfo& device, const LearningRate& rate) {
   constexpr int kVersion = 1;
-  constexpr const char* kSchedules[] = {"constant", "linear", "cosine", "wsd"};
   const TrainerSettings& t = trainer.settings();
   Json settings = {{"version", kVersion},
                    {"model", model.name},
@@ -27,7 +26,7 @@ Json run_settings(const ModelFiles& model, const RunOptions& options, const Trai
                    {"seq", options.data.seq},
                    {"lora", t.lora.rank},
                    {"lr", rate.peak},
-                   {"schedule", kSchedules[static_cast<int>(rate.decay)]},
+                   {"schedule", name_of(rate.decay)},
                    {"warmup", rate.warmup},
                    {"min_lr", rate.least},
                    {"weight_decay", t.optimizer.weight_decay},

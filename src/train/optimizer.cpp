@@ -62,6 +62,11 @@ void Optimizer::discard_gradients() {
   }
 }
 
+const char* name_of(Decay decay) {
+  constexpr const char* kNames[] = {"constant", "linear", "cosine", "wsd"};
+  return kNames[static_cast<int>(decay)];
+}
+
 double LearningRate::at(int64_t step) const {
   if (step <= warmup) return peak * step / warmup;
   const int64_t start = decay == Decay::kWsd ? std::max(warmup, steps - steps / 5 - 1) : warmup;

@@ -31,6 +31,7 @@ class Optimizer {
 };
 
 enum class Decay : uint8_t { kConstant, kLinear, kCosine, kWsd };
+const char* name_of(Decay decay);
 
 // The rate rises linearly to `peak` at step `warmup`, and then decays toward `least`. WSD holds the
 // peak until the last fifth of the steps.
