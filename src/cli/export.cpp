@@ -5,11 +5,11 @@
 #include "core/error.h"
 #include "core/stop_signals.h"
 #include "formats/value_range.h"
-#include "model/llama_cpp.h"
-#include "model/llmc.h"
-#include "model/model_writer.h"
-#include "model/peft.h"
-#include "model/rounding.h"
+#include "pretrained/llama_cpp.h"
+#include "pretrained/llmc.h"
+#include "pretrained/model_writer.h"
+#include "pretrained/peft.h"
+#include "pretrained/rounding.h"
 
 namespace weft::cli {
 namespace {

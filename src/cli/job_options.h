@@ -5,7 +5,7 @@
 #include "cli/command_line.h"
 #include "cli/trace_options.h"
 #include "data/options.h"
-#include "model/model_files.h"
+#include "pretrained/model_files.h"
 #include "train/step_size.h"
 
 namespace weft {

@@ -1,1 +1,1 @@
-weft_library(model USES weft_parallel weft_formats PRIVATE weft_text)
+weft_library(model USES weft_weights)

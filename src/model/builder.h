@@ -3,7 +3,7 @@
 #include "model/config.h"
 #include "model/lora.h"
 #include "parallel/layout.h"
-#include "parallel/parameter.h"
+#include "weights/parameter.h"
 
 namespace weft {
 

@@ -6,7 +6,7 @@
 
 #include "model/settings.h"
 #include "ops/layers.h"
-#include "parallel/parameter.h"
+#include "weights/parameter.h"
 
 namespace weft {
 

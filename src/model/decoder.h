@@ -2,7 +2,7 @@
 
 #include "model/block.h"
 #include "model/vocabulary.h"
-#include "parallel/parameter_store.h"
+#include "weights/parameter_store.h"
 
 namespace weft {
 

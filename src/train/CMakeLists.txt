@@ -1,1 +1,1 @@
-weft_library(train USES weft_model weft_data PRIVATE weft_dry)
+weft_library(train USES weft_pretrained weft_data PRIVATE weft_dry)

@@ -9,8 +9,8 @@
 #include "core/log.h"
 #include "formats/checksum.h"
 #include "formats/safetensors.h"
-#include "model/checkpoint_files.h"
 #include "ops/host_backend.h"
+#include "pretrained/checkpoint_files.h"
 #include "train/agreement.h"
 
 namespace weft {

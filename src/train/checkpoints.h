@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "core/files.h"
-#include "parallel/parameter_store.h"
 #include "train/run_state.h"
+#include "weights/parameter_store.h"
 
 namespace weft {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "parallel/parameter_store.h"
+#include "weights/parameter_store.h"
 
 namespace weft {
 

@@ -8,8 +8,8 @@
 
 #include "core/error.h"
 #include "core/publish.h"
-#include "model/model_writer.h"
-#include "model/peft.h"
+#include "pretrained/model_writer.h"
+#include "pretrained/peft.h"
 #include "train/checkpoints.h"
 
 namespace weft {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "data/options.h"
-#include "model/model_files.h"
+#include "pretrained/model_files.h"
 #include "train/step_size.h"
 
 namespace weft {

@@ -10,7 +10,7 @@
 #include "data/listing.h"
 #include "data/open.h"
 #include "data/row_length.h"
-#include "model/new_tokens.h"
+#include "pretrained/new_tokens.h"
 #include "text/tokenizer.h"
 #include "train/agreement.h"
 #include "train/run_folder.h"

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "model/new_tokens.h"
+#include "pretrained/new_tokens.h"
 
 namespace weft {
 

@@ -1,6 +1,6 @@
 #include "train/start_weights.h"
 
-#include "model/rounding.h"
+#include "pretrained/rounding.h"
 
 namespace weft {
 

@@ -1,1 +1,1 @@
-weft_test(parallel weft_parallel)
+weft_test(parallel weft_weights)

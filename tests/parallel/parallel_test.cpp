@@ -5,8 +5,8 @@
 #include <tuple>
 
 #include "comm/launch.h"
-#include "parallel/bucket.h"
 #include "parallel/schedule.h"
+#include "weights/bucket.h"
 
 namespace weft {
 namespace {

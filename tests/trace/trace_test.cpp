@@ -6,7 +6,7 @@
 #include "backends/trace/compare.h"
 #include "backends/trace/wrapper.h"
 #include "formats/npy.h"
-#include "model/model_files.h"
+#include "pretrained/model_files.h"
 #include "support/testing.h"
 #include "train/memory_plan.h"
 #include "train/start_weights.h"

@@ -3,7 +3,7 @@
 // llm.c's GPT-2 files: 256 int32 of header, then each kind of tensor for all layers in turn.
 
 #include "model/config.h"
-#include "parallel/regions.h"
+#include "weights/regions.h"
 
 namespace weft {
 

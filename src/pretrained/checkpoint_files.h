@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
-#include "parallel/regions.h"
+#include "weights/regions.h"
 
 namespace weft {
 

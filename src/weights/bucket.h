@@ -1,7 +1,7 @@
 #pragma once
 
 #include "comm/communicator.h"
-#include "parallel/parameter.h"
+#include "weights/parameter.h"
 
 namespace weft {
 

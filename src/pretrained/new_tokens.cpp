@@ -1,4 +1,4 @@
-#include "model/new_tokens.h"
+#include "pretrained/new_tokens.h"
 
 #include <algorithm>
 #include <set>

@@ -7,11 +7,11 @@
 #include "core/log.h"
 #include "core/parallel.h"
 #include "formats/checksum.h"
-#include "model/checkpoint_files.h"
-#include "model/llmc.h"
-#include "model/model_files.h"
-#include "model/new_tokens.h"
-#include "model/peft.h"
+#include "pretrained/checkpoint_files.h"
+#include "pretrained/llmc.h"
+#include "pretrained/model_files.h"
+#include "pretrained/new_tokens.h"
+#include "pretrained/peft.h"
 
 namespace weft {
 namespace {

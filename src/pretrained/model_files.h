@@ -4,7 +4,7 @@
 #include "formats/safetensors.h"
 #include "model/config.h"
 #include "model/lora.h"
-#include "parallel/parameter.h"
+#include "weights/parameter.h"
 
 namespace weft {
 

@@ -1,4 +1,4 @@
-#include "parallel/bucket.h"
+#include "weights/bucket.h"
 
 #include <algorithm>
 

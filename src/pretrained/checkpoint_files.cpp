@@ -1,4 +1,4 @@
-#include "model/checkpoint_files.h"
+#include "pretrained/checkpoint_files.h"
 
 #include <nlohmann/json.hpp>
 

@@ -5,7 +5,7 @@
 #include "core/files.h"
 #include "model/config.h"
 #include "model/lora.h"
-#include "parallel/parameter.h"
+#include "weights/parameter.h"
 
 namespace weft {
 

@@ -1,4 +1,4 @@
-#include "model/llmc.h"
+#include "pretrained/llmc.h"
 
 #include <array>
 #include <nlohmann/json.hpp>

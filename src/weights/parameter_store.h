@@ -2,8 +2,8 @@
 
 #include "core/arena.h"
 #include "ops/backend.h"
-#include "parallel/bucket.h"
 #include "parallel/groups.h"
+#include "weights/bucket.h"
 
 namespace weft {
 

@@ -4,7 +4,7 @@
 // freezes the embedding and the head, so there those rows are trained beside the adapters.
 
 #include "data/dataset.h"
-#include "model/model_files.h"
+#include "pretrained/model_files.h"
 #include "text/tokenizer.h"
 
 namespace weft {

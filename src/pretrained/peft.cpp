@@ -1,12 +1,12 @@
-#include "model/peft.h"
+#include "pretrained/peft.h"
 
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "core/error.h"
 #include "core/parallel.h"
-#include "model/model_files.h"
 #include "model/settings.h"
+#include "pretrained/model_files.h"
 
 namespace weft {
 namespace {

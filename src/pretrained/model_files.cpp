@@ -1,4 +1,4 @@
-#include "model/model_files.h"
+#include "pretrained/model_files.h"
 
 #include <cstdlib>
 #include <nlohmann/json.hpp>
@@ -7,10 +7,10 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "core/publish.h"
-#include "model/checkpoint_files.h"
 #include "model/decoder.h"
-#include "model/llmc.h"
-#include "model/peft.h"
+#include "pretrained/checkpoint_files.h"
+#include "pretrained/llmc.h"
+#include "pretrained/peft.h"
 #include "text/add_tokens.h"
 #include "text/tokenizer.h"
 #include "text/tokenizer_files.h"

@@ -1,10 +1,10 @@
-#include "model/model_writer.h"
+#include "pretrained/model_writer.h"
 
 #include <nlohmann/json.hpp>
 
 #include "core/publish.h"
-#include "model/peft.h"
-#include "model/rounding.h"
+#include "pretrained/peft.h"
+#include "pretrained/rounding.h"
 #include "text/tokenizer_files.h"
 
 namespace weft {

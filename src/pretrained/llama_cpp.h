@@ -3,7 +3,7 @@
 // A model as llama.cpp names and arranges it.
 
 #include "formats/gguf.h"
-#include "model/model_files.h"
+#include "pretrained/model_files.h"
 
 namespace weft {
 

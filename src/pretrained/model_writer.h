@@ -2,7 +2,7 @@
 
 // Writes folders that Transformers and PEFT load.
 
-#include "model/model_files.h"
+#include "pretrained/model_files.h"
 
 namespace weft {
 

@@ -1,4 +1,4 @@
-#include "parallel/regions.h"
+#include "weights/regions.h"
 
 #include <algorithm>
 

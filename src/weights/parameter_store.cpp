@@ -1,4 +1,4 @@
-#include "parallel/parameter_store.h"
+#include "weights/parameter_store.h"
 
 #include <algorithm>
 #include <utility>

@@ -1,4 +1,4 @@
-#include "model/rounding.h"
+#include "pretrained/rounding.h"
 
 #include <numeric>
 

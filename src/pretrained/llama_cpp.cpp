@@ -1,11 +1,11 @@
-#include "model/llama_cpp.h"
+#include "pretrained/llama_cpp.h"
 
 #include <algorithm>
 #include <cmath>
 
 #include "core/error.h"
 #include "core/log.h"
-#include "model/rounding.h"
+#include "pretrained/rounding.h"
 #include "text/gguf_tokenizer.h"
 
 namespace weft {

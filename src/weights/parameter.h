@@ -3,7 +3,7 @@
 #include <deque>
 
 #include "ops/fused.h"
-#include "parallel/regions.h"
+#include "weights/regions.h"
 
 namespace weft {
 

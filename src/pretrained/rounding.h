@@ -2,7 +2,7 @@
 
 // Rounding fp32 weights to 16 bits without erasing what they have learned.
 
-#include "parallel/parameter.h"
+#include "weights/parameter.h"
 
 namespace weft {
 

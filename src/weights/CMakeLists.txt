@@ -1,0 +1,1 @@
+weft_library(weights USES weft_parallel)
