@@ -21,7 +21,7 @@ Work product_work(const ops::Matmul& op, double flops) {
                                             {"matmul_ab", "matmul_ab_add", "matmul_ab_groups"},
                                             {"matmul_atb", "matmul_atb_add", "matmul_atb_groups"}};
   const double rows = std::ceil(static_cast<double>(op.a.rows) / op.group_count());
-  const bool of_weights = op.form == ops::Product::kAtB;
+  const bool of_weights = op.form == ops::MatmulForm::kAtB;
   const auto cols = static_cast<double>(op.a.cols);
   return {kNames[static_cast<int>(op.form)][op.groups       ? 2
                                             : op.accumulate ? 1
@@ -32,15 +32,15 @@ Work product_work(const ops::Matmul& op, double flops) {
 }
 
 Work fused_work(ops::FusedMatmul op, double flops) {
-  Work work = product_work(op.product, flops);
-  if (op.thin_a) work.streamed = 2.0 * op.product.out.bytes();
-  if (auto* forward = std::get_if<ops::Activation>(&op.after))
+  Work work = product_work(op.matmul, flops);
+  if (op.lora_a) work.streamed = 2.0 * op.matmul.out.bytes();
+  if (auto* forward = std::get_if<ops::Activation>(&op.epilogue))
     work.streamed += forward->signature().bytes();
-  if (auto* backward = std::get_if<ops::ActivationBackward>(&op.after))
+  if (auto* backward = std::get_if<ops::ActivationBackward>(&op.epilogue))
     work.streamed += backward->signature().bytes();
   constexpr std::string_view kNames[] = {"matmul_adapted", "matmul_activation",
                                          "matmul_activation_backward"};
-  if (!op.product.groups) work.name = kNames[op.after.index()];
+  if (!op.matmul.groups) work.name = kNames[op.epilogue.index()];
   return work;
 }
 
@@ -49,7 +49,7 @@ Work attention_work(const Op& op, const ops::Signature& signature) {
   const double length = std::round(static_cast<double>(op.q.rows) / op.sequences.count());
   return {signature.name,
           op.q.dtype,
-          {static_cast<double>(op.q.rows * op.heads.queries), length,
+          {static_cast<double>(op.q.rows * op.heads.query_heads), length,
            static_cast<double>(op.heads.dim)},
           signature.flops};
 }

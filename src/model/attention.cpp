@@ -76,8 +76,8 @@ Tensor Attention::forward(const Step& step, const Tensor& x, Saved& saved) const
     step.run(ops::CachedAttention{heads_, step.cache->capacity, q, k, v, step.inputs->slots,
                                   step.inputs->positions, step.cache->layers[layer_], saved.mixed});
   } else {
-    if (step.training) saved.log_sums = step.rows(heads_.queries, DType::kF32);
-    step.run(ops::Attention{heads_, step.inputs->sequences, q, k, v, saved.mixed, saved.log_sums});
+    if (step.training) saved.lse = step.rows(heads_.query_heads, DType::kF32);
+    step.run(ops::Attention{heads_, step.inputs->sequences, q, k, v, saved.mixed, saved.lse});
   }
   return out_.forward(step, saved.mixed, saved.out_linear);
 }
@@ -92,7 +92,7 @@ Tensor Attention::backward(const Step& step, const Gradient& grad, Saved saved) 
                              .k = keys(saved.rotated),
                              .v = values(saved.qkv),
                              .out = saved.mixed,
-                             .log_sums = saved.log_sums,
+                             .lse = saved.lse,
                              .grad_out = out_.backward(step, grad, std::move(saved.out_linear)),
                              .grad_q = queries(grad_qkv),
                              .grad_k = keys(grad_qkv),

@@ -8,10 +8,10 @@ class Attention {
  public:
   struct Saved {
     Linear::Saved qkv_linear, out_linear;
-    Tensor qkv;       // [tokens, q | k | v]
-    Tensor rotated;   // [tokens, q | k]: in qkv's place, unless a norm's backward needs that.
-    Tensor mixed;     // [tokens, q]
-    Tensor log_sums;  // [tokens, heads]
+    Tensor qkv;      // [tokens, q | k | v]
+    Tensor rotated;  // [tokens, q | k]: in qkv's place, unless a norm's backward needs that.
+    Tensor mixed;    // [tokens, q]
+    Tensor lse;      // [tokens, heads]
   };
 
   // `angles` is ops::Rope's table, which is set before the first step.
@@ -26,13 +26,13 @@ class Attention {
  private:
   Tensor queries(const Tensor& qkv) const { return qkv.slice_cols(0, heads_.query_width()); }
   Tensor keys(const Tensor& qkv) const {
-    return qkv.slice_cols(heads_.query_width(), heads_.key_width());
+    return qkv.slice_cols(heads_.query_width(), heads_.kv_width());
   }
   Tensor values(const Tensor& qkv) const {
-    return qkv.slice_cols(qkv.cols - heads_.key_width(), heads_.key_width());
+    return qkv.slice_cols(qkv.cols - heads_.kv_width(), heads_.kv_width());
   }
   Tensor queries_and_keys(const Tensor& qkv) const {
-    return qkv.slice_cols(0, qkv.cols - heads_.key_width());
+    return qkv.slice_cols(0, qkv.cols - heads_.kv_width());
   }
   Tensor rotate(const Step& step, const Tensor& qkv) const;
   void rotate_backward(const Step& step, const Tensor& grad_qkv, const Tensor& qkv) const;

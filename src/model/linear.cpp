@@ -3,7 +3,7 @@
 namespace weft {
 namespace {
 
-using enum ops::Product;
+using enum ops::MatmulForm;
 using Split = LinearSpec::Split;
 
 // This rank's share of a module's outputs and inputs.
@@ -41,7 +41,7 @@ ops::Matmul fp8_product(const Tensor& a, const Tensor& a_scale, const Tensor& b,
 }
 
 void run_product(const Step& step, ops::FusedMatmul op) {
-  step.run(op.thin_a || op.after.index() != 0 ? ops::Op(std::move(op)) : std::move(op.product));
+  step.run(op.lora_a || op.epilogue.index() != 0 ? ops::Op(std::move(op)) : std::move(op.matmul));
 }
 
 }  // namespace

@@ -71,7 +71,7 @@ void Vocabulary::add_trained_gradients(const Step& step, const Tensor& grad_logi
     step.run(ops::Copy{grad_logits.slice_cols(run.in_table, run.count),
                        columns.slice_cols(run.in_trained, run.count)});
   }
-  step.run(ops::Matmul{.form = ops::Product::kAtB,
+  step.run(ops::Matmul{.form = ops::MatmulForm::kAtB,
                        .a = columns,
                        .b = hidden,
                        .out = trained_->grad,
@@ -112,13 +112,13 @@ Tensor Vocabulary::losses(const Step& step, const Tensor& hidden, const Tensor& 
     if (!weights) continue;
     if (trained_ != nullptr) add_trained_gradients(step, loss.logits, x, trained_room);
     if (table_->grad) {
-      step.run(ops::Matmul{.form = ops::Product::kAtB,
+      step.run(ops::Matmul{.form = ops::MatmulForm::kAtB,
                            .a = loss.logits,
                            .b = x,
                            .out = table_->grad,
                            .accumulate = true});
     }
-    step.run(ops::Matmul{.form = ops::Product::kAB, .a = loss.logits, .b = head, .out = x});
+    step.run(ops::Matmul{.form = ops::MatmulForm::kAB, .a = loss.logits, .b = head, .out = x});
   }
   return result;
 }

@@ -11,15 +11,16 @@
 namespace weft::ops {
 
 struct Heads {
-  int64_t queries = 0;
-  int64_t keys = 0;  // Divides `queries`: query head h reads key and value head h / group().
+  int64_t query_heads = 0;
+  int64_t kv_heads =
+      0;  // Divides `query_heads`: query head h reads key and value head h / group().
   int64_t dim = 0;
   int64_t window = 0;  // A token sees this many, itself included. 0 is all before it.
   float scale = 1;     // Of the scores.
 
-  WEFT_SCALAR int64_t group() const { return queries / keys; }
-  WEFT_SCALAR int64_t query_width() const { return queries * dim; }
-  WEFT_SCALAR int64_t key_width() const { return keys * dim; }
+  WEFT_SCALAR int64_t group() const { return query_heads / kv_heads; }
+  WEFT_SCALAR int64_t query_width() const { return query_heads * dim; }
+  WEFT_SCALAR int64_t kv_width() const { return kv_heads * dim; }
 };
 
 // Sequence i is the rows [starts[i], starts[i + 1]). None is empty, and together they are all rows.
@@ -36,7 +37,7 @@ struct Sequences {
 struct Rope {
   Heads heads;
   float eps = 0;
-  Tensor in, out;             // [tokens, (queries + keys) * dim]. They may be the same.
+  Tensor in, out;             // [tokens, (query_heads + kv_heads) * dim]. They may be the same.
   Tensor positions;           // int32 [1, tokens]
   Tensor angles;              // fp32 [any, dim]: dim / 2 cosines, then the sines.
   Tensor q_weight, k_weight;  // Optional, together: [1, dim].
@@ -57,14 +58,14 @@ struct Attention {
   Heads heads;
   Sequences sequences;
   Tensor q, k, v, out;
-  Tensor log_sums;  // fp32 [tokens, queries], for the backward alone. Optional.
+  Tensor lse;  // fp32 [tokens, query_heads], for the backward alone. Optional.
   Signature signature();
 };
 
 struct AttentionBackward {
   Heads heads;
   Sequences sequences;
-  Tensor q, k, v, out, log_sums, grad_out;
+  Tensor q, k, v, out, lse, grad_out;
   Tensor grad_q, grad_k, grad_v;
   Signature signature();
 };
@@ -76,7 +77,7 @@ struct CachedAttention {
   int64_t capacity = 0;  // Positions in a slot.
   Tensor q, k, v;
   Tensor slots, positions;  // int32 [1, tokens]
-  Tensor cache;             // [slots * capacity, 2 * keys * dim]: a row is [k | v].
+  Tensor cache;             // [slots * capacity, 2 * kv_heads * dim]: a row is [k | v].
   Tensor out;
   Signature signature();
 };

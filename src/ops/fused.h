@@ -12,29 +12,29 @@ namespace weft::ops {
 
 using Pointwise = std::variant<std::monostate, Activation, ActivationBackward>;
 
-// product.out (+)= product + thin_a · thin_b; then `after`, which reads
-// product.out. An ActivationBackward uses it up, unless that is also its `out`.
+// matmul.out (+)= matmul + lora_a · lora_b; then `epilogue`, which reads
+// matmul.out. An ActivationBackward uses it up, unless that is also its `out`.
 struct FusedMatmul {
-  Matmul product;
-  Tensor thin_a, thin_b;  // Optional, together, in out's type: an adapter's two factors.
-  Pointwise after;
-  Product thin_form = Product::kABt;
+  Matmul matmul;
+  Tensor lora_a, lora_b;  // Optional, together, in out's type: an adapter's two factors.
+  Pointwise epilogue;
+  MatmulForm lora_form = MatmulForm::kABt;
 
   Signature signature();
   template <class Run>
   void run_parts(const Run& run) const {
-    Matmul main = product;
-    if (thin_a) {  // First, so that only the product with time to spare reads `out`.
-      run(Matmul{.form = thin_form,
-                 .a = thin_a,
-                 .b = thin_b,
+    Matmul main = matmul;
+    if (lora_a) {  // First, so that only the product with time to spare reads `out`.
+      run(Matmul{.form = lora_form,
+                 .a = lora_a,
+                 .b = lora_b,
                  .out = main.out,
                  .accumulate = main.accumulate});
       main.accumulate = true;
     }
     run(main);
-    if (const auto* forward = std::get_if<Activation>(&after)) run(*forward);
-    if (const auto* backward = std::get_if<ActivationBackward>(&after)) run(*backward);
+    if (const auto* forward = std::get_if<Activation>(&epilogue)) run(*forward);
+    if (const auto* backward = std::get_if<ActivationBackward>(&epilogue)) run(*backward);
   }
 };
 
@@ -48,25 +48,25 @@ struct Quantized {
   Tensor scale;    // fp32 [1, 1]
 };
 
-// out = in, after `before` has computed that. The scale is fp8_scale() of in's largest magnitude,
+// out = in, after `prologue` has computed that. The scale is fp8_scale() of in's largest magnitude,
 // so nothing is clipped, and the result depends on `in` alone.
 struct Quantize {
-  Pointwise before;
+  Pointwise prologue;
   Tensor in;
-  bool keeps_in = true;  // Otherwise `before` may leave it undefined.
+  bool keeps_in = true;  // Otherwise `prologue` may leave it undefined.
   // fp32 [1, 1], 0 at first. A back end may keep the last scale here, round with it in the same
   // pass that finds the largest magnitude, and round again only if the scale has changed.
-  Tensor guess;
+  Tensor last_scale;
   Quantized out;
 
   Signature signature();
   template <class Run>
   void run_parts(const Run& run) const {
-    if (const auto* forward = std::get_if<Activation>(&before)) run(*forward);
-    if (const auto* backward = std::get_if<ActivationBackward>(&before)) run(*backward);
-    run(Quantize{.in = in, .guess = guess, .out = out});
+    if (const auto* forward = std::get_if<Activation>(&prologue)) run(*forward);
+    if (const auto* backward = std::get_if<ActivationBackward>(&prologue)) run(*backward);
+    run(Quantize{.in = in, .last_scale = last_scale, .out = out});
   }
-  bool is_plain() const { return before.index() == 0; }
+  bool is_plain() const { return prologue.index() == 0; }
 };
 
 // The least power of 4 (for e4m3) or of 256 (for e5m2, which has range to spare) at which `peak`

@@ -11,12 +11,12 @@ Gemm Gemm::of(const Matmul& op) {
   const auto number = [](const Tensor& tensor) {
     return tensor.dtype == DType::kBF16 ? Number::kBF16 : Number::kF32;
   };
-  const bool of_weights = op.form == Product::kAtB;
+  const bool of_weights = op.form == MatmulForm::kAtB;
   return {{.m = of_weights ? op.a.cols : op.a.rows,
            .n = op.out.cols,
            .k = op.depth(),
            .a = {op.a.data(), op.a.stride, of_weights},
-           .b = {op.b.data(), op.b.stride, op.form == Product::kABt},
+           .b = {op.b.data(), op.b.stride, op.form == MatmulForm::kABt},
            .c = {op.out.data(), op.out.stride},
            .bias = op.bias.data()},
           number(op.a),

@@ -74,7 +74,7 @@ struct Sample {
 struct AdamW {
   AdamWRule rule{};
   Tensor master, grad, mean, variance;
-  Tensor rounded;  // Optional, bf16: the new weights, for the products.
+  Tensor compute_weights;  // Optional, bf16: the new weights, for the products.
   Signature signature();
 };
 

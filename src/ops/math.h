@@ -117,9 +117,9 @@ WEFT_SCALAR void score_pair(int64_t pair, float beta, float scale, const float* 
   }
 }
 
-// A token's loss is log_sum - target_logit.
+// A token's loss is logsumexp - target_logit.
 struct LossTerms {
-  float log_sum, target_logit;
+  float logsumexp, target_logit;
 };
 
 // Of row `row`, from CrossEntropy's `shards`, in which each rank has `rows` of `all_rows`.

@@ -5,7 +5,7 @@
 namespace weft::ops {
 
 // The three products of a linear layer whose weight is [outputs, inputs].
-enum class Product : uint8_t {
+enum class MatmulForm : uint8_t {
   kABt,  // a [m, k], b [n, k]: forward
   kAB,   // a [m, k], b [k, n]: the input's gradient
   kAtB,  // a [k, m], b [k, n]: the weight's gradient
@@ -20,7 +20,7 @@ enum class Product : uint8_t {
 // In fp8, `b` is e4m3 and `a` either type, each with its scale. The form is kABt, k and n are
 // multiples of 16, and `out` is bf16 or fp32.
 struct Matmul {
-  Product form = Product::kABt;
+  MatmulForm form = MatmulForm::kABt;
   Tensor a, b, out;
   Tensor bias;    // Optional, [1, n] in out's type.
   Tensor groups;  // Optional, int32 [1, count + 1]: from 0 to a.rows.
@@ -31,7 +31,7 @@ struct Matmul {
   int64_t group_count() const { return groups ? groups.cols - 1 : 1; }
   // The plain product of one group, whose rows are [begin, end).
   Matmul group(int64_t index, int64_t begin, int64_t end) const;
-  int64_t depth() const { return form == Product::kAtB ? a.rows : a.cols; }  // k
+  int64_t depth() const { return form == MatmulForm::kAtB ? a.rows : a.cols; }  // k
   Signature signature();
 };
 

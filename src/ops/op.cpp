@@ -115,7 +115,7 @@ Matmul Matmul::group(int64_t index, int64_t begin, int64_t end) const {
     return stack.slice_rows(index * rows, rows);
   };
   const auto own_rows = [&](const Tensor& all) { return all.slice_rows(begin, end - begin); };
-  const bool of_weights = form == Product::kAtB;
+  const bool of_weights = form == MatmulForm::kAtB;
   return {.form = form,
           .a = own_rows(a),
           .b = of_weights ? own_rows(b) : own_weight(b),
@@ -125,18 +125,18 @@ Matmul Matmul::group(int64_t index, int64_t begin, int64_t end) const {
 }
 
 Signature Matmul::signature() {
-  const bool of_weights = form == Product::kAtB;
+  const bool of_weights = form == MatmulForm::kAtB;
   const int64_t m = of_weights ? a.cols : a.rows;
   const int64_t n = out.cols;
   const int64_t k = depth();
-  const int64_t b_rows = (form == Product::kABt ? n : k) * (of_weights ? 1 : group_count());
+  const int64_t b_rows = (form == MatmulForm::kABt ? n : k) * (of_weights ? 1 : group_count());
   const int64_t out_rows = m * (of_weights ? group_count() : 1);
   const DType out_type = (groups ? of_weights : out.dtype == kF32) ? kF32 : storage_type(a.dtype);
   const bool narrow = is_fp8(a.dtype);
   return {"matmul",
           {strided(like("a", a, kRead, a)),
            strided(shaped("b", b, kRead, narrow ? kE4M3 : a.dtype, b_rows,
-                          form == Product::kABt ? k : n)),
+                          form == MatmulForm::kABt ? k : n)),
            optional(shaped("bias", bias, kRead, out_type, groups ? 0 : 1, n)),
            optional(indices("groups", groups, groups.cols)),
            optional(shaped("a_scale", a_scale, kRead, kF32, 1, 1), narrow),
@@ -146,19 +146,19 @@ Signature Matmul::signature() {
 }
 
 Signature FusedMatmul::signature() {
-  Signature whole = product.signature();
+  Signature whole = matmul.signature();
   whole.name = "fused_matmul";
-  const Tensor& out = product.out;
-  const bool turned = thin_form == Product::kABt;
+  const Tensor& out = matmul.out;
+  const bool turned = lora_form == MatmulForm::kABt;
   whole.arguments.push_back(
-      optional(strided(shaped("thin_a", thin_a, kRead, out.dtype, out.rows, thin_a.cols))));
+      optional(strided(shaped("lora_a", lora_a, kRead, out.dtype, out.rows, lora_a.cols))));
   whole.arguments.push_back(
-      optional(shaped("thin_b", thin_b, kRead, out.dtype, turned ? out.cols : thin_a.cols,
-                      turned ? thin_a.cols : out.cols),
-               present(thin_a)));
-  whole.flops += 2 * elements(out) * static_cast<double>(thin_a.cols);
-  add_arguments(whole, after);
-  if (std::holds_alternative<ActivationBackward>(after)) {
+      optional(shaped("lora_b", lora_b, kRead, out.dtype, turned ? out.cols : lora_a.cols,
+                      turned ? lora_a.cols : out.cols),
+               present(lora_a)));
+  whole.flops += 2 * elements(out) * static_cast<double>(lora_a.cols);
+  add_arguments(whole, epilogue);
+  if (std::holds_alternative<ActivationBackward>(epilogue)) {
     make_private(whole.arguments, "out");
     make_private(whole.arguments, "grad_out");
   }
@@ -167,18 +167,18 @@ Signature FusedMatmul::signature() {
 
 Signature Quantize::signature() {
   const DType type = out.values.dtype == kE5M2 ? kE5M2 : kE4M3;
-  Signature whole{is_plain()            ? "quantize"
-                  : before.index() == 1 ? "quantize_activation"
-                                        : "quantize_gradient",
+  Signature whole{is_plain()              ? "quantize"
+                  : prologue.index() == 1 ? "quantize_activation"
+                                          : "quantize_gradient",
                   {shaped("wide", in, keeps_in ? kRead : kPrivate, kBF16, in.rows,
                           round_up(in.cols, Quantized::kDepthStep)),
-                   shaped("guess", guess, kPrivate, kF32, 1, 1),
+                   shaped("last_scale", last_scale, kPrivate, kF32, 1, 1),
                    shaped("values", out.values, kWrite, type, in.rows, in.cols),
                    optional(shaped("transposed", out.transposed, kWrite, type, in.cols,
                                    round_up(in.rows, Quantized::kDepthStep))),
                    shaped("scale", out.scale, kWrite, kF32, 1, 1)},
                   elements(in)};
-  add_arguments(whole, before);
+  add_arguments(whole, prologue);
   for (Argument& argument : whole.arguments) {
     if (!keeps_in && *argument.tensor && argument.tensor->memory == in.memory)
       argument.access = kPrivate;
@@ -232,7 +232,7 @@ int64_t Sequences::longest() const {
 }
 
 Signature Rope::signature() {
-  const int64_t width = heads.query_width() + heads.key_width();
+  const int64_t width = heads.query_width() + heads.kv_width();
   return {"rope",
           {head_rows("in", in, kRead, in, width), indices("positions", positions, in.rows),
            shaped("angles", angles, kRead, kF32, angles.rows, heads.dim),
@@ -243,7 +243,7 @@ Signature Rope::signature() {
 }
 
 Signature RopeBackward::signature() {
-  const int64_t width = heads.query_width() + heads.key_width();
+  const int64_t width = heads.query_width() + heads.kv_width();
   return {"rope_backward",
           {indices("positions", positions, grad.rows),
            shaped("angles", angles, kRead, kF32, angles.rows, heads.dim),
@@ -260,33 +260,33 @@ Signature Attention::signature() {
   return {"attention",
           {indices("starts", sequences.starts, sequences.count() + 1),
            head_rows("q", q, kRead, q, heads.query_width()),
-           head_rows("k", k, kRead, q, heads.key_width()),
-           head_rows("v", v, kRead, q, heads.key_width()), like("out", out, kWrite, q),
-           optional(shaped("log_sums", log_sums, kPrivate, kF32, q.rows, heads.queries))},
+           head_rows("k", k, kRead, q, heads.kv_width()),
+           head_rows("v", v, kRead, q, heads.kv_width()), like("out", out, kWrite, q),
+           optional(shaped("lse", lse, kPrivate, kF32, q.rows, heads.query_heads))},
           2 * attention_product_flops(heads, sequences)};
 }
 
 Signature AttentionBackward::signature() {
-  return {"attention_backward",
-          {indices("starts", sequences.starts, sequences.count() + 1),
-           head_rows("q", q, kRead, q, heads.query_width()),
-           head_rows("k", k, kRead, q, heads.key_width()),
-           head_rows("v", v, kRead, q, heads.key_width()), like("out", out, kRead, q),
-           shaped("log_sums", log_sums, kPrivate, kF32, q.rows, heads.queries),
-           like("grad_out", grad_out, kRead, q), strided(like("grad_q", grad_q, kWrite, q)),
-           strided(like("grad_k", grad_k, kWrite, k)), strided(like("grad_v", grad_v, kWrite, v))},
-          5 * attention_product_flops(heads, sequences)};  // The scores are computed again.
+  return {
+      "attention_backward",
+      {indices("starts", sequences.starts, sequences.count() + 1),
+       head_rows("q", q, kRead, q, heads.query_width()),
+       head_rows("k", k, kRead, q, heads.kv_width()), head_rows("v", v, kRead, q, heads.kv_width()),
+       like("out", out, kRead, q), shaped("lse", lse, kPrivate, kF32, q.rows, heads.query_heads),
+       like("grad_out", grad_out, kRead, q), strided(like("grad_q", grad_q, kWrite, q)),
+       strided(like("grad_k", grad_k, kWrite, k)), strided(like("grad_v", grad_v, kWrite, v))},
+      5 * attention_product_flops(heads, sequences)};  // The scores are computed again.
 }
 
 Signature CachedAttention::signature() {
-  return {"cached_attention",
-          {head_rows("q", q, kRead, q, heads.query_width()),
-           head_rows("k", k, kRead, q, heads.key_width()),
-           head_rows("v", v, kRead, q, heads.key_width()), indices("slots", slots, q.rows),
-           indices("positions", positions, q.rows),
-           shaped("cache", cache, kPrivate, q.dtype, cache.rows, 2 * heads.key_width()),
-           like("out", out, kWrite, q)},
-          2 * elements(q) * static_cast<double>(capacity)};  // At half full.
+  return {
+      "cached_attention",
+      {head_rows("q", q, kRead, q, heads.query_width()),
+       head_rows("k", k, kRead, q, heads.kv_width()), head_rows("v", v, kRead, q, heads.kv_width()),
+       indices("slots", slots, q.rows), indices("positions", positions, q.rows),
+       shaped("cache", cache, kPrivate, q.dtype, cache.rows, 2 * heads.kv_width()),
+       like("out", out, kWrite, q)},
+      2 * elements(q) * static_cast<double>(capacity)};  // At half full.
 }
 
 Signature Route::signature() {
@@ -380,7 +380,7 @@ Signature AdamW::signature() {
       "adamw",
       {shaped("master", master, kUpdate, kF32, 1, master.cols), like("grad", grad, kUpdate, master),
        like("mean", mean, kUpdate, master), like("variance", variance, kUpdate, master),
-       optional(shaped("rounded", rounded, kWrite, kBF16, 1, master.cols))},
+       optional(shaped("compute_weights", compute_weights, kWrite, kBF16, 1, master.cols))},
       elements(master)};
 }
 

@@ -152,7 +152,7 @@ void ParameterStore::quantize(Bucket& bucket, Arena& arena) {
     if (!p->guess) continue;
     if (!p->fp8.values)
       p->fp8 = fp8_room(*p, learns_, [&](int64_t bytes) { return arena.take(bytes); });
-    backend_.run(ops::Quantize{.in = p->value, .guess = p->guess, .out = p->fp8});
+    backend_.run(ops::Quantize{.in = p->value, .last_scale = p->guess, .out = p->fp8});
   }
 }
 

@@ -41,7 +41,7 @@ void add_rows(DType dtype, Cases& cases) {
 }
 
 void add_matmul(DType dtype, Cases& cases) {
-  using enum ops::Product;
+  using enum ops::MatmulForm;
   struct Size {
     int64_t m, n, k;
   };
@@ -172,7 +172,7 @@ void add_activation(DType dtype, Cases& cases) {
 // gives its blocks several tiles each.
 void add_fused_matmul(DType dtype, Cases& cases) {
   using enum ops::Nonlinearity;
-  using enum ops::Product;
+  using enum ops::MatmulForm;
   for (const auto& [m, n, k] :
        {std::array<int64_t, 3>{5, 7, 3}, {300, 136, 200}, {260, 24, 2056}, {2600, 1800, 8}}) {
     if (m > 1000 && dtype != kBF16) continue;
@@ -225,7 +225,7 @@ void add_fused_matmul(DType dtype, Cases& cases) {
 
 // Groups that are empty, end within a tile, or fill several; and more tiles than a GPU has blocks.
 void add_fused_groups(DType dtype, Cases& cases) {
-  using enum ops::Product;
+  using enum ops::MatmulForm;
   constexpr std::array kSizes = {0, 1, 300, 64, 0, 129, 7};
   for (const auto& [count, n, k] : {std::array<int64_t, 3>{7, 136, 72}, {98, 8, 24}}) {
     std::vector<int32_t> starts = {0};
@@ -238,10 +238,10 @@ void add_fused_groups(DType dtype, Cases& cases) {
     const Tensor inner = c.output(m, 2 * n), saved = c.random(m, 2 * n), hidden = c.output(m, n);
     const auto kind = ops::Nonlinearity::kSilu;
     c.ops = {
-        ops::FusedMatmul{.product = {kABt, x, c.random(count * 2 * n, k), inner, {}, groups},
-                         .after = ops::Activation{kind, inner, c.output(m, n)}},
-        ops::FusedMatmul{.product = {kAB, x, c.random(count * k, n), hidden, {}, groups},
-                         .after = ops::ActivationBackward{kind, saved, hidden, saved, hidden}},
+        ops::FusedMatmul{.matmul = {kABt, x, c.random(count * 2 * n, k), inner, {}, groups},
+                         .epilogue = ops::Activation{kind, inner, c.output(m, n)}},
+        ops::FusedMatmul{.matmul = {kAB, x, c.random(count * k, n), hidden, {}, groups},
+                         .epilogue = ops::ActivationBackward{kind, saved, hidden, saved, hidden}},
         ops::Matmul{kAtB, c.random(m, n), x, c.random(kF32, count * n, k), {}, groups, 1, true}};
   }
 }
@@ -283,7 +283,7 @@ void add_fp8(DType dtype, Cases& cases) {
                  b_scale = c.floats({0x1p-7F});
     for (const DType type : {kE4M3, kE5M2}) {
       const Tensor a = c.random(type, rows, cols, 50);
-      const auto form = ops::Product::kABt;
+      const auto form = ops::MatmulForm::kABt;
       c.ops.emplace_back(ops::Matmul{
           form, a, b, c.output(rows, 80), c.random(1, 80), {}, 1, false, a_scale, b_scale});
       c.ops.emplace_back(
@@ -299,7 +299,7 @@ void add_rope(DType dtype, Cases& cases) {
     for (const int64_t dim : {2, 6, 64, 80, 128, 250, 256}) {
       Case& c = cases.emplace_back(fmt::format("dim {}{}", dim, normed ? " normed" : ""), dtype);
       const int64_t tokens = dim == 128 ? 1501 : 37;  // Then a GPU's blocks take several turns.
-      const ops::Heads heads{.queries = 4, .keys = 2, .dim = dim};
+      const ops::Heads heads{.query_heads = 4, .kv_heads = 2, .dim = dim};
       c.terms = 4 * tokens;
       const Tensor in = c.random(tokens, 8 * dim).slice_cols(0, 6 * dim);
       const auto weight = [&](DType type) { return normed ? c.random(type, 1, dim) : Tensor(); };
@@ -331,14 +331,14 @@ void add_rope(DType dtype, Cases& cases) {
 struct Qkv {
   Qkv(const Tensor& all, const ops::Heads& heads)
       : q(all.slice_cols(0, heads.query_width())),
-        k(all.slice_cols(q.cols, heads.key_width())),
+        k(all.slice_cols(q.cols, heads.kv_width())),
         v(all.slice_cols(q.cols + k.cols, k.cols)) {}
   Tensor q, k, v;
 };
 
 Case& add_case_for(const ops::Heads& heads, DType dtype, Cases& cases) {
   return cases.emplace_back(fmt::format("#{}: {}/{} heads of {}, window {}", cases.size(),
-                                        heads.queries, heads.keys, heads.dim, heads.window),
+                                        heads.query_heads, heads.kv_heads, heads.dim, heads.window),
                             dtype);
 }
 
@@ -365,7 +365,7 @@ void add_attention(DType dtype, Cases& cases) {
     Case& c = add_case_for(heads, dtype, cases);
     const ops::Sequences sequences = c.sequences(lengths);
     const int64_t tokens = sequences.host.back();
-    const int64_t width = heads.query_width() + 2 * heads.key_width();
+    const int64_t width = heads.query_width() + 2 * heads.kv_width();
     c.terms = std::max(heads.dim, sequences.longest());
     c.roundings =
         3;  // The probabilities, the output that the backward reads, the scores' gradient.
@@ -378,11 +378,11 @@ void add_attention(DType dtype, Cases& cases) {
     const Qkv grad(c.output(tokens, width), heads);
     const Tensor out = c.output(tokens, in.q.cols);
     const Tensor grad_out = c.random(tokens, in.q.cols);
-    const Tensor log_sums = c.output(kF32, tokens, heads.queries);
-    c.ops = {ops::Attention{heads, sequences, in.q, in.k, in.v, out, log_sums},
+    const Tensor lse = c.output(kF32, tokens, heads.query_heads);
+    c.ops = {ops::Attention{heads, sequences, in.q, in.k, in.v, out, lse},
              ops::Attention{heads, sequences, in.q, in.k, in.v, c.output(tokens, in.q.cols)},
-             ops::AttentionBackward{heads, sequences, in.q, in.k, in.v, out, log_sums, grad_out,
-                                    grad.q, grad.k, grad.v}};
+             ops::AttentionBackward{heads, sequences, in.q, in.k, in.v, out, lse, grad_out, grad.q,
+                                    grad.k, grad.v}};
     if (tokens > 50) continue;
     c.results = {{out, grad_out}};
     c.gradients = {{in.q, grad.q}, {in.k, grad.k}, {in.v, grad.v}};
@@ -398,11 +398,11 @@ void add_cached_attention(DType dtype, Cases& cases) {
     constexpr int32_t kCapacity = 300;
     c.terms = kCapacity;
     c.roundings = 1;
-    const Tensor cache = c.output(3 * kCapacity, 2 * heads.key_width());
+    const Tensor cache = c.output(3 * kCapacity, 2 * heads.kv_width());
     const auto feed = [&](const std::vector<int32_t>& slots,
                           const std::vector<int32_t>& positions) {
       const int64_t tokens = std::ssize(slots);
-      const Qkv in(c.random(tokens, heads.query_width() + 2 * heads.key_width()), heads);
+      const Qkv in(c.random(tokens, heads.query_width() + 2 * heads.kv_width()), heads);
       c.ops.emplace_back(ops::CachedAttention{heads, kCapacity, in.q, in.k, in.v, c.integers(slots),
                                               c.integers(positions), cache,
                                               c.output(tokens, in.q.cols)});

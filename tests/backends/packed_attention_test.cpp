@@ -41,7 +41,7 @@ class ExactAttention {
         k_(to_floats(op.k)),
         v_(to_floats(op.v)),
         grad_out_(to_floats(op.grad_out)) {
-    for (int64_t head = 0; head < heads_.queries; ++head) {
+    for (int64_t head = 0; head < heads_.query_heads; ++head) {
       own_grad_k_.assign(grad_k.size(), {});
       own_grad_v_.assign(grad_v.size(), {});
       for (int64_t s = 0; s < op.sequences.count(); ++s) {
@@ -65,9 +65,9 @@ class ExactAttention {
   // The query at token t sees the keys from `first` to t.
   void add_query(int64_t head, int64_t first, int64_t t) {
     const int64_t dim = heads_.dim, count = t + 1 - first;
-    const int64_t query = (t * heads_.queries + head) * dim;
+    const int64_t query = (t * heads_.query_heads + head) * dim;
     const auto key = [&](int64_t j) {
-      return ((first + j) * heads_.keys + head / heads_.group()) * dim;
+      return ((first + j) * heads_.kv_heads + head / heads_.group()) * dim;
     };
     const auto dot = [&](const float& a, const float& b) {
       return std::inner_product(&a, &a + dim, &b, 0.0);
@@ -125,7 +125,7 @@ double worst_error(const Tensor& actual, const std::vector<Entry>& exact) {
 ops::AttentionBackward add_packed_attention(Case& c, const ops::Heads& heads,
                                             const std::vector<int32_t>& lengths) {
   const ops::Sequences sequences = c.sequences(lengths);
-  const int64_t tokens = sequences.host.back(), q = heads.query_width(), k = heads.key_width();
+  const int64_t tokens = sequences.host.back(), q = heads.query_width(), k = heads.kv_width();
   const Tensor in = c.random(tokens, q + 2 * k), grads = c.output(tokens, q + 2 * k);
   ops::AttentionBackward op{heads,
                             sequences,
@@ -133,12 +133,12 @@ ops::AttentionBackward add_packed_attention(Case& c, const ops::Heads& heads,
                             in.slice_cols(q, k),
                             in.slice_cols(q + k, k),
                             c.output(tokens, q),
-                            c.output(DType::kF32, tokens, heads.queries),
+                            c.output(DType::kF32, tokens, heads.query_heads),
                             c.random(tokens, q),
                             grads.slice_cols(0, q),
                             grads.slice_cols(q, k),
                             grads.slice_cols(q + k, k)};
-  c.ops = {ops::Attention{heads, sequences, op.q, op.k, op.v, op.out, op.log_sums}, op};
+  c.ops = {ops::Attention{heads, sequences, op.q, op.k, op.v, op.out, op.lse}, op};
   return op;
 }
 

@@ -8,7 +8,7 @@
 namespace weft::cpu {
 namespace {
 
-using enum ops::Product;
+using enum ops::MatmulForm;
 
 constexpr int64_t kQueryTile = 64;
 constexpr int64_t kKeyTile = 512;
@@ -38,9 +38,9 @@ struct Slab {
 
 void for_each_slab(const ops::Heads& heads, const ops::Sequences& sequences,
                    const std::function<void(const Slab&)>& work) {
-  parallel_for(sequences.count() * heads.keys, 1, [&](int64_t i, int64_t) {
-    const int32_t* bounds = &sequences.host[i / heads.keys];
-    work({heads, bounds[0], bounds[1] - bounds[0], i % heads.keys});
+  parallel_for(sequences.count() * heads.kv_heads, 1, [&](int64_t i, int64_t) {
+    const int32_t* bounds = &sequences.host[i / heads.kv_heads];
+    work({heads, bounds[0], bounds[1] - bounds[0], i % heads.kv_heads});
   });
 }
 
@@ -107,8 +107,7 @@ void execute(const ops::Attention& op) {
       });
       for (int64_t t = 0; t < slab.length; ++t) {
         vec.affine(&out[t * dim], 1 / totals[t], 0, &out[t * dim], dim);
-        if (op.log_sums)
-          op.log_sums.row<float>(slab.start + t)[head] = peaks[t] + std::log(totals[t]);
+        if (op.lse) op.lse.row<float>(slab.start + t)[head] = peaks[t] + std::log(totals[t]);
       }
       slab.store(out, op.out, head);
     }
@@ -138,8 +137,8 @@ void execute(const ops::AttentionBackward& op) {
         multiply(kABt, 1, tile.of_queries(grad_out), tile.of_keys(v), 0, grad_scores);
         for (int64_t t = tile.first_query; t < tile.first_query + tile.queries; ++t) {
           float* row = tile.masked_row(weights, t);
-          const float log_sum = op.log_sums.row<float>(slab.start + t)[head];
-          vec.exponentials(row, log_sum, row, tile.keys);
+          const float logsumexp = op.lse.row<float>(slab.start + t)[head];
+          vec.exponentials(row, logsumexp, row, tile.keys);
           float* grad = grad_scores.row<float>(t - tile.first_query);
           vec.affine(grad, 1, -vec.dot(&out[t * dim], &grad_out[t * dim], dim), grad, tile.keys);
           vec.multiply(grad, row, grad, tile.keys);
@@ -165,15 +164,15 @@ void execute(const ops::CachedAttention& op) {
     convert_on_host(op.k.slice_rows(t, 1), row.slice_cols(0, op.k.cols));
     convert_on_host(op.v.slice_rows(t, 1), row.slice_cols(op.k.cols, op.k.cols));
   }
-  parallel_for(op.q.rows * heads.queries, 1, [&](int64_t i, int64_t) {
-    const int64_t t = i / heads.queries;
-    const int64_t head = i % heads.queries;
+  parallel_for(op.q.rows * heads.query_heads, 1, [&](int64_t i, int64_t) {
+    const int64_t t = i / heads.query_heads;
+    const int64_t head = i % heads.query_heads;
     const int64_t first = ops::first_visible(positions[t], heads.window);
     const int64_t count = positions[t] + 1 - first;
     const Slab query{heads, t, 1, head / heads.group()};
     const Slab seen{heads, slot_start(t) + first, count, query.key_head};
     const Tensor key_rows = seen.view(op.cache, seen.key_head);
-    const Tensor value_rows = seen.view(op.cache, heads.keys + seen.key_head);
+    const Tensor value_rows = seen.view(op.cache, heads.kv_heads + seen.key_head);
     RowBuffer keys(key_rows);
     RowBuffer values(value_rows);
     const Floats q = query.load(op.q, head);

@@ -44,7 +44,7 @@ void parallel_rows_summing(const Tensor& rows, const std::vector<Tensor>& totals
                            const std::function<void(int64_t, int64_t, std::vector<Floats>&)>& work);
 
 // out [m, n] = alpha * product + beta * out, in fp32. Inside parallel work it uses one thread.
-void multiply(ops::Product form, float alpha, const Tensor& a, const Tensor& b, float beta,
+void multiply(ops::MatmulForm form, float alpha, const Tensor& a, const Tensor& b, float beta,
               const Tensor& out);
 // Whether the processor multiplies bf16 faster than fp32.
 bool has_bf16_products();

@@ -155,11 +155,11 @@ void execute(const ops::Rope& op) {
     Floats row(op.in.cols);
     for (int64_t r = begin; r < end; ++r) {
       std::copy_n(in.load(r), op.in.cols, row.data());
-      for (int64_t h = 0; h < op.heads.queries + op.heads.keys; ++h) {
+      for (int64_t h = 0; h < op.heads.query_heads + op.heads.kv_heads; ++h) {
         float* x = &row[h * dim];
         if (op.q_weight) {
           normalize(ops::NormKind::kRms, op.eps, x, x, dim);
-          vectors().multiply(x, weights[h < op.heads.queries ? 0 : 1].data(), x, dim);
+          vectors().multiply(x, weights[h < op.heads.query_heads ? 0 : 1].data(), x, dim);
         }
         rotate(x, op.angles.row<float>(op.positions.data<int32_t>()[r]), dim, 1);
       }
@@ -180,10 +180,10 @@ void execute(const ops::RopeBackward& op) {
     for (int64_t r = begin; r < end; ++r) {
       const float* x = op.q_weight ? in.load(r) : nullptr;
       float* row = grad.load(r);
-      for (int64_t h = 0; h < op.heads.queries + op.heads.keys; ++h) {
+      for (int64_t h = 0; h < op.heads.query_heads + op.heads.kv_heads; ++h) {
         rotate(row + h * dim, op.angles.row<float>(op.positions.data<int32_t>()[r]), dim, -1);
         if (x == nullptr) continue;
-        const int which = h < op.heads.queries ? 0 : 1;
+        const int which = h < op.heads.query_heads ? 0 : 1;
         const float scale =
             normalize(kRms, op.eps, x + h * dim, unit.data(), dim).inverse_deviation;
         norm_gradient(kRms, unit.data(), scale, weights[which], row + h * dim, sums[which]);

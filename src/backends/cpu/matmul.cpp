@@ -6,7 +6,7 @@
 namespace weft::cpu {
 namespace {
 
-using enum ops::Product;
+using enum ops::MatmulForm;
 
 // A few rows against a weight, as in generation: memory sets the pace, so each of the weight's rows
 // is read once, in its own type.
@@ -47,7 +47,7 @@ ops::Matmul widened(ops::Matmul op) {
 
 }  // namespace
 
-void multiply(ops::Product form, float alpha, const Tensor& a, const Tensor& b, float beta,
+void multiply(ops::MatmulForm form, float alpha, const Tensor& a, const Tensor& b, float beta,
               const Tensor& out) {
   multiply_with_onednn({{out.rows,
                          out.cols,

@@ -110,7 +110,8 @@ void execute(const ops::AdamW& op) {
     float* master = op.master.data<float>() + first;
     vectors().adamw(op.rule, op.grad.data<float>() + first, master, op.mean.data<float>() + first,
                     op.variance.data<float>() + first, count);
-    if (op.rounded) vectors().narrow(master, op.rounded.data<BFloat16>() + first, count);
+    if (op.compute_weights)
+      vectors().narrow(master, op.compute_weights.data<BFloat16>() + first, count);
   });
 }
 

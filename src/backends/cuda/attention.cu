@@ -48,7 +48,7 @@ __device__ float col_by_col(const Tile& a, int i, const Tile& b, int j) {
 struct Problem {
   ops::Heads heads;
   const int32_t* starts;
-  float* log_sums;
+  float* lse;
   bool dense;
   int tile;
 
@@ -57,9 +57,9 @@ struct Problem {
   __device__ bool sees(int query, int key) const {
     return query < length() && key <= query && key >= ops::first_visible(query, heads.window);
   }
-  __device__ float& log_sum(int t, int head) const {
-    return log_sums[start() * heads.queries +
-                    (dense ? head * length() + t : t * heads.queries + head)];
+  __device__ float& logsumexp(int t, int head) const {
+    return lse[start() * heads.query_heads +
+               (dense ? head * length() + t : t * heads.query_heads + head)];
   }
   __device__ Tile carve(float*& room, int cols) const {
     const Tile result{room, tile, cols, cols | 1};
@@ -120,8 +120,8 @@ __global__ void __launch_bounds__(kThreads)
   sums.each([&](int r, int, float& x) { x /= totals(r, 0); });
   p.store(sums, out, first, head);
   peaks.each([&](int r, int, float peak) {
-    if (p.log_sums != nullptr && first + r < p.length())
-      p.log_sum(first + r, head) = peak + logf(totals(r, 0));
+    if (p.lse != nullptr && first + r < p.length())
+      p.logsumexp(first + r, head) = peak + logf(totals(r, 0));
   });
 }
 
@@ -156,9 +156,9 @@ __global__ void __launch_bounds__(kThreads) backward_kernel(Problem p, Backward<
       expected.each([&](int r, int, float& x) { x = row_by_row(queries, r, grads, r); });
       p.load(queries, a.q, first, head);
       weights.each([&](int r, int c, float& x) {
-        x = p.sees(first + r, key + c)
-                ? expf(p.heads.scale * row_by_row(queries, r, keys, c) - p.log_sum(first + r, head))
-                : 0;
+        x = p.sees(first + r, key + c) ? expf(p.heads.scale * row_by_row(queries, r, keys, c) -
+                                              p.logsumexp(first + r, head))
+                                       : 0;
         grad_scores(r, c) = p.heads.scale * x * (row_by_row(grads, r, values, c) - expected(r, 0));
       });
       grad_keys.each([&](int r, int c, float& x) {
@@ -186,7 +186,7 @@ void launch(Device& device, const Op& op, Kernel kernel, int wide, int64_t heads
   while (bytes(tile) > static_cast<size_t>(device.generation().shared_memory)) tile /= 2;
   allow_shared(device, kernel, bytes(tile));
   const Problem problem{op.heads, op.sequences.starts.template data<int32_t>(),
-                        op.log_sums.template data<float>(), is_dense(op.sequences), tile};
+                        op.lse.template data<float>(), is_dense(op.sequences), tile};
   const dim3 grid(op.sequences.count(), ceil_div(op.sequences.longest(), tile), heads);
   kernel<<<grid, kThreads, bytes(tile), device.stream()>>>(problem, arguments...);
 }
@@ -195,7 +195,7 @@ void launch(Device& device, const Op& op, Kernel kernel, int wide, int64_t heads
 
 void run_plain_kernel(Device& device, const ops::Attention& op) {
   with_type(op.q.dtype, [&]<class T>() {
-    launch(device, op, forward_kernel<T>, 3, op.heads.queries, Matrix<T>(op.q), Matrix<T>(op.k),
+    launch(device, op, forward_kernel<T>, 3, op.heads.query_heads, Matrix<T>(op.q), Matrix<T>(op.k),
            Matrix<T>(op.v), Matrix<T>(op.out));
   });
 }
@@ -205,7 +205,7 @@ void run_plain_kernel(Device& device, const ops::AttentionBackward& op) {
       Tensor::borrow(device.workspace(4 * op.q.size()), DType::kF32, op.q.rows, op.q.cols);
   execute(device, ops::Fill{grad_q});
   with_type(op.q.dtype, [&]<class T>() {
-    launch(device, op, backward_kernel<T>, 6, op.heads.keys,
+    launch(device, op, backward_kernel<T>, 6, op.heads.kv_heads,
            Backward<T>{op.q, op.k, op.v, op.out, op.grad_out, op.grad_k, op.grad_v, grad_q});
   });
   execute(device, ops::Copy{grad_q, op.grad_q});

@@ -8,7 +8,7 @@
 namespace weft::cuda {
 
 // Whether the sequences are rows of one round length. cuDNN then takes them as a dense batch, and
-// log_sums is [sequences, heads, length]; otherwise it is [tokens, heads].
+// lse is [sequences, heads, length]; otherwise it is [tokens, heads].
 inline bool is_dense(const ops::Sequences& sequences) {
   const int64_t longest = sequences.longest();
   return longest % 64 == 0 && longest * sequences.count() == sequences.host.back();

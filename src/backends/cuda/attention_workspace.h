@@ -30,12 +30,12 @@ struct BatchLimits {
 // Each of these holds on any GPU, and takes only the widths from `op`.
 inline int64_t attention_workspace(const ops::Attention& op, const BatchLimits& limits) {
   if (!limits.uneven || op.q.dtype != DType::kBF16) return 0;
-  const int64_t copies = 4 * op.q.cols + 4 * op.k.cols + 4 * op.heads.queries;
+  const int64_t copies = 4 * op.q.cols + 4 * op.k.cols + 4 * op.heads.query_heads;
   return copies * round_up_to_power(limits.longest, kLeastBatchTokens);
 }
 
 inline int64_t attention_workspace(const ops::AttentionBackward& op, const BatchLimits& limits) {
-  const int64_t q = op.q.cols, k = op.k.cols, statistics = 4 * op.heads.queries;
+  const int64_t q = op.q.cols, k = op.k.cols, statistics = 4 * op.heads.query_heads;
   if (op.q.dtype != DType::kBF16) return 4 * q * limits.tokens;  // The plain kernel's sums.
   // cuDNN sums q's gradient in fp32, and those of k and v for each query head before grouping.
   const bool grouped = op.heads.group() > 1;

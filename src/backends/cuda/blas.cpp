@@ -41,8 +41,8 @@ struct Description {
   explicit Description(const ops::Matmul& op) {
     check_blas(cublasLtMatmulDescInit(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F),
                "describing a product");
-    set(CUBLASLT_MATMUL_DESC_TRANSA, op.form == ops::Product::kABt ? CUBLAS_OP_T : CUBLAS_OP_N);
-    set(CUBLASLT_MATMUL_DESC_TRANSB, op.form == ops::Product::kAtB ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(CUBLASLT_MATMUL_DESC_TRANSA, op.form == ops::MatmulForm::kABt ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(CUBLASLT_MATMUL_DESC_TRANSB, op.form == ops::MatmulForm::kAtB ? CUBLAS_OP_T : CUBLAS_OP_N);
     if (op.bias) {
       set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
       set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, op.bias.data());

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(Problem<T, N> p) {
       joined[kThreads * N > kMostDim ? kThreads * N : kMostDim];
   const int64_t token = blockIdx.x;
   const int head = blockIdx.y, dim = p.heads.dim;
-  const int64_t key_col = head / p.heads.group() * dim, value_col = p.heads.key_width() + key_col;
+  const int64_t key_col = head / p.heads.group() * dim, value_col = p.heads.kv_width() + key_col;
   const int64_t base = p.slots[token] * p.capacity;
   const int end = p.positions[token] + 1;
   for (int i = threadIdx.x; i < dim; i += kThreads)
@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(Problem<T, N> p) {
 template <class T, int N>
 void attend(Device& device, const ops::CachedAttention& op) {
   const Matrix<T, N> k = op.k, v = op.v;
-  const int64_t pairs = op.q.rows * op.heads.queries, dim = op.heads.dim, width = op.k.cols;
+  const int64_t pairs = op.q.rows * op.heads.query_heads, dim = op.heads.dim, width = op.k.cols;
   // Joining splits is one more launch, which two rounds of keys don't repay.
   const int64_t rounds = ceil_div(op.capacity, kThreads);
   const int64_t splits =
@@ -109,7 +109,7 @@ void attend(Device& device, const ops::CachedAttention& op) {
     p.cache.store_packed(p.slots[t] * p.capacity + p.positions[t], c,
                          c < width ? k.load_packed(t, c) : v.load_packed(t, c - width));
   });
-  attend_kernel<<<dim3(op.q.rows, op.heads.queries, splits), kThreads, 0, device.stream()>>>(p);
+  attend_kernel<<<dim3(op.q.rows, op.heads.query_heads, splits), kThreads, 0, device.stream()>>>(p);
   if (splits == 1) return;
   for_each_pack<1>(device, pairs, dim, [=] __device__(int64_t pair, int64_t c) {
     const float* partials = p.partials + pair * splits * (dim + 2);

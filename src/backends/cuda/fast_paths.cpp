@@ -47,7 +47,7 @@ ops::Attention small_input(SmallTensors& make, const ops::Attention& op) {
   heads.scale = 1 / std::sqrt(static_cast<float>(heads.dim));
   const auto starts =
       is_dense(op.sequences) ? std::span<const int32_t>(kEvenStarts) : kUnevenStarts;
-  const int64_t tokens = starts.back(), q = heads.query_width(), k = heads.key_width();
+  const int64_t tokens = starts.back(), q = heads.query_width(), k = heads.kv_width();
   const Tensor qkv = make.random(tokens, q + 2 * k);
   return {heads,
           {make.integers(starts), starts},
@@ -55,12 +55,12 @@ ops::Attention small_input(SmallTensors& make, const ops::Attention& op) {
           qkv.slice_cols(q, k),
           qkv.slice_cols(q + k, k),
           make.random(tokens, q),
-          op.log_sums ? make.random(tokens, heads.queries, DType::kF32) : Tensor()};
+          op.lse ? make.random(tokens, heads.query_heads, DType::kF32) : Tensor()};
 }
 
 ops::AttentionBackward small_input(SmallTensors& make, const ops::AttentionBackward& op) {
   const ops::Attention f = small_input(
-      make, ops::Attention{.heads = op.heads, .sequences = op.sequences, .log_sums = op.log_sums});
+      make, ops::Attention{.heads = op.heads, .sequences = op.sequences, .lse = op.lse});
   run_plain_kernel(make.device, f);
   const int64_t q = f.q.cols, k = f.k.cols;
   const Tensor grads = make.random(f.q.rows, q + 2 * k);
@@ -70,7 +70,7 @@ ops::AttentionBackward small_input(SmallTensors& make, const ops::AttentionBackw
           f.k,
           f.v,
           f.out,
-          f.log_sums,
+          f.lse,
           make.random(f.q.rows, q),
           grads.slice_cols(0, q),
           grads.slice_cols(q, k),
@@ -80,7 +80,7 @@ ops::AttentionBackward small_input(SmallTensors& make, const ops::AttentionBackw
 ops::Matmul small_input(SmallTensors& make, const ops::Matmul& op) {
   constexpr int64_t kGroups = std::size(kUnevenStarts) - 1, kRows = kUnevenStarts[kGroups];
   constexpr int64_t kWidth = 328;  // Enough to go round the ring of stages.
-  const bool of_weights = op.form == ops::Product::kAtB;
+  const bool of_weights = op.form == ops::MatmulForm::kAtB;
   return {.form = op.form,
           .a = make.random(kRows, kWidth),
           .b = make.random(of_weights ? kRows : kGroups * kWidth, kWidth),
@@ -93,11 +93,12 @@ ops::Matmul small_input(SmallTensors& make, const ops::Matmul& op) {
 template <class Op>
 std::string describe_use(const Op& op) {
   const char* pass = std::is_same_v<Op, ops::AttentionBackward> ? "backward"
-                     : op.log_sums                              ? "forward"
+                     : op.lse                                   ? "forward"
                                                                 : "inference";
   return fmt::format("{}, {} sequences, {} heads and {} KV heads of {}{}", pass,
-                     is_dense(op.sequences) ? "even" : "packed", op.heads.queries, op.heads.keys,
-                     op.heads.dim, op.heads.window > 0 ? ", a sliding window" : "");
+                     is_dense(op.sequences) ? "even" : "packed", op.heads.query_heads,
+                     op.heads.kv_heads, op.heads.dim,
+                     op.heads.window > 0 ? ", a sliding window" : "");
 }
 
 std::string describe_use(const ops::Matmul& op) {

@@ -17,7 +17,7 @@ namespace fe = cudnn_frontend;
 using Node = std::shared_ptr<fe::graph::Tensor_attributes>;
 
 // A tensor's place in Problem::tensors, and one less than its id in the graph.
-enum Role : uint8_t { kQ, kK, kV, kOut, kLogSums, kGradOut, kGradQ, kGradK, kGradV, kRoles };
+enum Role : uint8_t { kQ, kK, kV, kOut, kLse, kGradOut, kGradQ, kGradK, kGradV, kRoles };
 constexpr int64_t kQueryLengthsId = 20;
 constexpr int64_t kKeyLengthsId = 21;
 constexpr int64_t kFirstOffsetsId = 30;
@@ -52,8 +52,8 @@ struct Problem {
   int64_t window() const { return heads.window < length ? heads.window : 0; }
 
   std::vector<int64_t> key() const {
-    std::vector<int64_t> numbers = {heads.queries,
-                                    heads.keys,
+    std::vector<int64_t> numbers = {heads.query_heads,
+                                    heads.kv_heads,
                                     heads.dim,
                                     window(),
                                     bits_as<int32_t>(heads.scale),
@@ -105,17 +105,17 @@ class GraphBuilder {
       if (p_.layout == Layout::kRagged)
         options.set_max_total_seq_len_q(p_.total).set_max_total_seq_len_kv(p_.total);
       const auto [grad_q, grad_k, grad_v] = graph->sdpa_backward(
-          input(kQ), input(kK), input(kV), input(kOut), input(kGradOut), input(kLogSums), options);
+          input(kQ), input(kK), input(kV), input(kOut), input(kGradOut), input(kLse), options);
       describe(grad_q, kGradQ)->set_output(true);
       describe(grad_k, kGradK)->set_output(true);
       describe(grad_v, kGradV)->set_output(true);
     } else {
-      const bool training = static_cast<bool>(p_.tensors[kLogSums]);
-      const auto [out, log_sums] =
+      const bool training = static_cast<bool>(p_.tensors[kLse]);
+      const auto [out, lse] =
           graph->sdpa(input(kQ), input(kK), input(kV),
                       masked(fe::graph::SDPA_attributes()).set_generate_stats(training));
       describe(out, kOut)->set_output(true);
-      if (training) describe(log_sums, kLogSums)->set_output(true);
+      if (training) describe(lse, kLse)->set_output(true);
     }
   }
 
@@ -135,12 +135,12 @@ class GraphBuilder {
   // As [sequences, heads, positions, dim].
   Node describe(Node node, Role role) {
     const Tensor& tensor = p_.tensors[role];
-    const int64_t dim = role == kLogSums ? 1 : p_.heads.dim;
+    const int64_t dim = role == kLse ? 1 : p_.heads.dim;
     node->set_uid(role + 1)
         .set_dim({p_.count, tensor.cols / dim, p_.length, dim})
         .set_stride({p_.length * tensor.stride, dim, tensor.stride, 1});
-    if (role == kLogSums) node->set_data_type(fe::DataType_t::FLOAT);
-    if (role == kLogSums && p_.layout != Layout::kRagged)
+    if (role == kLse) node->set_data_type(fe::DataType_t::FLOAT);
+    if (role == kLse && p_.layout != Layout::kRagged)
       node->set_stride({p_.length * tensor.stride, p_.length, 1, 1});
     if (p_.layout == Layout::kRagged)
       node->set_ragged_offset(list(kFirstOffsetsId + role, p_.count + 1, fe::DataType_t::INT64));
@@ -280,13 +280,13 @@ struct FusedAttention::State {
 FusedAttention::FusedAttention(Device& device) : state_(new State{device}) {}
 
 bool FusedAttention::run(const ops::Attention& op) {
-  return state_->run(op.heads, op.sequences, {op.q, op.k, op.v, op.out, op.log_sums});
+  return state_->run(op.heads, op.sequences, {op.q, op.k, op.v, op.out, op.lse});
 }
 
 bool FusedAttention::run(const ops::AttentionBackward& op) {
   return state_->run(
       op.heads, op.sequences,
-      {op.q, op.k, op.v, op.out, op.log_sums, op.grad_out, op.grad_q, op.grad_k, op.grad_v});
+      {op.q, op.k, op.v, op.out, op.lse, op.grad_out, op.grad_q, op.grad_k, op.grad_v});
 }
 
 #else

@@ -10,7 +10,7 @@
 namespace weft::cuda {
 namespace {
 
-using ops::Product;
+using ops::MatmulForm;
 
 constexpr int kThreads = 256;
 
@@ -43,11 +43,11 @@ struct Problem {
   bool accumulate;
 
   // Narrows the windows to this block's tile. False for a block that has none.
-  template <Product kForm>
+  template <MatmulForm kForm>
   __device__ bool find_tile(int tile) {
     const int across = ceil_div(out.cols, tile), col = blockIdx.x % across * tile;
     int down = blockIdx.x / across, g = 0;
-    if constexpr (kForm == Product::kAtB) {
+    if constexpr (kForm == MatmulForm::kAtB) {
       const int tiles = ceil_div(a.cols, tile);
       g = down / tiles;
       down %= tiles;
@@ -58,7 +58,7 @@ struct Problem {
       if (g == groups) return false;
     }
     const int first = starts[g], count = starts[g + 1] - first, row = down * tile;
-    if constexpr (kForm == Product::kAtB) {
+    if constexpr (kForm == MatmulForm::kAtB) {
       out = out.rows_of(int64_t{g} * a.cols, a.cols).from(row, col);
       a = a.rows_of(first, count).from(0, row);
       b = b.rows_of(first, count).from(0, col);
@@ -66,7 +66,7 @@ struct Problem {
       out = out.rows_of(first, count).from(row, col);
       a = a.rows_of(first, count).from(row, 0);
       b = b.rows_of(int64_t{g} * (b.rows / groups), b.rows / groups);
-      b = kForm == Product::kABt ? b.from(col, 0) : b.from(0, col);
+      b = kForm == MatmulForm::kABt ? b.from(col, 0) : b.from(0, col);
     }
     return true;
   }
@@ -75,7 +75,7 @@ struct Problem {
 // For fp32 and for odd sizes: 16 × 16 threads, each with 2 × 2 sums.
 constexpr int kPlainTile = 32;
 
-template <class In, class Out, Product kForm>
+template <class In, class Out, MatmulForm kForm>
 __global__ void __launch_bounds__(kThreads) plain_kernel(Problem<In, Out> p) {
   __shared__ float left[kPlainTile][kPlainTile + 1],
       right[kPlainTile][kPlainTile + 1];  // [k][m or n]
@@ -85,13 +85,13 @@ __global__ void __launch_bounds__(kThreads) plain_kernel(Problem<In, Out> p) {
   };
   const int x = threadIdx.x % 16, y = threadIdx.x / 16;
   float sums[2][2] = {};
-  for (int k = 0; k < (kForm == Product::kAtB ? p.a.rows : p.a.cols); k += kPlainTile) {
+  for (int k = 0; k < (kForm == MatmulForm::kAtB ? p.a.rows : p.a.cols); k += kPlainTile) {
     for (int i = threadIdx.x; i < kPlainTile * kPlainTile; i += kThreads) {
       const int r = i / kPlainTile, c = i % kPlainTile;
-      (kForm == Product::kAtB ? left[r][c] : left[c][r]) =
-          kForm == Product::kAtB ? value(p.a, k + r, c) : value(p.a, r, k + c);
-      (kForm == Product::kABt ? right[c][r] : right[r][c]) =
-          kForm == Product::kABt ? value(p.b, r, k + c) : value(p.b, k + r, c);
+      (kForm == MatmulForm::kAtB ? left[r][c] : left[c][r]) =
+          kForm == MatmulForm::kAtB ? value(p.a, k + r, c) : value(p.a, r, k + c);
+      (kForm == MatmulForm::kABt ? right[c][r] : right[r][c]) =
+          kForm == MatmulForm::kABt ? value(p.b, r, k + c) : value(p.b, k + r, c);
     }
     __syncthreads();
     for (int i = 0; i < kPlainTile; ++i) {
@@ -136,18 +136,18 @@ struct Operand {
   }
 };
 
-template <class Out, Product kForm>
+template <class Out, MatmulForm kForm>
 __global__ void __launch_bounds__(kThreads, 2) tensor_kernel(Problem<Bf16, Out> p, int stages) {
   using namespace nvcuda::wmma;
-  using A = Operand<kForm == Product::kAtB>;
-  using B = Operand<kForm != Product::kABt>;
+  using A = Operand<kForm == MatmulForm::kAtB>;
+  using B = Operand<kForm != MatmulForm::kABt>;
   extern __shared__ uint4 shared[];
   if (!p.template find_tile<kForm>(kTile)) return;
   const auto stage = [=](int step) {
     return reinterpret_cast<Bf16*>(shared) +
            (stages == kMostStages ? step % kMostStages : step % 2) * 2 * kOperandSize;
   };
-  const int steps = ceil_div(kForm == Product::kAtB ? p.a.rows : p.a.cols, kDepth);
+  const int steps = ceil_div(kForm == MatmulForm::kAtB ? p.a.rows : p.a.cols, kDepth);
   const auto fetch = [&](int step) {
     if (step < steps) {
       A::fetch(stage(step), p.a, step * kDepth);
@@ -168,7 +168,7 @@ __global__ void __launch_bounds__(kThreads, 2) tensor_kernel(Problem<Bf16, Out> 
 #pragma unroll
     for (int k = 0; k < kDepth; k += 16) {
       fragment<matrix_b, 16, 16, 16, Bf16,
-               std::conditional_t<kForm == Product::kABt, col_major, row_major>>
+               std::conditional_t<kForm == MatmulForm::kABt, col_major, row_major>>
           b[2];
 #pragma unroll
       for (int j = 0; j < 2; ++j)
@@ -176,7 +176,7 @@ __global__ void __launch_bounds__(kThreads, 2) tensor_kernel(Problem<Bf16, Out> 
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         fragment<matrix_a, 16, 16, 16, Bf16,
-                 std::conditional_t<kForm == Product::kAtB, col_major, row_major>>
+                 std::conditional_t<kForm == MatmulForm::kAtB, col_major, row_major>>
             a;
         load_matrix_sync(a, A::at(stage(step), top + 16 * i, k), A::kPitch);
 #pragma unroll
@@ -212,17 +212,17 @@ __global__ void __launch_bounds__(kThreads, 2) tensor_kernel(Problem<Bf16, Out> 
 template <class In, class Launch>
 void with_problem(const ops::Matmul& op, int tile, const Launch& launch) {
   const int groups = op.group_count();
-  const auto with = [&]<class Out, Product kForm>() {
+  const auto with = [&]<class Out, MatmulForm kForm>() {
     const int64_t down =  // Each group may end in a part of a tile.
-        kForm == Product::kAtB ? groups * ceil_div(op.a.cols, tile) : op.a.rows / tile + groups;
+        kForm == MatmulForm::kAtB ? groups * ceil_div(op.a.cols, tile) : op.a.rows / tile + groups;
     launch.template operator()<Out, kForm>(
         Problem<In, Out>{window_of<In>(op.a), window_of<In>(op.b), window_of<Out>(op.out),
                          op.groups.data<int32_t>(), groups, op.scale, op.accumulate},
         down * ceil_div(op.out.cols, tile));
   };
-  if (op.form == Product::kABt) with.template operator()<In, Product::kABt>();
-  if (op.form == Product::kAB) with.template operator()<In, Product::kAB>();
-  if (op.form == Product::kAtB) with.template operator()<float, Product::kAtB>();
+  if (op.form == MatmulForm::kABt) with.template operator()<In, MatmulForm::kABt>();
+  if (op.form == MatmulForm::kAB) with.template operator()<In, MatmulForm::kAB>();
+  if (op.form == MatmulForm::kAtB) with.template operator()<float, MatmulForm::kAtB>();
 }
 
 }  // namespace
@@ -232,7 +232,7 @@ bool run_tensor_core_kernel(Device& device, const ops::Matmul& op) {
   const int stages =
       std::min<int64_t>(kMostStages, device.generation().shared_memory / kStageBytes);
   with_problem<Bf16>(op, kTile,
-                     [&]<class Out, Product kForm>(const Problem<Bf16, Out>& p, int64_t blocks) {
+                     [&]<class Out, MatmulForm kForm>(const Problem<Bf16, Out>& p, int64_t blocks) {
                        allow_shared(device, tensor_kernel<Out, kForm>, stages * kStageBytes);
                        tensor_kernel<Out, kForm>
                            <<<blocks, kThreads, stages * kStageBytes, device.stream()>>>(p, stages);
@@ -243,7 +243,7 @@ bool run_tensor_core_kernel(Device& device, const ops::Matmul& op) {
 void run_plain_kernel(Device& device, const ops::Matmul& op) {
   with_type(op.a.dtype, [&]<class In>() {
     with_problem<In>(op, kPlainTile,
-                     [&]<class Out, Product kForm>(const Problem<In, Out>& p, int64_t blocks) {
+                     [&]<class Out, MatmulForm kForm>(const Problem<In, Out>& p, int64_t blocks) {
                        plain_kernel<In, Out, kForm><<<blocks, kThreads, 0, device.stream()>>>(p);
                      });
   });

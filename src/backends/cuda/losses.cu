@@ -69,11 +69,11 @@ __global__ void __launch_bounds__(kThreads) loss_kernel(Loss<T, N> a) {
           for (int i = 0; i < N; ++i) total += exp_for<T>(x[i] - peak);
         });
     const float highest = across_row<Larger>(peak);
-    terms.log_sum = highest + logf(across_row(total * expf(peak - highest)));
+    terms.logsumexp = highest + logf(across_row(total * expf(peak - highest)));
   }
-  if (threadIdx.x == 0 && a.losses != nullptr) a.losses[row] = terms.log_sum - terms.target_logit;
+  if (threadIdx.x == 0 && a.losses != nullptr) a.losses[row] = terms.logsumexp - terms.target_logit;
   if (threadIdx.x == 0 && a.stats != nullptr)
-    a.stats[2 * row] = terms.log_sum, a.stats[2 * row + 1] = terms.target_logit;
+    a.stats[2 * row] = terms.logsumexp, a.stats[2 * row + 1] = terms.target_logit;
   if (a.weights == nullptr) return;
 
   const float weight = a.weights[row];
@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(kThreads) loss_kernel(Loss<T, N> a) {
         return reinterpret_cast<const Packed<T, N>&>(raw);
       },
       [&](int col, const Packed<T, N>&, Floats<N> x) {
-        for (int i = 0; i < N; ++i) x[i] = exp_for<T>(x[i] - terms.log_sum) * weight;
+        for (int i = 0; i < N; ++i) x[i] = exp_for<T>(x[i] - terms.logsumexp) * weight;
         if (target >= col && target < col + N) {
           for (int i = 0; i < N; ++i) x[i] -= col + i == target ? weight : 0;
         }

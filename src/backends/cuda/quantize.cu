@@ -174,7 +174,7 @@ template <DType kType, class Source>
 void launch_rounding(Device& device, const ops::Quantize& op, const Source& source) {
   Target to{op.out.values,
             op.out.transposed,
-            op.guess.data<float>(),
+            op.last_scale.data<float>(),
             op.out.scale.data<float>(),
             reinterpret_cast<Attempt*>(device.workspace(sizeof(Attempt))),
             static_cast<int>(op.in.rows),
@@ -197,7 +197,7 @@ void launch_rounding(Device& device, const ops::Quantize& op, const Source& sour
 // False where there is no kernel for the whole.
 bool quantize_fused(Device& device, const ops::Quantize& op) {
   const Tensor kept = op.keeps_in ? op.in : Tensor();
-  if (const auto* forward = std::get_if<ops::Activation>(&op.before)) {
+  if (const auto* forward = std::get_if<ops::Activation>(&op.prologue)) {
     return op.out.values.dtype == DType::kE4M3 && can_pack({forward->in, forward->out}, 8) &&
            with_usual_activation(*forward, [&]<Nonlinearity kKind, bool kGated>() {
              launch_rounding<DType::kE4M3>(
@@ -205,7 +205,7 @@ bool quantize_fused(Device& device, const ops::Quantize& op) {
                  Activated<kKind, kGated>{forward->in, kept, static_cast<int>(op.in.cols)});
            });
   }
-  const auto& backward = std::get<ops::ActivationBackward>(op.before);
+  const auto& backward = std::get<ops::ActivationBackward>(op.prologue);
   return op.out.values.dtype == DType::kE5M2 && !backward.grad_in_sum &&
          (op.keeps_in || !backward.out) &&
          can_pack({backward.in, backward.grad_out, backward.grad_in, backward.out}, 8) &&

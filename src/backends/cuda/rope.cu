@@ -71,8 +71,8 @@ struct NormedHeads {
         q_weight(op.q_weight),
         k_weight(op.k_weight),
         count(op.in.size() / op.heads.dim),
-        queries(op.heads.queries),
-        heads(op.heads.queries + op.heads.keys),
+        queries(op.heads.query_heads),
+        heads(op.heads.query_heads + op.heads.kv_heads),
         eps(op.eps) {}
 
   dim3 block() const {

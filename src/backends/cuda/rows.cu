@@ -87,7 +87,7 @@ template <int N>
 void adamw(Device& device, const ops::AdamW& op) {
   const Matrix<float, N> master = op.master, grads = op.grad, means = op.mean,
                          variances = op.variance;
-  const Matrix<Bf16, N> rounded = op.rounded;
+  const Matrix<Bf16, N> rounded = op.compute_weights;
   for_each_pack<N>(device, 1, op.master.cols, [=, rule = op.rule] __device__(int64_t, int64_t c) {
     const Floats<N> grad = grads.load(0, c);
     Floats<N> weight = master.load(0, c), mean = means.load(0, c), variance = variances.load(0, c);
@@ -144,7 +144,7 @@ void execute(Device& device, const ops::Sum& op) {
 }
 
 void execute(Device& device, const ops::AdamW& op) {
-  if (can_pack({op.master, op.grad, op.mean, op.variance, op.rounded}, 4))
+  if (can_pack({op.master, op.grad, op.mean, op.variance, op.compute_weights}, 4))
     return adamw<4>(device, op);
   adamw<1>(device, op);
 }

@@ -27,9 +27,9 @@ struct Arguments {
   unsigned window;
   float scale;
   Matrix<Bf16> q, k, v, out;
-  float* log_sums;
+  float* lse;
   Matrix<Bf16> grad_out = Tensor(), grad_q = Tensor(), grad_k = Tensor(), grad_v = Tensor();
-  float* shifts;  // grad_out · out for each token and head, laid out as log_sums is.
+  float* shifts;  // grad_out · out for each token and head, laid out as lse is.
 };
 
 // A block's tokens: 64 positions of one sequence, from `first` on.
@@ -70,7 +70,7 @@ struct Stream {
   static constexpr int kRows = 4096 / kDim;
   struct Stage {
     Tile<kRows, kDim> first, second;
-    float log_sums[kRows], shifts[kRows];
+    float lse[kRows], shifts[kRows];
   } stages[2];
 
   // use(i, stage) for each i below `count`, while load(i + 1, the other stage) is under way.
@@ -157,8 +157,8 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
     const float total = across_quad(totals[half]);
     const int position = own.first + out.row(half);
     shares[half] = 1 / total;
-    if (a.log_sums != nullptr && position < own.length && threadIdx.x % 4 == 0)
-      a.log_sums[own.statistic(position, own.head)] = (peaks[half] + log2f(total)) / kLog2E;
+    if (a.lse != nullptr && position < own.length && threadIdx.x % 4 == 0)
+      a.lse[own.statistic(position, own.head)] = (peaks[half] + log2f(total)) / kLog2E;
   }
   out.each([&](int half, int, float& x) { x *= shares[half]; });
   queries.store(out, own.rows(a.out, own.first, own.head));
@@ -192,11 +192,10 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
   grad_outs.start_loading(grad_out);
 
   Sums<kDim> grad_q;
-  float log_sums[2] = {}, shifts[2];
+  float lse[2] = {}, shifts[2];
   for (int half = 0; half < 2; ++half) {
     const int position = own.first + grad_q.row(half);
-    if (position < own.length)
-      log_sums[half] = a.log_sums[own.statistic(position, own.head)] * kLog2E;
+    if (position < own.length) lse[half] = a.lse[own.statistic(position, own.head)] * kLog2E;
     shifts[half] =
         dot_of_rows<kDim>(grad_out, own.rows(a.out, own.first, own.head), grad_q.row(half));
   }
@@ -204,7 +203,7 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
     auto scores = times_transposed(queries, keys), grads = times_transposed(grad_outs, values);
     grads.each(
         [&](int half, int col, float& grad, float score) {
-          const float weight = power_of_two(score * (a.scale * kLog2E) - log_sums[half]);
+          const float weight = power_of_two(score * (a.scale * kLog2E) - lse[half]);
           grad = own.sees(own.first + grad_q.row(half), key + col) ? weight * (grad - shifts[half])
                                                                    : 0;
         },
@@ -244,7 +243,7 @@ __global__ void __launch_bounds__(kBlockThreads, kDim == 64 ? 3 : 2)
     if (threadIdx.x >= kRows) return;
     const bool exists = query + threadIdx.x < own.length;
     const int64_t place = own.statistic(exists ? query + threadIdx.x : 0, head);
-    start_copy<4>(&stage.log_sums[threadIdx.x], &a.log_sums[place], exists);
+    start_copy<4>(&stage.lse[threadIdx.x], &a.lse[place], exists);
     start_copy<4>(&stage.shifts[threadIdx.x], &a.shifts[place], exists);
   };
   room.stream.run(a.group * steps, load, [&](int i, auto& stage) {
@@ -255,7 +254,7 @@ __global__ void __launch_bounds__(kBlockThreads, kDim == 64 ? 3 : 2)
     weights.each(
         [&](int half, int col, float& weight, float& grad) {
           weight = own.sees(query + col, own.first + grad_k.row(half))
-                       ? power_of_two(weight * (a.scale * kLog2E) - stage.log_sums[col] * kLog2E)
+                       ? power_of_two(weight * (a.scale * kLog2E) - stage.lse[col] * kLog2E)
                        : 0;
           grad = weight * (grad - stage.shifts[col]);
         },
@@ -272,7 +271,7 @@ template <class Op>
 Arguments arguments_of(const Op& op) {
   return {op.sequences.starts.template data<int32_t>(),
           static_cast<int>(op.sequences.count()),
-          static_cast<int>(op.heads.queries),
+          static_cast<int>(op.heads.query_heads),
           static_cast<int>(op.heads.group()),
           static_cast<int>(op.heads.dim),
           static_cast<unsigned>(op.heads.window > 0 ? std::min<int64_t>(op.heads.window, INT_MAX)
@@ -282,7 +281,7 @@ Arguments arguments_of(const Op& op) {
           op.k,
           op.v,
           op.out,
-          op.log_sums.template data<float>()};
+          op.lse.template data<float>()};
 }
 
 template <class Kernel>
@@ -310,7 +309,7 @@ bool with_head_width(int64_t dim, std::initializer_list<Tensor> tensors, const V
 bool run_short_attention(Device& device, const ops::Attention& op) {
   return with_head_width(op.heads.dim, {op.q, op.k, op.v, op.out}, [&]<int kDim>() {
     launch_over_tiles(device, output_kernel<kDim>, sizeof(Room<kDim, 1>), arguments_of(op),
-                      op.q.rows, op.heads.queries);
+                      op.q.rows, op.heads.query_heads);
   });
 }
 
@@ -323,11 +322,11 @@ bool run_short_attention(Device& device, const ops::AttentionBackward& op) {
         a.grad_q = op.grad_q;
         a.grad_k = op.grad_k;
         a.grad_v = op.grad_v;
-        a.shifts = reinterpret_cast<float*>(device.workspace(op.log_sums.bytes()));
+        a.shifts = reinterpret_cast<float*>(device.workspace(op.lse.bytes()));
         launch_over_tiles(device, query_gradient_kernel<kDim>, sizeof(Room<kDim, 2>), a, op.q.rows,
-                          op.heads.queries);
+                          op.heads.query_heads);
         launch_over_tiles(device, key_gradient_kernel<kDim>, sizeof(Room<kDim, 2>), a, op.q.rows,
-                          op.heads.keys);
+                          op.heads.kv_heads);
       });
 }
 

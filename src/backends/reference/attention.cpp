@@ -39,7 +39,7 @@ struct Query {
 // Threads share no key head.
 void for_each_query(const ops::Heads& heads, std::span<const int32_t> starts,
                     const std::function<void(const Query&)>& visit) {
-  parallel_for(heads.queries, heads.group(), [&](int64_t begin, int64_t end) {
+  parallel_for(heads.query_heads, heads.group(), [&](int64_t begin, int64_t end) {
     for (size_t s = 0; s + 1 < starts.size(); ++s) {
       for (int64_t t = starts[s]; t < starts[s + 1]; ++t) {
         const int64_t first = starts[s] + ops::first_visible(t - starts[s], heads.window);
@@ -100,7 +100,7 @@ void execute(const ops::CachedAttention& op) {
   for (int64_t t = 0; t < op.q.rows; ++t) {
     const int64_t position = index_at(op.positions, 0, t);
     const int64_t first = slot_start(t) + ops::first_visible(position, op.heads.window);
-    for (int64_t h = 0; h < op.heads.queries; ++h) {
+    for (int64_t h = 0; h < op.heads.query_heads; ++h) {
       Query{op.heads, t, h, first, slot_start(t) + position}.attend(op.q, keys, values, op.out);
     }
   }

@@ -128,10 +128,10 @@ void execute(const ops::Rope& op) {
   const int64_t dim = op.heads.dim;
   for (int64_t r = 0; r < op.in.rows; ++r) {
     const Vector angles = get_row(op.angles, index_at(op.positions, 0, r));
-    for (int64_t h = 0; h < op.heads.queries + op.heads.keys; ++h) {
+    for (int64_t h = 0; h < op.heads.query_heads + op.heads.kv_heads; ++h) {
       Vector x = get_row(op.in, r, h * dim, dim);
       if (op.q_weight) {
-        const Tensor& weight = h < op.heads.queries ? op.q_weight : op.k_weight;
+        const Tensor& weight = h < op.heads.query_heads ? op.q_weight : op.k_weight;
         x = normalized(x, moments_of(x, ops::NormKind::kRms, op.eps));
         for (int64_t i = 0; i < dim; ++i) x[i] *= get(weight, 0, i);
       }
@@ -146,10 +146,10 @@ void execute(const ops::RopeBackward& op) {
   Vector grad_k_weight(dim);
   for (int64_t r = 0; r < op.grad.rows; ++r) {
     const Vector angles = get_row(op.angles, index_at(op.positions, 0, r));
-    for (int64_t h = 0; h < op.heads.queries + op.heads.keys; ++h) {
+    for (int64_t h = 0; h < op.heads.query_heads + op.heads.kv_heads; ++h) {
       Vector grad = rotated(get_row(op.grad, r, h * dim, dim), angles, -1);
       if (op.q_weight) {
-        const bool query = h < op.heads.queries;
+        const bool query = h < op.heads.query_heads;
         const Vector x = get_row(op.in, r, h * dim, dim);
         grad = norm_gradient(x, moments_of(x, ops::NormKind::kRms, op.eps), ops::NormKind::kRms,
                              get_row(query ? op.q_weight : op.k_weight, 0), grad,

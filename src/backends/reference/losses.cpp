@@ -44,11 +44,11 @@ void execute(const ops::CrossEntropy& op) {
       log_terms.push_back(get(op.shards, shard, 0));
       target_logit += get(op.shards, shard, 1);
     }
-    const double log_sum = softmax(log_terms);
-    put(op.losses, 0, r, log_sum - target_logit);
+    const double logsumexp = softmax(log_terms);
+    put(op.losses, 0, r, logsumexp - target_logit);
     if (!op.weights) continue;
     for (int64_t id = 0; id < op.vocab; ++id) {
-      grad[id] = (std::exp(grad[id] - log_sum) - (id == target ? 1 : 0)) * get(op.weights, 0, r);
+      grad[id] = (std::exp(grad[id] - logsumexp) - (id == target ? 1 : 0)) * get(op.weights, 0, r);
     }
     grad.resize(op.logits.cols);
     put_row(op.logits, r, grad);
@@ -105,7 +105,7 @@ void execute(const ops::AdamW& op) {
     put(op.mean, 0, i, mean);
     put(op.variance, 0, i, variance);
     put(op.grad, 0, i, 0);
-    if (op.rounded) put(op.rounded, 0, i, weight);
+    if (op.compute_weights) put(op.compute_weights, 0, i, weight);
   }
 }
 

@@ -18,8 +18,8 @@ void multiply(const ops::Matmul& op) {
   assign(op.out, op.accumulate, [&](int64_t r, int64_t c) {
     double sum = 0;
     for (int64_t i = 0; i < op.depth(); ++i) {
-      sum += (op.form == ops::Product::kAtB ? get(op.a, i, r) : get(op.a, r, i)) *
-             (op.form == ops::Product::kABt ? get(op.b, c, i) : get(op.b, i, c));
+      sum += (op.form == ops::MatmulForm::kAtB ? get(op.a, i, r) : get(op.a, r, i)) *
+             (op.form == ops::MatmulForm::kABt ? get(op.b, c, i) : get(op.b, i, c));
     }
     return scale * sum + (op.bias ? get(op.bias, 0, c) : 0);
   });

@@ -10,14 +10,14 @@ constexpr float kHidden = -3e38F;
 struct Backward {
   ops::Heads heads;
   View q, k, v, grad_out;
-  const float* log_sums;
+  const float* lse;
   const float* expected;  // [tokens, queries]: out · grad_out
 
   // A pair's probability, and the gradient of its q · k.
   WEFT_SCALAR sycl::float2 pair(int64_t query, int64_t head, float q_dot_k,
                                 float grad_dot_v) const {
-    const int64_t at = query * heads.queries + head;
-    const float probability = sycl::exp(heads.scale * q_dot_k - log_sums[at]);
+    const int64_t at = query * heads.query_heads + head;
+    const float probability = sycl::exp(heads.scale * q_dot_k - lse[at]);
     return {probability, heads.scale * probability * (grad_dot_v - expected[at])};
   }
 };
@@ -25,7 +25,7 @@ struct Backward {
 void find_query_gradients(Device& device, const ops::AttentionBackward& op, const Backward& in) {
   const View grad_q = op.grad_q;
   for_each_tile(
-      device, op.sequences, {op.heads.queries, op.heads.dim, 5, 1}, [=](Tile tile, Place at) {
+      device, op.sequences, {op.heads.query_heads, op.heads.dim, 5, 1}, [=](Tile tile, Place at) {
         float *q = tile.take_rows(), *grad_out = tile.take_rows(), *sum = tile.take_rows();
         float *k = tile.take_rows(), *v = tile.take_rows(), *grad_scores = tile.take_square();
         const int64_t query = at.first + tile.lane, key_head = at.head / in.heads.group();
@@ -56,7 +56,7 @@ void find_query_gradients(Device& device, const ops::AttentionBackward& op, cons
 // Here a work-group owns keys, and meets the queries of every head that shares them.
 void find_key_gradients(Device& device, const ops::AttentionBackward& op, const Backward& in) {
   const View grad_k = op.grad_k, grad_v = op.grad_v;
-  for_each_tile(device, op.sequences, {op.heads.keys, op.heads.dim, 6, 2},
+  for_each_tile(device, op.sequences, {op.heads.kv_heads, op.heads.dim, 6, 2},
                 [=](Tile tile, Place at) {
                   float *k = tile.take_rows(), *v = tile.take_rows(), *k_sum = tile.take_rows(),
                         *v_sum = tile.take_rows();
@@ -101,53 +101,55 @@ void find_key_gradients(Device& device, const ops::AttentionBackward& op, const 
 // The softmax is formed as the keys go by: when the largest score rises, the sums so far shrink.
 void execute(Device& device, const ops::Attention& op) {
   const View all_q = op.q, all_k = op.k, all_v = op.v, out = op.out;
-  float* log_sums = floats(op.log_sums);
+  float* lse = floats(op.lse);
   const ops::Heads heads = op.heads;
-  for_each_tile(device, op.sequences, {heads.queries, heads.dim, 4, 2}, [=](Tile tile, Place at) {
-    float *q = tile.take_rows(), *sum = tile.take_rows(), *k = tile.take_rows(),
-          *v = tile.take_rows();
-    float *scores = tile.take_square(), *weights = tile.take_square();
-    const int64_t query = at.first + tile.lane, key_head = at.head / heads.group();
-    tile.load_own(q, all_q, query, at.head, query < at.end);
-    tile.clear(sum);
-    float peak = kHidden;
-    float total = 0;
-    for (int64_t first = at.first_key(heads.window); first < at.first + tile.side;
-         first += tile.side) {
-      tile.load_others(k, all_k, first, at.end, key_head);
-      tile.load_others(v, all_v, first, at.end, key_head);
-      tile.barrier();
-      const Run dots = tile.dots(q, k);
+  for_each_tile(device, op.sequences, {heads.query_heads, heads.dim, 4, 2},
+                [=](Tile tile, Place at) {
+                  float *q = tile.take_rows(), *sum = tile.take_rows(), *k = tile.take_rows(),
+                        *v = tile.take_rows();
+                  float *scores = tile.take_square(), *weights = tile.take_square();
+                  const int64_t query = at.first + tile.lane, key_head = at.head / heads.group();
+                  tile.load_own(q, all_q, query, at.head, query < at.end);
+                  tile.clear(sum);
+                  float peak = kHidden;
+                  float total = 0;
+                  for (int64_t first = at.first_key(heads.window); first < at.first + tile.side;
+                       first += tile.side) {
+                    tile.load_others(k, all_k, first, at.end, key_head);
+                    tile.load_others(v, all_v, first, at.end, key_head);
+                    tile.barrier();
+                    const Run dots = tile.dots(q, k);
 #pragma unroll
-      for (int j = 0; j < kRun; ++j) {
-        const bool seen = at.sees(query, first + tile.part * kRun + j, heads.window);
-        tile.entry(scores, j) = seen ? heads.scale * dots[j] : kHidden;
-      }
-      tile.barrier();
-      const float old_peak = peak;
-      for (int64_t j = 0; j < tile.side; ++j)
-        peak = sycl::max(peak, scores[j * tile.side + tile.lane]);
-      for (int j = 0; j < kRun; ++j) {
-        const float score = tile.entry(scores, j);
-        tile.entry(weights, j) = score == kHidden ? 0 : sycl::exp(score - peak);
-      }
-      tile.barrier();
-      const float keep = sycl::exp(old_peak - peak);
-      total *= keep;
-      for (int64_t j = 0; j < tile.side; ++j) total += weights[j * tile.side + tile.lane];
-      tile.add_weighted(sum, keep, weights, v);
-      tile.barrier();
-    }
-    if (query >= at.end) return;
-    tile.store_own(sum, 1 / total, out, query, at.head);
-    if (log_sums != nullptr && tile.part == 0)
-      log_sums[query * heads.queries + at.head] = peak + sycl::log(total);
-  });
+                    for (int j = 0; j < kRun; ++j) {
+                      const bool seen = at.sees(query, first + tile.part * kRun + j, heads.window);
+                      tile.entry(scores, j) = seen ? heads.scale * dots[j] : kHidden;
+                    }
+                    tile.barrier();
+                    const float old_peak = peak;
+                    for (int64_t j = 0; j < tile.side; ++j)
+                      peak = sycl::max(peak, scores[j * tile.side + tile.lane]);
+                    for (int j = 0; j < kRun; ++j) {
+                      const float score = tile.entry(scores, j);
+                      tile.entry(weights, j) = score == kHidden ? 0 : sycl::exp(score - peak);
+                    }
+                    tile.barrier();
+                    const float keep = sycl::exp(old_peak - peak);
+                    total *= keep;
+                    for (int64_t j = 0; j < tile.side; ++j)
+                      total += weights[j * tile.side + tile.lane];
+                    tile.add_weighted(sum, keep, weights, v);
+                    tile.barrier();
+                  }
+                  if (query >= at.end) return;
+                  tile.store_own(sum, 1 / total, out, query, at.head);
+                  if (lse != nullptr && tile.part == 0)
+                    lse[query * heads.query_heads + at.head] = peak + sycl::log(total);
+                });
 }
 
 void execute(Device& device, const ops::AttentionBackward& op) {
   const View out = op.out, grad_out = op.grad_out;
-  const int64_t queries = op.heads.queries, dim = op.heads.dim;
+  const int64_t queries = op.heads.query_heads, dim = op.heads.dim;
   auto* expected = device.workspace<float>(op.q.rows * queries);
   for_each_row(device, op.q.rows * queries, [=](SubGroup team, int64_t row) {
     const int64_t t = row / queries, first = row % queries * dim;
@@ -155,7 +157,7 @@ void execute(Device& device, const ops::AttentionBackward& op) {
         team.sum(dim, [&](int64_t d) { return out(t, first + d) * grad_out(t, first + d); });
     if (team.leads()) expected[row] = sum;
   });
-  const Backward in{op.heads, op.q, op.k, op.v, op.grad_out, floats(op.log_sums), expected};
+  const Backward in{op.heads, op.q, op.k, op.v, op.grad_out, floats(op.lse), expected};
   find_query_gradients(device, op, in);
   find_key_gradients(device, op, in);
 }
@@ -166,7 +168,7 @@ void execute(Device& device, const ops::CachedAttention& op) {
   const View q = op.q, k = op.k, v = op.v, cache = op.cache, out = op.out;
   const int32_t *slots = integers(op.slots), *positions = integers(op.positions);
   const ops::Heads heads = op.heads;
-  const int64_t capacity = op.capacity, width = heads.key_width(), dim = heads.dim;
+  const int64_t capacity = op.capacity, width = heads.kv_width(), dim = heads.dim;
   for_each_element(device, op.q.rows, width, [=](int64_t t, int64_t c) {
     cache.put(slots[t] * capacity + positions[t], c, k(t, c));
     cache.put(slots[t] * capacity + positions[t], width + c, v(t, c));
@@ -175,10 +177,10 @@ void execute(Device& device, const ops::CachedAttention& op) {
   device.queue.submit([&](sycl::handler& handler) {
     const sycl::local_accessor<float> weights(size, handler), sum(dim, handler);
     handler.parallel_for(
-        sycl::nd_range<1>(op.q.rows * heads.queries * size, size), [=](sycl::nd_item<1> item) {
+        sycl::nd_range<1>(op.q.rows * heads.query_heads * size, size), [=](sycl::nd_item<1> item) {
           const WorkGroup team{item.get_group()};
-          const int64_t t = item.get_group(0) / heads.queries,
-                        head = item.get_group(0) % heads.queries;
+          const int64_t t = item.get_group(0) / heads.query_heads,
+                        head = item.get_group(0) % heads.query_heads;
           const int64_t lane = item.get_local_id(0), column = head / heads.group() * dim;
           const int64_t slot = slots[t] * capacity, end = slot + positions[t] + 1;
           team.each(dim, [&](int64_t d) { sum[d] = 0; });

@@ -125,7 +125,7 @@ void execute(Device& device, const ops::ActivationBackward& op) {
 
 void execute(Device& device, const ops::Rope& op) {
   const View in = op.in, out = op.out, q_weight = op.q_weight, k_weight = op.k_weight;
-  const int64_t queries = op.heads.queries, heads = queries + op.heads.keys,
+  const int64_t queries = op.heads.query_heads, heads = queries + op.heads.kv_heads,
                 half = op.heads.dim / 2;
   const Rotation rotation{op.angles, integers(op.positions), half};
   for_each_row(device, op.in.rows * heads, [=, eps = op.eps](SubGroup team, int64_t row) {
@@ -145,7 +145,8 @@ void execute(Device& device, const ops::Rope& op) {
 
 void execute(Device& device, const ops::RopeBackward& op) {
   const View in = op.in, grad = op.grad, q_weight = op.q_weight, k_weight = op.k_weight;
-  const int64_t tokens = op.grad.rows, queries = op.heads.queries, heads = queries + op.heads.keys;
+  const int64_t tokens = op.grad.rows, queries = op.heads.query_heads,
+                heads = queries + op.heads.kv_heads;
   const int64_t dim = op.heads.dim, half = dim / 2;
   const Rotation rotation{op.angles, integers(op.positions), half};
   float* scales = op.q_weight ? device.workspace<float>(tokens * heads) : nullptr;

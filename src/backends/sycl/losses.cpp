@@ -53,7 +53,7 @@ void execute(Device& device, const ops::ShardLoss& op) {
   for_each_long_row(device, op.logits.rows, [=, vocab = op.vocab](WorkGroup team, int64_t r) {
     const ops::LossTerms terms = loss_terms(team, logits, r, vocab, targets[r]);
     if (!team.leads()) return;
-    stats[2 * r] = terms.log_sum;
+    stats[2 * r] = terms.logsumexp;
     stats[2 * r + 1] = terms.target_logit;
   });
 }
@@ -69,12 +69,12 @@ void execute(Device& device, const ops::CrossEntropy& op) {
     const int32_t target = targets[r];
     const ops::LossTerms terms = shards != nullptr ? ops::join_shards(shards, shard_rows, rows, r)
                                                    : loss_terms(team, logits, r, vocab, target);
-    if (team.leads()) losses[r] = terms.log_sum - terms.target_logit;
+    if (team.leads()) losses[r] = terms.logsumexp - terms.target_logit;
     if (weights == nullptr) return;
     const float weight = weights[r];
     sycl::group_barrier(team.group);
     team.each(padded, [&](int64_t id) {
-      const float grad = sycl::exp(logits(r, id) - terms.log_sum) - (id == target ? 1.0F : 0.0F);
+      const float grad = sycl::exp(logits(r, id) - terms.logsumexp) - (id == target ? 1.0F : 0.0F);
       logits.put(r, id, id < vocab ? grad * weight : 0);
     });
   });
@@ -122,7 +122,7 @@ void execute(Device& device, const ops::Sample& op) {
 void execute(Device& device, const ops::AdamW& op) {
   float *master = floats(op.master), *grad = floats(op.grad), *mean = floats(op.mean),
         *variance = floats(op.variance);
-  const View rounded = op.rounded;
+  const View rounded = op.compute_weights;
   for_each_element(device, 1, op.master.cols, [=, rule = op.rule](int64_t, int64_t i) {
     rule.apply(grad[i], master[i], mean[i], variance[i]);
     grad[i] = 0;

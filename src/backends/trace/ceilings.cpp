@@ -35,7 +35,7 @@ double measure_flops_per_s(Backend& backend, DType dtype) {
       product.a = product.b = backend.allocate(dtype, side, side);
       product.a_scale = product.b_scale = backend.allocate(DType::kF32, 1, 1);
       backend.run(ops::Quantize{.in = in,
-                                .guess = backend.zeros(DType::kF32, 1, 1),
+                                .last_scale = backend.zeros(DType::kF32, 1, 1),
                                 .out = {.values = product.a, .scale = product.a_scale}});
     }
     const double seconds = best_seconds(backend, product);

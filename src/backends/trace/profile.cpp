@@ -26,7 +26,7 @@ constexpr std::string_view kFp8Products = "matmul_fp8";
 
 const ops::Matmul* product_of(const ops::Op& op) {
   const auto* fused = std::get_if<ops::FusedMatmul>(&op);
-  return fused != nullptr ? &fused->product : std::get_if<ops::Matmul>(&op);
+  return fused != nullptr ? &fused->matmul : std::get_if<ops::Matmul>(&op);
 }
 
 class Profile : public Wrapper {

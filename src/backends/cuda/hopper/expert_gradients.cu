@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kSide, 2) gradients_kernel(const __grid_consta
 }  // namespace
 
 bool multiply_down_groups(Device& device, const ops::Matmul& op) {
-  if (!device.info().fuses || op.form != ops::Product::kAtB || op.a.dtype != DType::kBF16 ||
+  if (!device.info().fuses || op.form != ops::MatmulForm::kAtB || op.a.dtype != DType::kBF16 ||
       op.scale != 1 || !can_pack({op.a, op.b, op.out}, 8))
     return false;
   const Gradients problem{map_of(op.a, kDepth),

@@ -1,13 +1,13 @@
-// A bf16 product with an adapter's factors as further depth, and an activation as its ending.
+// A bf16 product with an adapter's factors as further depth, and an activation as its epilogue.
 //
 // A block stays on its multiprocessor and takes one 128 × 256 tile after another. One warp starts
 // the copies into a ring of stages, eight multiply, and three or seven finish the tile before,
-// which the multipliers left in shared memory. So the ending's traffic runs beside the arithmetic.
-// The two blocks of a cluster take tiles one above the other, and each fetches half of b for both.
-// A result that would leave many blocks idle gets tiles of half the width.
-// Experts' groups are tiled one after another, each from its own first row.
+// which the multipliers left in shared memory. So the epilogue's traffic runs beside the
+// arithmetic. The two blocks of a cluster take tiles one above the other, and each fetches half of
+// b for both. A result that would leave many blocks idle gets tiles of half the width. Experts'
+// groups are tiled one after another, each from its own first row.
 
-#include "backends/cuda/hopper/endings.cuh"
+#include "backends/cuda/hopper/epilogue.cuh"
 #include "backends/cuda/hopper/instructions.cuh"
 #include "backends/cuda/hopper/matmul.h"
 #include "backends/cuda/hopper/tensor_map.cuh"
@@ -18,7 +18,7 @@ namespace {
 constexpr int kRows = 128, kWide = 256, kNarrow = 128;  // Of a tile.
 constexpr int kMultipliers = 8;                         // Warps.
 // With seven finishers, a block starts with too few registers for the widest instruction, and two
-// of half the width run 7% slower. That pays where the ending is long and the depth short.
+// of half the width run 7% slower. That pays where the epilogue is long and the depth short.
 constexpr int kFewFinishers = 3, kManyFinishers = 7;
 constexpr int kShortDepth = 2048;
 constexpr int threads_with(int finishers) { return 32 * (kMultipliers + finishers + 1); }
@@ -61,14 +61,14 @@ struct Ring {
 };
 
 struct Problem {
-  CUtensorMap a, b, thin_a, thin_b;
+  CUtensorMap a, b, lora_a, lora_b;
   Rows bias;
   const int32_t* starts;  // Of the groups. Null for one that has all the rows.
   int groups;
   int rows_of_b;    // For each group.
   int rows, width;  // Of the result, or of each of its parts.
   int steps;        // Stages for a tile, before the adapter's.
-  int thin_depth;
+  int lora_depth;
 };
 
 // What it has beyond `rows` may be the next group's, and is computed but not stored.
@@ -103,15 +103,15 @@ __device__ void fetch_operands(const Problem& p, Shared<kCols> shared) {
   for_own_tiles<kCols / kParts>(p, [&](Tile tile) {
     const int col = tile.left + half * (kParts == 2 ? p.width : kCols / 2);
     const int first = tile.group * p.rows_of_b;
-    for (int step = 0; step < p.steps + ceil_div(p.thin_depth, kDepth); ++step, ring.advance()) {
-      const bool thin = step >= p.steps;
-      const int depth = (thin ? step - p.steps : step) * kDepth;
-      const CUtensorMap& b = thin ? p.thin_b : p.b;
+    for (int step = 0; step < p.steps + ceil_div(p.lora_depth, kDepth); ++step, ring.advance()) {
+      const bool lora = step >= p.steps;
+      const int depth = (lora ? step - p.steps : step) * kDepth;
+      const CUtensorMap& b = lora ? p.lora_b : p.b;
       const Barrier filled = shared.filled(ring.stage);
       const uint32_t own_b = shared.b(ring.stage) + half * kBytesOfB / 2;
       shared.emptied(ring.stage).wait(ring.parity ^ 1);
       filled.arrive_expecting(kBytesOfA + kBytesOfB);
-      copy_box(thin ? p.thin_a : p.a, tile.top, depth, shared.a(ring.stage), filled);
+      copy_box(lora ? p.lora_a : p.a, tile.top, depth, shared.a(ring.stage), filled);
       if constexpr (kDepthDownB) {
         // A depth past the group's own meets zeros in a.
         copy_box_to_both(b, first + depth, col, own_b, filled);
@@ -159,7 +159,7 @@ __device__ void multiply_tiles(const Problem& p, Shared<kCols> shared, int warp,
         await_products(sums);
       });
     }
-    for (int left = p.thin_depth; left > 0; left -= kDepth) {
+    for (int left = p.lora_depth; left > 0; left -= kDepth) {
       with_stage([&] {
 #pragma unroll 1
         for (int i = 0; 16 * i < min(left, kDepth); ++i) {
@@ -182,11 +182,11 @@ __device__ void multiply_tiles(const Problem& p, Shared<kCols> shared, int warp,
 }
 
 // A warp takes as many whole rows at a time as it has lanes for.
-template <bool kBiased, int kFinishers, class Ending, int kCols>
-__device__ void finish_tiles(const Problem& p, const Ending& ending, Shared<kCols> shared, int warp,
-                             int lane) {
-  constexpr int kParts = Ending::kParts,
-                kInFlight = kFinishers == kFewFinishers ? Ending::kInFlight : 5,
+template <bool kBiased, int kFinishers, class Epilogue, int kCols>
+__device__ void finish_tiles(const Problem& p, const Epilogue& epilogue, Shared<kCols> shared,
+                             int warp, int lane) {
+  constexpr int kParts = Epilogue::kParts,
+                kInFlight = kFinishers == kFewFinishers ? Epilogue::kInFlight : 5,
                 kRuns = kCols / 8 / kParts, kAtOnce = 32 / kRuns;
   constexpr int kApart = kFinishers * kAtOnce, kRound = kInFlight * kApart;
   const int run = lane % kRuns, start = warp * kAtOnce + lane / kRuns;
@@ -197,7 +197,7 @@ __device__ void finish_tiles(const Problem& p, const Ending& ending, Shared<kCol
     const auto prefetch_round = [&](int first) {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (first + i * kApart < rows) ending.prefetch(top + first + i * kApart, col);
+        if (first + i * kApart < rows) epilogue.prefetch(top + first + i * kApart, col);
       }
     };
     Floats<8> sums = {}, bias[kParts];
@@ -207,11 +207,11 @@ __device__ void finish_tiles(const Problem& p, const Ending& ending, Shared<kCol
     shared.result_filled().wait(parity);
     parity ^= 1;
     for (int first = start; first < rows; first += kRound) {
-      decltype(ending.fetch(0, 0)) loaded[kInFlight];
+      decltype(epilogue.fetch(0, 0)) loaded[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i)
         loaded[i] =
-            ending.fetch(top + (first + i * kApart < rows ? first + i * kApart : first), col);
+            epilogue.fetch(top + (first + i * kApart < rows ? first + i * kApart : first), col);
       prefetch_round(first + kRound);
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
@@ -222,25 +222,25 @@ __device__ void finish_tiles(const Problem& p, const Ending& ending, Shared<kCol
           product[part] = shared.load_result(row & (kRows - 1), part * kRuns + run);
           if (kBiased) product[part] = pack<Bf16>(unpack(product[part]) += bias[part]);
         }
-        const Floats<8> terms = ending.finish({top + row, col, row < rows}, loaded[i], product);
-        if (Ending::kSums && row < rows) sums += terms;
+        const Floats<8> terms = epilogue.finish({top + row, col, row < rows}, loaded[i], product);
+        if (Epilogue::kSums && row < rows) sums += terms;
       }
     }
     __syncwarp();
     if (lane == 0) shared.result_emptied().arrive();
-    if constexpr (Ending::kSums) {
-      if (ending.sums == nullptr || rows <= 0) return;
+    if constexpr (Epilogue::kSums) {
+      if (epilogue.sums == nullptr || rows <= 0) return;
       for (int i = 0; i < 8; i += 4) {
-        atomicAdd(reinterpret_cast<float4*>(ending.sums + col + i),
+        atomicAdd(reinterpret_cast<float4*>(epilogue.sums + col + i),
                   {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
       }
     }
   });
 }
 
-template <bool kDepthDownB, int kFinishers, int kCols, class Ending>
+template <bool kDepthDownB, int kFinishers, int kCols, class Epilogue>
 __global__ void __cluster_dims__(2) __launch_bounds__(threads_with(kFinishers), 1)
-    product_kernel(const __grid_constant__ Problem p, const __grid_constant__ Ending ending) {
+    product_kernel(const __grid_constant__ Problem p, const __grid_constant__ Epilogue epilogue) {
   constexpr bool kCrowded = kFinishers == kManyFinishers;
   const Shared<kCols> shared{start_of_room()};
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
@@ -256,58 +256,58 @@ __global__ void __cluster_dims__(2) __launch_bounds__(threads_with(kFinishers), 
   sync_cluster();
   if (warp < kMultipliers) {
     if constexpr (kCrowded) asm volatile("setmaxnreg.inc.sync.aligned.u32 160;");
-    multiply_tiles<kDepthDownB, Ending::kParts, kCrowded>(p, shared, warp, lane);
+    multiply_tiles<kDepthDownB, Epilogue::kParts, kCrowded>(p, shared, warp, lane);
   } else {
     if constexpr (kCrowded) asm volatile("setmaxnreg.dec.sync.aligned.u32 96;");
     if (warp == kMultipliers + kFinishers) {
-      if (lane == 0) fetch_operands<kDepthDownB, Ending::kParts>(p, shared);
+      if (lane == 0) fetch_operands<kDepthDownB, Epilogue::kParts>(p, shared);
     } else if (kDepthDownB || !p.bias) {
-      finish_tiles<false, kFinishers>(p, ending, shared, warp - kMultipliers, lane);
+      finish_tiles<false, kFinishers>(p, epilogue, shared, warp - kMultipliers, lane);
     } else {
-      finish_tiles<true, kFinishers>(p, ending, shared, warp - kMultipliers, lane);
+      finish_tiles<true, kFinishers>(p, epilogue, shared, warp - kMultipliers, lane);
     }
   }
   sync_cluster();  // The other block still signals this one's barriers.
 }
 
-template <bool kDepthDownB, int kCols = kWide, class Ending>
-void launch_product(Device& device, const ops::FusedMatmul& op, const Ending& ending) {
-  const ops::Matmul& main = op.product;
+template <bool kDepthDownB, int kCols = kWide, class Epilogue>
+void launch_product(Device& device, const ops::FusedMatmul& op, const Epilogue& epilogue) {
+  const ops::Matmul& main = op.matmul;
   const uint32_t box_of_b = kDepthDownB ? kDepth : kCols / 2;
   const Problem problem{map_of(main.a, kRows),
                         map_of(main.b, box_of_b),
-                        map_of(op.thin_a, kRows),
-                        map_of(op.thin_b, box_of_b),
+                        map_of(op.lora_a, kRows),
+                        map_of(op.lora_b, box_of_b),
                         main.bias,
                         main.groups.data<int32_t>(),
                         static_cast<int>(main.group_count()),
                         static_cast<int>(main.b.rows / main.group_count()),
                         static_cast<int>(main.out.rows),
-                        static_cast<int>(main.out.cols / Ending::kParts),
+                        static_cast<int>(main.out.cols / Epilogue::kParts),
                         static_cast<int>(ceil_div(main.a.cols, kDepth)),
-                        static_cast<int>(op.thin_a.cols)};
+                        static_cast<int>(op.lora_a.cols)};
   const auto launch = [&](auto kernel, int finishers) {
     allow_shared(device, kernel, Shared<kCols>::kBytes);
     kernel<<<device.multiprocessors() / 2 * 2, threads_with(finishers), Shared<kCols>::kBytes,
-             device.stream()>>>(problem, ending);
+             device.stream()>>>(problem, epilogue);
   };
-  if constexpr (Ending::kIsLong) {
+  if constexpr (Epilogue::kIsLong) {
     if (main.a.cols <= kShortDepth)
-      return launch(product_kernel<kDepthDownB, kManyFinishers, kCols, Ending>, kManyFinishers);
+      return launch(product_kernel<kDepthDownB, kManyFinishers, kCols, Epilogue>, kManyFinishers);
   }
-  launch(product_kernel<kDepthDownB, kFewFinishers, kCols, Ending>, kFewFinishers);
+  launch(product_kernel<kDepthDownB, kFewFinishers, kCols, Epilogue>, kFewFinishers);
 }
 
 // The clusters take their tiles in waves, and a wave of narrow ones takes over half as long.
 template <bool kDepthDownB>
 void launch_storing(Device& device, const ops::FusedMatmul& op) {
   constexpr double kNarrowTime = 0.63;
-  const Tensor& out = op.product.out;
+  const Tensor& out = op.matmul.out;
   const auto waves = [&](int cols) {
     return ceil_div(ceil_div(out.rows, 2 * kRows) * ceil_div(out.cols, cols),
                     device.multiprocessors() / 2);
   };
-  if (!op.product.groups && kNarrowTime * waves(kNarrow) < waves(kWide))
+  if (!op.matmul.groups && kNarrowTime * waves(kNarrow) < waves(kWide))
     return launch_product<kDepthDownB, kNarrow>(device, op, Store{{}, out});
   launch_product<kDepthDownB>(device, op, Store{{}, out});
 }
@@ -317,18 +317,18 @@ void launch_storing(Device& device, const ops::FusedMatmul& op) {
 // With fewer rows than a cluster's tile, cuBLAS's smaller tiles fill the device better.
 bool takes(const Device& device, const ops::Matmul& op) {
   return device.info().fuses && op.a.dtype == DType::kBF16 && op.out.dtype == DType::kBF16 &&
-         (op.form == ops::Product::kABt || (op.form == ops::Product::kAB && !op.bias)) &&
+         (op.form == ops::MatmulForm::kABt || (op.form == ops::MatmulForm::kAB && !op.bias)) &&
          !op.accumulate && op.scale == 1 && op.out.rows >= 2 * kRows &&
          can_pack({op.a, op.b, op.out, op.bias}, 8);
 }
 
 bool multiply(Device& device, const ops::FusedMatmul& op) {
-  const ops::Matmul& main = op.product;
-  const bool forward = main.form == ops::Product::kABt;
-  if (!takes(device, main) || (op.thin_a && (main.groups || op.thin_form != main.form)) ||
-      !can_pack({op.thin_a, op.thin_b}, 8))
+  const ops::Matmul& main = op.matmul;
+  const bool forward = main.form == ops::MatmulForm::kABt;
+  if (!takes(device, main) || (op.lora_a && (main.groups || op.lora_form != main.form)) ||
+      !can_pack({op.lora_a, op.lora_b}, 8))
     return false;
-  if (const auto* after = std::get_if<ops::Activation>(&op.after)) {
+  if (const auto* after = std::get_if<ops::Activation>(&op.epilogue)) {
     return forward && can_pack({after->out}, 8) &&
            with_usual_activation(*after, [&]<Nonlinearity kKind, bool kGated>() {
              launch_product<false>(
@@ -337,7 +337,7 @@ bool multiply(Device& device, const ops::FusedMatmul& op) {
                      {}, main.out, after->out, static_cast<int>(after->out.cols)});
            });
   }
-  if (const auto* after = std::get_if<ops::ActivationBackward>(&op.after)) {
+  if (const auto* after = std::get_if<ops::ActivationBackward>(&op.epilogue)) {
     return !forward && !(after->gated() && after->grad_in_sum) &&
            can_pack({after->in, after->grad_in, after->out, after->grad_in_sum}, 8) &&
            with_usual_activation(*after, [&]<Nonlinearity kKind, bool kGated>() {

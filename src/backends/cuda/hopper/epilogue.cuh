@@ -1,6 +1,6 @@
 #pragma once
 
-// What becomes of a product's values, eight at a time. An ending first fetches what it needs for
+// What becomes of a product's values, eight at a time. An epilogue first fetches what it needs for
 // kInFlight rows, and then finishes them. One with two kParts gets two packs of the product,
 // `width` columns apart. Rows past the end are computed too, and not stored, which leaves no branch
 // between one row's arithmetic and the next's. finish() returns what goes into the columns' sums.
