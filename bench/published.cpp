@@ -26,10 +26,10 @@ const std::map<std::string, double Software::*> kConstants = {
     {"message_dispatch", &Software::message_dispatch},
     {"backward_dispatch", &Software::backward_dispatch},
     {"per_pass", &Software::per_pass},
-    {"products", &Software::products},
-    {"fp8_products", &Software::fp8_products},
+    {"products", &Software::matmuls},
+    {"fp8_products", &Software::fp8_matmuls},
     {"attention", &Software::attention},
-    {"streaming", &Software::streaming},
+    {"streaming", &Software::memory_bound},
     {"blocking", &Software::blocking}};
 
 // All that is fitted. A stack is fitted on the runs of those that are based on it too.
@@ -160,7 +160,7 @@ void predict_all(const std::vector<Run*>& runs, const Factors& factors) {
 
 // Each source weighs the same.
 double misfit(const std::vector<Run*>& runs, const Factors& factors) {
-  if (scaled(runs[0]->software, factors).products < 0.9) return HUGE_VAL;  // Past the A100's peak.
+  if (scaled(runs[0]->software, factors).matmuls < 0.9) return HUGE_VAL;  // Past the A100's peak.
   predict_all(runs, factors);
   std::map<std::string, std::pair<double, int>> sources;
   for (const Run* run : runs) {

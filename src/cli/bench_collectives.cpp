@@ -3,7 +3,7 @@
 #include "cli/commands.h"
 #include "cli/ranked_command.h"
 #include "comm/benchmark.h"
-#include "comm/roster.h"
+#include "comm/rendezvous.h"
 #include "core/error.h"
 #include "train/agreement.h"
 
@@ -50,14 +50,14 @@ class BenchCollectives : public RankedCommand {
     declare_ranks(options);
   }
 
-  void run_rank(Roster* roster) override {
+  void run_rank(Rendezvous* rendezvous) override {
     const int64_t least = parse_size("--minbytes", least_);
     const int64_t most = parse_size("--maxbytes", most_);
     const int64_t increment = parse_size("--stepbytes", increment_);
     if (least > most) refuse("--minbytes {} is more than --maxbytes {}.", least_, most_);
-    if (roster == nullptr) refuse("a collective needs two ranks or more. Add --ranks 2.");
-    const std::unique_ptr<Backend> backend = device_.open(roster);
-    const std::unique_ptr<Communicator> world = roster->connect(*backend);
+    if (rendezvous == nullptr) refuse("a collective needs two ranks or more. Add --ranks 2.");
+    const std::unique_ptr<Backend> backend = device_.open(rendezvous);
+    const std::unique_ptr<Communicator> world = rendezvous->connect(*backend);
     require_agreement(
         *world,
         {{"its options", fmt::format("{} {} {} {} {} {} {} {} {}", least, most, increment, factor_,

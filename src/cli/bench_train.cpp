@@ -23,15 +23,15 @@ class BenchTrain : public RankedCommand {
     options.add("--warmup", warmup_, "Steps to run first").within(0);
   }
 
-  void run_rank(Roster* roster) override {
+  void run_rank(Rendezvous* rendezvous) override {
     const Stopwatch since_start;
     ModelFiles files = ModelFiles::open(model_.model, Need::kConfig, model_.base);
-    Job job(device_, roster);
+    Job job(device_, rendezvous);
     Backend& backend = job.backend();
     TrainerSettings settings = step_.settings(files, device_.dtype(backend));
     arrangement_.begin(job, step_, settings.model);
     const std::optional<double> predicted = arrangement_.apply(job, step_, settings);
-    const Place& place = job.groups().place;
+    const MeshCoordinate& place = job.groups().place;
     const MemoryPlan memory = require_memory(settings, place, backend.info());
     Trainer trainer(backend, job.groups(), settings, memory.arena);
     set_start_weights(trainer.model().store(), {}, model_.seed.value_or(0));

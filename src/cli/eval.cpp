@@ -20,9 +20,9 @@ class Eval : public RankedCommand {
     declare_data_options(options, data_);
   }
 
-  void run_rank(Roster* roster) override {
+  void run_rank(Rendezvous* rendezvous) override {
     ModelFiles files = model_.open();
-    Job job(device_, step_, files.config, roster);
+    Job job(device_, step_, files.config, rendezvous);
     TrainerSettings settings = step_.settings(files, device_.dtype(job.backend()));
     fit_data_to(files, step_, data_);
     const std::unique_ptr<Dataset> data = open_dataset(data_);

@@ -2,7 +2,7 @@
 
 #include "backends/devices.h"
 #include "cluster/probe.h"
-#include "comm/roster.h"
+#include "comm/rendezvous.h"
 #include "core/error.h"
 #include "data/row_length.h"
 #include "model/layout_check.h"
@@ -79,9 +79,10 @@ void DeviceOptions::declare(Options& options) {
   trace.declare(options);
 }
 
-std::unique_ptr<Backend> DeviceOptions::open(const Roster* roster) const {
-  if (roster == nullptr) return trace.wrap(open_device(device), 0, 1);
-  return trace.wrap(open_device(device, roster->local_rank()), roster->rank(), roster->size());
+std::unique_ptr<Backend> DeviceOptions::open(const Rendezvous* rendezvous) const {
+  if (rendezvous == nullptr) return trace.wrap(open_device(device), 0, 1);
+  return trace.wrap(open_device(device, rendezvous->local_rank()), rendezvous->rank(),
+                    rendezvous->size());
 }
 
 DType DeviceOptions::dtype(const Backend& backend) const {
@@ -181,15 +182,15 @@ void fit_data_to(const ModelFiles& files, const StepOptions& step, DataOptions& 
   if (!files.config.end_tokens.empty()) data.end_token = files.config.end_tokens.front();
 }
 
-Job::Job(const DeviceOptions& device, Roster* roster)
-    : backend_(device.open(roster)),
-      world_(roster != nullptr ? roster->connect(*backend_)
-                               : std::make_unique<SilentCommunicator>()),
-      local_rank_(roster != nullptr ? roster->local_rank() : 0) {}
+Job::Job(const DeviceOptions& device, Rendezvous* rendezvous)
+    : backend_(device.open(rendezvous)),
+      world_(rendezvous != nullptr ? rendezvous->connect(*backend_)
+                                   : std::make_unique<SilentCommunicator>()),
+      local_rank_(rendezvous != nullptr ? rendezvous->local_rank() : 0) {}
 
 Job::Job(const DeviceOptions& device, const StepOptions& step, const ModelConfig& config,
-         Roster* roster)
-    : Job(device, roster) {
+         Rendezvous* rendezvous)
+    : Job(device, rendezvous) {
   arrange(step, config);
 }
 

@@ -9,7 +9,7 @@
 #include "train/step_size.h"
 
 namespace weft {
-class Roster;
+class Rendezvous;
 struct Machine;
 }  // namespace weft
 
@@ -37,7 +37,7 @@ struct DeviceOptions {
   TraceOptions trace;
 
   void declare(Options& options);
-  std::unique_ptr<Backend> open(const Roster* roster = nullptr) const;
+  std::unique_ptr<Backend> open(const Rendezvous* rendezvous = nullptr) const;
   DType dtype(const Backend& backend) const;
 };
 
@@ -69,9 +69,9 @@ void fit_data_to(const ModelFiles& files, const StepOptions& step, DataOptions& 
 class Job {
  public:
   Job(const DeviceOptions& device, const StepOptions& step, const ModelConfig& config,
-      Roster* roster = nullptr);
+      Rendezvous* rendezvous = nullptr);
   // In two steps: the ranks meet, and are arranged later.
-  Job(const DeviceOptions& device, Roster* roster);
+  Job(const DeviceOptions& device, Rendezvous* rendezvous);
   void arrange(const StepOptions& step, const ModelConfig& config);
   void arrange(const Layout& layout) { groups_.emplace(*world_, layout); }
 

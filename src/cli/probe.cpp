@@ -20,8 +20,8 @@ class Probe : public RankedCommand {
     declare_ranks(options);
   }
 
-  void run_rank(Roster* roster) override {
-    Job job(device_, roster);
+  void run_rank(Rendezvous* rendezvous) override {
+    Job job(device_, rendezvous);
     std::optional<AtomicFile> file;  // Opened first, so that a bad name wastes no measuring.
     require_replaceable(out_, {kOpening}, "a file of weft probe's");
     if (job.leads() && !out_.empty()) file.emplace(out_);
@@ -33,7 +33,7 @@ class Probe : public RankedCommand {
     const NicList found = list_nics();
     for (const Nic& nic : found.nics) note("{}", describe(nic));
     if (found.nics.empty()) note("no NICs: {}", found.why_none);
-    if (machine.devices > 1 && roster == nullptr) {
+    if (machine.devices > 1 && rendezvous == nullptr) {
       note("the links between the {0} devices were not measured. For that, add --ranks {0}.",
            machine.devices);
     }

@@ -1,7 +1,7 @@
 #include "cli/ranked_command.h"
 
 #include "backends/devices.h"
-#include "comm/roster.h"
+#include "comm/rendezvous.h"
 #include "comm/spawn.h"
 #include "core/error.h"
 #include "core/log.h"
@@ -57,17 +57,17 @@ int RankedCommand::run() {
            *ranks_, launch.count);
   }
 
-  Roster roster(launch, deadlines_);
-  if (roster.rank() != 0) mute_notes();
+  Rendezvous rendezvous(launch, deadlines_);
+  if (rendezvous.rank() != 0) mute_notes();
   if (!threads && std::getenv("OMP_NUM_THREADS") == nullptr) {
-    set_thread_count(std::max(1, thread_count() / roster.ranks_on_own_cores()));
+    set_thread_count(std::max(1, thread_count() / rendezvous.ranks_on_own_cores()));
   }
   try {
-    run_rank(&roster);
+    run_rank(&rendezvous);
   } catch (const std::exception& error) {
-    roster.leave({exit_status_of(error), message_of(error)});
+    rendezvous.leave({exit_status_of(error), message_of(error)});
   }
-  roster.leave({});
+  rendezvous.leave({});
 }
 
 }  // namespace weft::cli

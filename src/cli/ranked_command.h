@@ -13,8 +13,8 @@ class RankedCommand : public Command {
  protected:
   // Also declares `device_`.
   void declare_ranks(Options& options);
-  // `roster` is null when there is only one rank.
-  virtual void run_rank(Roster* roster) = 0;
+  // `rendezvous` is null when there is only one rank.
+  virtual void run_rank(Rendezvous* rendezvous) = 0;
   std::optional<int64_t> ranks() const { return ranks_; }
 
   DeviceOptions device_;

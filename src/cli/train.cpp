@@ -108,7 +108,7 @@ class Train : public TrainCommand {
     return {model_, device_, step_, arrangement_, run_, out_, ranks()};
   }
 
-  std::optional<Json> train_rank(Roster* roster) override {
+  std::optional<Json> train_rank(Rendezvous* rendezvous) override {
     request();
     device_.trace.summary = Path(out_) / RunFolder::kProfile;
     ModelFiles files = model_.open();
@@ -118,7 +118,7 @@ class Train : public TrainCommand {
     if (!files.checkpoint.empty())
       require_apart(std::filesystem::canonical(files.checkpoint).parent_path().parent_path(),
                     "checkpoint");
-    Job job(device_, roster);
+    Job job(device_, rendezvous);
     arrangement_.begin(job, step_, files.config);
     run_.out = out_;
     run_.from_scratch = model_.from_scratch;
@@ -140,9 +140,9 @@ class Train : public TrainCommand {
     return job.leads() ? std::optional(std::move(result)) : std::nullopt;
   }
 
-  void run_rank(Roster* roster) override {
+  void run_rank(Rendezvous* rendezvous) override {
     std::signal(SIGPIPE, SIG_IGN);  // A run outlives whatever reads its progress.
-    const std::optional<Json> last = train_rank(roster);
+    const std::optional<Json> last = train_rank(rendezvous);
     if (!last) return;
     const Json& line = *last;
     std::string text;

@@ -23,7 +23,7 @@ class TrainCommand : public RankedCommand {
   // What the parsed options ask for. Refuses those that contradict each other.
   virtual Request request() const = 0;
   // Trains as one rank. The first rank gets the metrics of the step whose model is written.
-  virtual std::optional<Json> train_rank(Roster* roster) = 0;
+  virtual std::optional<Json> train_rank(Rendezvous* rendezvous) = 0;
 };
 
 std::unique_ptr<TrainCommand> make_train_command();

@@ -1,6 +1,6 @@
 #pragma once
 
-// What a collective costs on a machine's real links, while every other group like it does the same.
+// The cost of a collective on a machine's links, while all groups of the same kind run it at once.
 
 #include <optional>
 
@@ -12,11 +12,12 @@ enum class Pattern : uint8_t { kAllReduce, kAllGather, kReduceScatter, kAllToAll
 
 enum class Algorithm : uint8_t {
   kRing,
-  kTree,          // A chain in each node, and two binary trees over the nodes. All-reduce alone.
+  kTree,          // A chain in each node, and two binary trees across nodes. All-reduce only.
   kHierarchical,  // Within the nodes, then across them on each rail, in slices that overlap.
 };
 
-// NCCL's: flags beside each 4 or 120 bytes save a round trip, and cost bandwidth.
+// NCCL's protocols. LL and LL128 send a flag with every 4 or 120 bytes, which saves a round trip
+// but costs bandwidth.
 enum class Protocol : uint8_t { kLowLatency, kLowLatency128, kSimple };
 
 // Ranks 0, stride, 2 * stride and so on, where neighbouring ranks fill one node after another.
@@ -28,19 +29,19 @@ struct Team {
 struct Traffic {
   Pattern pattern;
   Team team;
-  double bytes;  // Of one rank's larger buffer. kSend goes to the team's next rank.
+  double bytes;  // The size of one rank's larger buffer. kSend goes to the team's next rank.
 };
 
 struct MessageCost {
   double seconds = 0;
-  double inner = 0, outer = 0;  // How long it keeps a device's links busy: in its node, and out.
+  double inner = 0, outer = 0;  // How long it occupies a device's intra-node and inter-node links.
 };
 
-// Absent where the algorithm doesn't do that pattern, or the network can't carry the protocol.
-// `machine` comes from Machine::for_job().
+// Returns nothing if the algorithm doesn't support the pattern, or the network can't carry the
+// protocol. `machine` comes from Machine::for_job().
 std::optional<MessageCost> collective_cost(const Machine& machine, const Traffic& traffic,
                                            Algorithm algorithm, Protocol protocol);
-// The quickest of them.
+// The cost with the fastest algorithm and protocol.
 MessageCost collective_cost(const Machine& machine, const Traffic& traffic);
 
 }  // namespace weft

@@ -5,7 +5,7 @@
 
 namespace weft {
 
-// A machine file of FlexFlow's, with FlexFlow's meaning. It says nothing of the device.
+// Reads a machine file in FlexFlow's format, which describes the links but not the device.
 Machine read_flexflow_machine(const Path& path, const std::vector<KeyLine>& lines);
 
 }  // namespace weft

@@ -19,15 +19,15 @@ struct KeyLine {
   [[noreturn]] void reject(std::string_view why) const;
   // Refuses the key, and suggests the nearest of `known`.
   [[noreturn]] void reject_key(const std::vector<std::string>& known) const;
-  // The value, which has its unit: "400 Gbit/s". It is never negative, and 0 only if allowed.
+  // Parses a value with its unit, such as "400 Gbit/s". Negative values are refused.
   double quantity(Quantity kind, bool may_be_zero = false) const;
-  std::vector<std::string> words() const;  // The value's, in lower case.
+  std::vector<std::string> words() const;  // The words of the value, in lower case.
 };
 
-// Refuses a line of another form, a key that comes twice, and a file of more than 1 MiB.
+// Refuses a malformed line, a repeated key, and a file of more than 1 MiB.
 std::vector<KeyLine> read_key_file(const Path& path);
 
-// What KeyLine::quantity reads.
+// The inverse of KeyLine::quantity().
 std::string format_quantity(double value, Quantity kind);
 
 }  // namespace weft

@@ -28,8 +28,8 @@ double switch_latency(const Machine& machine, int64_t from_device, int64_t to_de
 
 OperationFamily family_of(std::string_view operation) {
   using enum OperationFamily;
-  if (operation.starts_with("matmul")) return kProduct;
-  return operation.starts_with("attention") ? kAttention : kStreaming;
+  if (operation.starts_with("matmul")) return kMatmul;
+  return operation.starts_with("attention") ? kAttention : kMemoryBound;
 }
 
 const Link& Machine::link(LinkKind kind) const {

@@ -1,6 +1,6 @@
 #pragma once
 
-// A cluster of equal nodes, as the simulator sees it. Sizes are in bytes, and times in seconds.
+// A cluster of identical nodes, as the simulator sees it. Sizes are in bytes, and times in seconds.
 
 #include <array>
 #include <string>
@@ -10,61 +10,65 @@
 
 namespace weft {
 
-enum class OperationFamily : uint8_t { kProduct, kAttention, kStreaming };
+enum class OperationFamily : uint8_t { kMatmul, kAttention, kMemoryBound };
 OperationFamily family_of(std::string_view operation);
 
-// The rate that one kind of operation was seen to reach at one shape. See cluster/work.h.
+// The measured rate of one kind of operation at one shape. See cluster/work.h.
 struct MeasuredRate {
   std::string operation, type;
   std::array<double, 3> shape;
-  double rate;  // FLOP/s for products and attention, and otherwise bytes/s.
+  double rate;  // FLOP/s for matmuls and attention, and otherwise bytes/s.
 };
 
 struct DeviceModel {
   std::string name;
   std::string backend = "none";  // The --device that drives it.
-  double memory = 0;             // What a job may allocate.
+  double memory = 0;             // The bytes that a job may allocate.
   double bandwidth = 0;
   double fp32 = 0, bf16 = 0, fp8 = 0;  // Peak FLOP/s. 0 for a type that it lacks.
-  bool prefers_fp32 = false;           // As the default precision, though it has bf16.
+  bool prefers_fp32 = false;           // Default to fp32, even though it supports bf16.
   int units = 1;                       // Multiprocessors or cores, each working on its own tile.
-  double launch = 0;                   // The least that an operation takes.
-  // Shares of the peaks that the best kernels keep up.
-  double product_efficiency = 1, memory_efficiency = 1;
+  double launch = 0;                   // The minimum time of an operation.
+  // The fractions of the peak rates that the best kernels sustain.
+  double matmul_efficiency = 1, memory_efficiency = 1;
   double attention_efficiency = 0.5, portable_attention_efficiency = 0.5;
-  double ramp = 0;  // Filling and emptying a product's pipeline costs as much as this much depth.
-  bool fuses = false;  // Weft has a product for it that takes in an activation and an adapter.
+  double ramp = 0;  // A matmul's fixed start-up cost, expressed as an addition to its k dimension.
+  bool fuses = false;  // Whether weft fuses activations and LoRA into its matmuls on this device.
   std::vector<MeasuredRate> measured;
 };
 
 enum class AttentionKernels : uint8_t {
-  kFused,     // Written for this very device.
+  kFused,     // Fused, and tuned for this device.
   kPortable,  // Fused, but written for any GPU, as FlashAttention-2 is.
-  kUnfused,   // The scores go through memory.
+  kUnfused,   // The attention scores are written to memory.
 };
 
-// The program on the machine. The defaults are weft's; other values describe other trainers.
+// The training software. The defaults are weft's; other values describe other trainers.
 struct Software {
-  // The host's time to give the device an operation, and a message.
+  // The host's time to launch an operation, and to launch a message.
   double dispatch = 6e-6, message_dispatch = 10e-6;
-  double backward_dispatch = 1;  // That of a backward operation, as a multiple.
+  // The launch time of a backward operation, as a multiple of `dispatch`.
+  double backward_dispatch = 1;
   double per_pass =
-      0;  // If not 0, the host waits for the device before each pass, and then this long.
-  double exposed = 0.1;  // The share of an overlapped message's time that compute loses to it.
-  // Times, as multiples of weft's own kernels'.
-  double products = 1, fp8_products = 1, attention = 1, streaming = 1;
-  double blocking = 1;  // Of a message that compute waits for. Below 1, some of it is overlapped.
+      // If not 0, the host synchronizes with the device before each pass, and then spends this
+      // long.
+      0;
+  double exposed = 0.1;  // The fraction of an overlapped message's time that still delays compute.
+  // Kernel times, as multiples of weft's.
+  double matmuls = 1, fp8_matmuls = 1, attention = 1, memory_bound = 1;
+  double blocking = 1;  // Scales the time of a blocking message. Below 1, part of it is overlapped.
   AttentionKernels attention_kernels = AttentionKernels::kFused;
-  int gradient_bytes = 4;              // Of each value, as it is sent.
-  bool even_stages = false;            // As the layout's key `even`.
-  bool recomputes_everything = false;  // Even a block's last product, whose result isn't needed.
+  int gradient_bytes = 4;    // The size of each gradient value on the wire.
+  bool even_stages = false;  // The same as the layout's key `even`.
+  // Gradient checkpointing repeats even a block's last matmul, whose result isn't needed.
+  bool recomputes_everything = false;
 };
 
 struct Link {
   double latency = 0;
-  double bandwidth = 0;   // Each way. 0 where the machine has no such link.
-  double efficiency = 1;  // The share of it that collectives reach.
-  int count = 0;          // In a node. 0 is one for each device.
+  double bandwidth = 0;   // In each direction. 0 if the machine has no such link.
+  double efficiency = 1;  // The fraction of the bandwidth that collectives reach.
+  int count = 0;          // Links per node. 0 means one for each device.
 
   explicit operator bool() const { return bandwidth > 0; }
 };
@@ -74,8 +78,8 @@ enum class LinkKind : uint8_t { kMembus, kUpi, kPci, kPeer, kNic };
 // Switches that each join `devices` devices. Without tiers, the network never blocks.
 struct Tier {
   int devices = 0;
-  double oversubscription = 1;  // Bandwidth down, over bandwidth up to the next tier.
-  double latency = 0;           // Added to a message that has to go up.
+  double oversubscription = 1;  // The ratio of downlink to uplink bandwidth.
+  double latency = 0;           // Added to a message that goes up to the next tier.
 };
 
 // A device's memory, or a socket's. Each is numbered across the whole machine.
@@ -87,13 +91,13 @@ enum class Distance : uint8_t { kSameSocket, kSameNode, kOtherNode };
 
 struct Machine {
   std::string name;
-  int nodes = 0;  // 0 for a kind of machine, of which a job gets as many nodes as it needs.
-  int sockets = 1, cores = 1, devices = 1;  // In a node.
+  int nodes = 0;  // 0 for a machine type, where a job gets as many nodes as it needs.
+  int sockets = 1, cores = 1, devices = 1;  // Per node.
   DeviceModel device;
   Software software;
 
   Link membus, upi, pci, peer, nic;
-  bool mesh = false;  // `peer` joins each pair of devices, and not each device to a switch.
+  bool mesh = false;  // `peer` links connect devices directly, instead of through a switch.
   int rails = 1;      // The first tier joins only devices that are equal modulo this.
   std::string provider, nic_names;
   bool low_latency_protocols = true;  // Whether the network carries NCCL's LL and LL128 safely.
@@ -106,20 +110,22 @@ struct Machine {
 
   const Link& link(LinkKind kind) const;
   const Route& route(Location::Kind from, Location::Kind to, Distance distance) const;
-  // One message, alone on the machine.
+  // The time of one message on an otherwise idle machine.
   double transfer_seconds(Location from, Location to, double bytes) const;
-  // The route between two devices as one link, while all devices use theirs.
+  // The route between two devices as one equivalent link, while all devices communicate at once.
   Link between_devices(Distance distance) const;
-  // The part that a job of `count` ranks gets. Ranks on a CPU share out its cores and memory.
+  // The part of the machine that a job of `count` ranks gets. Ranks on a CPU divide its cores and
+  // memory among them.
   Machine for_job(int count) const;
 };
 
-// "gpu:4" or "mem:1".
+// Parses "gpu:4" or "mem:1".
 Location parse_location(std::string_view text, const Machine& machine);
 
-// A preset's name, or a file in weft's format or FlexFlow's. docs/machines.md has the format.
+// Loads a preset by name, or a file in weft's format or FlexFlow's. docs/machines.md has the
+// format.
 Machine load_machine(const std::string& name);
-// Each takes one part from a preset or a file.
+// These load one section of a preset or a file.
 DeviceModel load_device(const std::string& name);
 Software load_software(const std::string& name);
 

@@ -51,7 +51,7 @@ std::vector<Field> fields_of(Machine& m) {
       choice("device", "precision", &d.prefers_fp32, {"bf16", "fp32"}),
       {"device", "units", &d.units},
       {"device", "launch", &d.launch, kSeconds, true},
-      {"device", "product_efficiency", &d.product_efficiency, kShare},
+      {"device", "product_efficiency", &d.matmul_efficiency, kShare},
       {"device", "memory_efficiency", &d.memory_efficiency, kShare},
       {"device", "attention_efficiency", &d.attention_efficiency, kShare},
       {"device", "portable_attention_efficiency", &d.portable_attention_efficiency, kShare},
@@ -62,10 +62,10 @@ std::vector<Field> fields_of(Machine& m) {
       {"software", "backward_dispatch", &s.backward_dispatch, kNumber},
       {"software", "per_pass", &s.per_pass, kSeconds, true},
       {"software", "exposed", &s.exposed, kShare, true},
-      {"software", "products", &s.products, kNumber},
-      {"software", "fp8_products", &s.fp8_products, kNumber},
+      {"software", "products", &s.matmuls, kNumber},
+      {"software", "fp8_products", &s.fp8_matmuls, kNumber},
       {"software", "attention", &s.attention, kNumber},
-      {"software", "streaming", &s.streaming, kNumber},
+      {"software", "streaming", &s.memory_bound, kNumber},
       {"software", "blocking", &s.blocking, kNumber},
       choice("software", "attention_kernels", &s.attention_kernels,
              {"fused", "portable", "unfused"}),
@@ -133,8 +133,8 @@ std::string text_of(const Field& field) {
 }
 
 Quantity quantity_of(const MeasuredRate& sample) {
-  return family_of(sample.operation) == OperationFamily::kStreaming ? Quantity::kByteRate
-                                                                    : Quantity::kFlopRate;
+  return family_of(sample.operation) == OperationFamily::kMemoryBound ? Quantity::kByteRate
+                                                                      : Quantity::kFlopRate;
 }
 
 // "matmul_abt bf16 8192 4096 1024 = 712 TFLOP/s"

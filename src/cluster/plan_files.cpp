@@ -39,7 +39,7 @@ Json machine_json(const Machine& m, int devices) {
           {"tiers", tiers}};
 }
 
-bool is_pass(const Stint& stint) { return stint.work == nullptr && stint.message == nullptr; }
+bool is_pass(const TimeSpan& span) { return span.work == nullptr && span.message == nullptr; }
 
 }  // namespace
 
@@ -80,14 +80,14 @@ void write_plan_file(const Path& folder, const std::string& model, const Json& p
                      const Plan& first, const Machine& machine) {
   const auto& [settings, layout] = first.setup;
   Json passes = Json::array();
-  Simulation(first.setup, machine.software).time(machine, [&](const Stint& stint) {
-    if (!is_pass(stint)) return;
-    passes.push_back({{"stage", stint.stage},
-                      {"backward", stint.kind == Stint::Kind::kBackward},
-                      {"micro_batch", stint.micro_batch},
-                      {"chunk", stint.chunk},
-                      {"start_s", stint.start},
-                      {"end_s", stint.end}});
+  Simulation(first.setup, machine.software).time(machine, [&](const TimeSpan& span) {
+    if (!is_pass(span)) return;
+    passes.push_back({{"stage", span.stage},
+                      {"backward", span.kind == TimeSpan::Kind::kBackward},
+                      {"micro_batch", span.micro_batch},
+                      {"chunk", span.chunk},
+                      {"start_s", span.start},
+                      {"end_s", span.end}});
   });
   make_folder(folder);
   const Json file = {{"version", kPlanFileVersion},
@@ -105,19 +105,19 @@ void write_simulated_timeline(const Path& path, const Setup& setup, const Machin
   constexpr const char* kPatterns[] = {"all_reduce", "all_gather", "reduce_scatter", "all_to_all",
                                        "send"};
   TimelineFile file(path);
-  Simulation(setup, machine.software).time(machine, [&](const Stint& stint) {
+  Simulation(setup, machine.software).time(machine, [&](const TimeSpan& span) {
     const auto add = [&](std::string_view track, std::string_view name, const std::string& detail) {
-      file.add({fmt::format("stage {}", stint.stage), track, name, stint.start, stint.end, detail});
+      file.add({fmt::format("stage {}", span.stage), track, name, span.start, span.end, detail});
     };
-    if (is_pass(stint)) {
-      add("queue", stint.kind == Stint::Kind::kBackward ? "backward" : "forward",
-          fmt::format("micro-batch {}, chunk {}", stint.micro_batch, stint.chunk));
-    } else if (stint.work != nullptr) {
-      add("queue", stint.work->name,
-          fmt::format("{} {}", name_of(stint.work->dtype), fmt::join(stint.work->shape, " × ")));
+    if (is_pass(span)) {
+      add("queue", span.kind == TimeSpan::Kind::kBackward ? "backward" : "forward",
+          fmt::format("micro-batch {}, chunk {}", span.micro_batch, span.chunk));
+    } else if (span.work != nullptr) {
+      add("queue", span.work->name,
+          fmt::format("{} {}", name_of(span.work->dtype), fmt::join(span.work->shape, " × ")));
     } else {
-      const auto& [pattern, team, bytes] = stint.message->traffic;
-      add(fmt::format("group {}: {} ranks, {} apart", stint.message->group, team.size, team.stride),
+      const auto& [pattern, team, bytes] = span.message->traffic;
+      add(fmt::format("group {}: {} ranks, {} apart", span.message->group, team.size, team.stride),
           kPatterns[static_cast<int>(pattern)], format_bytes(static_cast<int64_t>(bytes)));
     }
   });

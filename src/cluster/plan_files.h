@@ -8,17 +8,17 @@
 namespace weft {
 
 struct Budget {
-  double tokens = 0;  // 0 where there is none.
-  double price = 0;   // Of a device for an hour.
+  double tokens = 0;  // 0 if no budget was given.
+  double price = 0;   // Per device-hour.
 };
 
 Json plan_json(const Plan& plan, const Machine& machine, const Budget& budget);
 
-// FOLDER/plan.json, for `weft report`: the plans, the machine, and the first plan's passes.
+// Writes FOLDER/plan.json for `weft report`: the plans, the machine, and the first plan's passes.
 void write_plan_file(const Path& folder, const std::string& model, const Json& plans,
                      const Plan& first, const Machine& machine);
 
-// Every operation and message of each stage, as --timeline writes a real run's.
+// Writes each stage's simulated operations and messages, in the format of --timeline.
 void write_simulated_timeline(const Path& path, const Setup& setup, const Machine& machine);
 
 }  // namespace weft

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <set>
 
-#include "cluster/floors.h"
+#include "cluster/lower_bounds.h"
 #include "core/error.h"
 #include "core/parallel.h"
 #include "core/units.h"
@@ -24,7 +24,7 @@ struct Candidate {
   Layout layout;
   int batch;
   Recompute recompute;
-  double floor = 0;
+  double least_seconds = 0;
 };
 
 Setup setup_of(const Search& search, const Candidate& candidate) {
@@ -131,9 +131,9 @@ std::optional<int> fewest_devices(Search search, const Machine& machine) {
       }
     }
   }
-  Machine unbounded = machine;  // The floors ask it only for times, which don't matter here.
+  Machine unbounded = machine;  // The lower bounds ask it only for times, which don't matter here.
   unbounded.nodes = kMostDevices;
-  Floors floors(search.settings.model, unbounded);
+  LowerBounds bounds(search.settings.model, unbounded);
   int tries = 0;
   for (const int64_t count : counts) {
     search.devices = static_cast<int>(count);
@@ -144,7 +144,7 @@ std::optional<int> fewest_devices(Search search, const Machine& machine) {
       for (const int zero : {3, 1}) {
         layout.zero = zero;
         const Setup frugal = setup_of(search, {layout, 1, Recompute::kFull});
-        if (floors.bytes(frugal) > machine.device.memory) continue;
+        if (bounds.bytes(frugal) > machine.device.memory) continue;
         if (memory_if_it_fits(frugal, machine.device)) return search.devices;
         if (++tries == 2000) return {};  // What is too large doesn't shrink with more devices.
       }
@@ -155,28 +155,28 @@ std::optional<int> fewest_devices(Search search, const Machine& machine) {
 
 }  // namespace
 
-Plan predict(const Setup& setup, const Machine& machine, const StintSink& sink) {
+Plan predict(const Setup& setup, const Machine& machine, const SpanSink& sink) {
   return {setup, Simulation(setup, machine.software).time(machine, sink),
           peak_memory(setup, machine.device)};
 }
 
-// Candidates are taken by their floors, lowest first, a few at a time. Memory is the dearest thing
-// to find out exactly, so it is asked last, and only of a candidate that is fast enough.
+// Candidates are taken by their lower bounds, lowest first, a few at a time. Memory is the dearest
+// thing to find out exactly, so it is asked last, and only of a candidate that is fast enough.
 std::vector<Plan> best_plans(const Search& search, const Machine& machine) {
   std::vector<Candidate> candidates = candidates_of(search, machine.software);
-  Floors floors(search.settings.model, machine);
+  LowerBounds bounds(search.settings.model, machine);
   for (Candidate& candidate : candidates)
-    candidate.floor = floors.seconds(setup_of(search, candidate));
-  std::ranges::stable_sort(candidates, {}, &Candidate::floor);
+    candidate.least_seconds = bounds.seconds(setup_of(search, candidate));
+  std::ranges::stable_sort(candidates, {}, &Candidate::least_seconds);
 
   constexpr size_t kRound = 32;
   Ranking ranking(search.count);
   for (auto next = candidates.begin(); next != candidates.end();) {
     std::vector<Plan> round;
     for (; next != candidates.end() && round.size() < kRound; ++next) {
-      if (!search.exhaustive && next->floor >= ranking.bar(next->layout)) continue;
+      if (!search.exhaustive && next->least_seconds >= ranking.bar(next->layout)) continue;
       Setup setup = setup_of(search, *next);
-      if (search.exhaustive || floors.bytes(setup) <= machine.device.memory)
+      if (search.exhaustive || bounds.bytes(setup) <= machine.device.memory)
         round.push_back({std::move(setup)});
     }
     parallel_for(std::ssize(round), 1, [&](int64_t i, int64_t) {

@@ -12,13 +12,13 @@ struct ProbeSite {
   Backend& backend;  // The one that `world` is connected to.
   Communicator& world;
   int local_rank = 0;
-  DType dtype = DType::kF32;  // Of the training steps that are timed.
+  DType dtype = DType::kF32;  // The precision of the training steps that are timed.
 };
 
 // Every rank calls this. A rank is one device; links are measured where there are several.
 Machine probe_machine(const ProbeSite& site);
 
-// Its part for one device, which it opens for itself.
+// Opens the device `name`, measures it, and stores the results in `machine`.
 void measure_device(const std::string& name, DType dtype, Machine& machine);
 
 }  // namespace weft

@@ -19,12 +19,12 @@ namespace {
 constexpr double kLongestStep = 2.5;  // A slow device gets fewer tokens, or skips the model.
 constexpr double kMeasuredSeconds = 0.5;
 
-struct Specimen {
+struct ProbeModel {
   const char* family;
   int64_t width, head_dim, seq, tokens;
   int64_t lora = 0, vocab = 32768;
 };
-constexpr Specimen kSpecimens[] = {
+constexpr ProbeModel kProbeModels[] = {
     {"gpt2", 512, 64, 512, 32768},        {"gpt2", 1024, 64, 1024, 32768},
     {"qwen2", 512, 64, 2048, 16384},      {"qwen2", 1024, 64, 1024, 32768, 0, 131072},
     {"qwen2", 2048, 128, 1024, 16384},    {"llama", 1024, 128, 512, 8192, 16},
@@ -32,9 +32,9 @@ constexpr Specimen kSpecimens[] = {
     {"llama", 4096, 128, 8192, 8192},     {"gpt2", 1024, 64, 128, 128},
     {"llama", 1024, 64, 128, 128, 16},    {"qwen3_moe", 1024, 128, 2048, 8192}};
 
-// A model that is cut down gives up a layer and most of its vocabulary too: products of few rows
+// A model that is cut down gives up a layer and most of its vocabulary too: matmuls of few rows
 // are slower than a job's, so tokens are what it keeps most of.
-TrainerSettings settings_of(const Specimen& s, int64_t tokens, DType dtype) {
+TrainerSettings settings_of(const ProbeModel& s, int64_t tokens, DType dtype) {
   const int64_t heads = s.width / s.head_dim;
   const bool whole = tokens == s.tokens;
   const Json config = {{"model_type", s.family},
@@ -148,10 +148,10 @@ double measure_dispatch(Backend& backend, DType dtype) {
   Trainer trainer(backend, groups, tiny.settings,
                   plan_memory(tiny.settings, {}, backend.info()).arena);
   const std::vector<MicroBatch> micros = random_batches(tiny.settings, 1, {});
-  const Rehearsal rehearsal = rehearse(tiny, 0, {});
-  size_t cues = rehearsal.sweeps[0].before.size() + rehearsal.after.size();
-  for (const Rehearsal::Cues& pass : rehearsal.sweeps[0].passes) cues += pass.size();
-  return median_seconds(9, [&] { trainer.step(micros, 1, 0); }) / static_cast<double>(cues);
+  const StepTrace trace = trace_step(tiny, 0, {});
+  size_t events = trace.sweeps[0].before.size() + trace.after.size();
+  for (const StepTrace::Events& pass : trace.sweeps[0].passes) events += pass.size();
+  return median_seconds(9, [&] { trainer.step(micros, 1, 0); }) / static_cast<double>(events);
 }
 
 }  // namespace
@@ -171,16 +171,16 @@ void measure_device(const std::string& name, DType dtype, Machine& machine) {
 
   ProgressLine progress;
   std::map<Work, std::vector<double>> times;
-  for (const Specimen& specimen : kSpecimens) {
-    for (int64_t tokens = specimen.tokens; tokens >= std::min<int64_t>(specimen.tokens, 512);
+  for (const ProbeModel& model : kProbeModels) {
+    for (int64_t tokens = model.tokens; tokens >= std::min<int64_t>(model.tokens, 512);
          tokens /= 2) {
-      const Plan plan = predict({settings_of(specimen, tokens, dtype)}, machine);
+      const Plan plan = predict({settings_of(model, tokens, dtype)}, machine);
       if (plan.time.seconds() > kLongestStep ||
           static_cast<double>(plan.memory.total()) > device.memory / 2)
         continue;
-      progress.update(fmt::format("timing {} of width {} on {} tokens", specimen.family,
-                                  specimen.width, tokens),
-                      true);
+      progress.update(
+          fmt::format("timing {} of width {} on {} tokens", model.family, model.width, tokens),
+          true);
       times.merge(timer.time_steps(plan.setup.settings));
       break;
     }

@@ -16,7 +16,7 @@ std::vector<NamedRoute> named_routes(Machine& machine);
 Machine::Route parse_route(const KeyLine& line);  // "pci_to_host nic pci_to_dev", or "null".
 std::string format_route(const Machine::Route& route);
 
-// The routes that follow from the links that `machine` has.
+// Sets the default routes for the links that `machine` has.
 void set_usual_routes(Machine& machine);
 
 }  // namespace weft

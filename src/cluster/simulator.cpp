@@ -10,41 +10,41 @@
 namespace weft {
 namespace {
 
-using Cargo = Rehearsal::Cargo;
-using Cues = Rehearsal::Cues;
+using Payload = StepTrace::Payload;
+using Events = StepTrace::Events;
 
 constexpr int64_t kMostSimulatedTokens = 1 << 24;  // In a micro-batch.
 
-// What each of a rehearsal's works and messages costs. The last message is the hand-over.
+// What each of a trace's works and messages costs. The last message is the hand-over.
 struct Prices {
-  Prices(const Rehearsal& rehearsal, const Machine& machine) {
+  Prices(const StepTrace& trace, const Machine& machine) {
     const Software& software = machine.software;
-    for (const Work& work : rehearsal.works) {
+    for (const Work& work : trace.works) {
       seconds.push_back(seconds_of(work, machine.device, software));
       // Attention's backward computes the scores again.
       const double counted = work.name == "attention_backward" ? 0.8 : 1;
-      flops.push_back(work.family() == OperationFamily::kStreaming ? 0 : counted * work.amount);
+      flops.push_back(work.family() == OperationFamily::kMemoryBound ? 0 : counted * work.amount);
     }
     std::map<std::tuple<Pattern, int, double>, MessageCost> known;
-    const auto add = [&](const Rehearsal::Message& message) {
+    const auto add = [&](const StepTrace::Message& message) {
       Traffic traffic = message.traffic;
-      if (message.cargo == Cargo::kGradients) traffic.bytes *= software.gradient_bytes / 4.0;
+      if (message.payload == Payload::kGradients) traffic.bytes *= software.gradient_bytes / 4.0;
       const auto [entry, fresh] =
           known.try_emplace({traffic.pattern, message.group, traffic.bytes});
       if (fresh && traffic.bytes > 0) entry->second = collective_cost(machine, traffic);
       messages.push_back(entry->second);
     };
-    std::ranges::for_each(rehearsal.messages, add);
-    add(rehearsal.handover);
+    std::ranges::for_each(trace.messages, add);
+    add(trace.handover);
   }
 
   std::vector<double> seconds, flops;
   std::vector<MessageCost> messages;
 };
 
-bool is_waited_for_at_once(const Cues& cues, size_t start) {
-  return start + 1 < cues.size() && cues[start + 1].kind == Cue::Kind::kWait &&
-         cues[start + 1].index == cues[start].index;
+bool is_waited_for_at_once(const Events& events, size_t start) {
+  return start + 1 < events.size() && events[start + 1].kind == TraceEvent::Kind::kWait &&
+         events[start + 1].index == events[start].index;
 }
 
 // When a stage's result was ready, and when it reached the stage that needs it.
@@ -55,55 +55,56 @@ struct Delivery {
 // A rank's host, its device's queue and its links, each with a clock.
 class SimulatedRank {
  public:
-  SimulatedRank(int stage, const Rehearsal& rehearsal, const Prices& prices,
-                const Software& software, const StintSink& sink)
+  SimulatedRank(int stage, const StepTrace& trace, const Prices& prices, const Software& software,
+                const SpanSink& sink)
       : stage_(stage),
-        rehearsal_(rehearsal),
+        trace_(trace),
         prices_(prices),
         software_(software),
         sink_(sink),
-        links_(rehearsal.groups, prices.messages.size(), message_observer()) {}
+        links_(trace.groups, prices.messages.size(), message_observer()) {}
 
-  void play(const Cues& cues, bool counts_flops = true, bool backward = false) {
-    for (size_t i = 0; i < cues.size(); ++i) {
-      const auto [kind, index] = cues[i];
-      if (kind == Cue::Kind::kSync) {
+  void play(const Events& events, bool counts_flops = true, bool backward = false) {
+    for (size_t i = 0; i < events.size(); ++i) {
+      const auto [kind, index] = events[i];
+      if (kind == TraceEvent::Kind::kSync) {
         host_ = std::max(host_, device_);
-      } else if (kind == Cue::Kind::kWait) {
+      } else if (kind == TraceEvent::Kind::kWait) {
         pass_time(time_.communication, links_.wait(device_, index));
-      } else if (kind == Cue::Kind::kStart) {
-        const bool blocks = is_waited_for_at_once(cues, i);
-        start(index, rehearsal_.messages[index].group, blocks ? software_.blocking : 1);
+      } else if (kind == TraceEvent::Kind::kStart) {
+        const bool blocks = is_waited_for_at_once(events, i);
+        start(index, trace_.messages[index].group, blocks ? software_.blocking : 1);
         if (!blocks) yield_to(index);
       } else {
-        dispatch(software_.dispatch *
-                 (backward && kind == Cue::Kind::kCompute ? software_.backward_dispatch : 1));
+        dispatch(software_.dispatch * (backward && kind == TraceEvent::Kind::kCompute
+                                           ? software_.backward_dispatch
+                                           : 1));
         const double end = device_ + prices_.seconds[index];
         if (sink_)
-          sink_({.kind = Stint::Kind::kOperation,
+          sink_({.kind = TimeSpan::Kind::kOperation,
                  .stage = stage_,
                  .start = device_,
                  .end = end,
-                 .work = &rehearsal_.works[index]});
+                 .work = &trace_.works[index]});
         pass_time(time_.compute, end);
-        if (kind == Cue::Kind::kCompute && counts_flops) time_.flops += prices_.flops[index];
+        if (kind == TraceEvent::Kind::kCompute && counts_flops) time_.flops += prices_.flops[index];
       }
     }
   }
 
-  void play_pass(const Action& action, const Cues& cues, bool counts_flops) {
+  void play_pass(const Action& action, const Events& events, bool counts_flops) {
     if (software_.per_pass > 0) host_ = now() + software_.per_pass;
     const double start = std::max(device_, host_);
-    play(cues, counts_flops, action.backward);
+    play(events, counts_flops, action.backward);
     if (sink_)
-      sink_({action.backward ? Stint::Kind::kBackward : Stint::Kind::kForward, stage_, start,
+      sink_({action.backward ? TimeSpan::Kind::kBackward : TimeSpan::Kind::kForward, stage_, start,
              device_, action.micro_batch, action.chunk});
   }
 
   Delivery send() {
-    const auto index = static_cast<int>(rehearsal_.messages.size());
-    start(index, rehearsal_.handover.group, 1);
-    const Delivery delivery{device_, links_.expected_end(rehearsal_.handover.group)};
+    const auto index = static_cast<int>(trace_.messages.size());
+    start(index, trace_.handover.group, 1);
+    const Delivery delivery{device_, links_.expected_end(trace_.handover.group)};
     yield_to(index);
     return delivery;
   }
@@ -136,9 +137,9 @@ class SimulatedRank {
 
   SharedLinks::Observer message_observer() const {
     if (!sink_) return {};
-    return [&sink = sink_, &all = rehearsal_, stage = stage_](int index, int, double start,
-                                                              double end) {
-      sink({.kind = Stint::Kind::kMessage,
+    return [&sink = sink_, &all = trace_, stage = stage_](int index, int, double start,
+                                                          double end) {
+      sink({.kind = TimeSpan::Kind::kMessage,
             .stage = stage,
             .start = start,
             .end = end,
@@ -147,10 +148,10 @@ class SimulatedRank {
   }
 
   int stage_;
-  const Rehearsal& rehearsal_;
+  const StepTrace& trace_;
   const Prices& prices_;
   const Software& software_;
-  const StintSink& sink_;
+  const SpanSink& sink_;
   SharedLinks links_;
   double host_ = 0, device_ = 0;
   StepTime time_;
@@ -171,11 +172,11 @@ Simulation::Simulation(Setup setup, const Software& software) : setup_(std::move
   for (const int first : first_alike_stages(setup_)) {
     stages_.push_back(first < std::ssize(stages_)
                           ? stages_[first]
-                          : std::make_shared<const Rehearsal>(rehearse(setup_, first, software)));
+                          : std::make_shared<const StepTrace>(trace_step(setup_, first, software)));
   }
 }
 
-StepTime Simulation::time(const Machine& machine, const StintSink& sink) const {
+StepTime Simulation::time(const Machine& machine, const SpanSink& sink) const {
   const int64_t wanted = setup_.settings.accum;
   const auto enough = static_cast<int>(enough_micro_batches(setup_.layout));
   if (wanted <= 2 * enough) return play(machine, static_cast<int>(wanted), sink);
@@ -189,12 +190,12 @@ StepTime Simulation::time(const Machine& machine, const StintSink& sink) const {
   return result;
 }
 
-StepTime Simulation::play(const Machine& machine, int micro_batches, const StintSink& sink) const {
+StepTime Simulation::play(const Machine& machine, int micro_batches, const SpanSink& sink) const {
   const Layout& layout = setup_.layout;
-  std::map<const Rehearsal*, Prices> prices;
+  std::map<const StepTrace*, Prices> prices;
   std::deque<SimulatedRank> ranks;
   for (int s = 0; s < layout.pp; ++s) {
-    const Rehearsal& own = *stages_[s];
+    const StepTrace& own = *stages_[s];
     ranks.emplace_back(s, own, prices.try_emplace(&own, own, machine).first->second,
                        machine.software, sink);
   }
@@ -219,7 +220,7 @@ StepTime Simulation::play(const Machine& machine, int micro_batches, const Stint
         if (delivery(a, a.chunk).sent < 0) return false;
         ranks[s].receive(delivery(a, a.chunk));
       }
-      const size_t pass = Rehearsal::Sweep::index_of(a.chunk / layout.pp, a.backward,
+      const size_t pass = StepTrace::Sweep::index_of(a.chunk / layout.pp, a.backward,
                                                      a.micro_batch + 1 == micro_batches);
       ranks[s].play_pass(a, stages_[s]->sweeps[number].passes[pass], with_backward);
       return true;
@@ -248,22 +249,22 @@ StepTime Simulation::play(const Machine& machine, int micro_batches, const Stint
   return mean;
 }
 
-Demand demand_of(const Rehearsal& rehearsal, const Machine& machine) {
-  const Prices prices(rehearsal, machine);
+Demand demand_of(const StepTrace& trace, const Machine& machine) {
+  const Prices prices(trace, machine);
   Demand demand;
   for (const bool backward : {false, true}) {
-    const Cues& cues =
-        rehearsal.sweeps.back().passes[Rehearsal::Sweep::index_of(0, backward, true)];
-    for (size_t i = 0; i < cues.size(); ++i) {
-      const auto [kind, index] = cues[i];
-      if (kind == Cue::Kind::kCompute || kind == Cue::Kind::kRecompute)
+    const Events& events =
+        trace.sweeps.back().passes[StepTrace::Sweep::index_of(0, backward, true)];
+    for (size_t i = 0; i < events.size(); ++i) {
+      const auto [kind, index] = events[i];
+      if (kind == TraceEvent::Kind::kCompute || kind == TraceEvent::Kind::kRecompute)
         demand.busy += prices.seconds[index];
-      if (kind != Cue::Kind::kStart) continue;
+      if (kind != TraceEvent::Kind::kStart) continue;
       const MessageCost& cost = prices.messages[index];
-      if (rehearsal.messages[index].cargo != Cargo::kActivations) {
+      if (trace.messages[index].payload != Payload::kActivations) {
         demand.sharding += cost.seconds;
         demand.sharding_on_network += cost.outer;
-      } else if (is_waited_for_at_once(cues, i)) {
+      } else if (is_waited_for_at_once(events, i)) {
         demand.busy += cost.seconds * machine.software.blocking;
       }
     }

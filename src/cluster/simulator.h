@@ -1,60 +1,60 @@
 #pragma once
 
-// Plays a job's rehearsals through under the real schedule, with one rank for each stage.
+// Replays a job's traces under the real pipeline schedule, with one simulated rank for each stage.
 
-#include "cluster/rehearsal.h"
+#include "cluster/step_trace.h"
 #include "train/memory_plan.h"
 
 namespace weft {
 
-// One step. The four parts are means over the stages, and add up to its time.
+// The time of one step. The four parts are means over the stages, and add up to the total.
 struct StepTime {
   double compute = 0;
-  double communication = 0;  // That which compute doesn't hide.
+  double communication = 0;  // The part that doesn't overlap with compute.
   double bubble = 0;         // Waiting for another stage.
   double host = 0;           // Waiting for the host to give the device work.
-  double flops = 0;          // Of the model's products on all ranks, without recomputation.
+  double flops = 0;          // Model FLOPs on all ranks, without recomputation.
 
   double seconds() const { return compute + communication + bubble + host; }
 };
 
-// Something that a stage did.
-struct Stint {
+// A pass, operation or message on a stage's simulated timeline.
+struct TimeSpan {
   enum class Kind : uint8_t { kForward, kBackward, kOperation, kMessage };
   Kind kind;
   int stage;
   double start, end;
-  int micro_batch = 0, chunk = 0;  // Of a pass.
-  const Work* work = nullptr;      // Of an operation.
-  const Rehearsal::Message* message = nullptr;
+  int micro_batch = 0, chunk = 0;  // Set for a pass.
+  const Work* work = nullptr;      // Set for an operation.
+  const StepTrace::Message* message = nullptr;
 };
-using StintSink = std::function<void(const Stint&)>;
+using SpanSink = std::function<void(const TimeSpan&)>;
 
 class Simulation {
  public:
-  // Of `software` it takes only what changes the operations, and no times.
+  // Uses only the fields of `software` that change which operations run, and none of its times.
   Simulation(Setup setup, const Software& software);
 
   // `machine` comes from Machine::for_job(). A step of many micro-batches is extrapolated from two
-  // shorter ones, and `sink` is told of the second.
-  StepTime time(const Machine& machine, const StintSink& sink = {}) const;
+  // shorter ones, and `sink` receives the spans of the longer one.
+  StepTime time(const Machine& machine, const SpanSink& sink = {}) const;
 
  private:
-  StepTime play(const Machine& machine, int micro_batches, const StintSink& sink) const;
+  StepTime play(const Machine& machine, int micro_batches, const SpanSink& sink) const;
 
   Setup setup_;
-  std::vector<std::shared_ptr<const Rehearsal>> stages_;
+  std::vector<std::shared_ptr<const StepTrace>> stages_;
 };
 
-// The seconds that a step's last micro-batch asks of a stage.
+// The seconds that a stage needs for a step's last micro-batch.
 struct Demand {
-  double busy = 0;      // Its two passes, with nothing to wait for but messages of its activations.
-  double sharding = 0;  // The messages of weights and gradients, one after another.
-  double sharding_on_network = 0;  // For how long those fill the link out of the node.
+  double busy = 0;      // Forward and backward, including blocking messages of activations.
+  double sharding = 0;  // The messages of weights and gradients, run back to back.
+  double sharding_on_network = 0;  // How long those messages occupy the inter-node link.
 };
-Demand demand_of(const Rehearsal& rehearsal, const Machine& machine);
+Demand demand_of(const StepTrace& trace, const Machine& machine);
 
-// That of the stage which needs most, or of the first that needs more than `enough`.
+// The memory plan of the stage that needs most, or of the first that needs more than `enough`.
 MemoryPlan peak_memory(const Setup& setup, const DeviceModel& device, double enough = HUGE_VAL);
 
 }  // namespace weft

@@ -10,13 +10,13 @@ namespace {
 
 using Family = OperationFamily;
 
-constexpr double kTile = 128;        // The side of a unit's piece of a product or of the scores.
-constexpr double kMostDepth = 2048;  // A product with few tiles cuts a greater depth into parts.
+constexpr double kTile = 128;        // The side of a unit's piece of a matmul or of the scores.
+constexpr double kMostDepth = 2048;  // A matmul with few tiles cuts a greater depth into parts.
 // The last wave of tiles leaves units idle. A library that chooses among tile sizes loses about
 // this much of one wave.
 constexpr double kIdleWave = 0.3;
 
-Work product_work(const ops::Matmul& op, double flops) {
+Work matmul_work(const ops::Matmul& op, double flops) {
   constexpr std::string_view kNames[][3] = {{"matmul_abt", "matmul_abt_add", "matmul_abt_groups"},
                                             {"matmul_ab", "matmul_ab_add", "matmul_ab_groups"},
                                             {"matmul_atb", "matmul_atb_add", "matmul_atb_groups"}};
@@ -32,12 +32,12 @@ Work product_work(const ops::Matmul& op, double flops) {
 }
 
 Work fused_work(ops::FusedMatmul op, double flops) {
-  Work work = product_work(op.matmul, flops);
-  if (op.lora_a) work.streamed = 2.0 * op.matmul.out.bytes();
+  Work work = matmul_work(op.matmul, flops);
+  if (op.lora_a) work.epilogue_bytes = 2.0 * op.matmul.out.bytes();
   if (auto* forward = std::get_if<ops::Activation>(&op.epilogue))
-    work.streamed += forward->signature().bytes();
+    work.epilogue_bytes += forward->signature().bytes();
   if (auto* backward = std::get_if<ops::ActivationBackward>(&op.epilogue))
-    work.streamed += backward->signature().bytes();
+    work.epilogue_bytes += backward->signature().bytes();
   constexpr std::string_view kNames[] = {"matmul_adapted", "matmul_activation",
                                          "matmul_activation_backward"};
   if (!op.matmul.groups) work.name = kNames[op.epilogue.index()];
@@ -54,7 +54,7 @@ Work attention_work(const Op& op, const ops::Signature& signature) {
           signature.flops};
 }
 
-double product_rate(const Work& work, const DeviceModel& device) {
+double matmul_rate(const Work& work, const DeviceModel& device) {
   const auto [m, n, k] = work.shape;
   const auto padded = [](double side) { return std::ceil(side / (kTile / 2)) * (kTile / 2); };
   const bool grouped = work.name.ends_with("groups"),
@@ -63,7 +63,7 @@ double product_rate(const Work& work, const DeviceModel& device) {
   double idle = kIdleWave * device.units * kTile * kTile * std::min(k, kMostDepth);
   if (grouped) idle = of_weights ? 0 : kTile * padded(n) * k;
   const double computing = 2 * (padded(m) * padded(n) * (k + device.ramp) + idle) /
-                           (peak_flops(device, work.dtype) * device.product_efficiency);
+                           (peak_flops(device, work.dtype) * device.matmul_efficiency);
   const double out = std::max<double>(size_of(work.dtype), of_weights ? 4 : 2);
   const bool adds = work.name.ends_with("add") || (grouped && of_weights);
   const double bytes = (m + n) * k * size_of(work.dtype) + m * n * out * (adds ? 2 : 1);
@@ -71,7 +71,7 @@ double product_rate(const Work& work, const DeviceModel& device) {
 }
 
 // Tiles on the diagonal are half wasted, each row of tiles has a start-up, and a small head leaves
-// more softmax for each product. A faster device needs a longer row to hide all that.
+// more softmax for each matmul. A faster device needs a longer row to hide all that.
 double attention_rate(const Work& work, const DeviceModel& device, AttentionKernels kernels) {
   const auto [rows, length, dim] = work.shape;
   const bool portable = kernels == AttentionKernels::kPortable;
@@ -85,21 +85,21 @@ double attention_rate(const Work& work, const DeviceModel& device, AttentionKern
 }
 
 // All the scores, masked or not, are written, and then read and written by the softmax, by dropout
-// and by the products that follow.
+// and by the matmuls that follow.
 double unfused_attention_seconds(const Work& work, const DeviceModel& device) {
   const auto [rows, length, dim] = work.shape;
   const bool backward = work.name.ends_with("backward");
   const double scores = rows * length;
   return (backward ? 4 : 2) * 2 * scores * dim /
-             (peak_flops(device, work.dtype) * device.product_efficiency) +
+             (peak_flops(device, work.dtype) * device.matmul_efficiency) +
          (backward ? 9.5 : 6.5) * scores * size_of(work.dtype) /
              (device.bandwidth * device.memory_efficiency);
 }
 
 double modelled_rate(const Work& work, const DeviceModel& device, AttentionKernels kernels) {
   switch (work.family()) {
-    case Family::kProduct:
-      return product_rate(work, device);
+    case Family::kMatmul:
+      return matmul_rate(work, device);
     case Family::kAttention:
       return attention_rate(work, device, kernels);
     default:
@@ -108,14 +108,14 @@ double modelled_rate(const Work& work, const DeviceModel& device, AttentionKerne
 }
 
 // Measured over modelled, for the samples of the same operation, weighted by how near their shapes
-// are. Any product counts, as a farther one, for a form that wasn't measured.
+// are. Any matmul counts, as a farther one, for a form that wasn't measured.
 double correction(const Work& work, const DeviceModel& device) {
   double sum = 0, weights = 0;
   for (const MeasuredRate& sample : device.measured) {
     const Work other{sample.operation, work.dtype, sample.shape, 0};
     const bool same = other.name == work.name;
     if (sample.type != name_of(work.dtype) ||
-        (!same && (work.family() != Family::kProduct || other.family() != Family::kProduct)))
+        (!same && (work.family() != Family::kMatmul || other.family() != Family::kMatmul)))
       continue;
     double distance = same ? 0.01 : 16;  // Squared, in doublings.
     for (size_t i = 0; i < 3; ++i)
@@ -127,20 +127,21 @@ double correction(const Work& work, const DeviceModel& device) {
   return weights > 0 ? std::exp(sum / weights) : 1;
 }
 
-// Of the passes that go with a product, unless weft's own kernel for the device takes them in.
-double seconds_apart(const Work& work, const DeviceModel& device, const Software& software) {
-  if (device.fuses && software.streaming == 1 && work.dtype == DType::kBF16) return 0;
-  return software.streaming * work.streamed / (device.bandwidth * device.memory_efficiency);
+// Of the passes that go with a matmul, unless weft's own kernel for the device takes them in.
+double epilogue_seconds(const Work& work, const DeviceModel& device, const Software& software) {
+  if (device.fuses && software.memory_bound == 1 && work.dtype == DType::kBF16) return 0;
+  return software.memory_bound * work.epilogue_bytes /
+         (device.bandwidth * device.memory_efficiency);
 }
 
 double slowdown(const Work& work, const Software& software) {
   switch (work.family()) {
-    case Family::kProduct:
-      return size_of(work.dtype) == 1 ? software.fp8_products : software.products;
+    case Family::kMatmul:
+      return size_of(work.dtype) == 1 ? software.fp8_matmuls : software.matmuls;
     case Family::kAttention:
       return software.attention;
     default:
-      return work.name == "adamw" ? 1 : software.streaming;  // Every trainer fuses that one.
+      return work.name == "adamw" ? 1 : software.memory_bound;  // Every trainer fuses that one.
   }
 }
 
@@ -149,8 +150,8 @@ double slowdown(const Work& work, const Software& software) {
 Work work_of(const ops::Op& op) {
   // Making a signature changes nothing.
   const ops::Signature signature = ops::signature_of(const_cast<ops::Op&>(op));
-  if (const auto* product = std::get_if<ops::Matmul>(&op))
-    return product_work(*product, signature.flops);
+  if (const auto* matmul = std::get_if<ops::Matmul>(&op))
+    return matmul_work(*matmul, signature.flops);
   if (const auto* fused = std::get_if<ops::FusedMatmul>(&op))
     return fused_work(*fused, signature.flops);
   if (const auto* forward = std::get_if<ops::Attention>(&op))
@@ -178,12 +179,13 @@ double seconds_of(const Work& work, const DeviceModel& device, const Software& s
           ? unfused_attention_seconds(work, device)
           : work.amount / modelled_rate(work, device, kernels) /
                 (kernels == AttentionKernels::kFused ? correction(work, device) : 1);
-  return (device.launch + busy) * slowdown(work, software) + seconds_apart(work, device, software);
+  return (device.launch + busy) * slowdown(work, software) +
+         epilogue_seconds(work, device, software);
 }
 
 MeasuredRate rate_of(const Work& work, double seconds, const DeviceModel& device) {
   const double busy =
-      std::max(seconds - device.launch - seconds_apart(work, device, {}), seconds / 4);
+      std::max(seconds - device.launch - epilogue_seconds(work, device, {}), seconds / 4);
   return {std::string(work.name), std::string(name_of(work.dtype)), work.shape, work.amount / busy};
 }
 

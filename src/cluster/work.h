@@ -1,21 +1,22 @@
 #pragma once
 
-// What an operation costs on a device: a model by shape, corrected by what was measured nearby.
+// The time of an operation on a device: an analytic model, corrected by measurements at nearby
+// shapes.
 
 #include "cluster/machine.h"
 #include "ops/op.h"
 
 namespace weft {
 
-// All that an operation's time depends on.
+// Everything that an operation's time depends on.
 struct Work {
-  std::string_view name;  // The operation's, and for a product its form: "matmul_atb_add".
+  std::string_view name;  // The operation's name, with a matmul's form: "matmul_atb_add".
   DType dtype;
-  // A product's m, n and k, for one group. Attention's tokens × heads, keys that a sequence has,
-  // and head size. Otherwise the rows, columns, and bytes moved for each element.
+  // For a matmul: m, n and k of one group. For attention: tokens × heads, sequence length and head
+  // size. Otherwise: rows, columns and bytes moved per element.
   std::array<double, 3> shape;
-  double amount;        // FLOPs, or for a streaming operation bytes.
-  double streamed = 0;  // The bytes of a product's activation, where that is a pass of its own.
+  double amount;              // FLOPs, or bytes for a memory-bound operation.
+  double epilogue_bytes = 0;  // The memory traffic of a matmul's epilogue, if it isn't fused.
 
   OperationFamily family() const { return family_of(name); }
   auto operator<=>(const Work&) const = default;

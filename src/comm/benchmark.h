@@ -16,7 +16,7 @@ inline bool is_sum(Collective collective) {
 struct CollectiveTrial {
   Collective collective = Collective::kAllReduce;
   DType dtype = DType::kF32;
-  int64_t bytes = 0;  // Of the larger buffer.
+  int64_t bytes = 0;  // The size of the larger buffer.
   int64_t iterations = 20, warmup = 5, checks = 1;
 };
 
@@ -24,11 +24,11 @@ struct CollectiveTrial {
 struct CollectiveResult {
   struct Timing {
     double seconds;  // The mean over repetitions and ranks.
-    int64_t wrong;   // Values, on all ranks.
+    int64_t wrong;   // The number of wrong values, over all ranks.
   };
   int64_t bytes, count;
   double bus_factor;
-  std::optional<Timing> out_of_place, in_place;  // Absent where no message has that form.
+  std::optional<Timing> out_of_place, in_place;  // Absent if the collective has no such form.
 };
 
 // Every rank of `group` calls this.

@@ -24,7 +24,7 @@ struct ReduceScatter {
   Tensor whole, part;  // `whole` is left undefined outside `part`.
 };
 
-// Sends and receives that go on at once: an all-to-all, or a pipeline's hand-over. Transfers
+// Concurrent sends and receives: an all-to-all, or a transfer between pipeline stages. Transfers
 // between two ranks are matched in order, and a rank may send to itself.
 struct Exchange {
   struct Transfer {
@@ -38,10 +38,10 @@ using Message = std::variant<AllReduce, AllGather, ReduceScatter, Exchange>;
 
 }  // namespace comm
 
-// A group of ranks. Its members give it the same collectives in the same order.
+// A group of ranks. All members must start the same collectives in the same order.
 class Communicator {
  public:
-  // A message under way. It keeps its tensors alive until it is destroyed.
+  // A message in flight. It keeps its tensors alive until it is destroyed.
   class Request {
    public:
     virtual ~Request() = default;
@@ -59,18 +59,19 @@ class Communicator {
   [[nodiscard]] virtual std::unique_ptr<Request> start(comm::Message message) = 0;
   void run(comm::Message message) { start(std::move(message))->wait(); }
 
-  // Sums a few numbers of the host's over the group, and waits for the result.
+  // Sums a few host values over the group, and waits for the result.
   virtual void sum_on_host(std::span<double> values) = 0;
 
-  // The group of `members`, ascending ranks of this one that include the caller. Every rank calls
-  // this, each with its own group.
+  // Returns the subgroup of `members`, which are ranks of this group in ascending order and include
+  // the caller. Every rank calls this, each with its own subgroup.
   virtual std::unique_ptr<Communicator> split(const std::vector<int>& members) = 0;
 
  private:
   int rank_, size_;
 };
 
-// Moves nothing. It is a group of one, whose parts are their wholes, or a dry run's stand-in.
+// A communicator that moves no data. It serves groups of one rank, where each part is already the
+// whole, and dry runs.
 class SilentCommunicator : public Communicator {
  public:
   explicit SilentCommunicator(int rank = 0, int size = 1) : Communicator(rank, size) {}

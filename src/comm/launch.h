@@ -4,7 +4,7 @@
 
 namespace weft {
 
-// Who started this process, and as what, going by its environment.
+// Which launcher started this process, and with which rank, according to its environment.
 struct Launch {
   enum class By : uint8_t {
     kNobody,
@@ -17,11 +17,11 @@ struct Launch {
   static Launch from_environment();
 
   By by = By::kNobody;
-  int index = 0, count = 1;  // Of ranks; under kCluster, of hosts.
-  Endpoint coordinator;      // Without a port, MPI must pass one round.
+  int index = 0, count = 1;  // These count ranks, or hosts under kCluster.
+  Endpoint coordinator;      // If it has no port, rank 0 broadcasts the endpoint through MPI.
   std::string token;
   bool has_mpi = false;
-  bool on_one_host = false;    // Known to be.
+  bool on_one_host = false;    // True only if that is known for certain.
   bool shares_output = true;   // All ranks' standard error ends up in one place.
   std::string ranks_per_host;  // Under kCluster: a number, or a word such as "auto", or empty.
 };

@@ -1,7 +1,6 @@
 #pragma once
 
-// What the ranks and their coordinator say to each other, a line at a time. Tensors never pass
-// here.
+// The line-based protocol between the ranks and their coordinator. It carries no tensors.
 //
 //   A rank says                      The coordinator says
 //   weft-1 RANK SIZE HOST TOKEN      deny MESSAGE, to a stranger
@@ -36,7 +35,8 @@ struct Verdict {
   std::string message;
 };
 
-// Counts only the time in which this process ran, so a job that is suspended whole can go on.
+// Counts only the time in which this process ran, so that suspending a whole job doesn't make it
+// time out.
 class WakingClock {
  public:
   double now() { return seconds_ += std::min(std::exchange(lap_, {}).seconds(), 2 * kBeatSeconds); }

@@ -1,6 +1,6 @@
 #pragma once
 
-// TCP, as far as the ranks need it to find and watch one another.
+// The little of TCP that the ranks need to find and monitor one another.
 
 #include <optional>
 #include <string>
@@ -29,7 +29,7 @@ class Socket {
  public:
   static constexpr size_t kLongestLine = 8192;
 
-  // These take numeric addresses, and give a closed socket, with errno set, if they can't.
+  // These take numeric addresses, and on failure return a closed socket with errno set.
   static Socket listen(const Endpoint& at);
   static Socket connect(const Endpoint& to);
   Socket accept() const;
@@ -43,10 +43,10 @@ class Socket {
   int descriptor() const { return descriptor_; }
   Endpoint own_end() const;
 
-  // Cuts a line that is too long. A failure shows in a later receive(), or as silence.
+  // Truncates a line that is too long. A failure shows in a later receive(), or as silence.
   void send(std::string_view line) const;
-  // The whole lines that have come, without waiting. Nothing once the other end has closed, or has
-  // sent too long a line.
+  // Returns the complete lines received so far, without waiting. Returns nothing once the other end
+  // has closed, or has sent too long a line.
   std::optional<std::vector<std::string>> receive();
 
  private:

@@ -7,14 +7,14 @@
 
 namespace weft {
 
-// What a transport may ask of the job's other ranks without its own help.
+// How a transport reaches the job's other ranks before it is connected.
 class Peers {
  public:
   virtual ~Peers() = default;
 
   virtual int rank() const = 0;
   virtual int size() const = 0;
-  // Every rank gives one short line, and gets them all in order.
+  // An all-gather of one short line from each rank.
   virtual std::vector<std::string> gather(const std::string& line) = 0;
   // Ends the job, from any thread.
   virtual void report_failure(int status, const std::string& message) = 0;
@@ -22,9 +22,9 @@ class Peers {
 
 struct TransportModule {
   std::unique_ptr<Communicator> (*connect)(Peers& peers, Backend& backend);
-  // Called once all has gone well. After a failure, the process ends without it.
+  // Called after a successful job. After a failure, the process ends without it.
   void (*finish)();
-  // Rank 0's text, where the transport finds the ranks by itself. Otherwise null.
+  // Returns rank 0's text on every rank. Null unless the transport finds the ranks by itself.
   std::string (*broadcast)(std::string text);
 };
 

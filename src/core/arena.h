@@ -6,9 +6,10 @@
 
 namespace weft {
 
-// Hands out pieces of one block, and takes each back when its last view goes. Where a piece lies
-// depends only on the order and sizes of the requests, never on the capacity, so the peak of a dry
-// run is exactly the capacity that the real run needs. The arena must outlive its pieces.
+// Allocates from one block of memory, and frees each allocation when its last view is destroyed.
+// Offsets depend only on the order and sizes of the requests, never on the capacity, so the peak of
+// a dry run is exactly the capacity that the real run needs. The arena must outlive its
+// allocations.
 class Arena {
  public:
   static constexpr int64_t kAlignment = 256;

@@ -13,7 +13,7 @@ class Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// A bad call or bad input. The message names the file, the place and the mend; exit status 2.
+// A bad call or bad input. The message names the file, the place and the fix; exit status 2.
 class InputError : public Error {
  public:
   using Error::Error;

@@ -20,7 +20,7 @@ class File {
   File& operator=(File&&) = delete;
   ~File();
 
-  // A file with no name in $TMPDIR, which goes when it is closed and unmapped.
+  // An unnamed file in $TMPDIR, which disappears once it is closed and unmapped.
   static File temporary();
 
   const Path& path() const { return path_; }
@@ -76,7 +76,8 @@ std::string_view bytes_of(std::span<T> values) {
 }
 std::string_view bytes_of(const Tensor& contiguous_host);
 
-// Refuses to replace a file that is neither empty nor, by its first bytes, an earlier `kind`.
+// Refuses to overwrite a file unless it is empty or starts with one of `openings`, which mark it as
+// an earlier output of this `kind`.
 void require_replaceable(const Path& path, std::initializer_list<std::string_view> openings,
                          std::string_view kind);
 

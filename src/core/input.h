@@ -14,9 +14,9 @@ namespace weft {
 
 class Input {
  public:
-  static constexpr size_t kPiece = 128 << 10;  // Asked of the source at a time.
+  static constexpr size_t kPiece = 128 << 10;  // The size of each read from the source.
 
-  // Puts some bytes in `room`, which is never small, and says how many: 0 only at the end.
+  // Writes bytes into `room`, which is never small, and returns how many: 0 only at the end.
   using Source = std::function<size_t(std::span<char> room)>;
 
   Input(std::string name, Source source) : name_(std::move(name)), source_(std::move(source)) {}
@@ -36,7 +36,7 @@ class Input {
   size_t start_ = 0;
 };
 
-// A stream that `step(input, room)` makes of another.
+// Wraps `input` in a filter: `step(input, room)` is the new stream's Source.
 template <class Step>
 Input filtered(Input input, const Step& step) {
   const auto from = std::make_shared<Input>(std::move(input));
@@ -44,7 +44,8 @@ Input filtered(Input input, const Step& step) {
           [from, step = step](std::span<char> room) mutable { return step(*from, room); }};
 }
 
-// UTF-8 with no byte order mark, and \n for every kind of line end. A mark selects UTF-16 or -32.
+// Decodes to UTF-8 without a byte order mark, and turns every kind of line ending into \n. A byte
+// order mark selects UTF-16 or UTF-32.
 Input as_text(Input input);
 
 // A whole text file, decoded by as_text(). Refuses NUL bytes, and more than `limit` bytes.

@@ -8,7 +8,8 @@
 #ifdef __CUDACC__
 #define WEFT_SCALAR __host__ __device__ inline
 #else
-// Forced, or loops compiled for another vector unit than the default would call instead of inline.
+// Inlining is forced, because loops compiled for another instruction set would otherwise make
+// calls.
 #define WEFT_SCALAR __attribute__((always_inline)) inline
 #endif
 

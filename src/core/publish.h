@@ -1,7 +1,7 @@
 #pragma once
 
-// How a result reaches its place: whole, at once, or not at all. It is written under a hidden name
-// and then renamed. AtomicFile does this for one file, and Publication for a folder's files.
+// Results appear atomically: they are written under a hidden name and then renamed. AtomicFile does
+// this for one file, and Publication for several files in a folder.
 
 #include <functional>
 #include <optional>
@@ -26,8 +26,9 @@ class Publication {
   // Where to write the files.
   const Path& draft() const { return draft_->path(); }
 
-  // `marker` is the file that makes readers take the folder for a result. It goes first and comes
-  // last, so none of them sees a mixture. `earlier` lists a folder's files that are to go.
+  // `marker` is the file by which readers recognize a complete result. The old one is removed first
+  // and the new one is moved in last, so no reader sees a mixture. `earlier` lists the files of a
+  // folder's earlier result, which are removed.
   void publish(const Path& marker, const std::function<std::vector<Path>(const Path&)>& earlier);
 
  private:
@@ -36,7 +37,7 @@ class Publication {
   std::optional<File> draft_;
 };
 
-// Completes a publication whose process was killed among its renames, if there is one.
+// Completes a publication whose process was killed between its renames, if there is one.
 void finish_publishing(const Path& folder);
 
 }  // namespace weft

@@ -5,7 +5,8 @@
 
 namespace weft {
 
-// One word for bash, on one line: sbatch refuses a script with a carriage return in it.
+// Quotes `text` as one bash word on one line, because sbatch refuses a script that contains a
+// carriage return.
 std::string shell_word(std::string_view text);
 
 }  // namespace weft

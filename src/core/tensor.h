@@ -16,10 +16,10 @@ enum class DType : uint8_t { kF32, kBF16, kF16, kI32, kE4M3, kE5M2 };
 int64_t size_of(DType dtype);
 std::string_view name_of(DType dtype);
 inline bool is_fp8(DType dtype) { return dtype == DType::kE4M3 || dtype == DType::kE5M2; }
-// Of weights and activations, in a job whose products have this precision.
+// The dtype of weights and activations in a job whose matmuls have this precision.
 inline DType storage_type(DType precision) { return is_fp8(precision) ? DType::kBF16 : precision; }
 
-// Bytes on the host or a device, freed when the last view of them goes.
+// Bytes on the host or a device, freed when their last view is destroyed.
 using Memory = std::shared_ptr<std::byte>;
 
 // Uninitialised and aligned for any vector unit. Fails with a message when memory is short.

@@ -7,13 +7,14 @@ namespace weft {
 
 constexpr int32_t kNoTarget = -1;
 
-// A micro-batch: sequences laid end to end, with no padding. Attention stops at their boundaries,
-// and positions start again at 0.
+// A micro-batch of packed sequences, with no padding. Attention stops at their boundaries, and
+// positions start again at 0.
 struct Batch {
   std::vector<int32_t> tokens;
-  std::vector<int32_t> targets;       // The token to predict at each place, or kNoTarget.
+  std::vector<int32_t> targets;       // The token to predict at each position, or kNoTarget.
   std::vector<int32_t> starts = {0};  // Sequence i is [starts[i], starts[i + 1]).
-  // The same for the sides of preference pairs: chosen, then rejected. Each is whole sequences.
+  // The same for the sides of preference pairs: chosen, then rejected. A side consists of whole
+  // sequences.
   std::vector<int32_t> side_starts = {0};
 
   int64_t size() const { return std::ssize(tokens); }

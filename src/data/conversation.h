@@ -1,6 +1,6 @@
 #pragma once
 
-// The conversation that the fields of a record make up.
+// Builds a conversation from the fields of a record.
 
 #include <string>
 #include <vector>
@@ -9,9 +9,9 @@
 
 namespace weft {
 
-// From the fields of a record and the name of its reply: "completion", "chosen" or "rejected".
-// The assistant's turns are learned, but for those that are masked or lie in the prompt of a reply.
-// `unused` gains a description of whatever finds no place in it.
+// `reply` names the field of the reply: "completion", "chosen" or "rejected". The assistant's turns
+// are learned, unless they are masked or belong to the prompt. Anything that the conversation can't
+// hold is described in `unused`.
 Conversation to_conversation(const Json& fields, const std::string& reply,
                              std::vector<std::string>& unused);
 

@@ -14,19 +14,19 @@
 
 namespace weft {
 
-// Bad input that shows up while a record is encoded, but is no fault of that record's.
+// Bad input that shows up while a record is encoded, but isn't that record's fault.
 class SetupError : public InputError {
  public:
   using InputError::InputError;
 };
 
-// Thrown for a record that is sound, and says that it is not to be learned.
+// Thrown for a valid record that is marked as not to be learned.
 class LeftOut : public InputError {
  public:
   using InputError::InputError;
 };
 
-// One pass over all the data files, and what it finds. The first records settle the objective.
+// One pass over all the data files, and what it finds. The first records determine the objective.
 class Corpus {
  public:
   explicit Corpus(const DataOptions& options);
@@ -51,7 +51,7 @@ class Corpus {
   const Tokenizer& tokenizer();
   int32_t end_token();
 
-  // Refuses an id past the vocabulary. `first` is the place of ids[0] in `where`.
+  // Refuses an id past the vocabulary. `first` is the position of ids[0] in `where`.
   static void check_ids(std::span<const int32_t> ids, int64_t vocab_size, std::string_view where,
                         int64_t first = 0);
 

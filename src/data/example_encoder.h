@@ -18,7 +18,7 @@ class ExampleEncoder {
   // that is marked as not to be learned.
   std::vector<Sequence> encode(const Json& fields);
 
-  // Once all records are encoded. The first says what only the data as a whole shows.
+  // Call these once all records are encoded. finish() reports what only the whole dataset shows.
   void finish() const;
   ChatForm chat_form() const;
 
@@ -42,10 +42,11 @@ class ExampleEncoder {
   std::atomic<bool> has_false_label_ = false, has_other_label_ = false;
   std::atomic<bool> adapted_ = false;  // Some conversation needs the template's preamble.
 
-  std::mutex mutex_;                      // For those below.
+  std::mutex mutex_;                      // Guards the members below.
   std::optional<ChatTemplate> template_;  // Raw strings need none, so it is loaded late.
   std::set<int32_t> turn_ends_;
-  std::set<std::pair<std::string, std::string>> seen_keys_;  // Of messages: role and key.
+  // The (role, key) pairs seen in messages.
+  std::set<std::pair<std::string, std::string>> seen_keys_;
 };
 
 }  // namespace weft

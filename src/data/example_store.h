@@ -9,7 +9,7 @@
 
 namespace weft {
 
-// The same for two records that teach the same tokens.
+// Two examples that train on the same tokens have the same checksum.
 uint64_t checksum_of(const Example& example);
 
 struct ExampleStore {

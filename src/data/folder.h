@@ -12,7 +12,7 @@ namespace weft {
 
 enum class FileKind { kUnknown, kText, kJson, kCsv, kTsv, kBinary };
 
-// By the extension, in any case, and under that of a compressor: "Chats.JSONL.gz" is JSON.
+// Goes by the extension, ignoring its case and any compression suffix: "Chats.JSONL.gz" is JSON.
 FileKind kind_of(const Path& path);
 
 struct FolderContents {

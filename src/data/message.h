@@ -1,6 +1,6 @@
 #pragma once
 
-// The many ways that people write one message down, as the one that chat templates take.
+// Converts the many formats of a message to the one that chat templates take.
 
 #include <nlohmann/json.hpp>
 #include <string>

@@ -24,7 +24,7 @@ Datasets open_split(const DataOptions& options, double validation_fraction);
 Datasets open_with_validation(DataOptions options, const std::vector<std::string>& files,
                               Split split);
 
-// From the options, or else from the first record, if that can be read here and now.
+// Predicts the objective from the options, or else from the first record, if that can be read now.
 std::optional<Objective> foresee_objective(const DataOptions& options);
 
 // What open_dataset() would find, with the first `shown` examples.

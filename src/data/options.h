@@ -17,22 +17,23 @@ enum class Split { kTrain, kValidation, kTest };
 struct DataOptions {
   std::vector<std::string> files;      // Paths, globs and folders.
   Split split = Split::kTrain;         // The part to take from a folder that has several.
-  std::optional<Objective> objective;  // By default, the one that the data's shape calls for.
+  std::optional<Objective> objective;  // By default, it follows from the data's columns.
   std::optional<int64_t> seq;          // The most tokens in a sequence. See longest_sequence().
-  std::optional<int64_t> row_length;   // What examples are packed to. By default, by the data.
+  std::optional<int64_t> row_length;   // The length to pack to. By default, the data decides.
   int64_t step_rows = 0;  // The fewest rows that a step can take, or 0 if there are no steps.
   int64_t max_positions = INT32_MAX;
   int64_t vocab_size = 0;
   uint64_t seed = 0;
   bool shuffle = true;
   bool keep_tail = false;            // For evaluation: a stream's last, shorter row is kept.
-  std::optional<int32_t> end_token;  // The config's, for a tokenizer that names none.
+  std::optional<int32_t> end_token;  // From config.json, for a tokenizer that names none.
   Path model_folder;                 // Read only if the data needs a tokenizer or a template.
 
   std::vector<std::string> columns;             // Each is FIELD=COLUMN.
   std::optional<std::string> chat_template;     // A Jinja file, in place of the model's template.
   std::vector<std::string> template_arguments;  // Each is KEY=JSON.
-  std::string clock;  // What templates take for now, as "2026-01-31 14:00:00". Empty is now.
+  // The time that templates see, as "2026-01-31 14:00:00". Empty means the current time.
+  std::string clock;
   Overlong overlong = Overlong::kTruncate;
   bool chat = false;  // Even a `prompt` string goes through the chat template.
   bool no_pack = false;

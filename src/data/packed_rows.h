@@ -1,6 +1,6 @@
 #pragma once
 
-// Rows of whole examples.
+// Sequence packing: each row holds whole examples.
 
 #include <functional>
 #include <unordered_set>
@@ -9,7 +9,7 @@
 
 namespace weft {
 
-using RecordSet = std::unordered_set<uint64_t>;  // Of checksum_of() each.
+using RecordSet = std::unordered_set<uint64_t>;  // Records, by their checksum_of().
 
 // Packs the entries whose records are `wanted`, in the seed's order, to `row_length` tokens for
 // each side. A longer entry has a row of its own.

@@ -12,7 +12,7 @@ enum class Packing {
   kTight,    // Best fit, longest first.
 };
 
-// Divides items into rows whose lengths add up to at most `capacity`. Gives each row's indices.
+// Divides items into rows whose lengths add up to at most `capacity`. Returns each row's indices.
 // An item that is longer has a row to itself.
 std::vector<std::vector<int32_t>> pack(std::span<const int64_t> lengths, int64_t capacity,
                                        Packing packing);

@@ -18,8 +18,8 @@ struct Sequence {
   int64_t supervised() const;
 };
 
-// What one record teaches. A conversation is several sequences where its template writes a turn
-// differently once another follows it. A pair has its chosen side's first, then the rejected's.
+// The sequences of one record. A conversation needs several if its template renders a turn
+// differently once another follows it. In a pair, the chosen side's sequences come first.
 struct Example {
   std::vector<Sequence> sequences;
   std::string where;  // "chats.jsonl line 212"
@@ -30,7 +30,7 @@ struct DataReport {
   Objective objective = Objective::kPretrain;
   std::string shape;  // "conversations"
   int64_t files = 0;
-  int64_t examples = 0;  // Those that are kept, as are the tokens.
+  int64_t examples = 0;  // This and the token counts leave out skipped examples.
   int64_t tokens = 0;
   int64_t supervised_tokens = 0;
   int64_t rows = 0, row_length = 0;
@@ -40,7 +40,7 @@ struct DataReport {
   int64_t too_long = 0;     // Examples skipped for their length.
   int64_t truncated = 0;    // Examples kept, but cut.
   int64_t empty_files = 0;  // Skipped.
-  // The first few of those kinds, each with its place and its cause.
+  // The first few skipped or truncated records, each with its location and cause.
   std::vector<std::string> losses;
   // What records hold and training doesn't use, beyond the columns that `shape` names.
   std::set<std::string> unused;

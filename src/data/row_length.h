@@ -1,6 +1,6 @@
 #pragma once
 
-// How long rows are, where the user leaves it to the data. docs/training.md gives the rules.
+// Chooses the row length when the user doesn't. docs/training.md gives the rules.
 
 #include "data/options.h"
 
@@ -13,7 +13,8 @@ constexpr int64_t kEnoughSteps = 64;
 // For a pretraining stream of that many tokens.
 int64_t row_length_for_stream(int64_t tokens, const DataOptions& options);
 
-// What examples are packed to. `tokens` and `longest` count one side of preference pairs.
+// The length that examples are packed to. `tokens` and `longest` count one side of preference
+// pairs.
 int64_t row_length_for_examples(int64_t tokens, int64_t longest, const DataOptions& options);
 
 }  // namespace weft

@@ -14,7 +14,7 @@ namespace weft {
 
 struct Shape {
   std::string_view name;
-  Objective objective;  // The one that it calls for.
+  Objective objective;  // The objective that this shape implies.
   std::vector<std::string> required;
   std::vector<std::string> optional;
 };
@@ -27,7 +27,7 @@ std::string folded(std::string_view name);
 class Columns {
  public:
   // `renames` are the FIELD=COLUMN of --columns. With an `objective`, only shapes that can serve it
-  // are found. With `chat`, no prompt is raw.
+  // are found. With `chat`, every prompt goes through the chat template.
   Columns(const std::vector<std::string>& renames, std::optional<Objective> objective,
           bool chat = false);
 
@@ -45,8 +45,8 @@ class Columns {
 
  private:
   struct Rename {
-    std::string spelling;  // Of the field, as it was typed.
-    std::string column;    // Folded. Empty if the field is to be left unused.
+    std::string spelling;  // The field's name as the user typed it.
+    std::string column;    // After folded(). Empty if the field is to be left unused.
   };
 
   void keep_one_prompt(Match& match) const;
@@ -61,10 +61,11 @@ class Columns {
 // Messages that were stored as JSON inside a string are parsed.
 Json take_fields(Json record, const Columns::Match& match);
 
-// Yes or no, as JSON or a table's cell writes it: true, 0, "False". Any other value gives nothing.
+// Parses a boolean as JSON or a table's cell writes it: true, 0, "False". Any other value gives
+// nothing.
 std::optional<bool> truth_of(const Json& value);
 
-// A field's string. A number or a truth value is spelled out.
+// A field's value as a string. Numbers and booleans are converted.
 std::string text_of(const Json& value, std::string_view field);
 
 }  // namespace weft

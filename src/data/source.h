@@ -11,8 +11,8 @@
 
 namespace weft {
 
-// An open data file, which holds one of three things, or is empty. It is read only once, so it may
-// be a pipe.
+// An open data file, which holds token ids, plain text or records, or is empty. It is read only
+// once, so it may be a pipe.
 struct Source {
   Path path;
   std::optional<MappedTokens> shard;
@@ -24,7 +24,7 @@ struct Source {
   std::string where(const Record& record) const;  // "chats.jsonl line 212"
 };
 
-// `split` chooses among a workbook's sheets, if they are named as splits are.
+// `split` chooses among a workbook's sheets, if they are named after splits.
 Source open_source(const Path& path, const Columns& columns, Split split);
 
 }  // namespace weft

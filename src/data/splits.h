@@ -13,7 +13,7 @@ namespace weft {
 std::optional<Split> split_of(const Path& path);
 
 // Which of the splits that are `present` to read, when `wanted` is asked for. Validation and test
-// stand in for each other. Nothing stands for the data that is in no split.
+// substitute for each other. nullopt means the data that is in no split.
 std::optional<Split> choose_split(const std::set<std::optional<Split>>& present, Split wanted);
 
 std::string_view name_of(Split split);

@@ -16,7 +16,7 @@ struct ArrowRow {
   std::string fault;  // Or why it can't be used.
 };
 
-// Gives the next row, or nothing at the end. Its refusals give the cause, and not the file's name.
+// Returns the next row, or nothing at the end. Its errors give the cause but not the file's name.
 using ArrowRows = std::function<std::optional<ArrowRow>()>;
 
 struct ArrowModule {

@@ -39,10 +39,10 @@ struct HttpRequest {
   std::string url;
   long patience_s;  // How long to wait for a connection, or for the next bytes.
   int64_t first_byte = 0;
-  // Takes the pieces of a 200 or 206 answer, each with its place in the whole file. Without it
-  // the request is a HEAD.
+  // Receives the body of a 200 or 206 response in pieces, each with its offset in the whole file.
+  // Without it the request is a HEAD.
   std::function<void(int64_t offset, std::string_view bytes)> receive;
-  // A redirect that has this header is the answer, and isn't followed.
+  // A redirect that has this header is returned instead of followed.
   std::string final_header;
 };
 
@@ -52,7 +52,7 @@ class HttpClient {
  public:
   HttpClient(const std::string& home, std::string token);
 
-  // The answer also has the X- headers of the redirects before it.
+  // The response also has the X- headers of the redirects before it.
   HttpResponse send(const HttpRequest& request);
 
   bool has_token() const { return !token_.empty(); }

@@ -7,11 +7,12 @@
 
 namespace weft {
 
-// Each includes the ones before. Optional files, the tokenizer's among them, come when they exist.
+// Which files to download. Each level includes the ones before it. Optional files, such as the
+// tokenizer's, are fetched if they exist.
 enum class Need { kConfig, kTokenizer, kWeights };
 
-// An existing path as it is. Anything else is a hub name, with an optional @revision, of a model or
-// a PEFT adapter, and gives its folder in the cache that huggingface_hub uses too.
+// Returns an existing path unchanged. Anything else is taken as the hub name of a model or PEFT
+// adapter, with an optional @revision, and resolves to its folder in huggingface_hub's cache.
 Path resolve_model(const std::string& name, Need need);
 
 // The commit of a folder that resolve_model() gave from the hub's cache. Nothing for other folders.

@@ -19,16 +19,16 @@ constexpr int64_t kMaxColumns = 1024;  // Of a table, and the keys of any one JS
 struct Record {
   int64_t place;  // Its first line, or its row; from 1.
   int64_t bytes;
-  // Call each copy once, on any thread. It refuses a malformed record, and later ones can still be
-  // read.
+  // Parses the record. Call it at most once per copy, on any thread. It refuses a malformed record,
+  // and later ones can still be read.
   std::function<Json()> parse;
   std::string part;  // What `place` counts within, if not the whole file: `sheet "Prices" `.
 };
 
-// Gives the next record, or nothing at the end. Refuses a file that can't be followed any further.
+// Returns the next record, or nothing at the end. Refuses a file that is too damaged to read on.
 using Records = std::function<std::optional<Record>()>;
 
-// Whether a text begins as an object with a key does, or a list of them.
+// Whether a text starts like a JSON object with a key, or like a list of such objects.
 bool looks_like_json(std::string_view text);
 
 // In training data, a number that stands for text keeps its spelling: 19.90 becomes "19.90".
@@ -39,7 +39,7 @@ Json parse_record(std::string_view text, JsonNumbers numbers = JsonNumbers::kAsS
 Records json_records(Input text, JsonNumbers numbers = JsonNumbers::kAsSpelled);
 
 // CSV and TSV. The header is the first row, split by comma, semicolon, tab or bar, that `is_header`
-// accepts; a title above it is passed over. Failing that, it is the first row.
+// accepts; a title above it is skipped. Failing that, it is the first row.
 using HeaderTest = std::function<bool(const std::vector<std::string>& names)>;
 Records table_records(Input text, char usual_separator, const HeaderTest& is_header);
 

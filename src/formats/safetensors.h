@@ -21,13 +21,13 @@ struct StoredTensor {
   std::vector<int64_t> shape;
   Memory memory;  // In the mapped file, and perhaps not aligned.
 
-  // [product of the leading dimensions, last dimension]. Refuses a dtype other than F32, F16, BF16
-  // and I32. A file may hold others, such as the masks in old GPT-2 files.
+  // A matrix view: all dimensions but the last become the rows. Refuses a dtype other than F32,
+  // F16, BF16 and I32. A file may hold others, such as the masks in old GPT-2 files.
   Tensor tensor() const;
 };
 
-// The same view of a mapped file, whose pages leave this process's memory when its last copy goes.
-// Loading a model thus never holds more of its files than one tensor.
+// The same view of a mapped file, whose pages leave this process's memory when its last copy is
+// destroyed. Loading a model thus never holds more of its files than one tensor.
 Tensor released_after_use(const Tensor& mapped);
 
 using TensorMap = std::map<std::string, StoredTensor>;

@@ -16,7 +16,7 @@ constexpr int kMostTitleLines = 50;  // The header is among this many first rows
 
 bool are_blank(std::span<const std::string> cells);
 
-// Refuses a header that has a name twice. `place` is the header's, for the message.
+// Refuses a header that has a name twice. `place` locates the header in the message.
 void require_distinct(Cells names, std::string_view place);
 
 // The cells under their columns' names. A column with no name is left out.

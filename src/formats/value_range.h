@@ -10,7 +10,7 @@ namespace weft {
 
 constexpr float kLargestHalf = 65504;
 
-// Refuses a weight that a narrow format would turn into infinity.
+// Refuses a weight that a low-precision format would turn into infinity.
 inline void require_within(float limit, std::span<const float> values, std::string_view name) {
   for (const float value : values) {
     if (std::abs(value) <= limit) continue;

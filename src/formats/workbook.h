@@ -29,12 +29,12 @@ class Workbook {
     bool hidden;
   };
 
-  // Refuses a zip archive that is no workbook. `name` is the file's, for messages.
+  // Refuses a zip archive that isn't a workbook. `name` names the file in messages.
   Workbook(const File& file, std::string name);
 
   const std::vector<Sheet>& sheets() const { return sheets_; }
 
-  // Gives the rows that aren't blank, in turn. The workbook must outlive it.
+  // Yields the rows that aren't blank. The workbook must outlive it.
   using Rows = std::function<std::optional<SheetRow>()>;
   Rows rows_of(const Sheet& sheet) const;
 

@@ -23,7 +23,7 @@ struct XmlElement {
   const XmlElement* child(std::string_view key) const;  // Or null.
 };
 
-// Gives each element called `name` in turn, so the whole document is never in memory.
+// Yields each element called `name` in turn, so the whole document is never in memory.
 using XmlElements = std::function<std::optional<XmlElement>()>;
 XmlElements xml_elements(Input document, std::string name);
 

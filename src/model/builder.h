@@ -11,7 +11,7 @@ namespace weft {
 struct Builder {
   const ModelConfig& config;
   const Lora& lora;
-  Place place;
+  MeshCoordinate place;
   bool trainable;  // False for evaluation and generation.
   Unit& unit;
   std::string prefix;  // Of the weights' names: "model.layers.3."

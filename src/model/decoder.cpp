@@ -30,7 +30,7 @@ Builder Decoder::new_unit(std::string prefix) {
   return {config_, lora_, place_, trainable_, units_.emplace_back(), std::move(prefix)};
 }
 
-Decoder::Decoder(ModelConfig config, Lora lora, const Place& place, bool trainable)
+Decoder::Decoder(ModelConfig config, Lora lora, const MeshCoordinate& place, bool trainable)
     : config_(std::move(config)), lora_(std::move(lora)), place_(place), trainable_(trainable) {
   const WeightNames& names = config_.names;
   const auto new_table = [&](const Weight& table, std::span<const int32_t> trained, Unit::Tie tie) {

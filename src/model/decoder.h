@@ -16,7 +16,7 @@ class Decoder {
   };
 
   // Declares the parameters, and allocates nothing.
-  Decoder(ModelConfig config, Lora lora, const Place& place, bool trainable);
+  Decoder(ModelConfig config, Lora lora, const MeshCoordinate& place, bool trainable);
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;
 
@@ -50,7 +50,7 @@ class Decoder {
 
   ModelConfig config_;
   Lora lora_;
-  Place place_;
+  MeshCoordinate place_;
   bool trainable_;
   std::deque<Unit> units_;
   std::optional<ParameterStore> store_;

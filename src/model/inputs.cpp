@@ -7,7 +7,7 @@
 
 namespace weft {
 
-VocabularyShard::VocabularyShard(int64_t vocab, const Place& place)
+VocabularyShard::VocabularyShard(int64_t vocab, const MeshCoordinate& place)
     : first(vocab * place.tp() / place.layout.tp),
       count(vocab * (place.tp() + 1) / place.layout.tp - first),
       padded(round_up(ceil_div(vocab, place.layout.tp), 128)) {}

@@ -8,7 +8,7 @@ namespace weft {
 
 // The ids whose rows of the embedding and the head one tensor-parallel rank holds.
 struct VocabularyShard {
-  VocabularyShard(int64_t vocab, const Place& place);
+  VocabularyShard(int64_t vocab, const MeshCoordinate& place);
   // -1 for another rank's.
   int32_t row_of(int32_t id) const { return id >= first && id < first + count ? id - first : -1; }
 

@@ -12,7 +12,7 @@ struct Share {
   std::vector<std::pair<int64_t, int64_t>> output_runs;  // First, count.
   int64_t first_input, inputs;
 
-  Share(const LinearSpec& spec, const LinearSpec::Module& module, const Place& place) {
+  Share(const LinearSpec& spec, const LinearSpec::Module& module, const MeshCoordinate& place) {
     const auto share = [&](Split along, int64_t all) {
       const int64_t count = spec.split == along ? all / place.layout.tp : all;
       return std::pair(spec.split == along ? place.tp() * count : 0, count);

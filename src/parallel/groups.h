@@ -5,16 +5,16 @@
 
 namespace weft {
 
-// The groups that one rank talks in.
+// The process groups that one rank belongs to.
 struct Groups {
   // Every rank of `all` calls this.
   Groups(Communicator& all, const Layout& layout);
 
-  Place place;
+  MeshCoordinate place;
   Communicator& world;
   std::unique_ptr<Communicator> tp, dp, pp;
-  std::unique_ptr<Communicator> ep;         // Share out the experts.
-  std::unique_ptr<Communicator> expert_dp;  // Hold the same experts.
+  std::unique_ptr<Communicator> ep;         // The ranks among which the experts are sharded.
+  std::unique_ptr<Communicator> expert_dp;  // The ranks that hold the same experts.
   std::unique_ptr<Communicator> ends;       // A pipeline's first and last stage, for tied weights.
 };
 

@@ -6,18 +6,23 @@
 
 namespace weft {
 
-// How a job is divided among dp × tp × pp ranks. One device is the layout of all ones.
+// How a job is divided among dp × tp × pp ranks: data, tensor and pipeline parallelism. The default
+// is a single device.
 struct Layout {
   int dp = 1;
   int tp = 1;
   int pp = 1;
-  int ep = 1;    // Divides dp: the experts are shared out among each ep data-parallel ranks.
-  int vpp = 1;   // Chunks of layers on each stage.
-  int zero = 0;  // Shard over dp: 1 the optimizer's state, 2 the gradients too, 3 the weights too.
-  int sp = 0;    // Between layers, tensor-parallel ranks each hold a part of the tokens.
-  int even = 0;  // Chunks have equally many layers. Otherwise the last has fewer, for the head.
+  int ep = 1;   // Expert parallelism: each ep data-parallel ranks shard the experts. It divides dp.
+  int vpp = 1;  // Virtual pipeline stages: chunks of layers on each stage.
+  // The ZeRO stage: 1 shards the optimizer state over dp, 2 also the gradients, and 3 also the
+  // weights (FSDP).
+  int zero = 0;
+  int sp = 0;  // Sequence parallelism: between layers, each tp rank holds part of the tokens.
+  // All chunks have the same number of layers. Otherwise the last has fewer, to make up for the
+  // output head.
+  int even = 0;
 
-  // "dp=2,tp=2". Where dp is left out, it takes up the rest of `ranks`.
+  // Parses "dp=2,tp=2". If dp is left out, it takes up the rest of `ranks`.
   static Layout parse(std::string_view text, int ranks);
   std::string text() const;
 
@@ -26,12 +31,12 @@ struct Layout {
   bool operator==(const Layout&) const = default;
 };
 
-// Ascending.
+// In ascending order.
 std::vector<int> divisors(int number);
 
-// One rank's place in a layout. Neighbouring ranks differ in tp, which talks most; then dp; then
-// pp.
-struct Place {
+// One rank's position in the device mesh. The fastest-varying axis is tp, which communicates most,
+// followed by dp and then pp.
+struct MeshCoordinate {
   Layout layout;
   int rank = 0;
 

@@ -22,14 +22,14 @@ struct Action {
   int peer_chunk() const { return chunk + ((kind == Kind::kSend) != backward ? 1 : -1); }
 };
 
-// One stage's work: some forwards to fill the pipeline, then a forward and a backward in turn, then
-// the backwards left.
+// One stage's 1F1B order: warm-up forwards to fill the pipeline, then alternating forwards and
+// backwards, then the remaining backwards.
 std::vector<Action> computations(const Layout& layout, int stage, int micro_batches,
                                  bool with_backward);
 
-// Each stage's actions in a step: 1F1B, interleaved when vpp > 1, and plain accumulation when
-// pp = 1. All stages start their transfers in one common order, so a transport that runs them one
-// at a time can't deadlock. With vpp > 1, `micro_batches` is a multiple of pp.
+// Each stage's actions in a step: 1F1B, interleaved when vpp > 1, and plain gradient accumulation
+// when pp = 1. All stages start their transfers in one common order, so a transport that runs them
+// one at a time can't deadlock. With vpp > 1, `micro_batches` is a multiple of pp.
 std::vector<std::vector<Action>> make_schedule(const Layout& layout, int micro_batches,
                                                bool with_backward);
 

@@ -5,15 +5,15 @@
 
 namespace weft {
 
-// A chat template that loses no part of a conversation. Trial conversations show whether it has a
-// place for tools, calls, their results and a system prompt. For each that it lacks, a preamble
-// rewrites the messages before the template reads them. The preamble is Jinja, so that it can be
-// saved with the model and every server prompts as training did.
+// A chat template that loses no part of a conversation. Trial conversations show whether the
+// model's template supports tools, calls, their results and a system prompt. For each that it
+// lacks, a preamble rewrites the messages before the template reads them. The preamble is Jinja, so
+// that it can be saved with the model and every server prompts as training did.
 class AdaptedTemplate {
  public:
   AdaptedTemplate(const TemplateSource& source, const SortedJson& config, const std::tm& now);
 
-  // Without the preamble, which is faster, where that would change nothing.
+  // Returns the original template, which is faster, if the preamble would change nothing.
   const ChatRenderer& renderer_for(const Conversation& conversation) const {
     return rewrites(conversation) ? renderer_ : original_;
   }

@@ -13,7 +13,7 @@ struct AddedToken {
   std::string text;
   int32_t id = 0;
   bool special = false;
-  bool normalized = false;   // Looked for after normalization, and otherwise before it.
+  bool normalized = false;   // Matched after normalization, instead of before it.
   bool single_word = false;  // Not inside a word.
   bool strip_left = false;   // Takes the white space before it.
   bool strip_right = false;

@@ -23,7 +23,7 @@ class Bpe {
   using Pair = std::pair<std::string_view, std::string_view>;
   struct Token {
     int32_t id;
-    uint32_t end;  // Of its bytes in the word.
+    uint32_t end;  // The offset in the word where its bytes end.
   };
 
   Bpe() = default;
@@ -37,7 +37,7 @@ class Bpe {
   // Valid until this thread's next call.
   std::span<const Token> encode(std::string_view word) const;
 
-  // Whether any word that has these two characters at `at` can be encoded as its two sides.
+  // Whether no merge can cross `at`, so that the two sides of the word can be encoded separately.
   bool separates(std::string_view word, size_t at) const;
 
  private:

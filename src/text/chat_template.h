@@ -16,7 +16,7 @@ struct Conversation;
 struct TemplateOptions {
   std::optional<std::string> file;     // In place of the model's template.
   std::vector<std::string> arguments;  // Each is KEY=JSON.
-  std::string clock;                   // As "2026-01-31 14:00:00". Empty is the time of loading.
+  std::string clock;                   // As "2026-01-31 14:00:00". Empty means the time of loading.
 };
 
 struct ChatOptions {
@@ -34,25 +34,25 @@ class ChatTemplate {
                            const TemplateOptions& options = {});
 
   bool is_default() const;
-  // One template that prompts as this object does, with its arguments as defaults. It needs to be
-  // `adapted` for a conversation whose Lessons are.
+  // The Jinja source of a template that prompts as this object does, with its arguments as
+  // defaults. Pass `adapted` if any conversation's Lessons::adapted was set.
   std::string source(bool adapted = false) const;
 
-  // The ids after which a model is asked for its reply.
+  // The token ids of the conversation, followed by the generation prompt.
   std::vector<int32_t> prompt(const Conversation& conversation) const;
 
   struct Tokens {
     std::vector<int32_t> ids;
-    std::vector<uint8_t> learned;  // [ids]: 1 in the assistant's turns, less their headers.
+    std::vector<uint8_t> learned;  // [ids]: 1 in the assistant's turns, except their headers.
   };
   struct Lessons {
     std::vector<Tokens> sequences;
     std::vector<int32_t> ends;     // The tokens that end the learned turns.
-    bool adapted = false;          // The template lacks a place for something, and was given one.
+    bool adapted = false;          // The conversation needed the preamble of AdaptedTemplate.
     bool skips_reasoning = false;  // Its arguments turn reasoning off, and a turn had some.
   };
-  // What training learns: each learned turn as it would be generated, after the ids that prompt()
-  // gives for the messages before it. Turns share a sequence wherever that allows it.
+  // The training sequences: each learned turn as it would be generated, after the ids that prompt()
+  // gives for the messages before it. Turns share a sequence wherever that is possible.
   Lessons lessons(const Conversation& conversation, bool parse_special_in_content) const;
 
   // One rendering, just as Transformers makes it. The messages may have any form.
@@ -61,12 +61,12 @@ class ChatTemplate {
   };
   Encoded encode(const Conversation& conversation, ChatOptions options = {}) const;
 
-  // Whether the template passes over all that two conversations differ in.
+  // Whether the template renders two conversations identically.
   bool renders_alike(const Conversation& a, const Conversation& b) const;
 
   // The tokens that end a reply.
   std::vector<int32_t> end_of_turn_ids() const;
-  // Whether a token marks out turns or texts, so that no message can hold it.
+  // Whether a token delimits turns or texts, so that no message can contain it.
   bool is_marker(int32_t id) const;
 
  private:

@@ -14,7 +14,7 @@ struct Conversation {
   Json messages = Json::array();
   Json tools;                 // A list, or null.
   Json arguments;             // More variables for the template: an object, or null.
-  std::vector<bool> learned;  // [messages]: true for the assistant's turns that are taught.
+  std::vector<bool> learned;  // [messages]: true for the assistant's turns that are trained on.
 };
 
 }  // namespace weft

@@ -4,8 +4,8 @@
 
 namespace weft {
 
-// Tokenizes texts that each begin much as the one before, such as the prompts of one conversation,
-// in a time that depends only on what changed.
+// Tokenizes a series of texts with a common prefix, such as the prompts of one conversation, in a
+// time that depends only on what changed.
 class GrowingText {
  public:
   // `guarded` are the tokens of TextGuard, and must outlive this object.

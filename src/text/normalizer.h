@@ -35,7 +35,7 @@ struct Normalizer {
   void apply(TextPiece piece, const std::function<void(TextPiece)>& use) const;
   std::string apply(std::string_view text, Start start) const;
 
-  // Whether the parts of a text that is cut between words can be normalized apart.
+  // Whether the parts of a text that is cut between words can be normalized separately.
   bool is_local() const;
 };
 

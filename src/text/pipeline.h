@@ -36,7 +36,7 @@ struct Pipeline {
   // On the calling thread.
   void encode(TextPiece piece, const Job& job) const;
 
-  // How far on each side of a cut the text can bear on it.
+  // How many bytes on each side of a cut can affect whether it is safe.
   size_t cut_reach() const;
   // The first place in [from, to) where the text can be encoded as two parts, the second with
   // Start::kContinued, and give the same ids.

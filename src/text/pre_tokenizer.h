@@ -47,8 +47,8 @@ struct PreTokenizer {
   void split(TextPiece piece, const std::function<void(TextPiece word)>& use,
              size_t first_step = 0) const;
 
-  // Whether two characters, one that ends a word and a space or punctuation mark, are enough to
-  // tell if a text is split between them, and its two sides can be split apart.
+  // Whether a word's last character and the space or punctuation mark after it are enough to tell
+  // that the text splits there, so that the two sides can be pre-tokenized separately.
   bool is_local() const;
 };
 

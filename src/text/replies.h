@@ -9,8 +9,9 @@
 
 namespace weft {
 
-constexpr jinja::Tags kFromReply = jinja::kFirstFreeTag;        // A string of the assistant's.
-constexpr jinja::Tags kFromPrompt = jinja::kFirstFreeTag << 1;  // Any other message's, or a tool's.
+constexpr jinja::Tags kFromReply = jinja::kFirstFreeTag;  // Text from the assistant's messages.
+// Text from other messages and tools.
+constexpr jinja::Tags kFromPrompt = jinja::kFirstFreeTag << 1;
 
 constexpr std::string_view kThink = "<think>", kEndThink = "</think>";  // Around reasoning.
 
@@ -24,15 +25,15 @@ inline std::vector<ByteRange> message_ranges(const jinja::Text& text) {
 
 // How a template frames a reply.
 struct ReplyFrame {
-  std::string header;            // What comes before it, and is not learned.
-  std::vector<int32_t> end_ids;  // The tokens that end it, and are.
+  std::string header;            // The text before a reply. It is not learned.
+  std::vector<int32_t> end_ids;  // The tokens that end a reply. They are learned.
   std::vector<int32_t> markers;  // Tokens such as <|User|> that stand between messages.
 
   void add_end(int32_t id);
 };
 ReplyFrame find_frame(const ChatRenderer& renderer, const Tokenizer& tokenizer);
 
-// [tokens]: 1 in the assistant's turns, less their headers, or in the generation blocks if the
+// [tokens]: 1 in the assistant's turns, except their headers, or in the generation blocks if the
 // template has those.
 std::vector<uint8_t> assistant_mask(const jinja::Text& text, const Tokenizer::Located& tokens,
                                     const ReplyFrame& frame, bool last_turn_only);

@@ -26,14 +26,14 @@ std::optional<TemplateSource> find_template(const Path& folder, const SortedJson
 // For a model that has none.
 TemplateSource default_template(const Path& folder, const Tokenizer& tokenizer);
 
-// A template that renders the same when it stands on a new line inside a block of another.
+// Rewrites a template so that it renders the same when it is nested in a block of another.
 std::string embeddable(std::string_view source);
 // One template that is `for_tools` when it is given tools, and otherwise `plain`.
 std::string join_templates(const std::string& plain, const std::string& for_tools);
 
-// The object that the KEY=JSON of --template-arg make up.
+// Parses the KEY=JSON values of --template-arg into one object.
 Json parse_template_arguments(const std::vector<std::string>& given);
-// Refuses a name that is no variable's, or that the conversation itself sets.
+// Refuses a name that isn't a valid variable name, or that the conversation itself sets.
 void check_template_argument(const std::string& name);
 // Jinja that gives each of `arguments` its value, unless the caller gives another.
 std::string defaults_preamble(const Json& arguments);

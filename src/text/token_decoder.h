@@ -9,7 +9,7 @@ namespace weft {
 
 // Turns one token's spelling into the bytes that it stands for.
 struct TokenDecoder {
-  // What the first token of a text loses, since the encoder put a space before it.
+  // What to strip from a text's first token, since the encoder put a space before it.
   enum class Lead { kNothing, kOneSpace, kAllSpaces };
 
   std::vector<std::pair<std::string, std::string>> replacements;

@@ -28,7 +28,8 @@ struct ByteRange {
   bool operator==(const ByteRange&) const = default;
 };
 
-// Added tokens that stay text where they touch certain ranges. Both lists ascend.
+// Added tokens that are encoded as plain text where they touch one of `ranges`. Both lists are
+// sorted.
 struct TextGuard {
   std::span<const ByteRange> ranges;
   std::span<const int32_t> tokens;
@@ -48,10 +49,11 @@ class Tokenizer {
     std::vector<int32_t> ids;
     std::vector<ByteRange> places;  // [ids]: where each token stands in the text.
   };
-  // With `from`, only the bytes from there on, as what follows text that has its ids already.
+  // With `from`, it encodes only the bytes from there on, as the continuation of text that is
+  // already encoded.
   Located encode_located(std::string_view text, TextGuard guard, size_t from = 0) const;
-  // A place near the end where any text that begins with `start` can be encoded in two parts, and
-  // give the ids of the whole. It may be 0.
+  // An offset near the end of `start` at which any text that begins with `start` can be split and
+  // encoded in two parts without changing its ids. It may be 0.
   size_t late_cut(std::string_view start) const;
 
   // Bytes that aren't UTF-8 become U+FFFD, and an id with no token gives nothing.
@@ -64,7 +66,7 @@ class Tokenizer {
   // As tokenizer.json spells it; empty for an id with no token.
   std::string_view token(int32_t id) const;
   bool is_special(int32_t id) const;
-  bool is_added(int32_t id) const;  // Found in a text whole, as special tokens are too.
+  bool is_added(int32_t id) const;  // Added tokens, including special ones, are matched whole.
 
  private:
   friend class StreamEncoder;

@@ -18,10 +18,10 @@ Pipeline read_tokenizer_folder(const Path& folder);
 // A folder's tokenizer_config.json with the special tokens that Transformers would fill in.
 SortedJson read_tokenizer_config(const Path& folder);
 // Rewrites the tokenizer_config.json that was copied from `folder` to `out`, if Transformers would
-// read it otherwise there than weft has: because it names the wrong class, or because it leaves
-// behind a config.json that decides something.
+// otherwise read it differently from weft. That happens when it names the wrong class, or depends
+// on a config.json that isn't copied.
 void write_tokenizer_config(const Path& folder, const Path& out, bool leaves_model_config);
-// Whether it would tokenize as it does now, beside the config.json of that model_type.
+// Whether the folder's tokenizer would behave the same beside a config.json of model_type `family`.
 bool keeps_its_stages(const Path& folder, const std::string& family);
 // The text of each bos_token, eos_token and so on in such a config.
 std::vector<std::pair<std::string, std::string>> named_tokens(const SortedJson& config);

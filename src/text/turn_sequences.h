@@ -18,8 +18,8 @@ class TurnSequences {
   // Returns the token that ends the turn, unless neither the template nor the tokenizer has one.
   std::optional<int32_t> add(const TurnText& turn);
 
-  // Lets the last sequence run on, unlearned, to the end of the whole conversation, if it is the
-  // start of that. Most conversations then have just the ids that Transformers gives them.
+  // If the last sequence is a prefix of the whole conversation, appends the rest of it, unlearned.
+  // Most conversations then have exactly the ids that Transformers gives them.
   void complete(const jinja::Text& whole);
 
   std::vector<ChatTemplate::Tokens> take() && { return std::move(sequences_); }

@@ -12,12 +12,12 @@ namespace {
 struct Alternative {
   std::string options;
   TrainerSettings settings;
-  Place place;
+  MeshCoordinate place;
 };
 
 // Each list goes from the mildest change to the harshest.
 std::vector<std::vector<Alternative>> alternatives(const TrainerSettings& given,
-                                                   const Place& place) {
+                                                   const MeshCoordinate& place) {
   const auto smaller_batches = [&](const Alternative& base) {
     std::vector<Alternative> list;
     for (int64_t parts = 2; parts <= std::min(given.batch, kMostMicroBatches / given.accum);
@@ -60,7 +60,7 @@ std::vector<std::vector<Alternative>> alternatives(const TrainerSettings& given,
 }
 
 // These cut the longest examples.
-std::vector<Alternative> shorter_rows(const TrainerSettings& given, const Place& place) {
+std::vector<Alternative> shorter_rows(const TrainerSettings& given, const MeshCoordinate& place) {
   std::vector<Alternative> list;
   for (uint64_t seq = std::bit_ceil<uint64_t>(given.seq()) / 2; seq >= 256; seq /= 2) {
     list.push_back({fmt::format(" --seq {}", seq), given, place});
@@ -106,7 +106,7 @@ MemoryPlan state_memory(ParameterStore& store) {
   return plan;
 }
 
-MemoryPlan plan_memory(const TrainerSettings& settings, const Place& place,
+MemoryPlan plan_memory(const TrainerSettings& settings, const MeshCoordinate& place,
                        const DeviceInfo& device) {
   // The arena is laid out by capacity alone, and without a pipeline it is empty between
   // micro-batches, so a few tokens show what all would.
@@ -133,7 +133,7 @@ MemoryPlan plan_memory(const TrainerSettings& settings, const Place& place,
   return plan;
 }
 
-MemoryPlan require_memory(const TrainerSettings& settings, const Place& place,
+MemoryPlan require_memory(const TrainerSettings& settings, const MeshCoordinate& place,
                           const DeviceInfo& device) {
   if (settings.capacity() > kMostMicroBatchTokens) {
     refuse(

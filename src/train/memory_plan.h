@@ -20,11 +20,11 @@ struct MemoryPlan {
 // What the parameters take, and nothing else.
 MemoryPlan state_memory(ParameterStore& store);
 
-MemoryPlan plan_memory(const TrainerSettings& settings, const Place& place,
+MemoryPlan plan_memory(const TrainerSettings& settings, const MeshCoordinate& place,
                        const DeviceInfo& device);
 
 // The same, but refuses a job that doesn't fit, and names settings that would.
-MemoryPlan require_memory(const TrainerSettings& settings, const Place& place,
+MemoryPlan require_memory(const TrainerSettings& settings, const MeshCoordinate& place,
                           const DeviceInfo& device);
 
 // `accum` micro-batches of `rows` full rows of random tokens, for dry runs and benchmarks.

@@ -61,11 +61,11 @@ StepResult Trainer::step(std::span<const MicroBatch> micros, int64_t update, dou
   return result;
 }
 
-void Trainer::rehearse(std::span<const MicroBatch> micros, Director director) {
-  std::swap(director_, director);
+void Trainer::trace(std::span<const MicroBatch> micros, ScheduleHook schedule_hook) {
+  std::swap(schedule_hook_, schedule_hook);
   optimizer_->apply(1, 0, 0);
   differentiate(micros);
-  std::swap(director_, director);
+  std::swap(schedule_hook_, schedule_hook);
 }
 
 Totals Trainer::evaluate(std::span<const MicroBatch> micros) {
@@ -89,7 +89,7 @@ Totals Trainer::count(std::span<const MicroBatch> micros) const {
 void Trainer::collect(std::span<const MicroBatch> micros, Totals& totals) {
   Totals own;
   loss_->collect(micros, own);
-  const Place& place = groups_.place;
+  const MeshCoordinate& place = groups_.place;
   if (place.tp() != 0 || place.pp() != place.layout.pp - 1) own = {};
   double sums[] = {own.loss, own.margin, own.correct};
   groups_.world.sum_on_host(sums);
@@ -97,7 +97,7 @@ void Trainer::collect(std::span<const MicroBatch> micros, Totals& totals) {
 }
 
 void Trainer::follow_schedule(bool with_backward, const Perform& perform) {
-  const Place& place = groups_.place;
+  const MeshCoordinate& place = groups_.place;
   std::vector<Action>& schedule = schedules_[with_backward ? 1 : 0];
   if (schedule.empty()) {
     schedule =
@@ -112,7 +112,7 @@ void Trainer::sweep(std::span<const MicroBatch> micros, const Totals& all, Purpo
   std::map<std::pair<int, int>, InFlight> flights;
   std::unique_ptr<Communicator::Request> leaving[2];  // The last send in each direction.
 
-  director_(learning, [&](const Action& action) {
+  schedule_hook_(learning, [&](const Action& action) {
     const MicroBatch& micro = micros[action.micro_batch];
     const bool complete = action.micro_batch + 1 == settings_.accum;
     const bool at_head = action.chunk + 1 == layout.chunks();

@@ -52,10 +52,11 @@ class Trainer {
   Totals evaluate(std::span<const MicroBatch> micros);
 
   // For the simulator: the work from one update to the next, which is a step that begins with the
-  // end of the one before. `director` takes the schedule's place: it has each sweep's actions done.
+  // end of the one before. `schedule_hook` takes the schedule's place: it has each sweep's actions
+  // done.
   using Perform = std::function<void(const Action&)>;
-  using Director = std::function<void(bool with_backward, const Perform&)>;
-  void rehearse(std::span<const MicroBatch> micros, Director director);
+  using ScheduleHook = std::function<void(bool with_backward, const Perform&)>;
+  void trace(std::span<const MicroBatch> micros, ScheduleHook schedule_hook);
 
   Decoder& model() { return model_; }
   const Loss& loss() const { return *loss_; }
@@ -81,7 +82,7 @@ class Trainer {
   std::optional<Optimizer> optimizer_;
   std::optional<Balancer> balancer_;
   std::vector<Action> schedules_[2];  // Forward alone, and with backward.
-  Director director_ = std::bind_front(&Trainer::follow_schedule, this);
+  ScheduleHook schedule_hook_ = std::bind_front(&Trainer::follow_schedule, this);
 };
 
 }  // namespace weft

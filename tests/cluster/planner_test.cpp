@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "cluster/floors.h"
+#include "cluster/lower_bounds.h"
 #include "core/units.h"
 #include "model/layout_check.h"
 #include "support/testing.h"
@@ -64,14 +64,14 @@ TEST(Simulator, GradientsAreReducedBehindTheBackwardPass) {
   weft::Setup setup{small_job("llama", 16), {.dp = 16}};
   setup.settings.batch = 64;
   double on_links = 0;
-  const StepTime time = Simulation(setup, {}).time(machine, [&](const Stint& stint) {
-    if (stint.message != nullptr) on_links += stint.end - stint.start;
+  const StepTime time = Simulation(setup, {}).time(machine, [&](const TimeSpan& span) {
+    if (span.message != nullptr) on_links += span.end - span.start;
   });
   EXPECT_GT(time.communication, machine.software.exposed * on_links);
   EXPECT_LT(time.communication, on_links / 4);
 }
 
-TEST(Planner, NoCandidateBeatsItsFloors) {
+TEST(Planner, NoCandidateBeatsItsLowerBounds) {
   const char* const machines[] = {"dgx-h100", "aws-p5", "gaudi2"};
   const char* const stacks[] = {"megatron-2021", "megatron-core", "torchtitan-async-tp"};
   int checked = 0;
@@ -98,9 +98,9 @@ TEST(Planner, NoCandidateBeatsItsFloors) {
     Machine machine = load_machine(machines[pick(3)]).for_job(layout.ranks());
     if (pick(2) == 0) machine.software = load_software(stacks[pick(3)]);
     const Plan plan = predict(setup, machine);
-    Floors floors(settings.model, machine);
-    EXPECT_LE(floors.seconds(setup), plan.time.seconds()) << seed << ": " << layout.text();
-    EXPECT_LE(floors.bytes(setup), plan.memory.total()) << seed << ": " << layout.text();
+    LowerBounds bounds(settings.model, machine);
+    EXPECT_LE(bounds.seconds(setup), plan.time.seconds()) << seed << ": " << layout.text();
+    EXPECT_LE(bounds.bytes(setup), plan.memory.total()) << seed << ": " << layout.text();
     ++checked;
   }
 }

@@ -14,8 +14,8 @@ struct Token {
   int line;
 };
 
-// Ends with kEnd. White space is treated as under trim_blocks and lstrip_blocks. `line` follows
-// the work, so that it tells where a refusal arose.
+// Ends with kEnd. White space is treated as under trim_blocks and lstrip_blocks. `line` is kept up
+// to date, for error messages.
 std::vector<Token> lex(std::string_view source, int& line);
 
 }  // namespace weft::jinja

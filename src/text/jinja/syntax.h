@@ -54,7 +54,7 @@ struct Node {
   bool is_absent() const { return kind == kConstant && constant.is<Undefined>(); }
 };
 
-// `line` follows the work, so that it tells where a refusal arose.
+// `line` is kept up to date, for error messages.
 Node parse(std::string_view source, int& line);
 
 }  // namespace weft::jinja

@@ -17,7 +17,7 @@ struct RenderOptions {
 };
 
 // The part of Jinja that chat templates use, as Transformers sets it up. Safe to share among
-// threads. Refusals give `name` and the line.
+// threads. Errors give `name` and the line.
 class Template {
  public:
   // `first_line` is the number that messages give the first line of `source`.

@@ -106,7 +106,7 @@ const Value* find(const Entries& entries, const Value& key);
 const Value* find(const Entries& entries, std::string_view key);
 void assign(Entries& entries, Value key, Value value);
 
-// The arguments of a call, less the value that a filter, test or method is applied to.
+// The arguments of a call, without the value that a filter, test or method is applied to.
 struct Arguments {
   Items positional;
   std::vector<std::pair<std::string_view, Value>> named;

@@ -1,4 +1,4 @@
-#include "cluster/rehearsal.h"
+#include "cluster/step_trace.h"
 
 #include <map>
 #include <utility>
@@ -11,27 +11,29 @@ namespace {
 
 class Recorder : public DryBackend {
  public:
-  Recorder(Rehearsal& rehearsal, bool replays_forward)
-      : DryBackend({}), rehearsal_(rehearsal), replays_forward_(replays_forward) {}
+  Recorder(StepTrace& trace, bool replays_forward)
+      : DryBackend({}), trace_(trace), replays_forward_(replays_forward) {}
 
   void execute(const ops::Op& op) override {
     if (is_muted()) return;
     const auto [entry, fresh] = works_.try_emplace(work_of(op), works_.size());
-    if (fresh) rehearsal_.works.push_back(entry->first);
-    add({again_depth_ > 0 ? Cue::Kind::kRecompute : Cue::Kind::kCompute, entry->second});
+    if (fresh) trace_.works.push_back(entry->first);
+    add({again_depth_ > 0 ? TraceEvent::Kind::kRecompute : TraceEvent::Kind::kCompute,
+         entry->second});
   }
   void download(const Tensor& device, const Tensor& host) override {
     DryBackend::download(device, host);
-    add({Cue::Kind::kSync});
+    add({TraceEvent::Kind::kSync});
   }
 
-  // Other trainers recompute by calling a block's forward again, so its cues stand in for weft's.
+  // Other trainers recompute by calling a block's forward again, so its events stand in for weft's.
   void enter(std::string_view name) override {
-    scopes_.emplace_back(name, cues_.size());
+    scopes_.emplace_back(name, events_.size());
     if (name != "again") return;
     if (replays_forward_) {
-      for (const Cue cue : forwards_[scopes_.end()[-2].first]) {
-        add({cue.kind == Cue::Kind::kCompute ? Cue::Kind::kRecompute : cue.kind, cue.index});
+      for (const TraceEvent event : forwards_[scopes_.end()[-2].first]) {
+        add({event.kind == TraceEvent::Kind::kCompute ? TraceEvent::Kind::kRecompute : event.kind,
+             event.index});
       }
     }
     again_depth_ = scopes_.size();
@@ -39,33 +41,33 @@ class Recorder : public DryBackend {
   void leave() override {
     if (scopes_.size() == again_depth_) again_depth_ = 0;
     if (replays_forward_ && scopes_.size() == 2 && scopes_[0].first == "forward") {
-      forwards_[scopes_[1].first].assign(cues_.begin() + scopes_[1].second, cues_.end());
+      forwards_[scopes_[1].first].assign(events_.begin() + scopes_[1].second, events_.end());
     }
     scopes_.pop_back();
   }
 
-  void add(Cue cue) {
-    if (!is_muted()) cues_.push_back(cue);
+  void add(TraceEvent event) {
+    if (!is_muted()) events_.push_back(event);
   }
-  int start(const Rehearsal::Message& message) {
-    rehearsal_.messages.push_back(message);
-    add({Cue::Kind::kStart, static_cast<int>(rehearsal_.messages.size() - 1)});
-    return static_cast<int>(rehearsal_.messages.size() - 1);
+  int start(const StepTrace::Message& message) {
+    trace_.messages.push_back(message);
+    add({TraceEvent::Kind::kStart, static_cast<int>(trace_.messages.size() - 1)});
+    return static_cast<int>(trace_.messages.size() - 1);
   }
-  int new_group() { return rehearsal_.groups++; }
-  // The cues since the last cut.
-  Rehearsal::Cues cut() { return std::exchange(cues_, {}); }
+  int new_group() { return trace_.groups++; }
+  // The events since the last cut.
+  StepTrace::Events cut() { return std::exchange(events_, {}); }
 
  private:
   bool is_muted() const { return replays_forward_ && again_depth_ > 0; }
 
-  Rehearsal& rehearsal_;
+  StepTrace& trace_;
   bool replays_forward_;
-  Rehearsal::Cues cues_;
+  StepTrace::Events events_;
   std::map<Work, int> works_;
-  std::vector<std::pair<std::string, size_t>> scopes_;  // Each with its first cue.
+  std::vector<std::pair<std::string, size_t>> scopes_;  // Each with its first event.
   size_t again_depth_ = 0;
-  std::map<std::string, Rehearsal::Cues> forwards_;
+  std::map<std::string, StepTrace::Events> forwards_;
 };
 
 class RecordedGroup : public Communicator {
@@ -79,7 +81,7 @@ class RecordedGroup : public Communicator {
   std::unique_ptr<Request> start(comm::Message message) override {
     struct Recorded : Request {
       Recorded(Recorder& to, int number) : recorder(to), index(number) {}
-      void wait() override { recorder.add({Cue::Kind::kWait, index}); }
+      void wait() override { recorder.add({TraceEvent::Kind::kWait, index}); }
       Recorder& recorder;
       int index;
     };
@@ -90,8 +92,8 @@ class RecordedGroup : public Communicator {
 
   void sum_on_host(std::span<double> values) override {
     const Traffic traffic{Pattern::kAllReduce, team_, static_cast<double>(values.size_bytes())};
-    recorder_.add({Cue::Kind::kWait, recorder_.start({traffic, group_})});
-    recorder_.add({Cue::Kind::kSync});
+    recorder_.add({TraceEvent::Kind::kWait, recorder_.start({traffic, group_})});
+    recorder_.add({TraceEvent::Kind::kSync});
   }
 
   std::unique_ptr<Communicator> split(const std::vector<int>& members) override {
@@ -101,25 +103,25 @@ class RecordedGroup : public Communicator {
   }
 
  private:
-  Rehearsal::Message of(Pattern pattern, const Tensor& whole) const {
-    using enum Rehearsal::Cargo;
+  StepTrace::Message of(Pattern pattern, const Tensor& whole) const {
+    using enum StepTrace::Payload;
     // Only a bucket of parameters is flat.
-    const Rehearsal::Cargo cargo = whole.rows > 1                   ? kActivations
-                                   : pattern == Pattern::kAllGather ? kWeights
-                                   : whole.dtype == DType::kF32     ? kGradients
-                                                                    : kActivations;
-    return {{pattern, team_, static_cast<double>(whole.bytes())}, group_, cargo};
+    const StepTrace::Payload payload = whole.rows > 1                   ? kActivations
+                                       : pattern == Pattern::kAllGather ? kWeights
+                                       : whole.dtype == DType::kF32     ? kGradients
+                                                                        : kActivations;
+    return {{pattern, team_, static_cast<double>(whole.bytes())}, group_, payload};
   }
-  Rehearsal::Message describe(const comm::AllReduce& m) const {
+  StepTrace::Message describe(const comm::AllReduce& m) const {
     return of(Pattern::kAllReduce, m.values);
   }
-  Rehearsal::Message describe(const comm::AllGather& m) const {
+  StepTrace::Message describe(const comm::AllGather& m) const {
     return of(Pattern::kAllGather, m.whole);
   }
-  Rehearsal::Message describe(const comm::ReduceScatter& m) const {
+  StepTrace::Message describe(const comm::ReduceScatter& m) const {
     return of(Pattern::kReduceScatter, m.whole);
   }
-  Rehearsal::Message describe(const comm::Exchange& m) const {
+  StepTrace::Message describe(const comm::Exchange& m) const {
     const bool one_way = m.sends.empty() || m.receives.empty();
     Traffic traffic{one_way ? Pattern::kSend : Pattern::kAllToAll, team_, 0};
     for (const auto& send : m.sends) traffic.bytes += static_cast<double>(send.values.bytes());
@@ -133,11 +135,11 @@ class RecordedGroup : public Communicator {
 
 }  // namespace
 
-Rehearsal rehearse(const Setup& setup, int stage, const Software& software) {
+StepTrace trace_step(const Setup& setup, int stage, const Software& software) {
   const Layout& layout = setup.layout;
   TrainerSettings brief = setup.settings;
   brief.accum = std::min<int64_t>(brief.accum, 2);
-  Rehearsal result;
+  StepTrace result;
   Recorder recorder(result, software.recomputes_everything && brief.recompute == Recompute::kFull);
   RecordedGroup world(recorder, stage * layout.dp * layout.tp, {layout.ranks(), 1});
   const Groups groups(world, layout);
@@ -146,8 +148,8 @@ Rehearsal rehearse(const Setup& setup, int stage, const Software& software) {
   recorder.cut();
 
   const auto direct = [&](bool with_backward, const Trainer::Perform& perform) {
-    Rehearsal::Sweep& sweep =
-        result.sweeps.emplace_back(Rehearsal::Sweep{with_backward, recorder.cut()});
+    StepTrace::Sweep& sweep =
+        result.sweeps.emplace_back(StepTrace::Sweep{with_backward, recorder.cut()});
     sweep.passes.resize(size_t{4} * layout.vpp);
     const auto pass = [&](int micro, int turn, bool backward) {
       const auto action = [&](Action::Kind kind) {
@@ -162,7 +164,7 @@ Rehearsal rehearse(const Setup& setup, int stage, const Software& software) {
           };
       hand_over(action(Action::Kind::kReceive));
       perform(action(Action::Kind::kCompute));
-      sweep.passes[Rehearsal::Sweep::index_of(turn, backward, micro + 1 == brief.accum)] =
+      sweep.passes[StepTrace::Sweep::index_of(turn, backward, micro + 1 == brief.accum)] =
           recorder.cut();
       hand_over(action(Action::Kind::kSend));
     };
@@ -172,7 +174,7 @@ Rehearsal rehearse(const Setup& setup, int stage, const Software& software) {
       for (int turn = layout.vpp; with_backward && turn-- > 0;) pass(micro, turn, true);
     }
   };
-  trainer.rehearse(random_batches(brief, brief.batch, {}), direct);
+  trainer.trace(random_batches(brief, brief.batch, {}), direct);
   result.after = recorder.cut();
   return result;
 }

@@ -1,4 +1,4 @@
-#include "comm/roster.h"
+#include "comm/rendezvous.h"
 
 #include <poll.h>
 #include <sched.h>
@@ -26,7 +26,7 @@ size_t hash_of_own_cores() {
 
 }  // namespace
 
-Roster::Roster(Launch launch, Deadlines deadlines)
+Rendezvous::Rendezvous(Launch launch, Deadlines deadlines)
     : launch_(std::move(launch)),
       deadlines_(deadlines),
       speaks_(launch_.by == Launch::By::kVariables) {
@@ -48,11 +48,11 @@ Roster::Roster(Launch launch, Deadlines deadlines)
   speaks_ = !launch_.shares_output && local_rank_ == 0 && rank() != 0;
 }
 
-const TransportModule& Roster::load(std::string_view transport) {
+const TransportModule& Rendezvous::load(std::string_view transport) {
   return *transports_.emplace_back(&load_transport(transport));
 }
 
-void Roster::start_coordinator() {
+void Rendezvous::start_coordinator() {
   auto coordinator =
       std::make_unique<Coordinator>(launch_.coordinator, size(), launch_.token, deadlines_);
   launch_.coordinator = coordinator->endpoint();
@@ -63,7 +63,7 @@ void Roster::start_coordinator() {
   }).detach();
 }
 
-void Roster::learn_endpoint_through_mpi() {
+void Rendezvous::learn_endpoint_through_mpi() {
   std::promise<void> started;  // Destroying it also ends the wait.
   std::thread([own = rank(), seconds = deadlines_.start, done = started.get_future()] {
     if (done.wait_for(1s * seconds) == std::future_status::ready) return;
@@ -88,7 +88,7 @@ void Roster::learn_endpoint_through_mpi() {
   launch_.token = rest;
 }
 
-void Roster::dial() {
+void Rendezvous::dial() {
   const Endpoint& to = launch_.coordinator;
   for (const Stopwatch waited;; std::this_thread::sleep_for(250ms)) {
     std::string reason = "that name is not known";
@@ -103,7 +103,7 @@ void Roster::dial() {
   }
 }
 
-std::unique_ptr<Communicator> Roster::connect(Backend& backend) {
+std::unique_ptr<Communicator> Rendezvous::connect(Backend& backend) {
   const std::string& name = backend.info().name;
   const std::vector<std::string> kinds = gather(name.substr(0, name.find(':')));
   for (int other = 1; other < size(); ++other) {
@@ -120,23 +120,23 @@ std::unique_ptr<Communicator> Roster::connect(Backend& backend) {
   return load(kinds[0] == "cuda" ? "nccl" : "mpi").connect(*this, backend);
 }
 
-void Roster::send(std::string_view line) {
+void Rendezvous::send(std::string_view line) {
   const std::lock_guard lock(mutex_);
   socket_.send(line);
 }
 
-std::vector<std::string> Roster::gather(const std::string& line) {
+std::vector<std::string> Rendezvous::gather(const std::string& line) {
   send("give " + line);
   std::unique_lock lock(mutex_);
   taken_changed_.wait(lock, [&] { return std::ssize(taken_) == size(); });
   return std::exchange(taken_, {});
 }
 
-void Roster::report_failure(int status, const std::string& message) {
+void Rendezvous::report_failure(int status, const std::string& message) {
   send(fmt::format("fail {} {}", status, message));
 }
 
-void Roster::leave(const Verdict& own) {
+void Rendezvous::leave(const Verdict& own) {
   if (own.status == 0) {
     for (const TransportModule* transport : transports_) transport->finish();
     send("done");
@@ -146,7 +146,7 @@ void Roster::leave(const Verdict& own) {
   while (true) pause();
 }
 
-void Roster::watch() {
+void Rendezvous::watch() {
   WakingClock clock;
   for (double heard = 0, last_beat = 0;;) {
     pollfd event{socket_.descriptor(), POLLIN};
@@ -174,7 +174,7 @@ void Roster::watch() {
   }
 }
 
-void Roster::obey(std::string_view line) {
+void Rendezvous::obey(std::string_view line) {
   const std::string_view word = take_word(line);
   if (word == "take") {
     const std::lock_guard lock(mutex_);
@@ -194,7 +194,7 @@ void Roster::obey(std::string_view line) {
 }
 
 // Other threads may be stuck in a transport or a driver, so no destructor runs.
-void Roster::exit(const Verdict& verdict, bool says_why) {
+void Rendezvous::exit(const Verdict& verdict, bool says_why) {
   if (verdict.status != 0 && says_why) log_failure(verdict.message);
   // A launcher may kill all ranks when one fails, and must not cut off the one that says why.
   if (verdict.status != 0 && !says_why) std::this_thread::sleep_for(100ms);

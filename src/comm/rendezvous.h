@@ -12,11 +12,11 @@ namespace weft {
 
 // This process's membership of a job of several ranks. A thread of its own exchanges heartbeats
 // with the coordinator, and ends the process when the job ends, whatever the others are doing. So a
-// roster is never destroyed: its owner calls leave().
-class Roster : public Peers {
+// rendezvous is never destroyed: its owner calls leave().
+class Rendezvous : public Peers {
  public:
   // Returns once every rank has arrived.
-  Roster(Launch launch, Deadlines deadlines);
+  Rendezvous(Launch launch, Deadlines deadlines);
 
   int rank() const override { return launch_.index; }
   int size() const override { return launch_.count; }

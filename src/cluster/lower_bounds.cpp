@@ -1,10 +1,10 @@
-#include "cluster/floors.h"
+#include "cluster/lower_bounds.h"
 
 #include <algorithm>
 
 namespace weft {
 
-Floors::Floors(const ModelConfig& model, const Machine& machine) : machine_(machine) {
+LowerBounds::LowerBounds(const ModelConfig& model, const Machine& machine) : machine_(machine) {
   for (const LayerConfig& layer : model.layers) {
     const auto alike = [&](const LayerConfig& kind) {
       return kind.window == layer.window && kind.sparse == layer.sparse;
@@ -14,7 +14,7 @@ Floors::Floors(const ModelConfig& model, const Machine& machine) : machine_(mach
   }
 }
 
-const Floors::Costs& Floors::costs_of(const Setup& setup) {
+const LowerBounds::Costs& LowerBounds::costs_of(const Setup& setup) {
   const Layout& l = setup.layout;
   const TrainerSettings& s = setup.settings;
   const auto [entry, fresh] =
@@ -27,11 +27,10 @@ const Floors::Costs& Floors::costs_of(const Setup& setup) {
   for (const LayerConfig& kind : kinds_) {
     const auto cost_with = [&](size_t layers) {
       cut.settings.model.layers.assign(layers, kind);
-      const Rehearsal rehearsal = rehearse(cut, 0, machine_.software);
-      const Demand demand = demand_of(rehearsal, machine_);
+      const StepTrace trace = trace_step(cut, 0, machine_.software);
+      const Demand demand = demand_of(trace, machine_);
       return Cost{demand.busy, demand.sharding, demand.sharding_on_network,
-                  static_cast<double>(rehearsal.kept_bytes),
-                  static_cast<double>(rehearsal.state_bytes)};
+                  static_cast<double>(trace.kept_bytes), static_cast<double>(trace.state_bytes)};
     };
     const Cost one = cost_with(1), two = cost_with(2);
     costs.layers.push_back({two.seconds - one.seconds, two.sharding - one.sharding,
@@ -41,27 +40,27 @@ const Floors::Costs& Floors::costs_of(const Setup& setup) {
   return costs;
 }
 
-const Floors::Costs& Floors::unsharded_costs(Setup setup) {
+const LowerBounds::Costs& LowerBounds::unsharded_costs(Setup setup) {
   setup.layout.dp = setup.layout.ep;
   setup.layout.zero = 0;
   return costs_of(setup);
 }
 
-const Floors::Costs& Floors::one_row_costs(Setup setup) {
+const LowerBounds::Costs& LowerBounds::one_row_costs(Setup setup) {
   setup.layout.sp = 0;
   setup.settings.batch = 1;
   setup.settings.recompute = Recompute::kFull;
   return costs_of(setup);
 }
 
-double Floors::sum_of(const Costs& costs, double Cost::* part, int64_t first_layer,
-                      int64_t end) const {
+double LowerBounds::sum_of(const Costs& costs, double Cost::* part, int64_t first_layer,
+                           int64_t end) const {
   double sum = 0;
   for (int64_t i = first_layer; i < end; ++i) sum += costs.layers[kind_of_[i]].*part;
   return sum;
 }
 
-double Floors::seconds(const Setup& setup) {
+double LowerBounds::seconds(const Setup& setup) {
   const Layout& layout = setup.layout;
   const Costs& costs = unsharded_costs(setup);
   const Costs& state = one_row_costs(setup);
@@ -92,7 +91,7 @@ double Floors::seconds(const Setup& setup) {
   return least;
 }
 
-double Floors::bytes(const Setup& setup) {
+double LowerBounds::bytes(const Setup& setup) {
   const Layout& layout = setup.layout;
   const Costs& activations = unsharded_costs(setup);
   const Costs& state = one_row_costs(setup);

@@ -6,11 +6,11 @@
 
 namespace weft {
 
-// Lower bounds on a candidate's time and memory, for pruning. They come from rehearsing the model
-// cut down to one layer and to two: the difference is what a layer costs.
-class Floors {
+// Lower bounds on a candidate's time and memory, which let the planner skip most candidates. They
+// come from tracing the model cut down to one layer and to two: the difference is a layer's cost.
+class LowerBounds {
  public:
-  Floors(const ModelConfig& model, const Machine& machine);
+  LowerBounds(const ModelConfig& model, const Machine& machine);
 
   double seconds(const Setup& setup);
   double bytes(const Setup& setup);
@@ -21,11 +21,11 @@ class Floors {
     double kept = 0, state = 0;
   };
   struct Costs {
-    std::vector<Cost> layers;  // For each kind.
+    std::vector<Cost> layers;  // One for each kind of layer.
     double rest = HUGE_VAL;    // The time of the embedding and the head.
   };
-  // Activations don't depend on the sharding, nor the state on the batch, so few rehearsals serve
-  // all candidates.
+  // Activations don't depend on the sharding, and the state doesn't depend on the batch, so a few
+  // traces serve all candidates.
   const Costs& unsharded_costs(Setup setup);
   const Costs& one_row_costs(Setup setup);
   const Costs& costs_of(const Setup& setup);
