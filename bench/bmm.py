@@ -1,4 +1,4 @@
-"""Times many small bf16 products in weft's gemm_batch and in torch.bmm, in turns on one device."""
+"""Times many small bf16 matmuls in weft's gemm_batch and in torch.bmm, in turns on one device."""
 
 import argparse
 import json
@@ -43,7 +43,7 @@ def main() -> None:
     job = (args.device, args.batch, args.size)
     rounds = [(weft_gflops(args.program, *job), torch_gflops(*job)) for _ in range(ROUNDS)]
     ours, theirs = (statistics.median(column) for column in zip(*rounds, strict=True))
-    print(f"{args.batch} products of {args.size}^3 in bf16 on {args.device}")
+    print(f"{args.batch} matmuls of {args.size}^3 in bf16 on {args.device}")
     print(f"gemm_batch {ours:10.1f} GFLOP/s\ntorch.bmm  {theirs:10.1f} GFLOP/s")
     print(f"ratio      {ours / theirs:10.2f}")
 

@@ -16,7 +16,7 @@ constexpr int kTurns = 9;
 constexpr int kWindow = 8;  // Messages in flight, as NCCL keeps.
 constexpr size_t kLargest = 16 * kMiB;
 
-// The plugin, with Bare's calls.
+// The plugin, behind the same interface as Bare.
 class Plugged {
  public:
   Plugged(const Side& side, std::vector<char>& buffer) : duplex_(session_.join(side)) {

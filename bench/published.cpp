@@ -32,7 +32,8 @@ const std::map<std::string, double Software::*> kConstants = {
     {"streaming", &Software::memory_bound},
     {"blocking", &Software::blocking}};
 
-// All that is fitted. A stack is fitted on the runs of those that are based on it too.
+// The constants that are fitted for each stack. A stack's fit also uses the runs of the stacks that
+// are based on it.
 const std::map<std::string, std::vector<std::string>> kFitted = {
     {"megatron-2021",
      {"dispatch", "message_dispatch", "backward_dispatch", "per_pass", "products", "attention",
@@ -160,7 +161,8 @@ void predict_all(const std::vector<Run*>& runs, const Factors& factors) {
 
 // Each source weighs the same.
 double misfit(const std::vector<Run*>& runs, const Factors& factors) {
-  if (scaled(runs[0]->software, factors).matmuls < 0.9) return HUGE_VAL;  // Past the A100's peak.
+  // It would exceed the A100's peak.
+  if (scaled(runs[0]->software, factors).matmuls < 0.9) return HUGE_VAL;
   predict_all(runs, factors);
   std::map<std::string, std::pair<double, int>> sources;
   for (const Run* run : runs) {
@@ -193,7 +195,7 @@ Factors fit(const std::vector<Run*>& runs, const std::vector<std::string>& keys)
   return best;
 }
 
-// Every second run of a source calibrates, or every eighth where it has very many.
+// Every second run of a source is used for calibration, or every eighth where it has very many.
 std::vector<Run> read_runs(const Path& path) {
   const Records records =
       table_records(as_text(Input::from_file(path)), ',', [](const auto&) { return true; });

@@ -65,7 +65,7 @@ def main() -> None:
         rows = {peer["peer"]: peer}
         for precision in args.precisions or ["bf16" if peer_options else "fp32"]:
             ours = [args.weft, "bench", "train", "--model", model, "--precision", precision]
-            ours += ["--warmup=4"] if on_gpu else []  # Until its products are tuned.
+            ours += ["--warmup=4"] if on_gpu else []  # Until its matmuls are tuned.
             rows[f"weft, {precision}"] = result_of(*ours, *options, "--json")
         for trainer, row in rows.items():
             memory = " | "

@@ -1,7 +1,7 @@
 #pragma once
 
-// Batches of matrix products, C = alpha * op(A) * op(B) + beta * C, on any of weft's devices.
-// Failures throw a std::runtime_error. docs/gemm.md defines the arithmetic.
+// Batched matmuls (GEMM), C = alpha * op(A) * op(B) + beta * C, on any of weft's devices. Failures
+// throw a std::runtime_error. docs/gemm.md defines the arithmetic.
 
 #include <complex>
 #include <concepts>
@@ -38,7 +38,7 @@ class Device {
   explicit Device(std::string_view name = "auto");
   ~Device();
 
-  // Uninitialised device memory, which must be let go before the device is.
+  // Uninitialised device memory, which must be released before the device is destroyed.
   template <class T>
   std::shared_ptr<T> allocate(int64_t count) {
     return std::static_pointer_cast<T>(allocate_bytes(count, sizeof(T)));
@@ -86,7 +86,7 @@ struct Group {
   std::span<Out* const> c;
 };
 
-// What the library exports has no constraint, since compilers differ in how they mangle one.
+// The exported templates have no `requires` clause, since compilers differ in how they mangle one.
 namespace detail {
 template <class In, class Out>
 void gemm_batch(Device& device, const Product& product, const Strided<In, Out>& matrices);

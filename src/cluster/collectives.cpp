@@ -15,11 +15,11 @@ struct Handshake {
 constexpr Handshake kHandshakes[] = {
     {6.6e-6, 0, 0, 0.25}, {14e-6, 1.3e-6, 1.3e-6, 0.92}, {8.4e-6, 2.8e-6, 11e-6, 1}};
 
-// How a team lies on the machine, and the links that each member has to itself.
+// How a team is placed on the machine, and each member's share of the links.
 struct Footprint {
   Footprint(const Machine& machine, const Traffic& traffic) {
     const Team& team = traffic.team;
-    // Teams whose span doesn't divide a node take turns at straddling two.
+    // If a team's span doesn't divide a node, some teams straddle two nodes.
     const int span = team.size * team.stride;
     const bool in_one_node = machine.nodes == 1 || machine.devices % span == 0;
     local = in_one_node ? team.size : std::clamp(machine.devices / team.stride, 1, team.size - 1);
@@ -34,7 +34,8 @@ struct Footprint {
     for (const Tier& tier : machine.tiers) {
       const double below = std::max(1, tier.devices / std::max(team.stride, machine.devices));
       if (below >= nodes || int64_t{machine.nodes} * machine.devices <= tier.devices) break;
-      // A ring, a tree or a chain leaves the switch once, and an all-to-all nearly always.
+      // Only one hop of a ring, tree or chain leaves the switch, but nearly all of an all-to-all
+      // does.
       const double leaving =
           traffic.pattern == Pattern::kAllToAll ? 1 - (below - 1) / (nodes - 1) : 1 / below;
       oversubscription *= tier.oversubscription;
@@ -44,11 +45,11 @@ struct Footprint {
     outer.bandwidth /= squeeze;
   }
 
-  double local, nodes;  // Members in a node, and nodes.
+  double local, nodes;  // The members per node, and the number of nodes.
   Link inner, outer;
 };
 
-// Hops one after another, and what each member sends, as a share of the buffer.
+// An algorithm's sequential hops, and the fraction of the buffer that each member sends.
 struct Walk {
   double inner_hops, outer_hops, inner_share, outer_share;
 };
@@ -58,7 +59,7 @@ std::optional<Walk> walk_of(Pattern pattern, Algorithm algorithm, const Footprin
   const double turns = pattern == Pattern::kAllReduce ? 2 : 1;
   const double within = s.local > 1 ? 1 : 0, across = s.nodes > 1 ? 1 : 0;
   if (pattern == Pattern::kSend || pattern == Pattern::kAllToAll) {
-    if (algorithm != Algorithm::kRing) return {};  // There is one way: directly.
+    if (algorithm != Algorithm::kRing) return {};  // These are always sent directly.
     if (pattern == Pattern::kSend) return Walk{1 - across, across, 1 - across, across};
     return Walk{1 - across, across, (s.local - 1) / size, (size - s.local) / size};
   }
@@ -105,7 +106,7 @@ std::optional<MessageCost> collective_cost(const Machine& machine, const Traffic
 MessageCost collective_cost(const Machine& machine, const Traffic& traffic) {
   MessageCost best{.seconds = HUGE_VAL};
   for (const Algorithm algorithm : {Algorithm::kRing, Algorithm::kTree, Algorithm::kHierarchical}) {
-    // NCCL has rings and trees; the libraries of meshes work level by level.
+    // NCCL uses rings and trees. The libraries for mesh-connected devices are hierarchical.
     if (algorithm == Algorithm::kHierarchical && !machine.mesh && machine.device.backend == "cuda")
       continue;
     for (const Protocol protocol :

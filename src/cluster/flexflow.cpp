@@ -11,7 +11,7 @@ namespace weft {
 
 Machine read_flexflow_machine(const Path& path, const std::vector<KeyLine>& lines) {
   Machine machine{.name = path.string(), .mesh = true, .stores_and_forwards = true};
-  int cores = 0, devices = 0, nics = 0;  // Of a socket.
+  int cores = 0, devices = 0, nics = 0;  // Per socket.
 
   std::map<std::string, std::function<void(const KeyLine&)>> readers;
   const auto count = [&](const char* key, int& value, bool may_be_zero) {

@@ -22,7 +22,7 @@ struct NamedUnit {
   double size;
 };
 
-// The units that are written come first, from the smallest up. The rest are only read.
+// The units used for output come first, in ascending order. The rest are only accepted as input.
 std::vector<NamedUnit> units_of(Quantity kind) {
   switch (kind) {
     case Quantity::kShare:
@@ -49,7 +49,7 @@ std::string_view trimmed(std::string_view text) {
   return text.substr(0, text.find_last_not_of(kBlank) + 1);
 }
 
-// The words in lower case, with `between` between them.
+// The words of `text` in lower case, joined by `between`.
 std::string joined_words(std::string_view text, std::string_view between) {
   std::string result;
   bool gap = false;

@@ -66,7 +66,8 @@ double LowerBounds::seconds(const Setup& setup) {
   const Costs& state = one_row_costs(setup);
   const std::vector<int64_t> bounds = chunk_bounds(setup.settings.model, layout);
   const auto micro_batches = static_cast<double>(setup.settings.accum);
-  // From ZeRO-2 on, each micro-batch sends its gradients. A stack may hide part of a message.
+  // From ZeRO-2 on, each micro-batch sends its gradients. Some trainers overlap part of a blocking
+  // message.
   const double sendings =
       (layout.zero >= 2 ? micro_batches : 1) * std::min(1.0, machine_.software.blocking);
   std::vector<double> busy(layout.pp), network(layout.pp), before(layout.pp + 1);
@@ -83,7 +84,8 @@ double LowerBounds::seconds(const Setup& setup) {
     if (chunk < layout.pp) before[chunk + 1] = before[chunk] + passes;
     all += own;
   }
-  // A stage starts when the first micro-batch has reached it, and the last must go back after it.
+  // A stage can't start until the first micro-batch reaches it, and the last micro-batch must still
+  // flow back through the earlier stages.
   double least = all / layout.pp;
   for (int stage = 0; stage < layout.pp; ++stage) {
     least = std::max({least, before[stage] + busy[stage], network[stage]});
@@ -101,7 +103,8 @@ double LowerBounds::bytes(const Setup& setup) {
   };
   const auto filling = static_cast<int>(std::min<int64_t>(setup.settings.accum, 3 * layout.pp));
   double most = 0;
-  for (int stage = 0; stage < std::min(layout.pp, 4); ++stage) {  // The early ones keep most.
+  // Early stages hold the most activations.
+  for (int stage = 0; stage < std::min(layout.pp, 4); ++stage) {
     double held = 0;
     for (int chunk = stage; chunk < layout.chunks(); chunk += layout.pp)
       held += in_chunk(chunk, state, &Cost::state);

@@ -12,7 +12,7 @@ int count_in_node(const Machine& machine, Location::Kind kind) {
   return kind == Location::Kind::kDevice ? machine.devices : machine.sockets;
 }
 
-// What the switches add between two nodes.
+// The latency that the switches add between two nodes.
 double switch_latency(const Machine& machine, int64_t from_device, int64_t to_device) {
   double latency = 0;
   for (const Tier& tier : machine.tiers) {

@@ -24,7 +24,7 @@ struct Field {
   std::variant<int*, double*, bool*, std::string*, AttentionKernels*> value;
   Quantity quantity = Quantity::kCount;
   bool may_be_zero = false;
-  std::vector<std::string_view> words = {};  // All that it may be, if it is not free text.
+  std::vector<std::string_view> words = {};  // The allowed values, unless it is free text.
 };
 
 std::vector<Field> fields_of(Machine& m) {
@@ -158,7 +158,7 @@ MeasuredRate read_sample(const KeyLine& line) {
   return sample;
 }
 
-// A file, or failing that a preset in one of `folders`.
+// Finds a file, or else a preset in one of `folders`.
 Path find_machine_file(const std::string& name, std::initializer_list<const char*> folders,
                        const Path& beside = {}) {
   std::error_code ignored;
@@ -177,7 +177,7 @@ Path find_machine_file(const std::string& name, std::initializer_list<const char
          fmt::join(presets, ", "));
 }
 
-// Sets what the file gives, over what its base gives.
+// Applies a file's settings on top of those of its base.
 class MachineReader {
  public:
   Machine read(const Path& path) {
@@ -241,7 +241,7 @@ class MachineReader {
     for (const Field& field : fields_) {
       if (field.section == line.section && first_of_section == nullptr) first_of_section = &field;
       if (field.section == line.section && field.key == line.key) {
-        // A link is nothing without its bandwidth, nor a tier without its size.
+        // A link's section must give its bandwidth, and a tier's its size.
         if (first_of_section->key == "bandwidth" || first_of_section->key == "devices") {
           needs_.emplace_back(line, first_of_section);
         }

@@ -35,7 +35,7 @@ Setup setup_of(const Search& search, const Candidate& candidate) {
   return setup;
 }
 
-// The ways to share out the devices, with the other keys at their least.
+// The valid ways to divide the devices into dp, tp, pp and ep. The other keys keep their defaults.
 std::vector<Layout> divisions(const Search& search) {
   std::vector<Layout> result;
   for (const int tp : divisors(search.devices)) {
@@ -51,7 +51,7 @@ std::vector<Layout> divisions(const Search& search) {
   return result;
 }
 
-// Plainer ones come first, and win a tie.
+// Simpler candidates come first, and so win ties.
 std::vector<Candidate> candidates_of(const Search& search, const Software& software) {
   std::vector<Candidate> result;
   for (Layout layout : divisions(search)) {
@@ -119,7 +119,7 @@ std::optional<MemoryPlan> memory_if_it_fits(const Setup& setup, const DeviceMode
   return memory;
 }
 
-// The fewest on which some plan fits. Past one node, they are whole nodes.
+// The fewest devices on which some plan fits. Beyond one node, it counts whole nodes.
 std::optional<int> fewest_devices(Search search, const Machine& machine) {
   std::set<int64_t> counts;
   for (const int dp : divisors(search.rows)) {
@@ -146,7 +146,8 @@ std::optional<int> fewest_devices(Search search, const Machine& machine) {
         const Setup frugal = setup_of(search, {layout, 1, Recompute::kFull});
         if (bounds.bytes(frugal) > machine.device.memory) continue;
         if (memory_if_it_fits(frugal, machine.device)) return search.devices;
-        if (++tries == 2000) return {};  // What is too large doesn't shrink with more devices.
+        // The part that doesn't fit isn't one that more devices would shrink.
+        if (++tries == 2000) return {};
       }
     }
   }
@@ -160,8 +161,8 @@ Plan predict(const Setup& setup, const Machine& machine, const SpanSink& sink) {
           peak_memory(setup, machine.device)};
 }
 
-// Candidates are taken by their lower bounds, lowest first, a few at a time. Memory is the dearest
-// thing to find out exactly, so it is asked last, and only of a candidate that is fast enough.
+// Candidates are simulated in rounds, in the order of their lower bounds. Exact memory is the most
+// expensive thing to compute, so it is checked last, and only for candidates that are fast enough.
 std::vector<Plan> best_plans(const Search& search, const Machine& machine) {
   std::vector<Candidate> candidates = candidates_of(search, machine.software);
   LowerBounds bounds(search.settings.model, machine);

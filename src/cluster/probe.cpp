@@ -93,7 +93,7 @@ Machine probe_machine(const ProbeSite& site) {
   machine.device.units = on_host ? thread_count() : 128;
   measure_device(info.name, site.dtype, machine);
   if (on_host) {
-    // Messages are copied in, copied out and added by the very cores that compute.
+    // On a CPU, the cores that compute also copy and sum the messages, so nothing overlaps.
     machine.software.exposed = 1;
     machine.peer = {.bandwidth = machine.membus.bandwidth / 3};
     machine.pci = {};

@@ -1,5 +1,5 @@
-// A device's rates are measured in real training steps of small made-up models, so that kernels
-// meet the shapes, caches and power limit that they meet in a job.
+// A device's rates are measured in real training steps of small synthetic models, so that kernels
+// run with the shapes, cache contents and power limit of a real job.
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -32,8 +32,8 @@ constexpr ProbeModel kProbeModels[] = {
     {"llama", 4096, 128, 8192, 8192},     {"gpt2", 1024, 64, 128, 128},
     {"llama", 1024, 64, 128, 128, 16},    {"qwen3_moe", 1024, 128, 2048, 8192}};
 
-// A model that is cut down gives up a layer and most of its vocabulary too: matmuls of few rows
-// are slower than a job's, so tokens are what it keeps most of.
+// A model that is scaled down for a slow device loses a layer and most of its vocabulary, so that
+// it can keep more tokens. Matmuls with few rows would be slower than a real job's.
 TrainerSettings settings_of(const ProbeModel& s, int64_t tokens, DType dtype) {
   const int64_t heads = s.width / s.head_dim;
   const bool whole = tokens == s.tokens;
@@ -66,7 +66,7 @@ class Timer : public trace::Wrapper {
   using Wrapper::inner;
   using Wrapper::Wrapper;
 
-  // Runs training steps for a while, and gives each different operation's times.
+  // Runs training steps for a while, and returns the times of each distinct operation.
   std::map<Work, std::vector<double>> time_steps(const TrainerSettings& settings) {
     SilentCommunicator world;
     const Groups groups(world, {});
@@ -139,7 +139,7 @@ void raise_peaks(Backend& backend, DType dtype, DeviceModel& device) {
     raise(device.fp8, DType::kE4M3);
 }
 
-// In a model so small that the device always waits, a step's time is the host's.
+// Measures the host's time per operation, with a model so small that the device is always waiting.
 double measure_dispatch(Backend& backend, DType dtype) {
   Setup tiny{settings_of({"llama", 64, 64, 16, 16}, 16, dtype)};
   tiny.settings.model.layers.resize(16, tiny.settings.model.layers[0]);
@@ -185,7 +185,8 @@ void measure_device(const std::string& name, DType dtype, Machine& machine) {
       break;
     }
   }
-  // A shared processor may have been slow the first time, and a job would then pass its peak.
+  // A shared CPU may have been busy during the first measurement, which would leave the peak too
+  // low.
   if (device.backend == "cpu") raise_peaks(backend, dtype, device);
   Work last{};
   for (const auto& [work, seconds] : times) {
@@ -193,7 +194,7 @@ void measure_device(const std::string& name, DType dtype, Machine& machine) {
     if (std::tie(work.name, work.dtype, work.shape) == std::tie(last.name, last.dtype, last.shape))
       continue;
     last = work;
-    // A shorter one is mostly the timer's own cost, or the host's.
+    // The time of a shorter operation is mostly the overhead of the timer or the host.
     const double typical = median(seconds);
     if (typical > 5 * device.launch && work.amount > 1e6)
       device.measured.push_back(rate_of(work, typical, device));

@@ -7,7 +7,7 @@
 namespace weft {
 namespace {
 
-// A link's first name is the one that is written.
+// The first name of each link is the one used for output.
 constexpr std::pair<std::string_view, LinkKind> kLinkNames[] = {
     {"membus", LinkKind::kMembus},   {"upi", LinkKind::kUpi},       {"pci", LinkKind::kPci},
     {"peer", LinkKind::kPeer},       {"nic", LinkKind::kNic},       {"nvlink", LinkKind::kPeer},

@@ -15,7 +15,8 @@ using Events = StepTrace::Events;
 
 constexpr int64_t kMostSimulatedTokens = 1 << 24;  // In a micro-batch.
 
-// What each of a trace's works and messages costs. The last message is the hand-over.
+// The cost of each of a trace's operations and messages. The last message is the transfer between
+// stages.
 struct Prices {
   Prices(const StepTrace& trace, const Machine& machine) {
     const Software& software = machine.software;
@@ -130,7 +131,7 @@ class SimulatedRank {
     dispatch(software_.message_dispatch);
     links_.start(device_, message, group, {seconds * scale, inner * scale, outer * scale});
   }
-  // A message in the background takes some of the device's units and bandwidth.
+  // An overlapped message takes some of the device's compute units and bandwidth.
   void yield_to(int message) {
     pass_time(time_.communication, device_ + software_.exposed * prices_.messages[message].seconds);
   }
@@ -157,7 +158,8 @@ class SimulatedRank {
   StepTime time_;
 };
 
-// After this many micro-batches a pipeline has long been full, and each one more adds the same.
+// After this many micro-batches a pipeline is in its steady state, and each further one adds the
+// same time.
 int64_t enough_micro_batches(const Layout& layout) {
   return round_up(std::max(16, 4 * layout.pp), layout.pp);
 }
@@ -233,7 +235,7 @@ StepTime Simulation::play(const Machine& machine, int micro_batches, const SpanS
           moved = true;
       }
     }
-    if (!with_backward) meet();  // To add up the routing.
+    if (!with_backward) meet();  // The ranks sum their routing statistics here.
   }
   for (int s = 0; s < layout.pp; ++s) ranks[s].play(stages_[s]->after);
   meet();
@@ -278,7 +280,7 @@ MemoryPlan peak_memory(const Setup& setup, const DeviceModel& device, double eno
   if (layout.pp > 1) settings.accum = std::min(settings.accum, enough_micro_batches(layout));
   const std::vector<int> firsts = first_alike_stages(setup);
   MemoryPlan most;
-  // Of stages that are alike, the first has most micro-batches under way.
+  // Among identical stages, the first has the most micro-batches in flight.
   for (int stage = 0; stage < layout.pp && static_cast<double>(most.total()) <= enough; ++stage) {
     if (firsts[stage] != stage) continue;
     const MemoryPlan own =

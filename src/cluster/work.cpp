@@ -10,8 +10,9 @@ namespace {
 
 using Family = OperationFamily;
 
-constexpr double kTile = 128;        // The side of a unit's piece of a matmul or of the scores.
-constexpr double kMostDepth = 2048;  // A matmul with few tiles cuts a greater depth into parts.
+constexpr double kTile = 128;  // The side of the output tile that one compute unit works on.
+// A matmul with few tiles splits a larger k than this (split-K).
+constexpr double kMostDepth = 2048;
 // The last wave of tiles leaves units idle. A library that chooses among tile sizes loses about
 // this much of one wave.
 constexpr double kIdleWave = 0.3;
@@ -59,7 +60,7 @@ double matmul_rate(const Work& work, const DeviceModel& device) {
   const auto padded = [](double side) { return std::ceil(side / (kTile / 2)) * (kTile / 2); };
   const bool grouped = work.name.ends_with("groups"),
              of_weights = work.name.starts_with("matmul_atb");
-  // In multiplications. Groups share their waves, but each group's rows end within a tile.
+  // The idle time, in multiplications. Groups share their waves, but each ends with a partial tile.
   double idle = kIdleWave * device.units * kTile * kTile * std::min(k, kMostDepth);
   if (grouped) idle = of_weights ? 0 : kTile * padded(n) * k;
   const double computing = 2 * (padded(m) * padded(n) * (k + device.ramp) + idle) /
@@ -70,8 +71,9 @@ double matmul_rate(const Work& work, const DeviceModel& device) {
   return 2 * m * n * k / std::max(computing, bytes / (device.bandwidth * device.memory_efficiency));
 }
 
-// Tiles on the diagonal are half wasted, each row of tiles has a start-up, and a small head leaves
-// more softmax for each matmul. A faster device needs a longer row to hide all that.
+// Causal attention wastes half of each tile on the diagonal, each row of tiles has a start-up cost,
+// and small heads do more softmax per FLOP. A faster device needs longer sequences to amortize
+// these.
 double attention_rate(const Work& work, const DeviceModel& device, AttentionKernels kernels) {
   const auto [rows, length, dim] = work.shape;
   const bool portable = kernels == AttentionKernels::kPortable;
@@ -107,8 +109,8 @@ double modelled_rate(const Work& work, const DeviceModel& device, AttentionKerne
   }
 }
 
-// Measured over modelled, for the samples of the same operation, weighted by how near their shapes
-// are. Any matmul counts, as a farther one, for a form that wasn't measured.
+// The ratio of measured to modelled rates, averaged over the samples of the same operation with
+// more weight for nearer shapes. Matmuls of other forms count too, as distant samples.
 double correction(const Work& work, const DeviceModel& device) {
   double sum = 0, weights = 0;
   for (const MeasuredRate& sample : device.measured) {
@@ -117,7 +119,7 @@ double correction(const Work& work, const DeviceModel& device) {
     if (sample.type != name_of(work.dtype) ||
         (!same && (work.family() != Family::kMatmul || other.family() != Family::kMatmul)))
       continue;
-    double distance = same ? 0.01 : 16;  // Squared, in doublings.
+    double distance = same ? 0.01 : 16;  // Squared distance, in log2 of the sizes.
     for (size_t i = 0; i < 3; ++i)
       distance += std::pow(std::log2(work.shape[i] / other.shape[i]), 2);
     const double weight = 1 / (distance * distance);
@@ -127,7 +129,7 @@ double correction(const Work& work, const DeviceModel& device) {
   return weights > 0 ? std::exp(sum / weights) : 1;
 }
 
-// Of the passes that go with a matmul, unless weft's own kernel for the device takes them in.
+// The time of a matmul's epilogue, which is zero where weft fuses it into the matmul.
 double epilogue_seconds(const Work& work, const DeviceModel& device, const Software& software) {
   if (device.fuses && software.memory_bound == 1 && work.dtype == DType::kBF16) return 0;
   return software.memory_bound * work.epilogue_bytes /
@@ -141,7 +143,7 @@ double slowdown(const Work& work, const Software& software) {
     case Family::kAttention:
       return software.attention;
     default:
-      return work.name == "adamw" ? 1 : software.memory_bound;  // Every trainer fuses that one.
+      return work.name == "adamw" ? 1 : software.memory_bound;  // Every trainer has a fused AdamW.
   }
 }
 

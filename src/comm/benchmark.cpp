@@ -8,7 +8,7 @@
 namespace weft {
 namespace {
 
-// Buffers are [parts, count]. A rank's input is a pattern that differs by rank, part and place.
+// Buffers are [parts, count]. A rank's input is a pattern that differs by rank, part and position.
 class Bench {
  public:
   Bench(const CollectiveTrial& trial, Communicator& group, Backend& backend)

@@ -5,7 +5,7 @@
 namespace weft {
 
 std::unique_ptr<Communicator::Request> SilentCommunicator::start(comm::Message message) {
-  struct Held : Request {  // So that a dry run frees memory when a real one does.
+  struct Held : Request {  // Holds the tensors, so that a dry run frees them when a real one would.
     explicit Held(comm::Message held) : message(std::move(held)) {}
     void wait() override {}
     comm::Message message;

@@ -14,10 +14,11 @@ namespace {
 
 constexpr double kGreetingSeconds = 10;
 constexpr size_t kSpareStrangers = 64;
-// After a failure, time to learn whether all ranks share it, or whether a death caused it.
+// How long to wait after a failure, to learn whether all ranks share it or a rank's death caused
+// it.
 constexpr double kInquestSeconds = 1;
 
-// Takes as long however much of it is right.
+// Compares in constant time.
 bool is_secret(std::string_view given, std::string_view secret) {
   size_t difference = given.size() ^ secret.size();
   for (size_t i = 0; i < std::min(given.size(), secret.size()); ++i) {

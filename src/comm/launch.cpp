@@ -44,8 +44,7 @@ Launch placed(By by, Names index, Names count) {
   return launch;
 }
 
-// Launchers run within one another, as torchrun does in srun or in a pod, so the innermost is
-// first.
+// Launchers can be nested, as torchrun is in srun or in a pod, so the innermost is checked first.
 Launch find_place() {
   if (is_set({"WEFT_RANKS"})) {
     return placed(By::kWeft, {"WEFT_RANK", "OMPI_COMM_WORLD_RANK"}, {"WEFT_RANKS"});
@@ -79,7 +78,7 @@ int find_port(By by) {
   }
   if (by == By::kMpirun) return 0;
   if (by != By::kSrun) return kDefaultPort;
-  // Steps that share a host get different ports, below those that the kernel deals out.
+  // Steps that share a host get different ports, below the kernel's ephemeral range.
   const int64_t job = number_of({"SLURM_JOB_ID"}, 0, INT32_MAX);
   return 20000 + (job * 37 + number_of({"SLURM_STEP_ID"}, 0, INT32_MAX)) % 9000;
 }

@@ -14,7 +14,7 @@
 namespace weft {
 namespace {
 
-constexpr timeval kLongestBlock = {.tv_sec = 2};  // Of a connect or a send.
+constexpr timeval kLongestBlock = {.tv_sec = 2};  // The timeout of a connect or a send.
 
 using Addresses = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 
@@ -101,7 +101,8 @@ Socket Socket::connect(const Endpoint& to) {
     if (errno == EINPROGRESS) errno = ETIMEDOUT;
     return {};
   }
-  // TCP lets a socket connect to itself, when it is dealt the port that nobody listens on yet.
+  // TCP lets a socket connect to itself, if it is assigned the very port that nobody listens on
+  // yet.
   if (made.own_end().text() != to.text()) return made;
   errno = ECONNREFUSED;
   return {};

@@ -120,7 +120,7 @@ void require_replaceable(const Path& path, std::initializer_list<std::string_vie
 std::string read_file(const Path& path, int64_t limit) {
   File file(path, O_RDONLY);
   std::string bytes;
-  int64_t count = file.size();  // A pipe says 0, so read until the end either way.
+  int64_t count = file.size();  // A pipe reports 0, so always read to the end.
   for (int64_t room = count + 1; count <= limit; room = kMiB) {
     const int64_t start = std::ssize(bytes);
     bytes.resize(start + room);

@@ -23,7 +23,8 @@ void parallel_for(int64_t count, int64_t grain,
   std::exception_ptr failure;
 #pragma omp parallel
   {
-    if (omp_get_thread_num() > 0) block_signals();  // For good: oneDNN uses the same workers.
+    // Permanently, since oneDNN uses the same worker threads.
+    if (omp_get_thread_num() > 0) block_signals();
 #pragma omp for schedule(dynamic) nowait
     for (int64_t piece = 0; piece < pieces; ++piece) {
       try {

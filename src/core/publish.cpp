@@ -16,13 +16,14 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kDraftSuffix = ".partial";
 constexpr size_t kDraftDigits = 8;
-// A draft takes this name once it is whole. From then on it will be published, by whoever finds it.
+// A draft is renamed to this once it is complete. From then on, any process that finds it finishes
+// publishing it.
 constexpr char kCommitted[] = ".publishing";
-// In a draft: the marker's name, and then the names of the files to remove, one on each line.
+// A file in the draft that lists the marker's name and then the files to remove, one on each line.
 constexpr char kPlan[] = ".plan";
 
-// The kernel lets go of a lock when its process ends, so a draft that can be locked is abandoned.
-// An empty one may not have been locked yet.
+// The kernel releases a lock when its process ends, so a draft that can be locked is abandoned. An
+// empty one may not have been locked yet.
 void remove_abandoned_drafts(const Path& folder, const std::string& prefix) {
   std::error_code ignored;
   for (const Path& other : fs::directory_iterator(folder, ignored)) {
@@ -35,7 +36,7 @@ void remove_abandoned_drafts(const Path& folder, const std::string& prefix) {
       const File draft(other, fs::is_directory(other) ? O_RDONLY | O_DIRECTORY : O_RDWR);
       if (flock(draft.descriptor(), LOCK_EX | LOCK_NB) == 0) fs::remove_all(other, ignored);
     } catch (const InputError&) {
-      continue;  // It is another user's, or has just been published.
+      continue;  // It belongs to another user, or has just been published.
     }
   }
 }
@@ -46,7 +47,7 @@ File lock_folder(const Path& folder) {
   return lock;
 }
 
-// A plan may have come with a stranger's model, so it gets to touch nothing outside its folder.
+// A plan may have come with a downloaded model, so it must not touch anything outside its folder.
 void require_inside(const Path& folder, const Path& name) {
   const Path place = fs::weakly_canonical((folder / name).parent_path()) / name.filename();
   if (place == fs::canonical(folder) / name && name.is_relative() && name.filename() != "..")
@@ -66,7 +67,8 @@ void carry_out_plan(const Path& folder) {
       const Path name = entry.path().lexically_relative(draft);
       if (entry.is_regular_file() && name != marker && name != kPlan) arriving.push_back(name);
     }
-    // Freeing a large file takes long. While these are open, that waits until all is in place.
+    // Deleting a large file is slow. Holding the old files open defers that until the new ones are
+    // in place.
     std::vector<File> replaced;
     for (const std::vector<Path>& names : {leaving, arriving}) {
       for (const Path& name : names) {

@@ -161,7 +161,7 @@ std::vector<float> to_floats(const Tensor& host) {
   return values;
 }
 
-// Here, so that what uses only files links to no OpenMP.
+// Defined here so that code which uses only files.h doesn't have to link OpenMP.
 std::string_view bytes_of(const Tensor& contiguous_host) {
   return bytes_of(std::span(contiguous_host.flat().data<char>(), contiguous_host.bytes()));
 }

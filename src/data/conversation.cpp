@@ -19,7 +19,7 @@ Json list_in(const Json& fields, const char* field) {
   return list.is_null() ? Json::array() : list;
 }
 
-// A list of messages, one message, or what `role` says.
+// `value` is a list of messages, one message, or the text of a message from `role`.
 Messages to_messages(const Json& value, std::string_view role, std::string_view field) {
   if (value.is_object()) return {to_message(value)};
   if (!value.is_array()) return {message_from(role, text_of(value, field))};
@@ -41,7 +41,7 @@ bool say_the_same(const Message& a, const Message& b) {
   return SortedJson(a.json) == SortedJson(b.json);
 }
 
-// What a question is asked about: a text, a list of passages, or any other JSON.
+// A question's context as text. It may be a string, a list of passages, or any other JSON.
 std::string passage_of(const Json& value) {
   if (!value.is_structured()) return text_of(value, "context");
   if (!value.is_array() || !std::ranges::all_of(value, &Json::is_string)) return spaced_json(value);
@@ -77,7 +77,7 @@ Messages prompt_of(const Json& fields) {
       continue;
     }
     const std::string passage = passage_of(given);
-    // A prompt was often made from the columns beside it, and then has them already.
+    // A prompt was often built from the other columns, and then contains their text already.
     const auto quotes_it = [&](const Message& message) {
       return message.json["content"].get_ref<const std::string&>().find(passage) !=
              std::string::npos;
@@ -97,7 +97,8 @@ Json tools_of(const Json& fields) {
   for (const Json& tool : list_in(fields, "tools")) {
     const Json given = unquoted(tool, "a tool");
     if (!given.is_object()) refuse("a tool should be an object with a name.");
-    const bool bare = !given.contains("type") && !given.contains("function");  // ShareGPT's are.
+    // ShareGPT's tools have no wrapper.
+    const bool bare = !given.contains("type") && !given.contains("function");
     tools.push_back(bare ? Json{{"type", "function"}, {"function", given}} : given);
   }
   return tools;
@@ -121,9 +122,10 @@ struct Side {
   size_t first_learned = 0;
 };
 
-// A pair may give each side's whole conversation, and then the reply starts where they part.
+// A pair may give each side's whole conversation, and then the reply starts where they differ.
 Side whole_side(Messages messages, const Json& pair, const std::string& side) {
-  if (pair.value("prompt", Json()).is_array()) {  // A prompt of plain text is only their title.
+  // A plain-text prompt beside them is only a title.
+  if (pair.value("prompt", Json()).is_array()) {
     const Messages prompt = to_messages(pair["prompt"], "", "");
     if (std::ranges::mismatch(prompt, messages, say_the_same).in1 != prompt.end())
       refuse("{} is a whole conversation, and doesn't begin with the prompt's messages.", side);
@@ -136,7 +138,7 @@ Side whole_side(Messages messages, const Json& pair, const std::string& side) {
   return {std::move(messages), std::min(parting, last)};
 }
 
-// A column of that name may only say whether the reply reasons, or repeat what the reply has.
+// A `reasoning` column may be just an on/off switch, or repeat the reasoning that the reply has.
 void add_reasoning(const Json& given, Message& reply, std::vector<std::string>& unused) {
   const std::string reasoning = passage_of(given);
   if (reasoning.empty()) return;
@@ -148,7 +150,7 @@ void add_reasoning(const Json& given, Message& reply, std::vector<std::string>& 
   }
 }
 
-// Some pairs keep the chosen conversation in `messages`, reply and all.
+// Some pairs keep the chosen conversation in `messages`, including its reply.
 void drop_chosen_reply(const Json& pair, Messages& prompt) {
   const Messages chosen = to_messages(pair["chosen"], "assistant", "chosen");
   if (chosen.size() < prompt.size() &&

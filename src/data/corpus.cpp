@@ -14,7 +14,8 @@ namespace {
 
 constexpr size_t kRecordsToFindShape = 100;
 constexpr int64_t kBytesPerThread = kMiB;
-constexpr int64_t kRecordOverhead = 256;  // Bounds a batch of tiny records too.
+// Added to each record's size, to limit batches of tiny records.
+constexpr int64_t kRecordOverhead = 256;
 
 std::vector<Record> next_batch(Records& records, int64_t bytes) {
   std::vector<Record> batch;

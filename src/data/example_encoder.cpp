@@ -15,7 +15,7 @@ bool says_nothing(const Json& message) {
   return message["content"].get_ref<const std::string&>().empty();
 }
 
-// A pair of whole texts has its prompt in what they share, up to the last whole word.
+// The prompt of a pair of whole texts is their common prefix, up to the last whole word.
 size_t shared_prompt_bytes(const std::string& chosen, const std::string& rejected) {
   const size_t shared = std::ranges::mismatch(chosen, rejected).in1 - chosen.begin();
   const size_t space = std::string_view(chosen).substr(0, shared).find_last_of(" \n");
@@ -46,7 +46,8 @@ std::vector<Sequence> ExampleEncoder::encode(const Json& fields) {
     }
   }
   for (Sequence& sequence : sequences) {
-    if (!sequence.learned.empty()) sequence.learned[0] = 0;  // Nothing comes before to predict it.
+    // The first token has nothing to be predicted from.
+    if (!sequence.learned.empty()) sequence.learned[0] = 0;
     if (sequence.supervised() == 0) refuse("the record has nothing to learn.");
   }
   if (!fields.contains("text")) ++(fields.contains("raw") ? raw_records_ : conversations_);
@@ -77,7 +78,7 @@ std::vector<Sequence> ExampleEncoder::encode_side(const Json& fields, const std:
   return {encode_raw(prompt + text(reply), prompt.size())};
 }
 
-// An empty reply can lose a comparison, but to be taught one is a fault in the data.
+// An empty reply is valid in a preference pair, but as an SFT target it is a fault in the data.
 void ExampleEncoder::check_silence_is_allowed() const {
   if (objective_ != Objective::kDpo) refuse("the reply is empty, so there is nothing to learn.");
 }
@@ -126,7 +127,8 @@ std::vector<Sequence> ExampleEncoder::encode_chat(const Json& fields, const std:
   return sequences;
 }
 
-// Whether the template reads a key is tried on the first conversation that has it.
+// Reports the message keys that the template ignores. Each is tested on the first conversation that
+// has it.
 void ExampleEncoder::name_unused_keys(const Conversation& conversation) {
   static const std::set<std::string> kUsed = {"role", "content", "tool_calls", "tool_call_id"};
   constexpr size_t kMaxKeys = 1000;

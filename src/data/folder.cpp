@@ -26,7 +26,7 @@ const std::set<std::string> kDescriptions = {"config.json", "dataset_dict.json",
 
 constexpr char kAboutTheData[] = "about the data";
 
-// README.md and LICENSE-MIT.txt are, and license_plates.txt is not.
+// True for README.md and LICENSE-MIT.txt, but not for license_plates.txt.
 bool describes_the_data(const Path& path) {
   const std::string name = path.filename(), lower = folded(name);
   if (kDescriptions.contains(lower)) return true;
@@ -104,7 +104,7 @@ class FolderWalk {
     // A run may write beside its data, and must find the same files when it resumes.
     if (is_folder) return holds_both(entry, ".lock", "metrics.jsonl") ? "a run's folder" : nullptr;
     if (describes_the_data(entry) || (saved && name == "state.json")) return kAboutTheData;
-    if (saved && !saved->contains(entry)) return "no part of the saved dataset";
+    if (saved && !saved->contains(entry)) return "not part of the saved dataset";
     return kind_of(entry) == FileKind::kUnknown ? "of no known kind" : nullptr;
   }
 

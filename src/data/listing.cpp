@@ -16,10 +16,10 @@ namespace {
 
 constexpr size_t kMostNamed = 20;
 
-// What one pattern stands for.
+// The files that one pattern expands to.
 struct Listing {
   std::vector<Path> files;
-  std::map<Path, Split> splits;  // Of the files that belong to one.
+  std::map<Path, Split> splits;  // Only for the files that belong to a split.
   std::map<std::string, std::vector<Path>> left_out;
 
   std::vector<Path> in(std::optional<Split> split) const {
@@ -42,7 +42,7 @@ std::vector<Path> matches_of(const std::string& pattern) {
   return paths;
 }
 
-// The last parts of `match`, from the one that the pattern's first wildcard stands for.
+// The trailing components of `match`, from the one that the pattern's first wildcard matched.
 Path wild_part(const std::string& pattern, const Path& match) {
   const size_t wildcard = pattern.find_first_of("*?[");
   if (wildcard == std::string::npos) return {};
@@ -80,7 +80,8 @@ Listing list_pattern(const std::string& pattern) {
   if (!literal && listing.in(Split::kTrain).empty() && listing.in(std::nullopt).empty()) {
     listing.splits.clear();
   }
-  // Documents are named by their subjects, so "dog-training.txt" among many is no train split.
+  // Documents are named by their subjects, so "dog-training.txt" among many others is not a train
+  // split.
   const auto is_document = [](const Path& file) { return kind_of(file) == FileKind::kText; };
   if (std::ranges::count_if(listing.in(std::nullopt), is_document) > std::ssize(listing.splits)) {
     std::erase_if(listing.splits, [](const auto& entry) { return entry.second == Split::kTrain; });
@@ -122,7 +123,7 @@ std::vector<Path> take_split(const std::string& pattern, Split wanted) {
                        [&](const Path& file) { return !taken.contains(file); });
   if (others.empty()) return files;
   note_once(wanted == Split::kTrain
-                ? fmt::format("{}: left out as no part of the train split: {}.", pattern,
+                ? fmt::format("{}: left out as not part of the train split: {}.", pattern,
                               names_in(pattern, others))
                 : fmt::format("{}: evaluation takes the {} split alone: {}.", pattern,
                               name_of(chosen.value_or(wanted)), names_in(pattern, files)));

@@ -224,7 +224,7 @@ std::optional<Objective> foresee_objective(const DataOptions& options) {
       return {};
     return Corpus(options).report().objective;
   } catch (const InputError&) {
-    return {};  // Whoever reads the data will say what is wrong.
+    return {};  // The error is reported when the data is really read.
   }
 }
 

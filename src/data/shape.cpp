@@ -33,7 +33,8 @@ const std::vector<Names> kFields = {
     {"text"},
 };
 
-// The fields that can hold a prompt, best first, and those that add to any but `messages`.
+// The fields that can hold a prompt, best first, and those that are added to any prompt except
+// `messages`.
 const Names kPrompts = {"messages", "instruction", "prompt", "question"};
 const Names kPromptParts = {"input", "context", "history"};
 // The fields that belong to a conversation as a whole.
@@ -220,7 +221,7 @@ Columns::Match Columns::match(const Json& record) const {
     if (!value.is_null()) names.push_back(name);
   }
   if (std::optional<Match> found = match(names)) {
-    // These make a record a conversation, and so they do where one row leaves them blank.
+    // `system` and `tools` make a record a conversation, even in a row that leaves them blank.
     for (const auto& [name, value] : record.items()) {
       const Names* field = value.is_null() ? field_called(folded(name)) : nullptr;
       if (field != nullptr && holds({"system", "tools"}, field->front()) &&

@@ -88,7 +88,7 @@ std::vector<std::string> sheets_of_split(const Path& path, const std::vector<std
   std::vector<std::string> taken, others;
   for (const std::string& name : names) (split_of(name) == chosen ? taken : others).push_back(name);
   if (!others.empty()) {
-    note_once(fmt::format("{}: sheets left out as no part of the {} split: {}.", path.string(),
+    note_once(fmt::format("{}: sheets left out as not part of the {} split: {}.", path.string(),
                           name_of(chosen.value_or(wanted)), fmt::join(others, ", ")));
   }
   return taken;

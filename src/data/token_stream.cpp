@@ -13,8 +13,8 @@
 namespace weft {
 namespace {
 
-// Shards may hold terabytes, so only this many of their tokens are read before training starts.
-// The rest are checked as their rows are.
+// Shards may hold terabytes, so only this many of their tokens are read before training starts. The
+// rest are checked when their rows are read.
 constexpr int64_t kShardTokensReadAhead = 1 << 25;
 constexpr int64_t kShardBytesChecksummed = 2048 * kMiB;
 constexpr int64_t kPiece = 1 << 16;
@@ -162,8 +162,8 @@ TokenStream::TokenStream(Corpus& corpus, const RecordFilter& wanted)
   fingerprint_ = sum.value();
 }
 
-// All of each shard or, past the limit, evenly spread pieces from its end to its start. They are
-// read and not mapped, so that they don't stay in this process's memory.
+// Checksums all of each shard or, past the limit, evenly spaced pieces of it. They are read and not
+// mapped, so that they don't stay in this process's memory.
 uint64_t TokenStream::shards_checksum() const {
   int64_t bytes = 0;
   for (const Part& part : parts_)

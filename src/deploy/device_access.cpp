@@ -33,7 +33,7 @@ void require_access(const std::vector<Path>& files) {
     if (faccessat(AT_FDCWD, file.c_str(), R_OK | W_OK, AT_EACCESS) == 0 ||
         stat(file.c_str(), &about) != 0)
       continue;
-    const std::string mend =
+    const std::string fix =
         std::getenv("KUBERNETES_SERVICE_HOST") != nullptr
             ? fmt::format(
                   "The node's container runtime needs {} = true, which `weft deploy node-setup "
@@ -41,7 +41,7 @@ void require_access(const std::vector<Path>& files) {
                   kOwnershipSetting)
             : fmt::format("Join that group; for a container, pass --group-add {}.", about.st_gid);
     fail("user {} may not open {}, which belongs to user {} and group {} with mode {:o}. {}",
-         geteuid(), file.string(), about.st_uid, about.st_gid, about.st_mode & 0777, mend);
+         geteuid(), file.string(), about.st_uid, about.st_gid, about.st_mode & 0777, fix);
   }
 }
 

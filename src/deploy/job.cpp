@@ -14,7 +14,8 @@ bool is_plain(char letter) {
   return (letter >= 'a' && letter <= 'z') || (letter >= '0' && letter <= '9');
 }
 
-// By the variable's name, or by a value that is a hub token or an address with a password.
+// Whether a variable looks like a secret: by its name, or because its value is a hub token or a URL
+// with a password.
 bool is_secret(std::string name, std::string_view value) {
   for (char& letter : name) letter = static_cast<char>(std::toupper(letter));
   const auto ends_it = [&](std::string_view word) { return ("_" + name).ends_with(word); };
@@ -74,7 +75,7 @@ std::string name_for(const Path& out) {
   };
   const auto is_ascii = [](unsigned char byte) { return byte < 128; };
   if (name.size() <= kLongest && std::ranges::all_of(folder, is_ascii)) return cut_to(kLongest);
-  Checksum mark;  // What was lost may be all that tells two runs apart.
+  Checksum mark;  // The part that was dropped may be all that tells two runs apart.
   mark.add(folder);
   return fmt::format("{}-{:04x}", cut_to(kLongest - kMarkSize), mark.value() & 0xffff);
 }

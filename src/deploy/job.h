@@ -15,13 +15,13 @@ using Pairs = std::vector<std::pair<std::string, std::string>>;
 // A training job, as any scheduler needs to know it. Amounts are for one node.
 struct ClusterJob {
   std::string name, image;
-  Words arguments;     // Of weft: "train" and its options.
+  Words arguments;     // Weft's arguments: "train" and its options.
   std::string device;  // "cuda", "sycl" or "cpu".
   int64_t nodes = 1, ranks = 1, cpus = 1;
   int64_t memory_gib = 0;
   std::optional<double> rank_gib;  // On each rank's device, by the memory plan.
   Pairs environment;
-  Words secrets;  // Variables whose values come from the cluster, and stand in no file of ours.
+  Words secrets;  // Variables whose values come from the cluster, and are never written to a file.
   int64_t grace = 300;  // Seconds in which to finish a step and save.
   int64_t restarts = 20;
 
@@ -49,7 +49,7 @@ std::string name_for(const Path& out);
 // begins and ends without a mark.
 void require_name(std::string_view option, std::string_view value, std::string_view marks,
                   size_t most);
-// Refuses what Kubernetes doesn't take as a label's value; and as its key, or a resource's name.
+// These refuse an invalid Kubernetes label value, and an invalid label key or resource name.
 void require_label(std::string_view option, std::string_view value);
 void require_label_key(std::string_view option, std::string_view key);
 // Refuses `value` unless it is visible ASCII without quotes, as an image or a partition is.

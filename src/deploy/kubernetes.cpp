@@ -22,11 +22,11 @@ constexpr std::string_view kWhyIpcLock =
     "that limit (weft deploy node-setup --runtime), pass --no-ipc-lock.";
 
 constexpr std::string_view kNoIpcLockOverSsh =
-    "an MPIJob's ranks start through ssh, which IPC_LOCK does not outlast. For RDMA, the nodes "
-    "need "
+    "an MPIJob's ranks start through ssh, which drops IPC_LOCK. For RDMA, the nodes need "
     "the setting that `weft deploy node-setup --runtime` prints. Then pass --no-ipc-lock.";
 
-// Multus reads [NAMESPACE/]NAME[@INTERFACE], and only once a pod has been given a node.
+// Checks the form [NAMESPACE/]NAME[@INTERFACE] now, since Multus does so only after a pod is
+// scheduled.
 void check_network(std::string_view network) {
   constexpr size_t kLongestInterface = 15;
   const size_t at = network.find('@');

@@ -13,7 +13,7 @@ struct KubernetesOptions {
   Words rdma;      // RESOURCE or RESOURCE=COUNT
   Words networks;  // Multus attachments
   int64_t efa = 0;
-  int64_t user = 1000;  // OpenShift deals out its own.
+  int64_t user = 1000;  // OpenShift assigns its own user id.
   bool no_ipc_lock = false;
 
   bool needs_ipc_lock() const { return !rdma.empty() && !no_ipc_lock; }

@@ -20,7 +20,7 @@ bool is_keyword(std::string word) {
   return std::ranges::count(kKeywords, word) > 0;
 }
 
-// Whether every reader takes `text` for that same string without quotes.
+// Whether every YAML parser reads `text` as the same string when it is unquoted.
 bool stands_bare(const std::string& text) {
   const size_t first = text.starts_with("--") ? 2 : text.starts_with('/') ? 1 : 0;
   const auto fits = [](unsigned char c) {
@@ -51,7 +51,7 @@ std::string yaml_string(const std::string& text) {
 
 bool has_lines(const Json& value) { return value.is_structured() && !value.empty(); }
 
-// Begins where `yaml` ends, which is at column `indent` if the value has lines.
+// Appends `value` to `yaml`. For a value of several lines, `yaml` ends at column `indent`.
 void write_yaml(const Json& value, size_t indent, std::string& yaml) {
   if (!has_lines(value)) {
     yaml += (value.is_string() ? yaml_string(value.get<std::string>()) : value.dump()) + "\n";

@@ -5,7 +5,7 @@
 
 namespace weft::deploy {
 
-// What tells a job's pods from all others.
+// The labels that select a job's pods.
 Json labels_of(const ClusterJob& job);
 
 // The template of a rootless pod that runs `command`, with little else.

@@ -65,8 +65,8 @@ std::string directives(const ClusterJob& job, const SlurmOptions& options) {
   return text + "#SBATCH --requeue\n";
 }
 
-// A container sees the current folder, and others only if they are mounted. Its own files are lost
-// at each restart, so this is --out, unless that needs no mount.
+// The folder to mount in a container, which by default sees only the current folder. Its own files
+// are lost at each restart, so --out is mounted unless it is visible already.
 std::string folder_to_mount(const ClusterJob& job) {
   const std::string out = job.out.lexically_normal();
   const bool leaves = (out + "/").starts_with("../");

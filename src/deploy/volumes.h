@@ -4,7 +4,7 @@
 
 namespace weft::deploy {
 
-// A pod's working folder, in which relative paths lie.
+// A pod's working folder, against which relative paths are resolved.
 inline constexpr char kWorkFolder[] = "/work";
 
 struct Volume {

@@ -22,7 +22,7 @@ enum class Result : int {
 };
 
 enum class LogLevel : int { kWarn = 2, kInfo = 3 };
-// Those of NCCL_DEBUG_SUBSYS.
+// The subsystems of NCCL_DEBUG_SUBSYS.
 constexpr unsigned long kLogInit = 0x1, kLogNet = 0x10, kLogTuning = 0x40, kLogAll = ~0UL;
 using Logger = void (*)(LogLevel, unsigned long topics, const char* file, int line,
                         const char* format, ...);
@@ -38,7 +38,7 @@ inline void inform(unsigned long topics, const std::string& text) {
 }
 inline void warn(const std::string& text) { log(LogLevel::kWarn, kLogAll, text.c_str()); }
 
-// The other end is lost, or has broken off.
+// The peer is unreachable, or has closed the connection.
 class RemoteError : public Error {
  public:
   using Error::Error;

@@ -37,7 +37,7 @@ struct Nic {
 
 struct NicList {
   std::vector<Nic> nics;
-  std::string why_none;  // With the mend.
+  std::string why_none;  // The reason, and the fix.
 };
 
 // The NICs that the network plugin would use here, under the present environment variables. A
@@ -49,6 +49,6 @@ std::string describe(const Nic& nic, int indent = 2);
 
 }  // namespace weft
 
-// The entry of libweft-fabric.so.
+// The entry point of libweft-fabric.so.
 extern "C" __attribute__((visibility("default"))) void weft_fabric_module(
     std::vector<weft::Nic>& nics);

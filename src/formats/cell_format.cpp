@@ -16,7 +16,7 @@ constexpr int kMostPlaces = 30;
 struct FormatCode {
   std::string before, after;  // The literal text around the number, such as a currency sign.
   std::string marks;          // The rest, in lower case: "#,##0.00", or "yyyymmdd".
-  bool elapsed = false;       // Hours go on past 24.
+  bool elapsed = false;       // A duration, whose hours may exceed 24.
   bool divided = false;       // Literal text stands between the marks, as in "000-0000".
 
   bool has(std::string_view any) const { return marks.find_first_of(any) != std::string::npos; }

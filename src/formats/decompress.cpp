@@ -15,8 +15,8 @@ namespace {
 struct Progress {
   size_t taken;
   size_t given;
-  bool whole;           // It stands at the end of a frame. Files may hold several.
-  const char* trouble;  // Or null.
+  bool whole;           // The decompressor is at the end of a frame. A file may hold several.
+  const char* trouble;  // The error, or null.
 };
 
 template <class Decompressor>
@@ -126,7 +126,7 @@ Unpack unpacker_for(std::string_view start) {
   if (start.starts_with("\xfd"
                         "7zXZ"))
     return unxzed;
-  // A text may begin with BZh, so the mark of the first block, or of the end, must follow.
+  // A text may begin with BZh, so the magic number of a block, or of the stream's end, must follow.
   const std::string_view block = start.substr(std::min<size_t>(4, start.size()), 6);
   const bool bzip2 = start.starts_with("BZh") && (block == "1AY&SY" || block == "\x17rE8P\x90");
   return bzip2 ? bunzipped : nullptr;

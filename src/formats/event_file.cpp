@@ -51,7 +51,7 @@ double wall_time() {
   return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
-// Files are read in the order of their names.
+// TensorBoard reads files in the order of their names.
 Path new_event_path(const Path& folder) {
   make_folder(folder);
   return folder / fmt::format("events.out.tfevents.{:.6f}.weft", wall_time());

@@ -29,7 +29,8 @@ std::string origin_of(const std::string& address) {
   return origin.starts_with("http ") || origin.starts_with("https ") ? origin : "";
 }
 
-// What libcurl's callbacks share. An exception can't pass through C, so it waits here.
+// What libcurl's callbacks share. An exception can't pass through C, so it is stored here and
+// rethrown later.
 struct Exchange {
   CURL* curl;
   const HttpRequest& request;

@@ -65,7 +65,7 @@ std::string endpoint() {
 
 std::string shown_endpoint() { return without_login(endpoint()); }
 
-// To huggingface_hub, a token is implicit unless the program passes it, so HF_TOKEN's is too.
+// As in huggingface_hub, this variable also disables HF_TOKEN.
 constexpr char kNoImplicitToken[] = "HF_HUB_DISABLE_IMPLICIT_TOKEN";
 
 std::string token() {
@@ -92,8 +92,8 @@ bool back_off(const HttpResponse& answer, int failures) {
   return true;
 }
 
-// Asks `get` for every file that `need` covers; it says whether that file is now in `folder`.
-// Returns the first that is required and isn't, or "".
+// Calls `get` for every file that `need` covers; `get` returns whether the file is now in `folder`.
+// Returns the first required file that is missing, or "".
 std::string gather(Need need, const Path& folder,
                    const std::function<bool(const std::string&)>& get) {
   const bool adapter = get(kAdapterConfigFile);
@@ -120,14 +120,15 @@ class Remote {
   Remote(const HubName& name, const HubCache& cache)
       : name_(name), cache_(cache), http_(endpoint(), token()) {}
 
-  // The commit that the revision stands for now. A caller with a copy to fall back on is `hasty`.
+  // The commit that the revision points to now. A caller with a cached copy to fall back on passes
+  // `hasty`, for a short timeout and no retries.
   std::string find_commit(bool hasty) {
     HttpResponse answer = ask(name_.revision, kConfigFile, hasty);
     if (answer.status == 404) answer = ask(name_.revision, kAdapterConfigFile, hasty);
     if (!is_found(answer)) report(answer, kConfigFile);
     std::string commit = answer.header("x-repo-commit");
     if (!is_commit(commit))
-      fail("{} names no commit, so it is no hub. Check HF_ENDPOINT.", shown_endpoint());
+      fail("{} names no commit, so it is not a hub. Check HF_ENDPOINT.", shown_endpoint());
     return commit;
   }
 
@@ -169,9 +170,8 @@ class Remote {
       fs::remove(partial.path());
       if (attempt == 2) {
         fail(
-            "{} of {} arrived damaged twice: its hash is not the one that {} gives. Check any "
-            "proxy "
-            "or mirror, and run again.",
+            "{} of {} arrived damaged twice: its hash is not the one that {} gives. "
+            "Check any proxy or mirror, and run again.",
             file, name_.repository, shown_endpoint());
       }
       note("{} of {} arrived damaged, so it is downloaded again.", file, name_.repository);
@@ -262,13 +262,13 @@ class Remote {
     }
     if (answer.status == 401 || answer.status == 403 || answer.status == 404) {
       refuse(
-          "{} is neither a folder here nor a model that {} gives out ({}). Check the spelling; a "
+          "{} is neither a local folder nor a model that {} serves ({}). Check the spelling; a "
           "private model needs HF_TOKEN.{}",
           model, shown_endpoint(), answer.describe(), about_token);
     }
     fail(
-        "{} is no folder here, and its {} could not be fetched from {}: {}. Check the name and the "
-        "network and run again; a download goes on where it stopped.",
+        "{} is not a local folder, and its {} could not be fetched from {}: {}. "
+        "Check the name and the network and run again; a download resumes where it stopped.",
         model, file, shown_endpoint(), answer.describe());
   }
 
@@ -292,7 +292,8 @@ Path resolve_model(const std::string& name, Need need) {
   if (is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE")) {
     if (uncached.empty()) return cache.snapshot(known);
     refuse(
-        "{} is no folder here, and its {} is not in the cache. Unset HF_HUB_OFFLINE to fetch it.",
+        "{} is not a local folder, and its {} is not in the cache. "
+        "Unset HF_HUB_OFFLINE to fetch it.",
         name, uncached);
   }
 

@@ -56,7 +56,7 @@ bool is_abandoned(const Path& partial, const std::string& owner) {
   return !gone && fs::file_time_type::clock::now() - written > std::chrono::minutes(15);
 }
 
-// In hexadecimal, of `prefix` and then the file.
+// The hexadecimal digest of `prefix` followed by the file.
 std::string digest_of(const EVP_MD* kind, std::string_view prefix, const Path& path) {
   const std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> state(EVP_MD_CTX_new(), EVP_MD_CTX_free);
   if (!state || EVP_DigestInit(state.get(), kind) != 1) fail("OpenSSL cannot compute a hash.");

@@ -45,9 +45,9 @@ bool holds_float(const Json& value) {
                                : value.is_number_float();
 }
 
-// A double forgets how it was written, and can't hold a long integer. So quotes go around such
+// A double loses its spelling, and can't hold a long integer. So this puts quotes around such
 // integers, and around the numbers that stand for text: a record's own fields, and the content of
-// its messages. The others, such as a tool's arguments, stay numbers. `text` is valid JSON.
+// its messages. The others, such as a tool's arguments, stay numbers. `text` must be valid JSON.
 std::string with_spellings_quoted(std::string_view text) {
   std::string result;
   std::string_view last_string;
@@ -107,7 +107,7 @@ class JsonReader {
   }
 
  private:
-  // Files that were joined end to end may have a byte order mark before any record.
+  // Files that were concatenated may have a byte order mark before any record.
   std::string_view skip_space() {
     for (;;) {
       const std::string_view rest = text_.peek(64);

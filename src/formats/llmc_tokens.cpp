@@ -22,7 +22,7 @@ struct Header {
 constexpr Header kNarrow = {20240520, 1};
 constexpr Header kWide = {20240801, 7};
 
-// Zeros stand for what the file lacks.
+// A short file's header is padded with zeros.
 Header read_header(File& file) {
   Header header{};
   file.read({reinterpret_cast<char*>(&header), sizeof header});

@@ -62,7 +62,7 @@ void write_npy(const Path& path, const Tensor& host) {
       converted(host, storage_type(host.dtype) == DType::kBF16 ? DType::kF32 : host.dtype);
   const auto* type =
       std::ranges::find(kTypes, plain.dtype, &std::pair<DType, std::string_view>::first);
-  // With the ten bytes before it, the header fills 128, so the values are aligned.
+  // With the ten bytes before it, the header fills 128 bytes, so the values are aligned.
   const std::string header =
       fmt::format("{{'descr': {}, 'fortran_order': False, 'shape': ({}, {}), }}", type->second,
                   plain.rows, plain.cols);

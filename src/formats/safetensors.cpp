@@ -25,7 +25,8 @@ namespace fs = std::filesystem;
 // depth of nesting can overflow the stack.
 using SortedJson = nlohmann::json;
 
-static_assert(std::endian::native == std::endian::little, "weight files are mapped as they lie");
+static_assert(std::endian::native == std::endian::little,
+              "weight files are mapped without conversion");
 
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
 constexpr std::string_view kGetItAgain = "Download or copy it again.";
@@ -76,7 +77,7 @@ std::optional<std::vector<int64_t>> sizes_at(const SortedJson& entry, const char
 }
 
 bool takes_exactly(const StoredTensor& stored, int64_t bytes) {
-  // Zeros are passed over, so that no part of the product overflows either.
+  // Zero sizes are skipped, so that an overflow among the other sizes is still caught.
   int64_t bits = bits_in(stored.dtype_name);
   for (const int64_t size : stored.shape) {
     if (size != 0 && __builtin_mul_overflow(bits, size, &bits)) return false;

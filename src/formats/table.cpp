@@ -8,7 +8,7 @@
 namespace weft {
 namespace {
 
-// A table has no lists, so a conversation stands in its cell as JSON.
+// A table has no lists, so a cell holds a conversation as JSON.
 Json value_of_cell(std::string cell) {
   for (const std::string_view key : {"role", "content", "from"}) {
     if (cell.starts_with(fmt::format("[{{'{}': ", key))) {

@@ -14,7 +14,7 @@ constexpr size_t kHeaderWithin = 256 * kKiB;
 
 struct Dialect {
   char separator;
-  bool spaced = false;  // A space follows each separator, and is no part of the cell.
+  bool spaced = false;  // A space follows each separator, and isn't part of the cell.
   bool quoting = true;  // Otherwise a quote is a character like any other.
 };
 
@@ -23,8 +23,8 @@ struct Row {
   size_t bytes = 0;
   enum class End { kLine, kText, kInsideQuotes } end = End::kText;
   bool stray_quote = false;    // Text follows a closing quote.
-  bool bare_quote = false;     // A cell without quotes around it holds one.
-  bool doubled_quote = false;  // A cell with quotes around it holds one.
+  bool bare_quote = false;     // An unquoted cell contains a quote.
+  bool doubled_quote = false;  // A quoted cell contains a doubled quote.
   bool ambiguous = false;      // Without quoting, it would be several good rows.
 
   bool blank_from(size_t first) const {
@@ -144,7 +144,7 @@ class TableReader {
     while (!text_.peek().empty()) {
       const int64_t first_line = line_;
       Row row = take_row();
-      // The header comes again in files that were joined end to end.
+      // The header is repeated in files that were concatenated.
       if (row.blank_from(0) || row.cells == *names_) continue;
       const auto bytes = static_cast<int64_t>(row.bytes);
       return Record{first_line, bytes,

@@ -65,7 +65,8 @@ std::optional<CellName> parse_cell_name(std::string_view name) {
   return CellName{column - 1, number_in<int32_t>(name.substr(letters)).value_or(0)};
 }
 
-// Cells that are merged down a column keep their value in the top one, and it holds for them all.
+// Cells that are merged down a column keep their value in the top one, and it applies to all of
+// them.
 class MergedCells {
  public:
   explicit MergedCells(const XmlElements& ranges) {
@@ -110,7 +111,7 @@ Workbook::Workbook(const File& file, std::string name) : name_(std::move(name)) 
   }
   archive_ = {opened, zip_discard};
   if (zip_name_locate(opened, kWorkbookPart, ZIP_FL_NOCASE) < 0) {
-    refuse("{} is a zip archive, and no .xlsx workbook. Unpack it, or save it as .xlsx.", name_);
+    refuse("{} is a zip archive, not an .xlsx workbook. Unpack it, or save it as .xlsx.", name_);
   }
 
   std::map<std::string, std::string> sheet_parts;  // By id.
@@ -199,7 +200,7 @@ std::string Workbook::text_of(const XmlElement& cell) const {
   return format_cell(*number, style < formats_.size() ? formats_[style] : "", from_1904_);
 }
 
-// A row or a cell that doesn't give its place follows the one before it.
+// A row or a cell that doesn't give its position follows the one before it.
 SheetRow Workbook::read_row(const XmlElement& element, int64_t previous) const {
   SheetRow row{number_in<int32_t>(element.attribute("r")).value_or(previous + 1)};
   size_t column = 0;

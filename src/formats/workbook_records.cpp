@@ -53,7 +53,8 @@ class WorkbookReader {
       std::optional<SheetRow> row = table.rows();
       if (!row) {
         tables_.pop_front();
-      } else if (row->cells != table.header) {  // It comes again where tables were pasted together.
+        // The header is repeated where tables were pasted together.
+      } else if (row->cells != table.header) {
         return record_of(std::move(*row), table);
       }
     }

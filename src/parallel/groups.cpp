@@ -3,7 +3,7 @@
 namespace weft {
 
 Groups::Groups(Communicator& all, const Layout& layout) : place{layout, all.rank()}, world(all) {
-  // `count` ranks, `stride` apart, of which this is number `index`.
+  // The group of `count` ranks, `stride` apart, in which this rank is number `index`.
   const auto along = [&](int index, int count, int stride) -> std::unique_ptr<Communicator> {
     if (count == 1) return std::make_unique<SilentCommunicator>();
     std::vector<int> members(count);

@@ -39,9 +39,8 @@ Layout Layout::parse(std::string_view text, int ranks) {
     const Key* key = std::ranges::find(kKeys, name, &Key::name);
     if (key == std::end(kKeys) || name == item || !given.insert(name).second) {
       refuse(
-          "--layout {}: `{}` should be one of dp, tp, pp, ep, vpp, zero, sp and even, once, with "
-          "its "
-          "value, as in dp=2,tp=2.",
+          "--layout {}: `{}` should be one of dp, tp, pp, ep, vpp, zero, sp and even, once, "
+          "with its value, as in dp=2,tp=2.",
           text, item);
     }
     int& value = layout.*key->field;

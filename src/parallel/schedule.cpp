@@ -12,7 +12,7 @@ using Kind = Action::Kind;
 
 struct Timed {
   int64_t time;
-  int sender;  // Orders the transfers of one moment. Computations come after them all.
+  int sender;  // Orders simultaneous transfers. Computations come after all of them.
   Action action;
 };
 
@@ -36,7 +36,7 @@ std::vector<Action> computations(const Layout& layout, int stage, int micro_batc
   return actions;
 }
 
-// Plays the computations through, a forward taking one unit of time and a backward two, and puts
+// Simulates the computations, with a forward taking one unit of time and a backward two, and places
 // both ends of each transfer at the moment when its data is ready.
 std::vector<std::vector<Action>> make_schedule(const Layout& layout, int micro_batches,
                                                bool with_backward) {

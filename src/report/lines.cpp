@@ -10,7 +10,8 @@
 namespace weft::report {
 namespace {
 
-// Where weft writes null, Python writes words that are not JSON. This copies text without them.
+// Python writes NaN and Infinity, which aren't JSON, where weft writes null. This filter replaces
+// them with null.
 class NullsForNonNumbers {
  public:
   size_t copy(Input& from, std::span<char> room) {

@@ -6,8 +6,8 @@
 
 namespace weft::report {
 
-// Gives `take` each line of a JSON Lines file that may still be growing. A last line without its
-// end is left out if it is not yet JSON. What `take` refuses is refused with the file and line.
+// Calls `take` on each line of a JSON Lines file that may still be growing. An unterminated last
+// line is skipped if it isn't valid JSON yet. Errors from `take` gain the file and the line.
 void read_lines(const Path& path, const std::function<void(Json)>& take);
 
 }  // namespace weft::report

@@ -92,7 +92,7 @@ Json read_run(const Path& folder) {
   return run;
 }
 
-// The folder's own name, with as many of those above it as tell it from the others.
+// The folder's name, with as many parent folders as it takes to tell it from the others.
 std::string label_of(const Path& folder, const std::vector<Path>& all) {
   Path label;
   for (auto part = folder.end(); part != folder.begin();) {

@@ -11,7 +11,7 @@ constexpr size_t kMostFolders = 64;
 // All that the page shows of runs' and plans' folders: {"runs": [...], "plans": [...]}.
 Json gather(const std::vector<std::string>& folders);
 
-// One HTML file, which asks for nothing outside itself.
+// One HTML file, which loads nothing from outside.
 std::string make_page(const Json& gathered);
 
 // The bytes that every such file begins with.

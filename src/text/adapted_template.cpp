@@ -7,7 +7,7 @@
 namespace weft {
 namespace {
 
-// The steps of a preamble. They keep to the Jinja that llama.cpp runs too.
+// The steps of a preamble. They use only Jinja that llama.cpp supports too.
 
 constexpr std::string_view kListTools = R"({#- Lists the tools in the system message. #}
 {%- if tools %}
@@ -44,7 +44,7 @@ constexpr std::string_view kSpellCalls = R"({#- Writes tool calls into the assis
 {%- set messages = weft.messages %}
 )";
 
-// The two blanks are a call's arguments and its message's content.
+// The two placeholders are a call's arguments and its message's content.
 constexpr std::string_view kReshapeCalls = R"({{#- Gives tool calls the form that is read below. #}}
 {{%- set weft = namespace(messages=[], calls=[]) %}}
 {{%- for message in messages %}}
@@ -121,7 +121,8 @@ AdaptedTemplate::AdaptedTemplate(const TemplateSource& source, const SortedJson&
     return has_word(renderer_.attempt(messages, tools, messages.back()["role"] != "assistant"),
                     word);
   };
-  // A template that rejects the plainest conversation may yet take the user's.
+  // A template that rejects the simplest trial may still accept the user's data, so leave it
+  // unchanged.
   if (!shows({trial.user}, {}, "TrialQuestion")) return;
 
   for (const char* key : {"thinking", "reasoning", "reasoning_content"}) {
@@ -142,7 +143,7 @@ AdaptedTemplate::AdaptedTemplate(const TemplateSource& source, const SortedJson&
 
   const auto shows_call = [&](const ChatRenderer& renderer) {
     const auto text = renderer.attempt(Json::array({trial.user, trial.call}), trial.tools, false);
-    // Arguments that are printed as Python's dict, or quoted twice, are no JSON.
+    // Arguments that are printed as Python's dict, or quoted twice, aren't valid JSON.
     return has_word(text, "TrialArgument") && !has_word(text, "{'city'") &&
            !has_word(text, R"({\"city)");
   };

@@ -76,7 +76,7 @@ Text ChatRenderer::render_values(jinja::Items messages, const Json& tools, const
                                 {"add_generation_prompt", add_generation_prompt}};
   for (const auto& [name, text] : tokens_) variables.emplace_back(name, text.borrow());
   if (arguments.is_object()) {
-    // Of two variables with one name, the later counts.
+    // If two variables have the same name, the later one wins.
     for (const auto& [name, value] : arguments.get_ref<const Json::object_t&>())
       variables.emplace_back(name, to_jinja(value, kFromPrompt));
   }

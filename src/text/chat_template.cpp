@@ -16,7 +16,7 @@ namespace {
 using jinja::Text;
 using Ids = std::vector<int32_t>;
 
-// Models have learned that these bound a text or a turn, even where their template has no use for
+// Models have learned that these delimit a text or a turn, even if their template never writes
 // them, and servers stop at several by name.
 constexpr std::string_view kBoundaryTokens[] = {
     "<s>",          "</s>",       "<|endoftext|>", "<|begin_of_text|>",   "<|end_of_text|>",
@@ -84,7 +84,7 @@ struct ChatTemplate::State {
     return conversation.tools.empty() ? variants.front() : variants.back();
   }
 
-  // A record's own arguments come before the command's, as in TRL.
+  // A record's own arguments override the command line's, as in TRL.
   Json arguments_for(const Conversation& conversation) const {
     Json all = arguments;
     for (const auto& [name, value] : conversation.arguments.items()) {

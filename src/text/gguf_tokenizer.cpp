@@ -103,7 +103,7 @@ std::string with_space_marks(const std::string& source, const std::set<std::stri
       marks.before_space ? "" : " and not piece.startswith(' ')");
 }
 
-// The ids that a conversation begins and goes on with. Empty if the template rejects it.
+// The ids of a short trial conversation. Empty if the template rejects it.
 std::vector<int32_t> trial_prompt(const ChatTemplate& chat, const Json& arguments = {}) {
   const Json user = {{"role", "user"}, {"content", "a"}};
   const Json reply = {{"role", "assistant"}, {"content", "b"}};
@@ -168,8 +168,8 @@ void describe_prompts(const Pipeline& pipeline, const Tokenizer& tokenizer,
   }
 }
 
-// llama.cpp stops at the tokens that have these roles. The last three are for filling in code,
-// which takes other tokens too, so they do nothing else here.
+// llama.cpp stops at the tokens that have these roles. The last three are for fill-in-the-middle,
+// which needs other tokens too, so they do nothing else here.
 void describe_ends(const Pipeline& pipeline, const std::vector<int32_t>& ends,
                    GgufMetadata& metadata) {
   constexpr std::string_view kRoles[] = {"eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"};

@@ -39,7 +39,8 @@ std::string normal_form(std::string_view text, Normalizer::Unicode form) {
   return {reinterpret_cast<const char*>(letters.data()), static_cast<size_t>(size)};
 }
 
-// ASCII is normal and never joins what precedes it, so only the runs between need work.
+// ASCII is already normalized and never combines with what precedes it, so only non-ASCII runs need
+// work.
 void rewrite(Normalizer::Unicode form, TextPiece piece, Rewrite& out) {
   const std::string_view text = piece.text;
   for (size_t end = 0;;) {
@@ -50,7 +51,7 @@ void rewrite(Normalizer::Unicode form, TextPiece piece, Rewrite& out) {
     const std::string_view run = text.substr(begin, end - begin);
     const std::string normal = normal_form(run, form);
     if (normal == run) continue;
-    // What stays the same keeps its own place in the caller's text.
+    // The unchanged prefix keeps its offsets in the caller's text.
     const size_t same = std::ranges::mismatch(run, normal).in1 - run.begin();
     out.replace(begin + same, end, std::string_view(normal).substr(same));
   }

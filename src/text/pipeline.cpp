@@ -78,7 +78,8 @@ bool Pipeline::can_cut(std::string_view text, size_t at) const {
   normal += normalizer.apply(text.substr(at, end - at), Start::kContinued);
   if (!is_end_of_word(normal, cut) || normalized_tokens.touches(normal, cut)) return false;
 
-  // The two characters are either split, or lie in one word and are never merged.
+  // The cut is safe if the two characters fall in different words, or in one word but are never
+  // merged.
   const size_t last = utf8::previous(normal, cut);
   const std::string pair = normal.substr(last, utf8::next(normal, cut) - last);
   bool apart = true;

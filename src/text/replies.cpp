@@ -29,8 +29,8 @@ ByteRange reply_in(const Text& text, ByteRange whole) {
   return reply;
 }
 
-// Where the longest match with the start of `header` ends. A template may open its last turn in
-// another way than the earlier ones, so the match may stop after any line or marker.
+// The end of the longest match between `opening` and a prefix of `header`. A template may open its
+// last turn differently from the earlier ones, so the match may stop after any line or marker.
 std::optional<size_t> end_of_header(std::string_view opening, std::string_view header) {
   ByteRange best;
   for (size_t at = 0; at + best.size() < opening.size() && best.size() < header.size(); ++at) {
@@ -121,7 +121,7 @@ ReplyFrame find_frame(const ChatRenderer& renderer, const Tokenizer& tokenizer) 
   const std::string without = renderer.attempt(messages, {}, false).bytes();
   const std::string with = renderer.attempt(messages, {}, true).bytes();
   size_t same = std::ranges::mismatch(with, without).in1 - with.begin();
-  // Some end with the end token in place of the header, and the two may start alike.
+  // Some templates end with the end token in place of the header, and the two may start alike.
   for (const ByteRange place : tokenizer.encode_located(with, {}).places) {
     if (place.begin < same && same < place.end && same < without.size()) same = place.begin;
   }

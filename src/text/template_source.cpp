@@ -14,7 +14,7 @@
 namespace weft {
 namespace {
 
-// `start` and `end` are set before it. The header ends before the reply's leading space, so that a
+// A preamble sets `start` and `end`. The header ends before the reply's leading space, so that a
 // prompt has the same tokens alone as it has before a reply.
 constexpr std::string_view kDefaultTemplate = R"({{- start }}
 {%- if tools %}
@@ -38,7 +38,7 @@ constexpr std::string_view kDefaultTemplate = R"({{- start }}
 {%- if add_generation_prompt %}Assistant:{% endif %}
 )";
 
-// JSON is Jinja but for null. A string stays inside its quotes, whatever it holds.
+// JSON is valid Jinja, except for null. A string stays inside its quotes, whatever it holds.
 std::string jinja_literal(const Json& value) {
   if (value.is_null()) return "none";
   if (!value.is_structured()) return to_json_line(value);

@@ -11,7 +11,7 @@ namespace weft {
 namespace {
 
 constexpr size_t kPartBytes = 64 << 10;  // One thread's share of a long text.
-constexpr size_t kPartsPerThread = 16;   // What a stream gathers before it encodes.
+constexpr size_t kPartsPerThread = 16;   // How much a StreamEncoder buffers before it encodes.
 
 void check_encodable(const Pipeline& pipeline, std::string_view text, size_t offset) {
   if (!pipeline.can_encode) {
@@ -152,7 +152,7 @@ void StreamEncoder::feed(std::string_view text, std::vector<int32_t>& out) {
   const size_t batch = kPartBytes * kPartsPerThread * thread_count();
   if (pending_.size() < searched_ + batch + pipeline.cut_reach()) return;
 
-  // A cut near the end, but far enough from it that the text to come can't bear on it.
+  // A cut near the end, but far enough from it that later text can't affect it.
   const size_t limit = pending_.size() - pipeline.cut_reach();
   std::optional<size_t> cut;
   for (size_t end = limit; !cut && end > searched_; end -= std::min(end, kPartBytes)) {

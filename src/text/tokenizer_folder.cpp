@@ -74,7 +74,8 @@ bool names_wrong_class(const Spec& config, const Spec& spec) {
                        : name == "Qwen2Tokenizer" || name == "GPT2Tokenizer";
 }
 
-// Returns whether the class has stages of its own that fit. Otherwise the file stands.
+// Applies the stages of the tokenizer's class, and returns true, if it has its own and they suit
+// the vocabulary. Otherwise tokenizer.json is used unchanged.
 bool use_stages_of_class(const Spec& config, Spec& spec) {
   const std::string name = text_or_empty(config, "tokenizer_class");
   const bool is_llama = name == "LlamaTokenizer";
@@ -127,7 +128,7 @@ std::vector<std::pair<std::string, Spec>> named_entries(const Spec& config) {
   return entries;
 }
 
-// `tokens` gains those that only the config lists, and then its special tokens.
+// Adds to `tokens` those that only the config lists, and then the config's special tokens.
 void add_tokens_of_config(const Spec& config, Spec& tokens) {
   std::map<int64_t, Spec> by_id;
   for (const Spec listed = config.value("added_tokens_decoder", Spec::object());

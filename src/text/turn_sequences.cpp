@@ -24,7 +24,8 @@ std::optional<int32_t> TurnSequences::add(const TurnText& turn) {
     learned.push_back(has_blocks && !in_block && (tags & kFromReply) != 0 ? 0 : 1);
   }
   if (end) return reply.ids[*end];
-  // Some templates leave the end to the next message, or have none. The model has to stop.
+  // Some templates leave the end to the next message, or have none. The model must still learn to
+  // stop.
   if (stop_ids_.empty()) return {};
   ids.push_back(stop_ids_.front());
   learned.push_back(1);
@@ -40,7 +41,7 @@ void TurnSequences::complete(const jinja::Text& whole) {
   learned.resize(ids.size());
 }
 
-// The places count from the prompt's start.
+// The result's byte ranges count from the start of the prompt.
 Tokenizer::Located TurnSequences::reply_after(const std::vector<int32_t>& prompt,
                                               const TurnText& turn) {
   jinja::Text whole = turn.prompt;
@@ -63,14 +64,16 @@ std::optional<size_t> TurnSequences::find_end(const Tokenizer::Located& reply,
     if (std::ranges::count(stop_ids_, id) > 0) return i;
     if (tokenizer_.is_special(id)) other = i;
   }
-  // A template may end some replies with another token, but what closes a call ends no turn.
+  // A template may end some replies with another token, but a token that closes a tool call doesn't
+  // end the turn.
   return turn.has_calls || turn.said == 0 ? std::nullopt : other;
 }
 
-// The sequence that the prompt begins with, or else a new one, filled up with the prompt.
+// Returns the sequence that is a prefix of the prompt, or else a new one, extended to the whole
+// prompt.
 ChatTemplate::Tokens& TurnSequences::sequence_for(const std::vector<int32_t>& prompt) {
   auto found = std::ranges::find_if(sequences_, [&](const ChatTemplate::Tokens& earlier) {
-    // From the end, which is where they differ if they do.
+    // Compares from the end, where any difference is likely to be.
     const std::vector<int32_t>& ids = earlier.ids;
     return ids.size() <= prompt.size() &&
            std::equal(ids.rbegin(), ids.rend(), prompt.rend() - std::ssize(ids));

@@ -16,7 +16,7 @@ using jinja::Value;
 
 constexpr size_t kAbsent = std::string::npos;
 
-// The bytes of the turn that is being written say which part of it they came from.
+// Tags that record which part of the current turn each byte came from.
 constexpr Tags kPartUnit = kFromPrompt << 1;
 constexpr Tags kPartMask = 7 * kPartUnit;
 constexpr Tags kAnswerPart = kPartUnit, kReasoningPart = 2 * kPartUnit;

@@ -363,7 +363,7 @@ def test_every_sheet_is_read_or_named(weft, byte_model, answers, tmp_path):
     assert answers(file, "--skip-bad") == ["a", "b"]
     done = weft.run("data", "--model", byte_model, "--data", file, "--skip-bad")
     assert '"Sheet" is left out' in done.stderr and '"Old" is left out' in done.stderr
-    assert "no part of the train split: Test." in done.stderr
+    assert "not part of the train split: Test." in done.stderr
     assert 'sheet "One" row 3: the cell under "completion" has a formula' in done.stdout
     assert 'sheet "Two" row 2: the cell under "completion" holds the error #N/A' in done.stdout
 

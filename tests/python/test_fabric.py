@@ -54,16 +54,16 @@ def test_doctor_shows_a_nic_and_what_it_lacks(weft):
 
 
 @pytest.mark.parametrize(
-    ("variable", "mend"),
+    ("variable", "fix"),
     [
         ("WEFT_LIBFABRIC", "Install libfabric1"),
         ("WEFT_MODULE_PATH", "Install libfabric-dev"),
         ("WEFT_NET_INTERFACES", "matches WEFT_NET_INTERFACES=/absent"),
     ],
 )
-def test_doctor_says_why_there_is_no_nic(weft, variable, mend):
+def test_doctor_says_why_there_is_no_nic(weft, variable, fix):
     (check,) = nic_checks(weft, **{variable: "/absent"})
-    assert not check["ok"] and mend in check["detail"]
+    assert not check["ok"] and fix in check["detail"]
 
 
 @pytest.mark.parametrize(("kind", "versions"), [("net", range(8, 12)), ("tuner", range(3, 6))])

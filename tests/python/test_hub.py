@@ -290,7 +290,7 @@ def test_refusals_give_the_mend(hub, fetch):
     for path in ["./out/modle", "runs/a/b", "maker/..", "gpt2_124M.bin", f"{NAME}@../x"]:
         assert "no such file or folder" in fetch(path, status=2)
     assert not hub.seen
-    assert "neither a folder here nor a model" in fetch("out/modle", status=2)
+    assert "neither a local folder nor a model" in fetch("out/modle", status=2)
     assert "no revision v2" in fetch(f"{NAME}@v2", status=2)
     hub.faults = [(401, {"X-Error-Code": "GatedRepo"})]
     assert "Accept its terms" in fetch(status=2)

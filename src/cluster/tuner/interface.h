@@ -11,8 +11,8 @@ namespace weft::nccl {
 
 enum class Collective : int { kBroadcast, kReduce, kAllGather, kReduceScatter, kAllReduce };
 
-// NCCL gives its own estimates as one flat table [algorithm][protocol], whatever the pointer's type
-// says, and takes the least that it gets back. Rows past these two are CollNet, NVLS and PAT.
+// NCCL passes its own time estimates as one flat table [algorithm][protocol], despite the pointer's
+// type, and then picks the smallest entry. The rows after these two are CollNet, NVLS and PAT.
 constexpr int kTree = 0, kRing = 1;
 constexpr int kLl = 0, kLl128 = 1, kSimple = 2;
 constexpr float kRuledOut = -1;

@@ -1,4 +1,4 @@
-// libnccl-tuner-weft.so's entries.
+// The entry points of libnccl-tuner-weft.so.
 
 #include "cluster/tuner/tuner.h"
 

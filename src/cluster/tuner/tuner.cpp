@@ -37,7 +37,8 @@ int least_entry(std::span<const float> table) {
   return least;
 }
 
-// Unless the user has left NCCL nothing else, which the network plugin warns of.
+// Rules out LL and LL128, unless the user has left NCCL no other protocol. The network plugin warns
+// about that case.
 bool rule_out_ll_protocols(std::span<float> table, int protocols) {
   bool has_simple = false;
   for (size_t i = nccl::kSimple; i < table.size(); i += protocols) has_simple |= table[i] >= 0;
@@ -78,7 +79,7 @@ void Tuner::choose(nccl::Collective collective, size_t bytes, std::span<float> t
   const int priced = std::min(table.size(), std::size(kAlgorithms) * protocols);
   const int usual = least_entry(table);
   if (!job_ || team_.size == 1 || !pattern || usual >= priced)
-    return;  // What has no price can't be outbid.
+    return;  // Weft doesn't model NCCL's choice, so it can't tell whether another is faster.
 
   const Traffic traffic = {*pattern, team_, static_cast<double>(bytes)};
   int best = -1;

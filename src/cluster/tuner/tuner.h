@@ -7,7 +7,8 @@
 
 namespace weft {
 
-// Chooses for one communicator. Every rank must choose alike, so nothing here depends on the host.
+// Chooses algorithms and protocols for one communicator. Every rank must make the same choice, so
+// nothing here depends on the host.
 class Tuner {
  public:
   Tuner(const Machine& machine, int ranks, int nodes);

@@ -8,7 +8,7 @@
 namespace weft::mpi {
 namespace {
 
-Progress* engine = nullptr;  // From MPI's start to its finish.
+Progress* engine = nullptr;  // Exists between MPI_Init and MPI_Finalize.
 
 Progress& progress() {
   if (engine != nullptr) return *engine;

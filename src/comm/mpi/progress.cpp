@@ -9,7 +9,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kBackgroundNap = 1ms;
-// A waiter spins while things move, and otherwise leaves its core to the rank that it waits for.
+// A waiting thread spins while messages make progress. Otherwise it sleeps, to leave its core to
+// the rank that it waits for.
 constexpr double kSpinSeconds = 200e-6;
 constexpr auto kWaitingNap = 20us;
 

@@ -22,8 +22,8 @@ struct Task {
   bool done = false;
 };
 
-// MPI moves data only while it is being called. A thread that waits for a task does the calling;
-// the rest of the time, one that mostly sleeps does, so messages go on behind the computation
+// MPI moves data only while it is being called. A thread that waits for a task makes those calls
+// itself. At other times a mostly sleeping background thread does, so messages overlap with compute
 // without taking a core from it. Each communicator runs its tasks one at a time, in order.
 class Progress {
  public:
@@ -33,11 +33,12 @@ class Progress {
   // `task` must stay where it is until wait() has returned or thrown.
   void start(MPI_Comm comm, Task& task);
   void wait(const Task& task);
-  // MPI is called by one thread at a time. Waits for all tasks, since the caller may block.
+  // Returns the lock that any call to MPI needs. It first waits for all tasks, since the caller may
+  // block.
   std::unique_lock<std::mutex> exclusive();
 
  private:
-  bool advance();  // Whether anything ended.
+  bool advance();  // Returns whether any round finished.
   void advance_until(std::unique_lock<std::mutex>& lock, const std::function<bool()>& ready);
 
   std::mutex mutex_;

@@ -8,8 +8,9 @@ namespace {
 
 using Requests = std::vector<MPI_Request>;
 
-// MPI counts in 31 bits, and takes scratch memory as large as a sum's message, so messages go in
-// pieces. These depend on the size alone, so a sum's order of additions is the same in every run.
+// MPI's counts are 32-bit ints, and its reductions need scratch memory as large as the message, so
+// messages go in pieces. The pieces depend only on the size, so the order of additions is the same
+// in every run.
 constexpr int64_t kPieceBytes = 4 * kMiB;
 
 struct Sum {
@@ -72,13 +73,14 @@ struct Planner {
       MPI_Type_commit(&spaced);
       check(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_BYTE, first, 1, spaced, comm,
                            &requests.emplace_back()),
-            "starting a gather");
+            "starting an all-gather");
       MPI_Type_free(&spaced);
       MPI_Type_free(&piece);
     });
   }
 
-  // MPI's own reduce-scatter wants the ranks' pieces side by side, so each goes to its owner alone.
+  // MPI's reduce-scatter needs the ranks' pieces to be adjacent, so each piece is reduced to its
+  // owner instead.
   std::deque<Task::Round> operator()(const comm::ReduceScatter& m) const {
     return in_pieces(m.part, [*this, &m](Requests& requests, int64_t at, int count) {
       const auto [type, op] = sum_of(m.part.dtype);

@@ -32,7 +32,7 @@ void check(cudaError_t status, const char* doing) {
   if (status != cudaSuccess) fail("CUDA failed while {}: {}.", doing, cudaGetErrorString(status));
 }
 
-// NCCL doesn't end a kernel whose connection has broken; it only tells those who ask.
+// NCCL doesn't end a kernel whose connection has broken; the error has to be polled for.
 class Monitor {
  public:
   explicit Monitor(Peers& peers) {
@@ -69,14 +69,15 @@ class Monitor {
 struct Lane {
   Lane(ncclComm_t made, Monitor& watcher) : comm(made), monitor(watcher) {
     int lowest = 0;
-    int highest = 0;  // So that messages needn't wait for a long product's last block.
+    int highest = 0;  // High priority, so that messages don't wait for a long matmul's last block.
     check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "making a stream");
     check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "making a stream");
     monitor.add(comm);
   }
 
   Lane split(int color, int key) const {
-    check(cudaStreamSynchronize(stream), "making a group");  // NCCL splits only an idle one.
+    // NCCL can only split an idle communicator.
+    check(cudaStreamSynchronize(stream), "making a group");
     ncclComm_t part = nullptr;
     check(ncclCommSplit(comm, color, key, &part, nullptr), "making a group");
     return {part, monitor};
@@ -106,7 +107,7 @@ struct Enqueue {
   void operator()(const comm::AllGather& m) const {
     if (m.part.size() == 0) return;
     check(ncclAllGather(m.part.data(), m.whole.data(), m.part.bytes(), ncclUint8, comm, stream),
-          "starting a gather");
+          "starting an all-gather");
   }
   void operator()(const comm::ReduceScatter& m) const {
     if (m.part.size() == 0) return;
@@ -133,7 +134,7 @@ class Transit : public Communicator::Request {
  public:
   Transit(comm::Message message, const Lane& lane, cudaStream_t compute)
       : message_(std::move(message)), compute_(compute) {
-    // A wait takes the event as it was last recorded, so one event serves both ways.
+    // A wait sees the event as it was last recorded, so one event serves both directions.
     check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "making an event");
     check(cudaEventRecord(event_, compute), "ordering a message");
     check(cudaStreamWaitEvent(lane.stream, event_, 0), "ordering a message");

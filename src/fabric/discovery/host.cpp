@@ -44,7 +44,7 @@ PciPlace place_of(const std::string& link) {
 
 bool is_accelerator(const std::string& device) {
   const std::string kind = first_line(device + "/class");
-  // A server's own screen is a VGA controller too, but not from a maker of GPUs.
+  // A server's management display is a VGA controller too, but not from a GPU vendor.
   const std::string vendor = first_line(device + "/vendor");
   const bool makes_gpus = vendor == "0x10de" || vendor == "0x8086" || vendor == "0x1002";
   return kind.starts_with("0x12") || (kind.starts_with("0x03") && makes_gpus);

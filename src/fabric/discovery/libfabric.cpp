@@ -14,13 +14,15 @@ namespace {
 constexpr Version kOldestApi = {1, 17};
 constexpr Version kNewestApi = {1, 20};
 
-// Each is set only where the user has not.
+// Each is set only if the user hasn't set it.
 constexpr std::pair<const char*, const char*> kLibraryDefaults[] = {
-    {"IPATH_NO_BACKTRACE", "1"},  // Or the psm provider's library takes SIGINT and SIGTERM.
-    {"FI_EFA_FORK_SAFE", "1"},    // Data loaders fork.
+    // Otherwise the psm provider's library takes over SIGINT and SIGTERM.
+    {"IPATH_NO_BACKTRACE", "1"},
+    {"FI_EFA_FORK_SAFE", "1"},  // Data loaders fork.
     // Past this many messages that no receive awaits, tcp stops reading from a peer altogether.
     {"FI_TCP_MAX_SAVED", "65536"},
-    {"FI_OFI_RXM_MSG_RX_SIZE", "128"},  // As over verbs. Over tcp it would take 70 MB an endpoint.
+    // The value that verbs uses. Over tcp, the default takes 70 MB per endpoint.
+    {"FI_OFI_RXM_MSG_RX_SIZE", "128"},
 };
 
 Libfabric load_libfabric() {

@@ -17,7 +17,7 @@ namespace weft::fabric {
 
 // All else in libfabric is called through the objects that these make.
 struct Libfabric {
-  Version api;  // What we ask of it.
+  Version api;  // The API version that weft requests.
   decltype(&fi_getinfo) getinfo;
   decltype(&fi_dupinfo) dupinfo;
   decltype(&fi_freeinfo) freeinfo;
@@ -57,7 +57,8 @@ struct Domain {
 // An endpoint's name, padded with zeros.
 using Address = std::array<char, 64>;
 
-// Bound and enabled: some providers crash when one that isn't is closed.
+// An endpoint that is bound and enabled at once, because some providers crash when an unbound one
+// is closed.
 struct Endpoint {
   explicit Endpoint(const Domain& domain);
 
@@ -68,8 +69,8 @@ struct Endpoint {
   bool spares_cuda = false;  // It will reach GPU memory without calling CUDA.
 };
 
-// So that a build against 1.17's headers can use a later library, what that adds is declared here.
-// Its structs also grow at their ends, and a Roomy one has zeros there.
+// What later versions add is declared here, so that a build against 1.17's headers can use a later
+// library. Later versions also append fields to structs, and Roomy<T> pads T with zeros for them.
 template <class T>
 struct Roomy : T {
   uint64_t later_fields[8];

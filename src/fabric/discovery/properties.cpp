@@ -10,9 +10,9 @@ namespace weft::fabric {
 namespace {
 
 constexpr int64_t kAssumedMbps = 10'000;  // As NCCL assumes of a socket.
-constexpr int kCoresForAConnection = 4;   // Each past the first has a thread.
+constexpr int kCoresForAConnection = 4;   // Each connection after the first has its own thread.
 constexpr uint64_t kLargestPiece = uint64_t{1} << 30;
-constexpr int64_t kLargestMessage = int64_t{1} << 32;  // Its size travels in four bytes.
+constexpr int64_t kLargestMessage = int64_t{1} << 32;  // A message's size is sent in four bytes.
 constexpr std::string_view kLocalInterfaces = "^lo,docker,virbr";
 
 const std::string& name_of(const Offer& offer) {
@@ -43,11 +43,12 @@ std::vector<int> choose_links(std::span<const Offer> offers, const Settings& set
   return links;
 }
 
-// The levels of the PCI tree above both: 1 is a host bridge, 2 a root port, and more a switch.
+// How many levels of the PCI tree the two share: 1 is a host bridge, 2 a root port, and more a
+// switch.
 int shared_levels(const PciPlace& a, const PciPlace& b) {
   const auto shared_end = std::ranges::mismatch(a.path, b.path).in1;
   const int slashes = std::count(a.path.begin(), shared_end, '/');
-  return std::max(0, slashes - 3);  // Those of "/sys/devices/".
+  return std::max(0, slashes - 3);  // Not counting the slashes of "/sys/devices/".
 }
 
 struct Bundle {
@@ -146,7 +147,7 @@ Nic make_nic(const Bundle& bundle, std::span<const Offer> offers, const Host& ho
   if (bundle.device != nullptr) {
     nic.nearest_device = bundle.device->path.substr(bundle.device->path.rfind('/') + 1);
   }
-  // Stripes are equal, so a NIC has only what its weakest rail has.
+  // Stripes are of equal size, so a NIC is limited by its weakest rail.
   int64_t slowest = INT64_MAX;
   uint64_t piece = kLargestPiece;
   const auto limit = [](Capability& capability, std::string why_off) {
@@ -170,8 +171,8 @@ Nic make_nic(const Bundle& bundle, std::span<const Offer> offers, const Host& ho
   return nic;
 }
 
-// NCCL gives each GPU its nearest NIC, and takes a path that ends at the bus to be farther off. So
-// only the copy that is meant for the active GPU keeps the whole path.
+// NCCL gives each GPU its nearest NIC, and treats a PCI path that ends at the bus as farther away.
+// So only the copy that is meant for the active GPU keeps the whole path.
 Nic make_copy(Nic nic, int copy, int copies, const Host& host) {
   nic.name += fmt::format("-{}", copy);
   nic.guid = digest(fmt::format("{} {}", nic.guid, copy));
@@ -187,7 +188,7 @@ std::vector<Adapter> make_adapters(std::span<const Offer> offers, const Host& ho
   std::vector<Adapter> adapters;
   for (const Bundle& bundle : bundle_rails(offers, host, settings)) {
     const Nic nic = make_nic(bundle, offers, host, settings);
-    // Under GPUDirect, a false path would cost a GPU its direct route.
+    // With GPUDirect there are no copies, since a shortened path would cost a GPU its direct route.
     const int copies = nic.gpu_memory.on() ? 1 : settings.copies;
     for (int copy = 0; copy < copies; ++copy) {
       adapters.push_back({copies == 1 ? nic : make_copy(nic, copy, copies, host), bundle.rails});

@@ -1,6 +1,7 @@
 #pragma once
 
-// From what libfabric and the host say to what NCCL is told. Nothing here touches the machine.
+// Derives the NIC properties that NCCL sees from what libfabric and the host report. Nothing here
+// touches the machine.
 
 #include <span>
 
@@ -52,7 +53,7 @@ struct Host {
 
 struct Adapter {
   Nic nic;
-  std::vector<int> offers;  // The index of each rail's.
+  std::vector<int> offers;  // For each rail, the index of its offer.
 };
 
 // The NICs of the best provider. `offers` are in libfabric's order, the best first.

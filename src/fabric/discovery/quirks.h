@@ -1,6 +1,6 @@
 #pragma once
 
-// What providers and platforms don't say about themselves, or say wrongly.
+// Facts that providers and platforms don't report, or report wrongly.
 
 #include <algorithm>
 #include <cstdint>
@@ -14,7 +14,7 @@ struct ProviderQuirks {
   bool copies_by_cpu = false;    // With GPU memory it would call CUDA, which can deadlock NCCL.
   bool writes_in_order = false;  // A GPU that sees a flag arrive may trust the bytes before it.
   bool last_resort = false;
-  int connections = 1;  // Where the cores allow.
+  int connections = 1;  // The default, if there are enough cores.
   // Devices whose firmware can fail on DMA-BUF's many small pages. One with no id may be among
   // them.
   std::string_view no_dma_buf[3] = {};
@@ -35,7 +35,7 @@ struct PlatformQuirks {
   std::string_view product;  // As the firmware's DMI table names it.
   std::string_view provider;
   double latency_us = 0;
-  int64_t link_mbps = 0;  // In place of the driver's word.
+  int64_t link_mbps = 0;  // Overrides the speed that the driver reports.
 };
 
 constexpr PlatformQuirks kPlatformQuirks[] = {
@@ -43,7 +43,7 @@ constexpr PlatformQuirks kPlatformQuirks[] = {
     {.product = "p5en.48xlarge", .provider = "efa", .latency_us = 35, .link_mbps = 200'000},
 };
 
-// "tcp;ofi_rxm" is tcp under a layer.
+// Strips utility layers: "tcp;ofi_rxm" gives "tcp".
 constexpr std::string_view core_of(std::string_view provider) {
   return provider.substr(0, provider.find(';'));
 }

@@ -6,9 +6,9 @@
 
 namespace weft::fabric {
 
-constexpr int kMostLanes = 8;  // Of a NIC: its rails times the connections on each.
+constexpr int kMostLanes = 8;  // A NIC's lanes are its rails times the connections on each.
 
-// The WEFT_NET_ variables of docs/fabric.md. What is unset is left to the quirks.
+// The WEFT_NET_ variables of docs/fabric.md. Unset ones take their defaults from quirks.h.
 struct Settings {
   static Settings from_environment();
 

@@ -14,7 +14,7 @@ namespace {
 constexpr uint64_t kHostCaps = FI_TAGGED | FI_SEND | FI_RECV;
 constexpr uint64_t kGpuCaps = kHostCaps | FI_HMEM | FI_RMA | FI_READ | FI_REMOTE_READ;
 
-// A list of all that can carry the plugin's messages, or null.
+// Lists the providers that can carry the plugin's messages, or returns null.
 Owned<fi_info> query(uint64_t caps) {
   const Libfabric& library = libfabric();
   const Owned<fi_info> hints(library.dupinfo(nullptr));

@@ -9,9 +9,9 @@ class Survey {
  public:
   Survey();
 
-  // Never empty: it fails instead. Copies of a NIC depend on the calling thread's GPU.
+  // Fails if there are none. Copies of a NIC depend on the calling thread's GPU.
   std::vector<Adapter> adapters() const;
-  // What a domain on that offer is opened with.
+  // The fi_info with which to open a domain on that offer.
   fi_info& info(int offer) const { return *infos_[offer]; }
   const Settings& settings() const { return settings_; }
 

@@ -6,8 +6,8 @@ namespace weft::fabric {
 namespace {
 
 constexpr int kPingsInATimeout = 4;
-// A provider's time to give buffers back is counted in looks: a clock would run on while this
-// process waits for a core.
+// The wait for a provider to return buffers is counted in polls, because a clock would keep running
+// while this process waits for a core.
 constexpr int kWithdrawalLooks = 100;
 constexpr auto kBetweenLooks = std::chrono::milliseconds(1);
 
@@ -198,8 +198,8 @@ std::optional<size_t> Connection::test(Request& request) {
   return bytes;
 }
 
-// A peer may take as long as it likes to post its half of a message, so long as it answers pings.
-// Once both halves are posted, an answer is no excuse: the lane itself may be broken.
+// A peer may take any time to post its half of a message, as long as it answers pings. Once both
+// halves are posted, answers no longer extend the deadline, since the lane itself may be broken.
 void Connection::watch(const Request& waiting) {
   const int64_t now = port_->now();
   if (now == looked_at_) return;
@@ -212,7 +212,8 @@ void Connection::watch(const Request& waiting) {
 
   const int64_t interval = port_->timeout() / kPingsInATimeout;
   const int64_t before = silence_;
-  silence_ += std::min(now - std::exchange(looked_at_, now), interval);  // We may have been away.
+  // This process may not have polled for a while.
+  silence_ += std::min(now - std::exchange(looked_at_, now), interval);
   if (silence_ >= port_->timeout()) {
     lose(fmt::format("has {} for {:g} s (WEFT_NET_TIMEOUT): it is dead, stopped or cut off",
                      peer_has_posted ? "not finished a message" : "been silent",
@@ -221,7 +222,8 @@ void Connection::watch(const Request& waiting) {
   if (silence_ / interval > before / interval && !has_closed) port_->ping(*link_);
 }
 
-// NCCL is about to free the buffers, so the provider must let go of them, one way or the other.
+// NCCL is about to free the buffers, so the provider must release them, by cancelling or by closing
+// the endpoints.
 void Connection::abandon() {
   std::vector<Operation*> pending;
   for (Request& request : requests_) {

@@ -8,7 +8,7 @@ class Connection;
 
 // What NCCL holds for each registration. Several may share a region.
 struct Memory {
-  std::shared_ptr<Port> port;  // Whose domains must outlast the region.
+  std::shared_ptr<Port> port;  // Keeps the domains alive for as long as the region.
   std::shared_ptr<const Region> region;
 };
 
@@ -20,7 +20,7 @@ struct Request {
   Connection* connection = nullptr;
   Kind kind = Kind::kIdle;
   bool has_all_pieces = false;  // A receive has only its head until that has come.
-  uint64_t number = 0;          // Among the connection's messages.
+  uint64_t number = 0;          // The message's sequence number on its connection.
   char* data = nullptr;
   size_t bytes = 0;
   const Memory* memory = nullptr;
@@ -28,8 +28,8 @@ struct Request {
   std::array<Operation, 1 + kMostLanes> pieces;  // The head, then the stripes.
 };
 
-// One direction between two processes. Its messages are matched in order. After any failure, all
-// that is left to do is to deregister and close.
+// One direction between two processes. Its messages are matched in order. After any failure, the
+// only valid calls are to deregister and close.
 class Connection {
  public:
   Connection(std::shared_ptr<Port> port, std::shared_ptr<Link> link, bool sends);
@@ -39,7 +39,7 @@ class Connection {
   bool is_open();
 
   std::unique_ptr<Memory> register_buffer(const Buffer& buffer);
-  // Makes sure that the provider has done with it.
+  // Makes sure that the provider no longer uses the memory.
   void deregister(std::unique_ptr<Memory> memory);
 
   // Null while 32 messages are in flight.
@@ -47,7 +47,7 @@ class Connection {
   Request* receive(void* data, size_t room, const Memory* memory);
   // Null where there is nothing to flush.
   Request* flush(void* data, size_t bytes, const Memory* memory);
-  // The bytes that were moved, once it has finished. That frees the request.
+  // Once the request has finished, frees it and returns the bytes that were moved.
   std::optional<size_t> test(Request& request);
 
  private:
@@ -73,7 +73,7 @@ class Connection {
   std::deque<Request> requests_;
   std::vector<Request*> idle_;
   std::deque<Request*> headless_;        // Receives whose heads are still to be read, oldest first.
-  uint64_t started_ = 0, finished_ = 0;  // Messages.
+  uint64_t started_ = 0, finished_ = 0;  // Counts of messages.
   int64_t looked_at_, silence_ = 0;      // In the port's ticks.
   std::string failure_;
   std::array<char, kMostLanes> flushed_{};  // Where a flush's reads land.

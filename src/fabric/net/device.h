@@ -31,8 +31,9 @@ class Device {
   const Nic& nic() const { return nic_; }
   const std::deque<Domain>& domains() const { return domains_; }
 
-  // Shares a region that covers `buffer`, or registers one through `lanes`. The cache keeps none
-  // alive: once its last user has gone, the memory may be freed and its address used again.
+  // Returns a cached region that covers `buffer`, or registers one through `lanes`. The cache holds
+  // only weak references: after a region's last user, the memory may be freed and its address
+  // reused.
   std::shared_ptr<const Region> region_for(const Buffer& buffer, std::deque<Lane>& lanes);
 
  private:

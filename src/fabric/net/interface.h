@@ -57,8 +57,8 @@ struct PropertiesV11 {
 static_assert(sizeof(PropertiesV8) == 64 && sizeof(PropertiesV9) == 104 &&
               sizeof(PropertiesV11) == 112);
 
-// The runs of functions that no version has changed. `offload`, `profile` and `config` are for
-// features that this plugin doesn't offer.
+// The groups of functions that are the same in every version. `offload`, `profile` and `config` are
+// for features that this plugin doesn't offer.
 struct MemoryCalls {
   Result (*register_memory)(void* connection, void* data, size_t bytes, int kind, void** memory);
   Result (*register_dma_buf)(void* connection, void* data, size_t bytes, int kind, uint64_t offset,

@@ -16,7 +16,7 @@ constexpr auto kSpinLimit = 1000ms;  // After this long with work that doesn't f
 constexpr auto kNap = 50us;
 constexpr uint64_t kUnusedTag = tag_of(0, 0, 1);
 
-// Before 2.2, libfabric's tcp wants a different one for each registration.
+// Before 2.2, libfabric's tcp needs a different key for each registration.
 uint64_t next_key(size_t key_bytes) {
   static std::atomic<uint64_t> count;
   return key_bytes < 8 ? ++count % (uint64_t{1} << 8 * key_bytes) : ++count;
@@ -47,7 +47,7 @@ fi_addr_t Lane::reach(const Address& peer) {
   const std::lock_guard lock(mutex_);
   if (const auto known = known_.find(peer); known != known_.end()) return known->second;
   fi_addr_t reached = FI_ADDR_NOTAVAIL;
-  // Some addresses are text, which must end.
+  // Some addresses are strings, which must be NUL-terminated.
   if (peer.back() != 0 ||
       fi_av_insert(own_.peers.get(), peer.data(), 1, &reached, 0, nullptr) != 1) {
     refuse("{} can't use a peer's address.", domain_.info.fabric_attr->prov_name);
@@ -82,7 +82,7 @@ Owned<fid_mr> Lane::register_buffer(const Buffer& buffer) {
   }
   const std::string doing = fmt::format("registering {} bytes (see ulimit -l)", buffer.bytes);
   Owned<fid_mr> region = make_owned<fid_mr>(doing, [&](auto made) {
-    int status = -FI_ENOKEY;  // Short keys come round again.
+    int status = -FI_ENOKEY;  // Short keys wrap around.
     for (int tries = 0; status == -FI_ENOKEY && tries < 1 << 16; ++tries) {
       attributes.requested_key = next_key(rules.mr_key_size);
       status =
@@ -181,7 +181,8 @@ bool Lane::read_completions() {
   if (count == -FI_EAVAIL) {
     Roomy<fi_cq_err_entry> failure{};
     if (fi_cq_readerr(own_.completions.get(), &failure, 0) != 1) return false;
-    // Some of rxm's errors name one of its own buffers. What they concern is left to its deadline.
+    // Some of rxm's errors name one of its own buffers. The operation that they concern will time
+    // out instead.
     auto* operation = static_cast<Operation*>(failure.op_context);
     if (operation != nullptr && operation->lane == this) {
       finish(*operation, failure.err != 0 ? std::abs(failure.err) : FI_EOTHER);

@@ -30,20 +30,21 @@ struct Transfer {
 
   Kind kind;
   void* data;
-  size_t bytes;  // When a receive has finished: how many came.
+  size_t bytes;  // After a receive, the number of bytes received.
   void* descriptor;
   fi_addr_t peer = FI_ADDR_UNSPEC;
   uint64_t tag = 0;
-  std::optional<uint32_t> completion_data;  // From a send to its receive.
-  uint64_t remote_address = 0;              // Of a read.
+  std::optional<uint32_t> completion_data;  // Carried from a send to its receive.
+  uint64_t remote_address = 0;              // Set for a read.
   uint64_t remote_key = 0;
 };
 
-// While it is pending it is the lane's, and must be neither read, moved nor freed.
+// While an operation is pending, the lane owns it, and it must not be read, moved or freed.
 struct Operation {
   bool is_pending() const { return pending.load(std::memory_order_acquire); }
 
-  fi_context2 context{};  // The provider's. It comes first, so its address is the operation's.
+  // Scratch space for the provider. It comes first, so its address is the operation's.
+  fi_context2 context{};
   Transfer transfer{};
   Lane* lane = nullptr;
   int error = 0;
@@ -64,19 +65,19 @@ class Lane {
   Owned<fid_mr> register_buffer(const Buffer& buffer);
   uint64_t remote_address(const Buffer& registered, const void* data) const;
 
-  // Never refuses: what the provider has no room for waits here, in order.
+  // Always accepts. Operations that the provider has no room for are queued here, in order.
   void submit(Operation& operation, const Transfer& transfer);
-  // Moves things on, unless another thread is doing so.
+  // Makes progress, unless another thread is doing so.
   void poll();
-  // The same, for a caller that is waiting: it leaves a lane's own thread to it.
+  // Like poll(), for a caller that is waiting. It does nothing if the lane has its own thread.
   void drive() {
     if (!thread_.joinable()) poll();
   }
-  // Reads completions, however long another thread has the lane.
+  // Reads completions, and waits for the lane's lock if another thread holds it.
   void look();
-  // Asks for a pending operation back. A send that the provider has taken can't be had.
+  // Cancels a pending operation. A send that the provider has accepted can't be cancelled.
   void withdraw(Operation& operation);
-  // Closes the endpoint. What is still pending then stays so, and is never touched again.
+  // Closes the endpoint. Operations that are still pending stay so, and are never touched again.
   void shut();
 
  private:
@@ -90,7 +91,7 @@ class Lane {
   const Domain& domain_;
 
   SpinLock mutex_;  // Held in every call to the provider, which may be a long copy.
-  Endpoint own_;    // Without its endpoint, once it is shut.
+  Endpoint own_;    // Its endpoint is null after shut().
   std::map<Address, fi_addr_t> known_;
   std::vector<Operation*> backlog_;
   int64_t unfinished_ = 0;

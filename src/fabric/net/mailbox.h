@@ -6,8 +6,8 @@
 
 namespace weft::fabric {
 
-// Notes travel on a lane of their own, so that a sign of life never queues behind data. Its owner
-// lets one thread in at a time.
+// Control messages (notes) travel on a lane of their own, so that a ping never queues behind data.
+// The owner of a mailbox serializes calls to it.
 class Mailbox {
  public:
   explicit Mailbox(const Domain& domain);
@@ -19,7 +19,7 @@ class Mailbox {
   // A note that has not left by the tick `expiry` is dropped, as is one that fails: whoever waits
   // for its answer has a deadline.
   void send(fi_addr_t peer, const Note& note, int64_t expiry);
-  // The notes that have come whole and sealed.
+  // The notes that have arrived complete, with a valid checksum.
   std::vector<Note> collect(int64_t now);
   bool is_sending() const;
 
@@ -36,7 +36,7 @@ class Mailbox {
 
   Lane lane_;
   std::deque<Slot> incoming_, outgoing_;
-  int oldest_ = 0;  // Of the incoming.
+  int oldest_ = 0;  // An index into `incoming_`.
 };
 
 }  // namespace weft::fabric

@@ -9,11 +9,11 @@
 namespace weft::fabric {
 namespace {
 
-// A rank may be held up by a third before it connects, and until then it can't be asked.
+// Before it connects, a rank may be waiting for a third one, and it can't be pinged yet.
 constexpr int kTimeoutsToArrive = 10;
 constexpr int kMostConnections = 65536;
 
-// The GPU would take a flag for proof that the bytes before it have come.
+// With LL and LL128, the GPU takes a flag as proof that the bytes before it have arrived.
 void forbid_ll_protocols(const Nic& nic) {
   setenv("NCCL_PROTO", "Simple", 0);
   const char* chosen = std::getenv("NCCL_PROTO");
@@ -75,7 +75,7 @@ void Network::check_index(int device) const {
 
 nccl::PropertiesV9 Network::properties(int device) {
   check_index(device);
-  const Nic nic = survey_.adapters()[device].nic;  // Anew, for this thread's GPU.
+  const Nic nic = survey_.adapters()[device].nic;  // Computed again, for this thread's GPU.
   const std::lock_guard lock(mutex_);
   const auto keep = [&](const std::string& text) { return texts_.insert(text).first->c_str(); };
   return {.name = keep(nic.name),
@@ -106,8 +106,8 @@ std::shared_ptr<Port> Network::port_for(Owner owner, int device) {
   const Adapter& adapter = adapters_[device];
   std::shared_ptr<Device> opened = shared_devices_[device].lock();
   if (!opened) opened = std::make_shared<Device>(survey_, adapter);
-  // Domains are shared for their registrations. Sockets need none, and tcp's endpoints in one
-  // domain would take each other's early notes.
+  // Ports share domains in order to share registrations. Sockets need none, and tcp's endpoints in
+  // one domain would take each other's early notes.
   if (adapter.nic.global_registration.on() && !quirks_of(adapter.nic.provider).uses_sockets) {
     shared_devices_[device] = opened;
   }

@@ -12,7 +12,7 @@ class Listener {
   ~Listener();
 
   const Handle& handle() const { return handle_; }
-  // Null while nobody has come.
+  // Null until a peer has connected.
   std::unique_ptr<Connection> accept();
 
  private:
@@ -21,7 +21,7 @@ class Listener {
   std::optional<int64_t> waiting_since_;
 };
 
-// Whose ports they are: a communicator, so that ending one in mid-message harms no other.
+// Identifies the communicator that owns a port, so that aborting one communicator harms no other.
 using Owner = const void*;
 
 // This process's NICs, and what is open on them.

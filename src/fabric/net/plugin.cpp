@@ -1,4 +1,5 @@
-// libnccl-net-weft.so's entries: v11 in terms of Network, and the earlier versions in terms of v11.
+// The entry points of libnccl-net-weft.so: v11 in terms of Network, and the earlier versions in
+// terms of v11.
 
 #include <climits>
 #include <cstring>
@@ -27,7 +28,8 @@ void init(void** context, uint64_t /*communicator*/, void* /*config*/, nccl::Log
   *context = nullptr;  // finalize gets it even if this fails.
   nccl::logger = logger;
   Network::get();
-  // A number, so that it stays harmless when a communicator shares it and outlives its parent.
+  // The context is a number and not a pointer, so that it stays harmless when a communicator shares
+  // it and outlives its parent.
   static std::atomic<uintptr_t> count;
   *context = std::bit_cast<void*>(++count);
 }
@@ -100,7 +102,7 @@ void test(void* request, int* done, int* bytes) {
   const std::optional<size_t> moved = tested.connection->test(tested);
   if (!moved) return;
   *done = 1;
-  if (bytes != nullptr) *bytes = std::min<size_t>(*moved, INT_MAX);  // All that an int can say.
+  if (bytes != nullptr) *bytes = std::min<size_t>(*moved, INT_MAX);  // NCCL's field is an int.
 }
 
 template <class T>

@@ -132,8 +132,9 @@ std::shared_ptr<Link> Port::add_link(uint64_t token, const Address& peer) {
   link->token = token;
   link->peer_mailbox = mailbox_.reach(peer);
   link->peer_name = lanes_[0].spell(peer);
-  // Counted over the whole process, so that no message fits another port's receive, and from a
-  // random start, so that none fits a later process that gets this address. 0 is the notes'.
+  // Connection ids are counted over the whole process, so that no message matches another port's
+  // receive. They start at random, so that none matches a later process that gets this address. Id
+  // 0 is reserved for notes.
   static std::atomic<uint32_t> count = random_token();
   while (link->id == 0 || links_.contains(link->id)) link->id = ++count % kConnectionNumbers;
   return links_[link->id] = link;
@@ -180,7 +181,8 @@ void Port::welcome(const Note& hello) {
 
 void Port::obey(const Note& note) {
   const auto found = links_.find(note.to);
-  if (found == links_.end() || found->second->token != note.token) return;  // Closed since.
+  // The connection has been closed.
+  if (found == links_.end() || found->second->token != note.token) return;
   Link& link = *found->second;
   const bool is_dialing = link.state == Link::State::kDialing;
   if (is_dialing && note.kind == Note::Kind::kWelcome) {

@@ -5,7 +5,7 @@
 
 namespace weft::fabric {
 
-// What a port knows of one end of a connection. Its plain fields are settled once it is open.
+// What a port knows of one end of a connection. Its non-atomic fields don't change once it is open.
 struct Link {
   enum class State { kDialing, kOpen, kRefused, kPeerClosed };
 
@@ -18,13 +18,13 @@ struct Link {
 
   std::atomic<State> state = State::kDialing;
   std::atomic<uint64_t> messages = 0;       // Posted at this end.
-  std::atomic<uint64_t> peer_messages = 0;  // At the other, when it last spoke.
-  std::atomic<bool> has_answer = false;     // To a ping.
+  std::atomic<uint64_t> peer_messages = 0;  // Posted at the other end, as of its last note.
+  std::atomic<bool> has_answer = false;     // Whether a ping has been answered.
 };
 
-// One communicator's endpoints on one NIC, which all its connections there share. Reliable
-// datagrams have no connections and tell nobody of a death, so the port sets connections up by
-// notes, and a thread of its own answers for this process while the program is busy elsewhere.
+// One communicator's endpoints on one NIC, which all its connections there share. Reliable datagram
+// endpoints are connectionless and don't report a dead peer. So the port sets up connections by
+// exchanging notes, and its own thread answers pings while the program is busy.
 class Port {
  public:
   Port(std::shared_ptr<Device> device, double timeout_seconds);
@@ -36,13 +36,14 @@ class Port {
     return device_->region_for(buffer, lanes_);
   }
 
-  // Time in the thread's ticks: cheap to read, and it stands still while this process does.
+  // The time in ticks of the port's thread. It is cheap to read, and stands still while this
+  // process is suspended.
   int64_t now() const { return now_.load(std::memory_order_relaxed); }
   int64_t timeout() const { return timeout_; }
   static double seconds_in(int64_t ticks);
 
   Handle listen();
-  // Null while nobody has come.
+  // Null until a peer has connected.
   std::shared_ptr<Link> accept(uint64_t token);
   void stop_listening(uint64_t token);
   std::shared_ptr<Link> dial(const Handle& handle);
@@ -51,8 +52,8 @@ class Port {
   // Reads and answers notes.
   void serve();
 
-  // The only way to take a buffer back from a provider that won't let go. It fails every
-  // connection of this port.
+  // Closes the endpoints, which is the only way to reclaim a buffer from a provider that won't
+  // cancel. Every connection of this port then fails.
   void shut();
   bool is_shut() const { return is_shut_; }
 

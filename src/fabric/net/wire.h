@@ -1,6 +1,6 @@
 #pragma once
 
-// All that passes between two processes, apart from the data itself. Both are little-endian.
+// The wire format between two processes, both of which must be little-endian.
 
 #include <algorithm>
 #include <array>
@@ -15,7 +15,7 @@ namespace weft::fabric {
 // completion data, and from that both ends cut the same stripes.
 constexpr size_t kLeastStripe = 256 << 10;
 
-// 0 for a message that goes whole.
+// The size of each stripe, or 0 for a message that is sent whole.
 constexpr size_t stripe_of(size_t bytes, size_t lanes, size_t largest_piece) {
   if (bytes <= largest_piece && (lanes == 1 || bytes < 2 * kLeastStripe)) return 0;
   const auto parts = [](size_t whole, size_t part) { return (whole + part - 1) / part; };
@@ -43,7 +43,7 @@ static_assert(sizeof(Handle) <= nccl::kHandleBytes);
 struct Note {
   enum class Kind : uint32_t {
     kHello,    // To a listener.
-    kWelcome,  // Its answers.
+    kWelcome,  // This and kRefusal are the listener's answers.
     kRefusal,
     kPing,  // From an end that has waited for a while.
     kPong,
@@ -61,7 +61,7 @@ struct Note {
   std::array<Address, kMostLanes> addresses;  // Hello: the mailbox. Welcome: the lanes.
 };
 
-// A digest of all that follows it, and of this protocol's version.
+// A checksum of all fields after `seal`, and of this protocol's version.
 template <class T>
   requires std::has_unique_object_representations_v<T>
 uint64_t seal_of(const T& sealed) {

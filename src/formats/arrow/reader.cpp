@@ -160,7 +160,8 @@ class RowReader {
       if (!column.wanted) continue;
       column.values = batch->GetColumnByName(column.name);
       if (!column.values) refuse("two columns are named {:?}. Rename one.", column.name);
-      require_ok(column.values->ValidateFull());  // Arrow trusts a file's offsets until asked.
+      // Arrow doesn't check a file's offsets unless asked to.
+      require_ok(column.values->ValidateFull());
     }
     row_ = 0;
     rows_ = batch->num_rows();

@@ -33,7 +33,8 @@ std::string json_string(std::string_view text) try {
   refuse("a value holds bytes that are not UTF-8 text.");
 }
 
-// Some writers store text as binary. Other bytes may be valid UTF-8 too, but seldom lack a NUL.
+// Some writers store text as binary. Real binary data may be valid UTF-8 too, but nearly always has
+// a NUL.
 std::string json_binary(std::string_view bytes) {
   if (bytes.find('\0') != std::string_view::npos) refuse("a value holds bytes that are not text.");
   return json_string(bytes);
@@ -48,7 +49,7 @@ std::string json_float(Float value) {
   return text.find_first_of(".e") == std::string::npos ? text + ".0" : text;
 }
 
-// All of its places, and no exponent: 12.50.
+// Writes all decimal places, and no exponent: 12.50.
 std::string json_decimal(const Scalar& value) {
   const int scale = static_cast<const arrow::DecimalType&>(*value.type).scale();
   if (scale > kMostDecimalPlaces || scale < -kMostDecimalPlaces) {

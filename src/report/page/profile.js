@@ -1,6 +1,6 @@
 // A run's profile: each operation under the device's two ceilings.
 
-// An operation that computes nothing has no place here, and stands only in the table.
+// An operation without FLOPs can't be drawn on the roofline, and appears only in the table.
 function roofline(width, profile, paint, total) {
   const height = 340, {flops_per_s: peak, bytes_per_s: bandwidth} = profile,
         ridge = peak / bandwidth;
@@ -30,7 +30,7 @@ function roofline(width, profile, paint, total) {
       label(-16, -8, inUnits(bandwidth, "B/s"), "end", "strong")),
   ];
 
-  // Names go to the slowest first, wherever they cover nothing.
+  // Labels are placed for the slowest operations first, wherever they cover nothing.
   const radius = (point) => 3 + 13 * Math.sqrt(point.seconds / total);
   const taken =
     points.map((p) => ({x: x(p.intensity), y: y(p.rate), dx: radius(p), dy: radius(p)}));

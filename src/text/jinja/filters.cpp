@@ -35,7 +35,7 @@ Value follow(Value item, const Value& path) {
   return item;
 }
 
-// Each item with what it is compared by.
+// Pairs each item with the key that it is compared by.
 Entries with_keys(Self self, const Value& path, const Value& case_sensitive) {
   Entries keyed;
   for (const auto list = self.sequence(); const Value& item : list->items) {
@@ -84,7 +84,7 @@ Value unique(Self self, With with) {
   return items_of(seen);
 }
 
-// The arguments that are handed on to the filter or test that the one at `position` names.
+// The arguments after `position`, which are passed on to the filter or test that is named there.
 Arguments after(size_t position, With with) {
   const auto first = with.positional.begin() + std::min(position + 1, with.positional.size());
   return {{first, with.positional.end()}, with.named};

@@ -17,7 +17,7 @@ bool is_name_letter(char32_t letter) {
   return letter == '_' || is_digit(letter) || utf8::category(letter)[0] == 'L';
 }
 
-// Every kind of line end becomes \n, and the last one goes.
+// Every kind of line end becomes \n, and a trailing one is dropped.
 std::string with_plain_newlines(std::string_view source) {
   std::string result;
   for (size_t at = 0; at < source.size(); ++at) {
@@ -63,7 +63,7 @@ class Lexer {
     return source_.size();
   }
 
-  // The text up to a tag, less the white space that the tag removes.
+  // The text up to a tag, without the white space that the tag removes.
   void read_data(size_t tag) {
     std::string_view data = source_.substr(at_, tag - at_);
     if (peek(tag + 2) == '-') {
@@ -79,7 +79,7 @@ class Lexer {
     move_to(tag);
   }
 
-  // Passes the end of a tag, if that comes next, and the white space that it removes.
+  // Consumes the end of a tag, if that comes next, and the white space that it removes.
   bool close(std::string_view end) {
     const char sign = sees("-") || (sees("+") && end != "}}") ? source_[at_] : '\0';
     size_t after = at_ + (sign != '\0' ? 1 : 0);

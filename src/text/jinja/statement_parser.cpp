@@ -52,7 +52,7 @@ class StatementParser : ExpressionParser {
     return node;
   }
 
-  // Up to the end of its last tag.
+  // Parses one statement, up to the end of its last tag.
   Node statement() {
     const std::string& word = expect(Token::kName, "a statement");
     if (word == "if") return conditional();

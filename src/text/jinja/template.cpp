@@ -29,7 +29,7 @@ class Interpreter {
  private:
   enum class Flow { kOn, kBreak, kContinue };
 
-  // What `work` sets is forgotten after it.
+  // Variables that `work` sets are discarded afterwards.
   template <class Work>
   auto in_scope(const Work& work) {
     const size_t size = locals_.size();

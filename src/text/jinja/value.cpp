@@ -8,7 +8,7 @@
 namespace weft::jinja {
 namespace {
 
-// Comparing, printing and freeing a value recurse.
+// Depth is limited because comparing, printing and freeing a value all recurse.
 int one_deeper_than(int depth) {
   if (depth >= kMaxDepth) refuse("a value nests deeper than {} levels", kMaxDepth);
   return depth + 1;
@@ -66,7 +66,7 @@ void Value::refuse_as(std::string_view wanted) const {
 
 const Text& Value::text() const {
   if (!is<Text>()) refuse_as("a string");
-  Budget::spend_on_bytes(get<Text>()->size());  // For whatever is about to read it.
+  Budget::spend_on_bytes(get<Text>()->size());  // Charged in advance for whatever reads the text.
   return *get<Text>();
 }
 
