@@ -39,11 +39,12 @@ def main() -> None:
             on = ["--machine", machine, f"--devices={args.ranks}", "--json"]
             predicted = result_of(args.weft, "simulate", *job, *on)
             measured = result_of(args.weft, "bench", "train", *job, f"--steps={args.steps}", *where)
-            measured["step_s"] = measured["step_ms"] / 1e3
             name = f"{workload.model}, {workload.batch} × {workload.seq} × {workload.accum}"
             cells = [name + (f", LoRA {workload.lora}" if workload.lora else ""), mode]
-            for key in ("step_s", "peak_gib"):
-                real, ours = measured[key], predicted[key]
+            for real, ours in (
+                (measured["step_ms"] / 1e3, predicted["step_s"]),
+                (measured["used_gib"], predicted["peak_gib"]),
+            ):
                 cells += [f"{real:.3f}", f"{ours:.3f}", f"{ours / real - 1:+.1%}"]
             print("| " + " | ".join(cells) + " |", flush=True)
 

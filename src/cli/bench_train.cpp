@@ -53,9 +53,11 @@ class BenchTrain : public RankedCommand {
     const double step_s = median(seconds);
     const double rate = result.totals.tokens / step_s;
     if (!job.leads()) return;
+    const double used_gib = in_gib(memory.measured(backend, trainer));
     Json figures = {{"tokens_per_s", rate},
                     {"step_ms", 1e3 * step_s},
                     {"peak_gib", in_gib(backend.peak_bytes())},
+                    {"used_gib", used_gib},
                     {"planned_gib", in_gib(memory.total())},
                     {"first_step_s", first_step_s},
                     {"loss", result.totals.mean_loss()},
@@ -65,7 +67,7 @@ class BenchTrain : public RankedCommand {
     print(figures,
           fmt::format("{:.0f} tokens/s, {:.1f} ms a step{}, {:.2f} GiB", rate, 1e3 * step_s,
                       predicted ? fmt::format(" ({:.1f} predicted)", 1e3 * *predicted) : "",
-                      in_gib(backend.peak_bytes())));
+                      used_gib));
   }
 
  private:

@@ -2,6 +2,7 @@
 // run with the shapes, cache contents and power limit of a real job.
 
 #include <algorithm>
+#include <cstdlib>
 #include <nlohmann/json.hpp>
 
 #include "backends/devices.h"
@@ -58,6 +59,14 @@ TrainerSettings settings_of(const ProbeModel& s, int64_t tokens, DType dtype) {
           .dtype = dtype,
           .batch = tokens / seq,
           .row_tokens = seq};
+}
+
+std::span<const ProbeModel> models_to_time() {
+  const std::span<const ProbeModel> all = kProbeModels;
+  const char* count = std::getenv("WEFT_PROBE_MODELS");
+  return count == nullptr
+             ? all
+             : all.first(std::clamp<int64_t>(std::strtol(count, nullptr, 10), 1, std::ssize(all)));
 }
 
 // Times each operation from the end of the one before, so that gaps between them count.
@@ -171,7 +180,7 @@ void measure_device(const std::string& name, DType dtype, Machine& machine) {
 
   ProgressLine progress;
   std::map<Work, std::vector<double>> times;
-  for (const ProbeModel& model : kProbeModels) {
+  for (const ProbeModel& model : models_to_time()) {
     for (int64_t tokens = model.tokens; tokens >= std::min<int64_t>(model.tokens, 512);
          tokens /= 2) {
       const Plan plan = predict({settings_of(model, tokens, dtype)}, machine);

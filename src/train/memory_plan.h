@@ -15,6 +15,12 @@ struct MemoryPlan {
 
   int64_t state() const { return weights + gradients + optimizer; }
   int64_t total() const { return state() + arena + workspace; }
+
+  // The most that the real run has used: all that `backend` has held, less the part of the arena
+  // that no step has reached. The arena is allocated whole, so what is held only repeats the plan.
+  int64_t measured(const Backend& backend, const Trainer& trainer) const {
+    return backend.peak_bytes() - arena + trainer.arena().peak();
+  }
 };
 
 // What the parameters take, and nothing else.

@@ -105,13 +105,13 @@ Json Run::train(const Groups& groups, std::optional<double> predicted_step_s) {
   begin_record();
   const StopSignals signals;
   loop();
+  const int64_t used = memory.measured(backend_, *trainer_);
   Json result = write_result();
   if (step_seconds_.empty()) return result;
   if (predicted_step_s) {
     note("a step: {:.4g} s predicted, {:.4g} s measured", *predicted_step_s, median(step_seconds_));
   }
-  note("peak memory: {} predicted, {} measured", format_bytes(memory.total()),
-       format_bytes(backend_.peak_bytes()));
+  note("peak memory: {} predicted, {} measured", format_bytes(memory.total()), format_bytes(used));
   return result;
 }
 

@@ -3,7 +3,9 @@
 import json
 import re
 import shlex
+import subprocess
 
+import numpy as np
 import pytest
 from conftest import ROOT
 
@@ -11,27 +13,57 @@ LLAMA = ROOT / "bench/workloads/llama3.1-8b"
 MACHINE = ROOT / "tests/fixtures/machines/version-1.ini"
 
 
+@pytest.fixture
+def machine(tmp_path):
+    (tmp_path / "cpu.ini").write_text(MACHINE.read_text().replace("= cuda", "= cpu"))
+    return tmp_path / "cpu.ini"
+
+
 @pytest.mark.parametrize("recompute", ["none", "selective", "full"])
 @pytest.mark.parametrize("lora", [0, 4])
-def test_predicted_memory_is_what_a_run_takes(weft, tiny, tmp_path, recompute, lora):
-    machine = tmp_path / "cpu.ini"
-    machine.write_text(MACHINE.read_text().replace("= cuda", "= cpu"))
+def test_predicted_memory_is_what_a_run_takes(weft, tiny, machine, recompute, lora):
+    """`used_gib` counts the arena only as far as the real step reached."""
     job = ["--model", tiny("llama"), "--seq", 32, "--batch", 3, "--accum", 3, "--lora", lora]
     job += ["--recompute", recompute, "--precision", "fp32"]
     predicted = weft("simulate", "--machine", machine, *job)
     measured = weft("bench", "train", "--device", "cpu", "--steps", 1, "--warmup", 0, *job)
-    assert predicted["peak_gib"] == measured["peak_gib"]
+    assert predicted["peak_gib"] == measured["used_gib"] == measured["peak_gib"]
     assert sum(predicted["memory_gib"].values()) == pytest.approx(predicted["peak_gib"])
 
 
-def test_dpo_is_planned_with_both_sides_of_a_pair(weft, tiny, tmp_path):
-    machine, pairs = tmp_path / "cpu.ini", tmp_path / "pairs.json"
-    machine.write_text(MACHINE.read_text().replace("= cuda", "= cpu"))
+@pytest.mark.parametrize("recompute", ["none", "full"])
+def test_the_process_grows_as_the_plan_does(weft, tiny, machine, recompute):
+    """By the kernel's count of resident pages, which leaves out what is never written. The growth
+    from one row to many leaves out the program's own memory."""
+
+    def planned_and_resident_mib(batch):
+        job = ["--model", tiny("llama"), "--seq", 128, "--batch", batch, "--precision", "fp32"]
+        job += ["--recompute", recompute]
+        bench = ["bench", "train", "--device", "cpu", "--threads", 1, "--steps", 1, "--warmup", 0]
+        timed = ["time", "-f", "%M", *weft.command(*bench, *job)]
+        done = subprocess.run(timed, capture_output=True, text=True, check=True)
+        planned = weft("simulate", "--machine", machine, *job)["peak_gib"]
+        return np.array([planned * 2**10, int(done.stderr.split()[-1]) / 2**10])
+
+    planned, resident = planned_and_resident_mib(256) - planned_and_resident_mib(1)
+    print(f"{planned:.1f} MiB planned, and {resident:.1f} resident")
+    assert planned > 100
+    # Outside the plan are the tokens on the host, about 1 MiB, and oneDNN's buffers and code. Each
+    # of a few mappings may also be rounded up to a huge page of 2 MiB.
+    assert resident == pytest.approx(planned, abs=8)
+
+
+def test_dpo_is_planned_with_both_sides_of_a_pair(weft, tiny, machine, tmp_path):
+    pairs = tmp_path / "pairs.json"
     pairs.write_text(json.dumps([{"prompt": "q", "chosen": "a" * 40, "rejected": "b" * 40}] * 3))
     job = ["--model", tiny("llama"), "--seq", 32, "--precision", "fp32"]
     predicted = weft("simulate", "--machine", machine, *job, "--batch", 3, "--objective", "dpo")
     command = shlex.split(predicted["command"])[1:]
-    measured = weft(*command, "--device", "cpu", "--data", pairs, "--out", tmp_path / "out")
+    done = weft.run(
+        *command, "--device", "cpu", "--data", pairs, "--out", tmp_path / "out", "--json"
+    )
+    assert re.search(r"peak memory: (.*) predicted, \1 measured", done.stderr), done.stderr
+    measured = json.loads(done.stdout)
     assert measured["tokens"] == 3 * 2 * 32
     assert predicted["peak_gib"] == measured["peak_gib"]
     assert json.loads((tmp_path / "out/run.json").read_text())["seq"] == 32
@@ -109,7 +141,8 @@ def test_an_automatic_layout_trains_as_one_rank_does(weft, tiny, shard, tmp_path
 
 def test_a_probe_writes_a_machine_that_plans(weft, tiny, tmp_path):
     machine = tmp_path / "here.ini"
-    assert weft("probe", "--device", "cpu", "--ranks", 2, "--out", machine)["devices_per_node"] == 2
+    probe = ["probe", "--device", "cpu", "--ranks", 2, "--out", machine]
+    assert weft(*probe, env={"WEFT_PROBE_MODELS": "1"})["devices_per_node"] == 2
     assert all(section in machine.read_text() for section in ("[peer]", "[measured]"))
     job = ["--model", tiny("llama"), "--seq", 16, "--global-batch", 4]
     best = weft("plan", "--machine", machine, *job)["plans"][0]
