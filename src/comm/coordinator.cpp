@@ -44,8 +44,11 @@ Socket listen_when_known(const Endpoint& at, double deadline) {
 
 }  // namespace
 
+Coordinator::Coordinator(int size, std::string token, Deadlines deadlines)
+    : token_(std::move(token)), deadlines_(deadlines), ranks_(size) {}
+
 Coordinator::Coordinator(const Endpoint& at, int size, std::string token, Deadlines deadlines)
-    : token_(std::move(token)), deadlines_(deadlines), ranks_(size) {
+    : Coordinator(size, std::move(token), deadlines) {
   if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {  // One for each rank.
     files.rlim_cur = std::min(files.rlim_max, files.rlim_cur + 2 * size);
     setrlimit(RLIMIT_NOFILE, &files);
@@ -57,6 +60,11 @@ Coordinator::Coordinator(const Endpoint& at, int size, std::string token, Deadli
       listeners_.push_back(std::move(outward));
     }
   }
+}
+
+void Coordinator::add_connection(Socket socket) {
+  strangers_.push_back({std::move(socket), now_});
+  if (strangers_.size() > ranks_.size() + kSpareStrangers) strangers_.pop_front();
 }
 
 std::optional<Verdict> Coordinator::serve() {
@@ -92,8 +100,7 @@ std::optional<Verdict> Coordinator::serve() {
     return !stranger.socket || now_ - stranger.came > kGreetingSeconds;
   });
   for (const Socket& listener : listeners_) {
-    if ((event++)->revents != 0) strangers_.push_back({listener.accept(), now_});
-    if (strangers_.size() > ranks_.size() + kSpareStrangers) strangers_.pop_front();
+    if ((event++)->revents != 0) add_connection(listener.accept());
   }
 
   if (now_ - last_beat_ >= kBeatSeconds) {

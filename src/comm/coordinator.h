@@ -13,8 +13,15 @@ class Coordinator {
  public:
   // Port 0 takes any free one. Waits for a name that isn't known yet.
   Coordinator(const Endpoint& at, int size, std::string token, Deadlines deadlines);
+  // Listens nowhere, so its connections come through add_connection().
+  Coordinator(int size, std::string token, Deadlines deadlines);
 
-  Endpoint endpoint() const { return listeners_.front().own_end(); }
+  // The other end becomes a rank if it greets with the job's token.
+  void add_connection(Socket socket);
+
+  Endpoint endpoint() const {
+    return listeners_.empty() ? Endpoint() : listeners_.front().own_end();
+  }
 
   // Serves for a moment. The verdict, once there is one, has been sent to the ranks.
   std::optional<Verdict> serve();

@@ -35,6 +35,7 @@ class Socket {
   Socket accept() const;
 
   Socket() = default;
+  explicit Socket(int descriptor);  // Takes it over.
   Socket(Socket&& other) noexcept { *this = std::move(other); }
   Socket& operator=(Socket&& other) noexcept;
   ~Socket();
@@ -50,8 +51,6 @@ class Socket {
   std::optional<std::vector<std::string>> receive();
 
  private:
-  explicit Socket(int descriptor);
-
   int descriptor_ = -1;
   std::string unfinished_;
 };
