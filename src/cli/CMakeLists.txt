@@ -2,7 +2,7 @@ find_package(CLI11 REQUIRED)
 find_package(tomlplusplus REQUIRED)
 find_package(yaml-cpp REQUIRED)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp ../session/*.cpp)
 list(FILTER sources EXCLUDE REGEX /main.cpp$)
 add_library(weft_cli STATIC ${sources})
 target_link_libraries(weft_cli PUBLIC weft_api weft_backends weft_cluster weft_deploy weft_fabric

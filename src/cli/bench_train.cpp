@@ -1,6 +1,6 @@
 #include <nlohmann/json.hpp>
 
-#include "cli/arrangement.h"
+#include "session/layout_choice.h"
 #include "cli/commands.h"
 #include "cli/ranked_command.h"
 #include "core/error.h"

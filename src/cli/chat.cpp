@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.h"
-#include "cli/speaker.h"
+#include "session/text_generator.h"
 #include "core/error.h"
 #include "core/log.h"
 #include "text/conversation.h"

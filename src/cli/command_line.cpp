@@ -7,8 +7,8 @@
 #include <cstdio>
 #include <map>
 
-#include "cli/config_file.h"
-#include "cli/option_values.h"
+#include "session/config_file.h"
+#include "session/option_values.h"
 #include "core/error.h"
 #include "core/log.h"
 #include "core/parallel.h"

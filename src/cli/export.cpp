@@ -1,7 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.h"
-#include "cli/job_options.h"
+#include "session/model_setup.h"
 #include "core/error.h"
 #include "core/stop_signals.h"
 #include "formats/value_range.h"

@@ -2,7 +2,7 @@
 
 // What `simulate` and `plan` have in common.
 
-#include "cli/job_options.h"
+#include "session/model_setup.h"
 #include "cluster/plan_files.h"
 
 namespace weft::cli {

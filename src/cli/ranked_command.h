@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cli/job_options.h"
+#include "session/model_setup.h"
 #include "comm/protocol.h"
 
 namespace weft::cli {

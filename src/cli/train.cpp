@@ -3,12 +3,12 @@
 #include <csignal>
 #include <nlohmann/json.hpp>
 
-#include "cli/arrangement.h"
+#include "session/layout_choice.h"
 #include "cli/commands.h"
 #include "cli/data_options.h"
 #include "core/error.h"
 #include "data/listing.h"
-#include "train/run.h"
+#include "session/session.h"
 
 namespace weft::cli {
 namespace {

@@ -2,9 +2,9 @@
 
 // `weft train` as its other callers see it: `weft deploy`, and the library's fine_tune().
 
-#include "cli/arrangement.h"
+#include "session/layout_choice.h"
 #include "cli/ranked_command.h"
-#include "train/run_options.h"
+#include "session/job_config.h"
 
 namespace weft::cli {
 

@@ -5,7 +5,7 @@
 #include "core/error.h"
 #include "report/lines.h"
 #include "report/series.h"
-#include "train/run_folder.h"
+#include "session/run_folder.h"
 
 namespace weft::report {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "core/error.h"
 #include "report/lines.h"
-#include "train/metrics.h"
+#include "session/metrics.h"
 
 namespace weft::report {
 namespace {

@@ -3,7 +3,7 @@
 // Telling whether a resumed run, or another rank, has the same job.
 
 #include "train/agreement.h"
-#include "train/run_options.h"
+#include "session/job_config.h"
 #include "train/run_state.h"
 
 namespace weft {

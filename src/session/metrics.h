@@ -2,7 +2,7 @@
 
 #include "core/json.h"
 #include "core/log.h"
-#include "train/run_options.h"
+#include "session/job_config.h"
 #include "train/run_state.h"
 
 namespace weft {

@@ -1,4 +1,4 @@
-#include "train/disk_space.h"
+#include "session/disk_space.h"
 
 #include <sys/resource.h>
 #include <sys/stat.h>

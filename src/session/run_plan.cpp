@@ -1,4 +1,4 @@
-#include "train/run_plan.h"
+#include "session/run_plan.h"
 
 #include <fmt/chrono.h>
 #include <fmt/format.h>
@@ -13,7 +13,7 @@
 #include "pretrained/new_tokens.h"
 #include "text/tokenizer.h"
 #include "train/agreement.h"
-#include "train/run_folder.h"
+#include "session/run_folder.h"
 
 namespace weft {
 namespace {

@@ -1,4 +1,4 @@
-#include "cli/job_options.h"
+#include "session/model_setup.h"
 
 #include "backends/devices.h"
 #include "cluster/probe.h"

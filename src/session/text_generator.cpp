@@ -1,4 +1,4 @@
-#include "cli/speaker.h"
+#include "session/text_generator.h"
 
 #include <nlohmann/json.hpp>
 #include <random>

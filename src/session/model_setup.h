@@ -6,7 +6,7 @@
 #include "cli/trace_options.h"
 #include "data/options.h"
 #include "pretrained/model_files.h"
-#include "train/step_size.h"
+#include "session/step_size.h"
 
 namespace weft {
 class Rendezvous;

@@ -2,7 +2,7 @@
 
 // What `generate` and `chat` have in common.
 
-#include "cli/job_options.h"
+#include "session/model_setup.h"
 #include "infer/generator.h"
 #include "text/chat_template.h"
 

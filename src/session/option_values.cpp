@@ -1,4 +1,4 @@
-#include "cli/option_values.h"
+#include "session/option_values.h"
 
 #include <algorithm>
 #include <charconv>

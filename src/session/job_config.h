@@ -2,7 +2,7 @@
 
 #include "data/options.h"
 #include "pretrained/model_files.h"
-#include "train/step_size.h"
+#include "session/step_size.h"
 
 namespace weft {
 

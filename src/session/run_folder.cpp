@@ -1,4 +1,4 @@
-#include "train/run_folder.h"
+#include "session/run_folder.h"
 
 #include <fcntl.h>
 #include <sys/file.h>

@@ -1,4 +1,4 @@
-#include "train/metrics.h"
+#include "session/metrics.h"
 
 #include <fmt/core.h>
 

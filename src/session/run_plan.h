@@ -2,7 +2,7 @@
 
 // From a run's options, its data and its last checkpoint to the rows and the step that it trains.
 
-#include "train/run_options.h"
+#include "session/job_config.h"
 #include "train/run_state.h"
 
 namespace weft {

@@ -1,4 +1,4 @@
-#include "train/step_size.h"
+#include "session/step_size.h"
 
 #include <algorithm>
 #include <bit>

@@ -1,4 +1,4 @@
-#include "cli/config_file.h"
+#include "session/config_file.h"
 
 #include <toml++/toml.h>
 #include <yaml-cpp/yaml.h>

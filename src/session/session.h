@@ -2,8 +2,8 @@
 
 #include "train/checkpoints.h"
 #include "train/feed.h"
-#include "train/run_folder.h"
-#include "train/run_options.h"
+#include "session/run_folder.h"
+#include "session/job_config.h"
 
 namespace weft {
 

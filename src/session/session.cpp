@@ -1,4 +1,4 @@
-#include "train/run.h"
+#include "session/session.h"
 
 #include <nlohmann/json.hpp>
 
@@ -9,10 +9,10 @@
 #include "formats/checksum.h"
 #include "pretrained/checkpoint_files.h"
 #include "pretrained/model_writer.h"
-#include "train/disk_space.h"
+#include "session/disk_space.h"
 #include "train/identity.h"
-#include "train/metrics.h"
-#include "train/run_plan.h"
+#include "session/metrics.h"
+#include "session/run_plan.h"
 #include "train/start_weights.h"
 
 namespace weft {

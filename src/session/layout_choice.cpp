@@ -1,4 +1,4 @@
-#include "cli/arrangement.h"
+#include "session/layout_choice.h"
 
 #include <algorithm>
 
