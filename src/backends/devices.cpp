@@ -22,7 +22,9 @@ const BackendModule& module_of(std::string_view kind) {
   void* entry =
       load_module(kind, "weft_backend_module",
                   kind == "cuda" ? "the CUDA toolkit and cuDNN" : "icpx with ./run install-sycl");
-  return *reinterpret_cast<decltype(&weft_backend_module)>(entry)();
+  const BackendModule& module = *reinterpret_cast<decltype(&weft_backend_module)>(entry)();
+  module.send_notes_to(log_line);
+  return module;
 }
 
 std::vector<int> accelerators_of(const BackendModule& module) {

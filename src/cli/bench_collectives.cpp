@@ -5,6 +5,7 @@
 #include "comm/benchmark.h"
 #include "comm/rendezvous.h"
 #include "core/error.h"
+#include "session/worker.h"
 #include "train/agreement.h"
 
 namespace weft::cli {
@@ -29,25 +30,25 @@ int64_t parse_size(std::string_view option, const std::string& text) {
 class BenchCollectives : public RankedCommand {
  public:
   void declare(Options& options) override {
-    options.choice<Collective>("--collective", trial_.collective,
-                               {{"all_reduce", Collective::kAllReduce},
-                                {"all_gather", Collective::kAllGather},
-                                {"reduce_scatter", Collective::kReduceScatter},
-                                {"alltoall", Collective::kAllToAll},
-                                {"sendrecv", Collective::kSendReceive}},
-                               "What to time");
-    options.add("-b,--minbytes", least_, "The first size");
-    options.add("-e,--maxbytes", most_, "The last size");
-    options.add("-i,--stepbytes", increment_, "Added to each size for the next");
-    options.add("-f,--stepfactor", factor_, "Or what it is multiplied by").within(1, 1024);
-    options.add("-n,--iters", trial_.iterations, "Timed repetitions").within(1);
-    options.add("-w,--warmup_iters", trial_.warmup, "Repetitions before those").within(0);
-    options.add("-c,--check", trial_.checks, "Repetitions whose values are checked").within(0);
-    options.choice<DType>("-d,--datatype", trial_.dtype,
-                          {{"float", DType::kF32}, {"bfloat16", DType::kBF16}}, "Of the values");
-    options.choice<bool>("-o,--op", sums_, {{"sum", true}}, "Training needs no other");
-    options.add("-g,--ngpus", gpus_, "GPUs of each rank; --ranks uses more").within(1, 1);
-    declare_ranks(options);
+    options.choice("--collective", &trial_.collective,
+                   {{"all_reduce", Collective::kAllReduce},
+                    {"all_gather", Collective::kAllGather},
+                    {"reduce_scatter", Collective::kReduceScatter},
+                    {"alltoall", Collective::kAllToAll},
+                    {"sendrecv", Collective::kSendReceive}},
+                   "What to time");
+    options.add("-b,--minbytes", &least_, "The first size");
+    options.add("-e,--maxbytes", &most_, "The last size");
+    options.add("-i,--stepbytes", &increment_, "Added to each size for the next");
+    options.add("-f,--stepfactor", &factor_, "Or what it is multiplied by").within(1, 1024);
+    options.add("-n,--iters", &trial_.iterations, "Timed repetitions").within(1);
+    options.add("-w,--warmup_iters", &trial_.warmup, "Repetitions before those").within(0);
+    options.add("-c,--check", &trial_.checks, "Repetitions whose values are checked").within(0);
+    options.choice("-d,--datatype", &trial_.dtype,
+                   {{"float", DType::kF32}, {"bfloat16", DType::kBF16}}, "Of the values");
+    options.choice("-o,--op", &sums_, {{"sum", true}}, "Training needs no other");
+    options.add("-g,--ngpus", &gpus_, "GPUs of each rank; --ranks uses more").within(1, 1);
+    options.take(job_options(config_), {"Device", "Ranks"});
   }
 
   void run_rank(Rendezvous* rendezvous) override {
@@ -56,7 +57,7 @@ class BenchCollectives : public RankedCommand {
     const int64_t increment = parse_size("--stepbytes", increment_);
     if (least > most) refuse("--minbytes {} is more than --maxbytes {}.", least_, most_);
     if (rendezvous == nullptr) refuse("a collective needs two ranks or more. Add --ranks 2.");
-    const std::unique_ptr<Backend> backend = device_.open(rendezvous);
+    const std::unique_ptr<Backend> backend = open_backend(config_, rendezvous);
     const std::unique_ptr<Communicator> world = rendezvous->connect(*backend);
     require_agreement(
         *world,

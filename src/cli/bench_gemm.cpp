@@ -67,13 +67,13 @@ std::vector<double> median_seconds(blas::Device& device,
 class BenchGemm : public Command {
  public:
   void declare(Options& options) override {
-    options.add("--device", device_, "auto, cpu, cuda or sycl, with an optional :N");
-    options.add("--size", size_, "m, n and k").within(1, 1 << 16);
-    options.add("--batch", batch_, "Products in a call").within(1, 1 << 24);
-    options.add("--types", types_, "Such as float,bf16,int8:int32 (default: all)")
+    options.add("--device", &device_, "auto, cpu, cuda or sycl, with an optional :N");
+    options.add("--size", &size_, "m, n and k").within(1, 1 << 16);
+    options.add("--batch", &batch_, "Matmuls in a call").within(1, 1 << 24);
+    options.add("--types", &types_, "Such as float,bf16,int8:int32 (default: all)")
         .comma_separated();
-    options.choice<bool>("--transb", transposed_, {{"n", false}, {"t", true}},
-                         "Whether B is transposed");
+    options.choice("--transb", &transposed_, {{"n", false}, {"t", true}},
+                   "Whether B is transposed");
   }
 
   int run() override {

@@ -1,13 +1,12 @@
 #include <nlohmann/json.hpp>
 
-#include "session/layout_choice.h"
 #include "cli/commands.h"
 #include "cli/ranked_command.h"
 #include "core/error.h"
 #include "core/median.h"
 #include "core/units.h"
-#include "train/memory_plan.h"
-#include "train/start_weights.h"
+#include "session/layout_choice.h"
+#include "session/model_setup.h"
 
 namespace weft::cli {
 namespace {
@@ -15,27 +14,26 @@ namespace {
 class BenchTrain : public RankedCommand {
  public:
   void declare(Options& options) override {
-    model_.declare(options);
-    declare_ranks(options);
-    step_.declare(options, true);
-    arrangement_.declare(options);
-    options.add("--steps", steps_, "Steps to time; the median is reported").within(1);
-    options.add("--warmup", warmup_, "Steps to run first").within(0);
+    options.add("--steps", &steps_, "Steps to time; the median is reported").within(1);
+    options.add("--warmup", &warmup_, "Steps to run first").within(0);
+    options.take(job_options(config_),
+                 {"Model", "Steps", "Memory", "Method", "Device", "Ranks", "Planning"});
   }
 
   void run_rank(Rendezvous* rendezvous) override {
     const Stopwatch since_start;
-    ModelFiles files = ModelFiles::open(model_.model, Need::kConfig, model_.base);
-    Job job(device_, rendezvous);
-    Backend& backend = job.backend();
-    TrainerSettings settings = step_.settings(files, device_.dtype(backend));
-    arrangement_.begin(job, step_, settings.model);
-    const std::optional<double> predicted = arrangement_.apply(job, step_, settings);
-    const MeshCoordinate& place = job.groups().place;
+    ModelFiles files = ModelFiles::open(config_.model.name, Need::kConfig, config_.model.base);
+    Worker worker(config_, rendezvous);
+    Backend& backend = worker.backend();
+    TrainerSettings settings = trainer_settings(config_, files, worker.precision());
+    check_layout_choice(config_.layout);
+    if (!config_.layout.is_auto())
+      worker.make_groups(given_layout(config_, settings.model, worker.world().size()));
+    const std::optional<double> predicted = consult_planner(config_.layout, worker, settings);
+    const MeshCoordinate& place = worker.groups().place;
     const MemoryPlan memory = require_memory(settings, place, backend.info());
-    Trainer trainer(backend, job.groups(), settings, memory.arena);
-    set_start_weights(trainer.model().store(), {}, model_.seed.value_or(0));
-    trainer.model().store().publish();
+    const std::unique_ptr<Trainer> trainer = make_trainer(worker, settings, memory);
+    load_weights(trainer->model(), {}, config_.model);
 
     std::vector<double> seconds;
     double first_step_s = 0;
@@ -43,8 +41,9 @@ class BenchTrain : public RankedCommand {
     for (int64_t step = 1; step <= warmup_ + steps_; ++step) {
       const Stopwatch watch;
       const Scope scope(backend, fmt::format("step {}", step));
-      const RandomKey key = RandomKey().with(model_.seed.value_or(0)).with(step).with(place.dp());
-      result = trainer.step(random_batches(settings, settings.batch, key), step, 1e-4);
+      const RandomKey key =
+          RandomKey().with(config_.model.seed.value_or(0)).with(step).with(place.dp());
+      result = trainer->step(random_batches(settings, settings.batch, key), step, 1e-4);
       backend.finish();
       if (!result.applied) fail("the loss or the gradient is not finite at step {}.", step);
       if (step > warmup_) seconds.push_back(watch.seconds());
@@ -52,8 +51,8 @@ class BenchTrain : public RankedCommand {
     }
     const double step_s = median(seconds);
     const double rate = result.totals.tokens / step_s;
-    if (!job.leads()) return;
-    const double used_gib = in_gib(memory.measured(backend, trainer));
+    if (!worker.leads()) return;
+    const double used_gib = in_gib(memory.measured(backend, *trainer));
     Json figures = {{"tokens_per_s", rate},
                     {"step_ms", 1e3 * step_s},
                     {"peak_gib", in_gib(backend.peak_bytes())},
@@ -71,9 +70,6 @@ class BenchTrain : public RankedCommand {
   }
 
  private:
-  ModelOptions model_;
-  StepOptions step_;
-  Arrangement arrangement_;
   int64_t steps_ = 6, warmup_ = 2;
 };
 

@@ -4,10 +4,9 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.h"
-#include "session/text_generator.h"
 #include "core/error.h"
-#include "core/log.h"
-#include "text/conversation.h"
+#include "core/terminal.h"
+#include "session/text_generator.h"
 
 namespace weft::cli {
 namespace {
@@ -15,16 +14,16 @@ namespace {
 class Chat : public Command {
  public:
   void declare(Options& options) override {
-    options_.declare(options);
-    options.add("--system", system_, "A system prompt");
-    options.add("--seq", context_, "The most tokens of conversation that the model sees")
+    options.add("--system", &system_, "A system prompt");
+    options.add("--seq", &context_, "The most tokens of conversation that the model sees")
         .within(2, 1 << 24);
+    options.take(job_options(config_),
+                 {"--chat-template", "--template-arg", "Model", "Generation", "Device"});
   }
 
   int run() override {
-    Speaker speaker(options_);
-    const ChatTemplate chat = speaker.reply_in_turns();
-    speaker.load(context_);
+    TextGenerator generator(config_, standard_error_sink());
+    generator.begin_chat(context_);
     const bool interactive = isatty(STDIN_FILENO) != 0;
     if (interactive)
       note("Type a message. /reset forgets the conversation, and /exit or Ctrl-D ends it.");
@@ -36,8 +35,7 @@ class Chat : public Command {
       if (line == "/reset" || line.empty()) continue;
       messages.push_back({{"role", "user"}, {"content", line}});
       try {
-        const std::string reply =
-            speaker.continue_from(recent_turns(chat, messages, speaker.capacity()), !json).text;
+        const std::string reply = generator.reply_to(messages, json ? nullptr : write_output).text;
         messages.push_back({{"role", "assistant"}, {"content", reply}});
       } catch (const InputError& error) {
         note("weft: that message is left out: {}", error.what());
@@ -46,7 +44,9 @@ class Chat : public Command {
       }
       if (!json) write_output("\n");
     }
-    if (json) print(speaker.with_seed({{"messages", messages}}), "");
+    Json result = {{"messages", messages}};
+    if (generator.seed()) result["seed"] = *generator.seed();
+    if (json) print(result, "");
     return status;
   }
 
@@ -64,19 +64,7 @@ class Chat : public Command {
     return true;
   }
 
-  // The prompt, less its oldest exchanges if they leave no room for a reply.
-  Tokens recent_turns(const ChatTemplate& chat, Json messages, int64_t capacity) const {
-    const int64_t room = capacity - std::min(options_.max_tokens, capacity / 2);
-    const int64_t first = system_.empty() ? 0 : 1;
-    while (true) {
-      Tokens prompt = chat.prompt({.messages = messages});
-      if (std::ssize(prompt) <= room || std::ssize(messages) == first + 1) return prompt;
-      note_once("the conversation has outgrown --seq, so its oldest turns are left out");
-      messages.erase(messages.begin() + first, messages.begin() + first + 2);
-    }
-  }
-
-  SpeakerOptions options_{.max_tokens = 1024};
+  JobConfig config_{.generation = {.max_tokens = 1024}};
   std::string system_;
   int64_t context_ = 4096;
 };

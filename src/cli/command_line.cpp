@@ -7,11 +7,12 @@
 #include <cstdio>
 #include <map>
 
-#include "session/config_file.h"
-#include "session/option_values.h"
 #include "core/error.h"
 #include "core/log.h"
 #include "core/parallel.h"
+#include "core/terminal.h"
+#include "session/config_file.h"
+#include "session/option_values.h"
 
 namespace weft::cli {
 namespace {
@@ -52,17 +53,13 @@ std::string full_name(const CLI::App& app) {
 }
 
 // What to say of a word that `app` doesn't know.
-std::string describe_unknown(const std::string& word, const CLI::App& app) {
+std::string describe_stray(const std::string& word, const CLI::App& app) {
   const bool is_option = word.starts_with('-');
   if (!is_option && command_names(app).empty()) {
     return fmt::format("{:?} belongs to no option. Put quotes around a value with spaces.", word);
   }
-  const std::string name = word.substr(0, word.find('='));
-  const std::optional<std::string> meant =
-      suggest_name(name, is_option ? option_names(app) : command_names(app));
-  return fmt::format("`{}` has no {} {}. {}", full_name(app), is_option ? "option" : "command",
-                     name,
-                     meant ? fmt::format("Did you mean {}?", *meant) : "Its --help lists them.");
+  return describe_unknown(full_name(app), word.substr(0, word.find('=')),
+                          is_option ? option_names(app) : command_names(app));
 }
 
 struct Arguments {
@@ -71,7 +68,7 @@ struct Arguments {
 };
 
 // The arguments without --config, then those of its file that they don't already give.
-Arguments with_config_file(const Words& typed, const CLI::App& app) {
+Arguments with_config_file(const Words& typed, const Options& options) {
   std::optional<std::string> path;
   Words arguments;
   for (size_t i = 0; i < typed.size(); ++i) {
@@ -87,21 +84,12 @@ Arguments with_config_file(const Words& typed, const CLI::App& app) {
 
   std::map<std::string, std::string> places;
   for (const Setting& setting : read_config_file(*path)) {
-    const std::string name = "--" + setting.name;
-    const CLI::Option* option = app.get_option_no_throw(name);
-    if (name == "--config") refuse("{}: a config file can't name another.", setting.place);
-    if (option == nullptr) refuse("{}: {}", setting.place, describe_unknown(name, app));
-    if (setting.values.size() > 1 && option->get_items_expected_max() <= 1) {
-      refuse("{}: `{}` takes one value, and has a list of {}. Keep one.", setting.place,
-             setting.name, setting.values.size());
-    }
+    options.row_for(setting);  // Mistakes are refused even in a setting that is overridden.
+    const std::string& name = setting.name;
     const auto gives_it = [&](auto& word) { return word == name || word.starts_with(name + "="); };
     if (std::ranges::any_of(typed, gives_it)) continue;
     places[name] = setting.place;
     for (const std::string& value : setting.values) {
-      if (value.empty() && option->get_items_expected_max() == 0) {
-        refuse("{}: `{}` needs true or false.", setting.place, setting.name);
-      }
       arguments.push_back(value.empty() ? name : fmt::format("{}={}", name, value));
       if (value.empty()) arguments.emplace_back();
     }
@@ -109,16 +97,31 @@ Arguments with_config_file(const Words& typed, const CLI::App& app) {
   return {arguments, places};
 }
 
-void declare_all(Command& command, CLI::App& app) {
-  Options options(app);
-  command.declare(options);
-  options.section("General");
-  options.flag("--json", command.json, "Print the result as one JSON object");
-  options.add("--threads", command.threads, "Host threads of each rank (default: all cores)")
-      .within(1, 4096);
-  app.add_option("--config", "Read further options from this YAML, TOML or JSON file")
-      ->type_name("TEXT");
-  if (command.passed_on() != nullptr) app.footer("After `--` comes the command: -- train ...");
+// CLI11 divides the words among the options, and prints --help. The row parses its own values.
+void add_to_parser(const Option& row, CLI::App& app) {
+  CLI::Option* option = nullptr;
+  if (row.is_flag()) {
+    option = app.add_flag(row.name, row.help);
+  } else {
+    option = app.add_option(row.name, CLI::callback_t(), row.help)->type_name(row.type_name());
+    if (row.is_list()) {
+      option->expected(CLI::detail::expected_max_vector_size);
+    } else {
+      // The last value counts, so that a script's options can be overridden by appending.
+      option->take_last()->default_str(row.text());
+    }
+  }
+  option->group(row.section)->required(row.is_required)->each([row](const std::string& text) {
+    try {
+      row.set(text);
+    } catch (const InputError& error) {
+      throw CLI::ValidationError(error.what());
+    }
+  });
+}
+
+void add_to_parser(const Options& options, CLI::App& app) {
+  for (const Option& row : options.rows()) add_to_parser(row, app);
 }
 
 // Throws CLI::Success for --help and --version.
@@ -131,7 +134,7 @@ void parse(CLI::App& program, const CLI::App& app, const Arguments& arguments) {
     // A misspelt option is the cause of most other errors, such as a required one that is missing.
     Words unknown = program.remaining(/*recurse=*/true);
     std::erase(unknown, "--");
-    if (!unknown.empty()) refuse("{}", describe_unknown(unknown.front(), app));
+    if (!unknown.empty()) refuse("{}", describe_stray(unknown.front(), app));
     const std::string cause = error.what();  // "--lr: ..." for a bad value.
     const auto place = arguments.places.find(cause.substr(0, cause.find(':')));
     refuse("{}{}. `{} --help` lists the options.",
@@ -139,23 +142,8 @@ void parse(CLI::App& program, const CLI::App& app, const Arguments& arguments) {
   }
 }
 
-// Has `option` check each value with `normalize`, and take the spelling that it gives.
-void check_values(CLI::Option& option, std::string (*normalize)(std::string_view)) {
-  option.transform([=](const std::string& text) {
-    try {
-      return normalize(text);
-    } catch (const InputError& error) {
-      throw CLI::ValidationError(error.what());
-    }
-  });
-}
-
-template <class T, class Value>
-constexpr bool kHolds = std::is_same_v<T, Value> || std::is_same_v<T, std::optional<Value>> ||
-                        std::is_same_v<T, std::vector<Value>>;
-
-// What may stand as the last of `words`. The shells' scripts in share/ ask for it, and offer files
-// when there is nothing.
+// The completions of the last of `words`. The shells' scripts in share/ ask for them, and offer
+// files when there are none.
 Words complete(const Words& words, const CLI::App& program) {
   if (words.empty()) return {};
   const Words before(words.begin(), words.end() - 1);
@@ -179,17 +167,21 @@ Words complete(const Words& words, const CLI::App& program) {
 int parse_and_run(std::vector<CommandEntry>& commands, Words words) {
   CLI::App program("Trains and runs language models.", "weft");
   program.set_version_flag("--version", "weft " WEFT_VERSION);
-  program.option_defaults()->always_capture_default();
   program.require_subcommand(0, 1);
 
   std::map<const CLI::App*, Command*> leaves;
+  std::map<const CLI::App*, Options> tables;
   for (const auto& [name, summary, command] : commands) {
     const size_t space = name.find(' ');
     CLI::App* parent =
         space == std::string::npos ? &program : program.get_subcommand(name.substr(0, space));
     CLI::App* app = parent->add_subcommand(name.substr(space + 1), summary);
     if (!command) continue;
-    declare_all(*command, *app);
+    Options& options = tables[app] = Options(full_name(*app));
+    command->declare(options);
+    add_general_options(options, *command);
+    add_to_parser(options, *app);
+    if (command->passed_on() != nullptr) app->footer("After `--` comes the command: -- train ...");
     leaves[app] = command.get();
   }
   if (!words.empty() && words.front() == "--complete") {
@@ -206,7 +198,8 @@ int parse_and_run(std::vector<CommandEntry>& commands, Words words) {
     words.erase(dashes, words.end());
   }
   try {
-    parse(program, app, with_config_file(words, app));
+    parse(program, app,
+          command != nullptr ? with_config_file(words, tables[&app]) : Arguments{words});
   } catch (const CLI::Success& request) {
     return program.exit(request);
   }
@@ -219,66 +212,6 @@ int parse_and_run(std::vector<CommandEntry>& commands, Words words) {
 }
 
 }  // namespace
-
-Option& Option::required() {
-  option_->required();
-  return *this;
-}
-
-Option& Option::within(double least, double most) {
-  option_->check([=](const std::string& text) {
-    double value = 0;
-    const bool good = CLI::detail::lexical_cast(text, value) && value >= least && value <= most;
-    return good ? "" : fmt::format("{} is not a number from {} to {}", text, least, most);
-  });
-  return *this;
-}
-
-Option& Option::comma_separated() {
-  option_->delimiter(',');
-  return *this;
-}
-
-template <class T>
-Option Options::add(const std::string& name, T& value, const std::string& help) {
-  CLI::Option* option = app_.add_option(name, value, help);
-  if (kHolds<T, int64_t>) check_values(*option, as_whole_number);
-  if (kHolds<T, double>) check_values(*option, as_number);
-  if (option->get_items_expected_max() == 1) {
-    option->take_last();  // So that a script's options can be overridden by appending.
-  } else {
-    option->default_str("");
-  }
-  return Option(option);
-}
-
-template Option Options::add(const std::string&, std::string&, const std::string&);
-template Option Options::add(const std::string&, int64_t&, const std::string&);
-template Option Options::add(const std::string&, double&, const std::string&);
-template Option Options::add(const std::string&, std::optional<std::string>&, const std::string&);
-template Option Options::add(const std::string&, std::optional<int64_t>&, const std::string&);
-template Option Options::add(const std::string&, std::optional<double>&, const std::string&);
-template Option Options::add(const std::string&, std::vector<std::string>&, const std::string&);
-template Option Options::add(const std::string&, std::vector<int64_t>&, const std::string&);
-
-void Options::flag(const std::string& name, bool& value, const std::string& help) {
-  check_values(*app_.add_flag(name, value, help)->default_str(""), as_truth_value);
-}
-
-void Options::section(const std::string& heading) { app_.option_defaults()->group(heading); }
-
-Option Options::add_choice(const std::string& name, const std::vector<std::string>& words,
-                           const std::string& preset, const std::string& help,
-                           const std::function<void(size_t)>& choose) {
-  const auto on_word = [=](const std::string& word) {
-    choose(std::ranges::find(words, word) - words.begin());
-  };
-  return Option(app_.add_option_function<std::string>(name, on_word, help)
-                    ->transform(CLI::IsMember(words, CLI::ignore_case))
-                    ->type_name("")
-                    ->take_last()
-                    ->default_str(preset));
-}
 
 void Command::print(const Json& result, std::string_view text) const {
   print_verbatim(result, printable(text));
@@ -294,13 +227,17 @@ void write_output(std::string_view text) {
   }
 }
 
-Words parse_arguments(Command& command, Words words) {
+Words parse_train_command(const Words& words, JobConfig& config) {
   CLI::App program;
-  CLI::App& app = *program.add_subcommand(words.at(0));
+  CLI::App& app = *program.add_subcommand("train");
   app.set_help_flag();
   program.set_help_flag();
-  declare_all(command, app);
-  const Arguments arguments = with_config_file(words, app);
+  GeneralOptions general;
+  Options options(full_name(app));
+  add_training_options(options, config);
+  add_general_options(options, general);
+  add_to_parser(options, app);
+  const Arguments arguments = with_config_file(words, options);
   parse(program, app, arguments);
   return arguments.words;
 }

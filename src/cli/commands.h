@@ -6,7 +6,7 @@
 
 namespace weft::cli {
 
-// One file each.
+// Each is defined in the file of its name.
 std::unique_ptr<Command> bench_gemm_command();
 std::unique_ptr<Command> bench_collectives_command();
 std::unique_ptr<Command> bench_generate_command();

@@ -11,10 +11,10 @@ namespace {
 class Compare : public Command {
  public:
   void declare(Options& options) override {
-    options.add("A", a_, "A folder that --dump wrote, or any folder of .npy files").required();
-    options.add("B", b_, "Another").required();
+    options.add("A", &a_, "A folder that --dump wrote, or any folder of .npy files").required();
+    options.add("B", &b_, "Another").required();
     options
-        .add("--tolerance", tolerance_,
+        .add("--tolerance", &tolerance_,
              "Of a tensor's largest value (default: 1e-4, or 0.05 with bf16)")
         .within(0);
   }

@@ -6,7 +6,6 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.h"
-#include "cli/data_options.h"
 #include "core/log.h"
 #include "data/open.h"
 #include "data/shape.h"
@@ -96,35 +95,37 @@ std::string histogram(const DataReport& report) {
 class Data : public Command {
  public:
   void declare(Options& options) override {
-    options.add("--model", model_, "A model folder or a hub name").required();
-    declare_data_options(options, data_);
-    options.add("--seq", data_.seq, "The most tokens in a row (default: by the data)").within(1);
-    options.add("--show", shown_, "How many examples to show").within(0);
+    options.add("--model", &model_, "A model folder or a hub name").required();
+    options.take(job_options(config_), {"--seq", "Data"});
+    options["--seq"].help = "The most tokens in a row (default: by the data)";
+    options.add("--show", &shown_, "How many examples to show").within(0);
   }
 
   int run() override {
-    data_.model_folder = resolve_model(model_, Need::kTokenizer);
+    config_.data.model_folder = resolve_model(model_, Need::kTokenizer);
     read_config();
-    data_.step_rows = data_.seq ? 0 : 1;
-    const DataReport report = inspect_data(data_, shown_);
+    config_.data.step_rows = config_.data.seq ? 0 : 1;
+    const DataReport report = inspect_data(config_.data, shown_);
     print_verbatim(json ? as_json(report) : Json(), json ? "" : as_text(report));
     return 0;
   }
 
  private:
   void read_config() {
-    if (Tokenizer::exists_in(data_.model_folder)) tokenizer_ = Tokenizer::load(data_.model_folder);
-    const Path file = data_.model_folder / "config.json";
+    if (Tokenizer::exists_in(config_.data.model_folder))
+      tokenizer_ = Tokenizer::load(config_.data.model_folder);
+    const Path file = config_.data.model_folder / "config.json";
     const Json config = std::filesystem::exists(file) ? read_json_object(file) : Json::object();
     const auto number = [&](const char* key) -> std::optional<int32_t> {
       const Json value = config.value(key, Json());
       const Json& first = value.is_array() && !value.empty() ? value.front() : value;
       return first.is_number_unsigned() ? std::optional(first.get<int32_t>()) : std::nullopt;
     };
-    data_.vocab_size = number("vocab_size").value_or(tokenizer_ ? tokenizer_->size() : INT32_MAX);
-    data_.max_positions =
+    config_.data.vocab_size =
+        number("vocab_size").value_or(tokenizer_ ? tokenizer_->size() : INT32_MAX);
+    config_.data.max_positions =
         number("max_position_embeddings").value_or(number("n_positions").value_or(INT32_MAX));
-    data_.end_token = number("eos_token_id");
+    config_.data.end_token = number("eos_token_id");
   }
 
   Json as_json(const DataReport& report) const {
@@ -185,7 +186,7 @@ class Data : public Command {
   }
 
   std::string model_;
-  DataOptions data_;
+  JobConfig config_;
   int64_t shown_ = 3;
   std::optional<Tokenizer> tokenizer_;
 };

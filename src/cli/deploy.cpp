@@ -2,7 +2,6 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.h"
-#include "cli/train.h"
 #include "core/error.h"
 #include "core/log.h"
 #include "data/open.h"
@@ -10,7 +9,9 @@
 #include "deploy/node_setup.h"
 #include "deploy/slurm.h"
 #include "model/layout_check.h"
-#include "train/memory_plan.h"
+#include "session/job_checks.h"
+#include "session/layout_choice.h"
+#include "session/model_setup.h"
 
 namespace weft::cli {
 namespace {
@@ -21,31 +22,31 @@ using namespace deploy;
 constexpr double kRankOverheadGib = 3;
 constexpr int64_t kUnplannedRankGib = 32;
 
-// The most that any rank holds, or nothing if what that depends on is not to be had here.
-std::optional<MemoryPlan> plan_rank(const TrainCommand::Request& train, const ClusterJob& job) {
+// The memory of the rank that needs most, or nothing if the model or the machine file is not here.
+std::optional<MemoryPlan> plan_rank(const JobConfig& train, const ClusterJob& job) {
   const int ranks = static_cast<int>(job.nodes * job.ranks);
-  const bool automatic = train.step.plans_itself();
-  const Layout layout = automatic ? Layout() : Layout::parse(train.step.layout, ranks);
+  const bool automatic = train.layout.is_auto();
+  const Layout layout = automatic ? Layout() : Layout::parse(train.layout.text, ranks);
   std::optional<Machine> machine;
   try {
-    if (!train.arrangement.machine.empty()) machine = load_machine(train.arrangement.machine);
+    if (!train.layout.machine.empty()) machine = load_machine(train.layout.machine);
     if (automatic && !machine) fail("--layout auto has no --machine.");
-    resolve_model(train.model.model, Need::kConfig);
+    resolve_model(train.model.name, Need::kConfig);
   } catch (const Error& error) {
     note("warning: the job's memory can't be planned from here: {}", error.what());
     return {};
   }
   if (machine && machine->device.backend == "none") refuse_device(machine->device.name);
 
-  ModelFiles files = ModelFiles::open(train.model.model, Need::kConfig, train.model.base);
+  ModelFiles files = ModelFiles::open(train.model.name, Need::kConfig, train.model.base);
   const DeviceInfo device{.name = job.device,
                           .memory = INT64_MAX,
                           .fastest = job.device == "cpu" ? DType::kF32 : DType::kBF16};
   TrainerSettings settings =
-      train.step.settings(files, train.device.precision.value_or(device.fastest));
-  settings.expect(foresee_objective(train.run.data).value_or(settings.objective));
-  if (automatic) return train.arrangement.best_plan(settings, ranks, *machine).memory;
-  check_layout(files.config, layout, train.step.accum(), ranks);
+      trainer_settings(train, files, train.device.precision.value_or(device.fastest));
+  settings.expect(foresee_objective(train.data).value_or(settings.objective));
+  if (automatic) return best_plan(train.layout, settings, ranks, *machine).memory;
+  check_layout(files.config, layout, settings.accum, ranks);
   // A pipeline's first stage holds the most activations, and its last the logits.
   const MemoryPlan first = require_memory(settings, {layout, 0}, device);
   const MemoryPlan last = require_memory(settings, {layout, ranks - 1}, device);
@@ -61,20 +62,20 @@ class DeployJob : public Command {
 
  protected:
   void declare_job(Options& options) {
-    options.add("--nodes", job_.nodes, "How many machines").within(1, 16384);
-    options.add("--gpus-per-node", gpus_, "0 trains on the processors (default: 1)").within(0, 64);
-    options.add("--ranks-per-node", ranks_, "On processors (default: 1)").within(1, 64);
-    options.add("--device", device_, "cuda, sycl or cpu (default: train's, or cuda with GPUs)");
-    options.add("--image", job_.image, "The container image");
-    options.add("--name", job_.name, "The job's name (default: from train's --out)");
-    options.add("--cpus-per-node", cpus_, "Cores (default: 4 for each rank)").within(1, 4096);
-    options.add("--memory", memory_gib_, "GiB on each node (default: from the memory plan)")
+    options.add("--nodes", &job_.nodes, "How many machines").within(1, 16384);
+    options.add("--gpus-per-node", &gpus_, "0 trains on the processors (default: 1)").within(0, 64);
+    options.add("--ranks-per-node", &ranks_, "On processors (default: 1)").within(1, 64);
+    options.add("--device", &device_, "cuda, sycl or cpu (default: train's, or cuda with GPUs)");
+    options.add("--image", &job_.image, "The container image");
+    options.add("--name", &job_.name, "The job's name (default: from train's --out)");
+    options.add("--cpus-per-node", &cpus_, "Cores (default: 4 for each rank)").within(1, 4096);
+    options.add("--memory", &memory_gib_, "GiB on each node (default: from the memory plan)")
         .within(1, 1 << 20);
-    options.add("--env", variables_,
+    options.add("--env", &variables_,
                 "Variables for the ranks, as NAME=VALUE; for a secret, NAME alone");
-    options.add("--grace", job_.grace, "Seconds in which to finish a step and save")
+    options.add("--grace", &job_.grace, "Seconds in which to finish a step and save")
         .within(1, 65535);
-    options.add("--restarts", job_.restarts, "How often the job may start again").within(0, 10000);
+    options.add("--restarts", &job_.restarts, "How often the job may start again").within(0, 10000);
   }
 
   ClusterJob describe_job(std::string_view gpu_resource = {}) const {
@@ -83,29 +84,30 @@ class DeployJob : public Command {
     if (words.empty() || words.front() != "train")
       refuse("give the job's command after `--`, as in: -- train --model M --data F --out DIR");
     if (std::ranges::count(words, "--") > 0) refuse("there are two `--`. Leave the second out.");
-    const std::unique_ptr<TrainCommand> command = make_train_command();
+    JobConfig train;
     ClusterJob job = job_;
-    job.arguments = parse_arguments(*command, words);
-    const TrainCommand::Request train = command->request();
-    if (train.ranks) refuse("leave --ranks out: --gpus-per-node or --ranks-per-node sets it.");
-    if (train.run.overwrite)
+    job.arguments = parse_train_command(words, train);
+    check_training_options(train);
+    if (train.ranks.count)
+      refuse("leave --ranks out: --gpus-per-node or --ranks-per-node sets it.");
+    if (train.checkpoints.overwrite)
       refuse("leave --overwrite out: a job resumes from what is in --out. Choose a new --out.");
 
-    place_ranks(job, train.device.device, gpu_resource);
+    place_ranks(job, train.device.name, gpu_resource);
     if (job.device == "sycl" && train.device.precision == DType::kE4M3)
-      refuse("--precision fp8: the SYCL back end has no fp8 products. Use bf16.");
-    if (train.device.device != job.device)
+      refuse("--precision fp8: the SYCL back end has no fp8 matmuls. Use bf16.");
+    if (train.device.name != job.device)
       job.arguments.insert(job.arguments.end(), {"--device", job.device});
-    if (!train.run.resume) job.arguments.emplace_back("--resume");
+    if (!train.checkpoints.resume) job.arguments.emplace_back("--resume");
     job.out = train.out;
-    for (const Words& files : {train.run.data.files, train.run.eval_files})
+    for (const Words& files : {train.data.files, train.validation.files})
       job.inputs.insert(job.inputs.end(), files.begin(), files.end());
-    // Unless it's on the hub, or a preset.
-    for (const Path path : {train.model.model, train.model.tokenizer, train.arrangement.machine}) {
+    // These are inputs too, unless they name a model on the hub or a preset.
+    for (const Path path : {train.model.name, train.model.tokenizer, train.layout.machine}) {
       if (std::error_code absent; path.is_absolute() || exists(path, absent))
         job.inputs.push_back(path);
     }
-    if (train.run.data.chat_template) job.inputs.emplace_back(*train.run.data.chat_template);
+    if (train.data.chat_template) job.inputs.emplace_back(*train.data.chat_template);
     for (const std::string& path : {train.device.trace.timeline, train.device.trace.dump}) {
       if (!path.empty()) job.traces.emplace_back(path);
     }
@@ -157,22 +159,22 @@ class DeployKubernetes : public DeployJob {
   void declare(Options& options) override {
     declare_job(options);
     options.section("Cluster");
-    options.add("--namespace", cluster_.name_space, "By default, the one that it is applied in");
-    options.add("--volume", cluster_.volumes,
+    options.add("--namespace", &cluster_.name_space, "By default, the one that it is applied in");
+    options.add("--volume", &cluster_.volumes,
                 "CLAIM:/PATH, or CLAIM:/PATH:ro (default: weft-out and weft-data)");
-    options.add("--secret", cluster_.secret, "Holds WEFT_JOB_TOKEN and HF_TOKEN (default: weft)");
-    options.add("--pull-secret", cluster_.pull_secret, "For a private image");
-    options.add("--node-selector", cluster_.node_selector, "Nodes' labels, as NAME=VALUE")
+    options.add("--secret", &cluster_.secret, "Holds WEFT_JOB_TOKEN and HF_TOKEN (default: weft)");
+    options.add("--pull-secret", &cluster_.pull_secret, "For a private image");
+    options.add("--node-selector", &cluster_.node_selector, "Nodes' labels, as NAME=VALUE")
         .comma_separated();
-    options.add("--gpu-resource", cluster_.gpu_resource,
+    options.add("--gpu-resource", &cluster_.gpu_resource,
                 "Such as gpu.intel.com/xe (default: nvidia.com/gpu, or gpu.intel.com/i915)");
     if (cluster_.platform == Platform::kKubernetes)
-      options.add("--user", cluster_.user, "The pods' user and group id").within(1);
+      options.add("--user", &cluster_.user, "The pods' user and group id").within(1);
     options.section("Network");
-    options.add("--rdma", cluster_.rdma, "RDMA devices for each pod, as RESOURCE[=COUNT]");
-    options.add("--network", cluster_.networks, "Multus attachments").comma_separated();
-    options.add("--efa", cluster_.efa, "EFA devices for each pod").within(0, 64);
-    options.flag("--no-ipc-lock", cluster_.no_ipc_lock, "The nodes let any pod pin memory");
+    options.add("--rdma", &cluster_.rdma, "RDMA devices for each pod, as RESOURCE[=COUNT]");
+    options.add("--network", &cluster_.networks, "Multus attachments").comma_separated();
+    options.add("--efa", &cluster_.efa, "EFA devices for each pod").within(0, 64);
+    options.add("--no-ipc-lock", &cluster_.no_ipc_lock, "The nodes let any pod pin memory");
   }
 
   int run() override {
@@ -190,9 +192,9 @@ class DeploySlurm : public DeployJob {
   void declare(Options& options) override {
     declare_job(options);
     options.section("Cluster");
-    options.add("--time", cluster_.time, "The limit of each turn in the queue");
-    options.add("--partition", cluster_.partition, "As sbatch takes it");
-    options.add("--account", cluster_.account, "As sbatch takes it");
+    options.add("--time", &cluster_.time, "The limit of each turn in the queue");
+    options.add("--partition", &cluster_.partition, "As sbatch takes it");
+    options.add("--account", &cluster_.account, "As sbatch takes it");
   }
 
   int run() override {
@@ -208,23 +210,21 @@ class DeploySlurm : public DeployJob {
 class DeployNodeSetup : public Command {
  public:
   void declare(Options& options) override {
-    options.choice<Platform>(
-        "--platform", setup_.platform,
-        {{"kubernetes", Platform::kKubernetes}, {"openshift", Platform::kOpenShift}},
-        "The kind of cluster");
-    options.add("--driver-image", setup_.driver_image,
+    options.choice("--platform", &setup_.platform,
+                   {{"kubernetes", Platform::kKubernetes}, {"openshift", Platform::kOpenShift}},
+                   "The kind of cluster");
+    options.add("--driver-image", &setup_.driver_image,
                 "A prebuilt driver; each node adds its kernel's version to the tag");
-    options.choice<std::string>("--driver", setup_.driver, {{"i915", "i915"}, {"xe", "xe"}},
-                                "The kernel module");
-    options.add("--plugin-image", setup_.plugin_image, "In place of the operator's default");
-    options.add("--namespace", setup_.name_space, "For the Module (default: its operator's)");
-    options.add("--pull-secret", setup_.pull_secret, "For a private driver image");
-    options.choice<std::optional<Runtime>>(
-        "--runtime", runtime_,
-        {{"containerd", Runtime::kContainerd},
-         {"containerd-1", Runtime::kContainerd1},
-         {"cri-o", Runtime::kCriO}},
-        "Print instead this runtime's setting for rootless access to devices");
+    options.choice("--driver", &setup_.driver, {{"i915", "i915"}, {"xe", "xe"}},
+                   "The kernel module");
+    options.add("--plugin-image", &setup_.plugin_image, "In place of the operator's default");
+    options.add("--namespace", &setup_.name_space, "For the Module (default: its operator's)");
+    options.add("--pull-secret", &setup_.pull_secret, "For a private driver image");
+    options.choice("--runtime", &runtime_,
+                   {{"containerd", Runtime::kContainerd},
+                    {"containerd-1", Runtime::kContainerd1},
+                    {"cri-o", Runtime::kCriO}},
+                   "Print instead this runtime's setting for rootless access to devices");
   }
 
   int run() override {

@@ -13,16 +13,16 @@
 namespace weft::cli {
 namespace {
 
-// Opens the device, and has it multiply.
+// Opens the device, and runs a matmul on it.
 std::string try_device(const std::string& name) {
   const std::unique_ptr<Backend> backend = open_device(name);
   constexpr int64_t kSize = 64;
   const Tensor ones = backend->allocate(backend->info().fastest, kSize, kSize);
-  const Tensor product = backend->allocate(DType::kF32, kSize, kSize);
+  const Tensor result = backend->allocate(DType::kF32, kSize, kSize);
   backend->run(ops::Fill{ones, 1});
-  backend->run(ops::Matmul{.a = ones, .b = ones, .out = product});
-  if (to_floats(backend->to_host(product)) != std::vector<float>(kSize * kSize, kSize)) {
-    fail("it gave a wrong product. Reinstall its driver and libraries.");
+  backend->run(ops::Matmul{.a = ones, .b = ones, .out = result});
+  if (to_floats(backend->to_host(result)) != std::vector<float>(kSize * kSize, kSize)) {
+    fail("it gave a wrong result for a matmul. Reinstall its driver and libraries.");
   }
   const DeviceInfo& info = backend->info();
   return fmt::format("{}, {} free, fastest in {}", info.description, format_bytes(info.memory),

@@ -1,7 +1,6 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.h"
-#include "session/model_setup.h"
 #include "core/error.h"
 #include "core/stop_signals.h"
 #include "formats/value_range.h"
@@ -39,25 +38,24 @@ RegionSource checked(const RegionSource& source, const std::vector<Weight>& weig
 class Export : public Command {
  public:
   void declare(Options& options) override {
-    declare_model(options, model_, base_);
-    options.add("--out", out_, "The folder (hf) or file to write").required();
-    options.choice<std::optional<Format>>(
-        "--format", format_,
-        {{"auto", std::nullopt},
-         {"hf", Format::kHf},
-         {"gguf", Format::kGguf},
-         {"llmc", Format::kLlmc}},
-        "What to write; auto is gguf for a .gguf, llmc for a .bin, and else hf");
+    options.take(job_options(config_), {"--model", "--base"});
+    options.add("--out", &out_, "The folder (hf) or file to write").required();
+    options.choice("--format", &format_,
+                   {{"auto", std::nullopt},
+                    {"hf", Format::kHf},
+                    {"gguf", Format::kGguf},
+                    {"llmc", Format::kLlmc}},
+                   "What to write; auto is gguf for a .gguf, llmc for a .bin, and else hf");
     using enum GgufType;
-    options.choice<GgufType>("--precision", precision_,
-                             {{"f32", kF32},
-                              {"fp32", kF32},
-                              {"f16", kF16},
-                              {"fp16", kF16},
-                              {"bf16", kBF16},
-                              {"q8_0", kQ8_0}},
-                             "Of the weights; q8_0 is for gguf");
-    options.flag("--overwrite", overwrite_, "Replace a model that stands at --out");
+    options.choice("--precision", &precision_,
+                   {{"fp32", kF32},
+                    {"f32", kF32},
+                    {"fp16", kF16},
+                    {"f16", kF16},
+                    {"bf16", kBF16},
+                    {"q8_0", kQ8_0}},
+                   "The weights' type; q8_0 is for gguf");
+    options.add("--overwrite", &overwrite_, "Replace a model that is at --out");
   }
 
   int run() override {
@@ -65,7 +63,7 @@ class Export : public Command {
     if (precision_ == GgufType::kQ8_0 && format_ != Format::kGguf)
       refuse("--precision q8_0 needs --format gguf.");
     const DType dtype = dtype_before_writing(precision_);
-    ModelFiles files = ModelFiles::open(model_, Need::kWeights, base_);
+    ModelFiles files = ModelFiles::open(config_.model.name, Need::kWeights, config_.model.base);
     require_free(files);
     const RegionSource stored = files.read_weights();
     const Lora lora = std::exchange(files.lora, {});
@@ -102,7 +100,8 @@ class Export : public Command {
     }
   }
 
-  std::string model_, base_, out_;
+  JobConfig config_;
+  std::string out_;
   std::optional<Format> format_;
   GgufType precision_ = GgufType::kF32;
   bool overwrite_ = false;

@@ -36,6 +36,6 @@ int main(int argc, char** argv) {
   commands.push_back(
       {"deploy node-setup", "What an administrator applies once", deploy_node_setup_command()});
   commands.push_back(
-      {"doctor", "Say what works here, what doesn't, and the mend", doctor_command()});
+      {"doctor", "Say what works here, what doesn't, and how to fix it", doctor_command()});
   return run_command_line(std::move(commands), argc, argv);
 }

@@ -13,13 +13,10 @@ class PlanLayouts : public PlanningCommand {
  public:
   void declare(Options& options) override {
     declare_planning(options);
-    options.add("--global-batch", rows_, "Rows in a step, on all devices together")
-        .within(1)
-        .required();
-    step_.declare_rows(options);
-    step_.declare_learning(options);
-    options.add("--top", count_, "How many plans to give").within(1, 100);
-    options.flag("--exhaustive", exhaustive_, "Simulate every candidate; the plans are the same");
+    options.take(job_options(config_), {"--global-batch", "--seq", "Method"});
+    options["--global-batch"].required().help = "Rows in a step, on all devices together";
+    options.add("--top", &count_, "How many plans to give").within(1, 100);
+    options.add("--exhaustive", &exhaustive_, "Simulate every candidate; the plans are the same");
   }
 
   int run() override {
@@ -27,7 +24,7 @@ class PlanLayouts : public PlanningCommand {
     const Search search{
         settings_for(whole),
         static_cast<int>(devices_.value_or(std::max(whole.nodes, 1) * int64_t{whole.devices})),
-        static_cast<int>(rows_), static_cast<size_t>(count_), exhaustive_};
+        static_cast<int>(*config_.layout.global_batch), static_cast<size_t>(count_), exhaustive_};
     const Machine machine = whole.for_job(search.devices);
     const std::vector<Plan> plans = require_plans(search, whole);
 
@@ -35,7 +32,7 @@ class PlanLayouts : public PlanningCommand {
     std::string text = fmt::format(
         "{} × {} on {}, {} rows of {} tokens a step\n\n   {:<34}{:>6}{:>6}  "
         "{:<10}{:>9}{:>10}{:>7}{:>7}\n",
-        search.devices, machine.device.name, machine.name, rows_, search.settings.row_tokens,
+        search.devices, machine.device.name, machine.name, search.rows, search.settings.row_tokens,
         "layout", "batch", "accum", "recompute", "step s", "tokens/s", "peak", "GiB");
     for (size_t i = 0; i < plans.size(); ++i) {
       const auto& [settings, layout] = plans[i].setup;
@@ -64,7 +61,7 @@ class PlanLayouts : public PlanningCommand {
   }
 
  private:
-  int64_t rows_ = 0, count_ = 5;
+  int64_t count_ = 5;
   bool exhaustive_ = false;
 };
 

@@ -4,47 +4,48 @@
 
 #include <nlohmann/json.hpp>
 
-#include "cli/data_options.h"
 #include "core/error.h"
 #include "core/shell.h"
 #include "core/units.h"
 #include "data/shape.h"
+#include "session/job_checks.h"
+#include "session/model_setup.h"
 
 namespace weft::cli {
 
 void PlanningCommand::declare_planning(Options& options) {
-  options.add("--model", model_, "A Hugging Face folder or hub name; only config.json is read");
-  options.flag("--from-scratch", from_scratch_, "The job starts from random weights");
-  declare_objective(options, objective_,
-                    "What the job learns; auto is pretrain. A dpo row has twice --seq tokens");
-  declare_precision(options, precision_);
+  const Options job = job_options(config_);
+  options.take(job, {"--model", "--from-scratch", "--objective", "--precision"});
+  options["--model"].help = "A Hugging Face folder or hub name; only config.json is read";
+  options["--model"].is_required = false;  // `simulate transfer` has no model.
+  options["--objective"].help =
+      "What the job learns; auto is pretrain. A dpo row has twice --seq tokens";
   options.section("Machine");
-  options.add("--machine", machine_,
-              "A preset such as dgx-h100, or a file of weft probe's or FlexFlow's");
-  options.add("--machine-device", machine_device_,
+  options.take(job, {"--machine"});
+  options["--machine"].help = "A preset such as dgx-h100, or a file from weft probe or FlexFlow";
+  options.add("--machine-device", &machine_device_,
               "Put in another device: a100, h100, h200, or any machine's");
-  options.add("--devices", devices_, "How many devices the job gets").within(1, 1 << 20);
-  options.choice<std::optional<AttentionKernels>>(
-      "--attention", attention_,
-      {{"fused", AttentionKernels::kFused}, {"unfused", AttentionKernels::kUnfused}},
-      "unfused models the trainers of before 2023, and implies --stack megatron-2021");
-  options.add("--stack", stack_, "Model another trainer's software, such as megatron-core");
+  options.add("--devices", &devices_, "How many devices the job gets").within(1, 1 << 20);
+  options.choice("--attention", &attention_,
+                 {{"fused", AttentionKernels::kFused}, {"unfused", AttentionKernels::kUnfused}},
+                 "unfused models the trainers of before 2023, and implies --stack megatron-2021");
+  options.add("--stack", &stack_, "Model another trainer's software, such as megatron-core");
   options.section("Results");
-  options.add("--tokens", budget_.tokens, "Give the time to train on this many, such as 15e12")
+  options.add("--tokens", &budget_.tokens, "Give the time to train on this many, such as 15e12")
       .within(0, 1e20);
-  options.add("--price", budget_.price, "And the cost, at this much for a device and an hour")
+  options.add("--price", &budget_.price, "And the cost, at this much for a device and an hour")
       .within(0);
-  options.add("--out", out_, "Write plan.json into this folder, for weft report");
-  options.add("--timeline", timeline_, "Write a trace of one step for Perfetto to this file");
+  options.add("--out", &out_, "Write plan.json into this folder, for weft report");
+  options.add("--timeline", &timeline_, "Write a trace of one step for Perfetto to this file");
   options.section("Steps");
 }
 
 Machine PlanningCommand::open_machine() const {
-  if (model_.empty() || machine_.empty())
+  if (config_.model.name.empty() || config_.layout.machine.empty())
     refuse("give --model, and --machine with a preset such as dgx-h100 or a file.");
   if (budget_.price > 0 && budget_.tokens == 0)
     refuse("--price needs --tokens, to know for how long.");
-  Machine machine = load_machine(machine_);
+  Machine machine = load_machine(config_.layout.machine);
   if (!machine_device_.empty()) machine.device = load_device(machine_device_);
   const bool unfused = attention_ == AttentionKernels::kUnfused;
   if (!stack_.empty() || unfused)
@@ -59,13 +60,13 @@ Machine PlanningCommand::open_machine() const {
 
 TrainerSettings PlanningCommand::settings_for(const Machine& machine) const {
   const DeviceModel& device = machine.device;
-  const DType dtype =
-      precision_.value_or(device.prefers_fp32 || device.bf16 == 0 ? DType::kF32 : DType::kBF16);
+  const DType dtype = config_.device.precision.value_or(
+      device.prefers_fp32 || device.bf16 == 0 ? DType::kF32 : DType::kBF16);
   require_device(machine, dtype);
-  ModelFiles files = ModelFiles::open(model_, Need::kConfig);
-  TrainerSettings settings = step_.settings(files, dtype);
-  require_stored_base(from_scratch_, settings.lora.rank);
-  settings.expect(objective_.value_or(settings.objective));
+  ModelFiles files = ModelFiles::open(config_.model.name, Need::kConfig);
+  TrainerSettings settings = trainer_settings(config_, files, dtype);
+  require_stored_base(config_.model.from_scratch, settings.lora.rank);
+  settings.expect(config_.data.objective.value_or(settings.objective));
   return settings;
 }
 
@@ -74,13 +75,15 @@ std::string PlanningCommand::command_for(const Setup& setup, const Machine& mach
   std::string text = fmt::format(
       "weft train --model {}{} --precision {} --seq {} --batch {} --accum {} --layout {} "
       "--recompute {}",
-      shell_word(model_), from_scratch_ ? " --from-scratch" : "", name_of(s.dtype), s.seq(),
-      s.batch, s.accum, layout.text(), name_of(s.recompute));
-  if (objective_) text += fmt::format(" --objective {}", name_of(*objective_));
-  if (step_.lora_rank > 0) text += fmt::format(" --lora {}", step_.lora_rank);
-  if (step_.lora_alpha) text += fmt::format(" --lora-alpha {}", *step_.lora_alpha);
-  if (!step_.lora_targets.empty())
-    text += " --lora-targets " + shell_word(fmt::format("{}", fmt::join(step_.lora_targets, ",")));
+      shell_word(config_.model.name), config_.model.from_scratch ? " --from-scratch" : "",
+      name_of(s.dtype), s.seq(), s.batch, s.accum, layout.text(), name_of(s.recompute));
+  if (config_.data.objective)
+    text += fmt::format(" --objective {}", name_of(*config_.data.objective));
+  if (config_.lora.rank > 0) text += fmt::format(" --lora {}", config_.lora.rank);
+  if (config_.lora.alpha) text += fmt::format(" --lora-alpha {}", *config_.lora.alpha);
+  if (!config_.lora.targets.empty())
+    text +=
+        " --lora-targets " + shell_word(fmt::format("{}", fmt::join(config_.lora.targets, ",")));
   if (s.balance == BalanceScope::kMicroBatch) text += " --balance micro-batch";
   if (machine.nodes == 1 && layout.ranks() > 1) text += fmt::format(" --ranks {}", layout.ranks());
   return text;
@@ -88,7 +91,7 @@ std::string PlanningCommand::command_for(const Setup& setup, const Machine& mach
 
 void PlanningCommand::write_files(const Json& plans, const Plan& first,
                                   const Machine& machine) const {
-  if (!out_.empty()) write_plan_file(out_, model_, plans, first, machine);
+  if (!out_.empty()) write_plan_file(out_, config_.model.name, plans, first, machine);
   if (!timeline_.empty()) write_simulated_timeline(timeline_, first.setup, machine);
 }
 

@@ -2,7 +2,7 @@
 
 // What `simulate` and `plan` have in common.
 
-#include "session/model_setup.h"
+#include "cli/command_line.h"
 #include "cluster/plan_files.h"
 
 namespace weft::cli {
@@ -19,20 +19,16 @@ class PlanningCommand : public Command {
   // Writes what --out and --timeline ask for.
   void write_files(const Json& plans, const Plan& first, const Machine& machine) const;
 
-  // For people, from plan_json(): "41d 3h, for 1.2M".
+  // Describes the total time and cost in a result of plan_json(), or returns "" if it has none.
   std::string total_of(const Json& plan) const;
 
-  std::string model_;
-  StepOptions step_;
+  JobConfig config_;
   std::optional<int64_t> devices_;
   Budget budget_;
 
  private:
-  std::string machine_, machine_device_, stack_, out_, timeline_;
-  std::optional<Objective> objective_;
-  std::optional<DType> precision_;
+  std::string machine_device_, stack_, out_, timeline_;
   std::optional<AttentionKernels> attention_;
-  bool from_scratch_ = false;
 };
 
 }  // namespace weft::cli

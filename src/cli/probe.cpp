@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "fabric/nic.h"
+#include "session/worker.h"
 
 namespace weft::cli {
 namespace {
@@ -16,17 +17,17 @@ constexpr std::string_view kOpening = "# Measured by weft probe.";
 class Probe : public RankedCommand {
  public:
   void declare(Options& options) override {
-    options.add("--out", out_, "The machine file to write (default: standard output)");
-    declare_ranks(options);
+    options.add("--out", &out_, "The machine file to write (default: standard output)");
+    options.take(job_options(config_), {"Device", "Ranks"});
   }
 
   void run_rank(Rendezvous* rendezvous) override {
-    Job job(device_, rendezvous);
+    Worker worker(config_, rendezvous);
     std::optional<AtomicFile> file;  // Opened first, so that a bad name wastes no measuring.
-    require_replaceable(out_, {kOpening}, "a file of weft probe's");
-    if (job.leads() && !out_.empty()) file.emplace(out_);
-    const Machine machine = job.probe(device_.dtype(job.backend()));
-    if (!job.leads()) return;
+    require_replaceable(out_, {kOpening}, "a file from weft probe");
+    if (worker.leads() && !out_.empty()) file.emplace(out_);
+    const Machine machine = worker.probe();
+    if (!worker.leads()) return;
 
     std::string text = fmt::format("{} Edit `nodes` and [nic] to plan for more of these.\n{}",
                                    kOpening, format_machine(machine));

@@ -1,18 +1,21 @@
 #include "cli/ranked_command.h"
 
+#include <unistd.h>
+
+#include <thread>
+
 #include "backends/devices.h"
 #include "comm/rendezvous.h"
 #include "comm/spawn.h"
 #include "core/error.h"
-#include "core/log.h"
 #include "core/parallel.h"
+#include "core/terminal.h"
 
 namespace weft::cli {
 namespace {
 
-constexpr int kMostLocalRanks = 1024;
-
-// As torchrun reads --nproc-per-node: a number, or a word for one rank on each accelerator.
+// Reads `wish` as torchrun reads --nproc-per-node: a number, or a word for one rank on each
+// accelerator.
 int ranks_per_host(std::string_view wish, const std::string& device) {
   if (wish.empty()) return 1;
   if (wish == "auto" || wish == "gpu" || wish == "cpu") return count_devices(device_kind(device));
@@ -25,39 +28,43 @@ int ranks_per_host(std::string_view wish, const std::string& device) {
   return number;
 }
 
+// Other threads may be stuck in a transport or a driver, so no destructor runs.
+[[noreturn]] void end_process(const Verdict& verdict, bool says_why) {
+  if (verdict.status != 0 && says_why) log_failure(verdict.message);
+  // A launcher may kill all ranks when one fails, and must not cut off the one that says why.
+  if (verdict.status != 0 && !says_why) std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  _exit(verdict.status);
+}
+
 }  // namespace
 
-void RankedCommand::declare_ranks(Options& options) {
-  device_.declare(options);
-  options.add("--ranks", ranks_, "Start this many ranks on this machine")
-      .within(1, kMostLocalRanks);
-  options.add("--start-timeout", deadlines_.start, "Seconds for all ranks to arrive").within(1);
-  options.add("--rank-timeout", deadlines_.silence, "Seconds that a rank may give no sign of life")
-      .within(1);
+bool RankedCommand::leads(const Rendezvous* rendezvous) {
+  return rendezvous == nullptr || rendezvous->rank() == 0;
 }
 
 int RankedCommand::run() {
+  const auto& [wanted, deadlines] = config_.ranks;
   const Launch launch = Launch::from_environment();
   const bool is_host = launch.by == Launch::By::kCluster;
   if (is_host || launch.count == 1) {
-    const int ranks = ranks_    ? *ranks_
-                      : is_host ? ranks_per_host(launch.ranks_per_host, device_.device)
+    const int ranks = wanted    ? *wanted
+                      : is_host ? ranks_per_host(launch.ranks_per_host, config_.device.name)
                                 : 1;
     if (ranks * launch.count == 1) {
       run_rank(nullptr);
       return 0;
     }
     const Verdict verdict =
-        spawn_ranks(launch, ranks, device_kind(device_.device) != "cuda", deadlines_);
+        spawn_ranks(launch, ranks, device_kind(config_.device.name) != "cuda", deadlines);
     if (!verdict.message.empty()) log_failure(verdict.message);
     return verdict.status;
   }
-  if (launch.by != Launch::By::kWeft && ranks_.value_or(launch.count) != launch.count) {
+  if (launch.by != Launch::By::kWeft && wanted.value_or(launch.count) != launch.count) {
     refuse("--ranks {}: a launcher has already started this job as {} ranks. Leave the option out.",
-           *ranks_, launch.count);
+           *wanted, launch.count);
   }
 
-  Rendezvous rendezvous(launch, deadlines_);
+  Rendezvous rendezvous(launch, deadlines, end_process);
   if (rendezvous.rank() != 0) mute_notes();
   if (!threads && std::getenv("OMP_NUM_THREADS") == nullptr) {
     set_thread_count(std::max(1, thread_count() / rendezvous.ranks_on_own_cores()));

@@ -1,27 +1,26 @@
 #pragma once
 
-#include "session/model_setup.h"
-#include "comm/protocol.h"
+#include "cli/command_line.h"
+
+namespace weft {
+class Rendezvous;
+}  // namespace weft
 
 namespace weft::cli {
 
-// A command that may run as several ranks. It starts them, or finds that it is one of them.
+// A command that may run as several ranks. It starts them, or finds that it is one of them. Its
+// options must include the sections Device and Ranks of `config_`.
 class RankedCommand : public Command {
  public:
   int run() final;
 
  protected:
-  // Also declares `device_`.
-  void declare_ranks(Options& options);
   // `rendezvous` is null when there is only one rank.
   virtual void run_rank(Rendezvous* rendezvous) = 0;
-  std::optional<int64_t> ranks() const { return ranks_; }
+  // Whether this is the rank that prints the result.
+  static bool leads(const Rendezvous* rendezvous);
 
-  DeviceOptions device_;
-
- private:
-  std::optional<int64_t> ranks_;
-  Deadlines deadlines_;
+  JobConfig config_;
 };
 
 }  // namespace weft::cli

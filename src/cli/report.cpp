@@ -11,8 +11,8 @@ namespace {
 class Report : public Command {
  public:
   void declare(Options& options) override {
-    options.add("folders", folders_, "The --out folders of train, plan or simulate").required();
-    options.add("--out", out_, "The HTML file");
+    options.add("folders", &folders_, "The --out folders of train, plan or simulate").required();
+    options.add("--out", &out_, "The HTML file");
   }
 
   int run() override {

@@ -23,20 +23,21 @@ class Simulate : public PlanningCommand {
  public:
   void declare(Options& options) override {
     declare_planning(options);
-    step_.declare(options, true);
+    options.take(job_options(config_), {"Steps", "Memory", "Method"});
   }
 
   int run() override {
     const Machine whole = open_machine();
-    const int devices = static_cast<int>(devices_.value_or(Layout::parse(step_.layout, 1).ranks()));
+    const std::string& layout = config_.layout.text;
+    const int devices = static_cast<int>(devices_.value_or(Layout::parse(layout, 1).ranks()));
     const Machine machine = whole.for_job(devices);
-    Setup setup{settings_for(machine), Layout::parse(step_.layout, devices)};
+    Setup setup{settings_for(machine), Layout::parse(layout, devices)};
     if (setup.layout.ranks() != devices) {
-      refuse("--layout {} takes {} devices, and --devices is {}. Change one of them.", step_.layout,
+      refuse("--layout {} takes {} devices, and --devices is {}. Change one of them.", layout,
              setup.layout.ranks(), devices);
     }
     if (machine.software.even_stages && setup.layout.pp > 1) setup.layout.even = 1;
-    check_layout(setup.settings.model, setup.layout, step_.accum(), devices);
+    check_layout(setup.settings.model, setup.layout, setup.settings.accum, devices);
 
     const Plan plan = predict(setup, machine);
     Json result = plan_json(plan, machine, budget_);
@@ -59,11 +60,11 @@ class Simulate : public PlanningCommand {
 class SimulateTransfer : public Command {
  public:
   void declare(Options& options) override {
-    options.add("--machine", machine_, "A preset, or a file of weft probe's or FlexFlow's")
+    options.add("--machine", &machine_, "A preset, or a file from weft probe or FlexFlow")
         .required();
-    options.add("--from", from_, "gpu:N or mem:SOCKET, numbered across the machine").required();
-    options.add("--to", to_, "The same").required();
-    options.add("--bytes", bytes_, "The message's size, such as 1048576 or 1e9")
+    options.add("--from", &from_, "gpu:N or mem:SOCKET, numbered across the machine").required();
+    options.add("--to", &to_, "The same form as --from").required();
+    options.add("--bytes", &bytes_, "The message's size, such as 1048576 or 1e9")
         .within(0, 1e18)
         .required();
   }

@@ -4,7 +4,6 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.h"
-#include "cli/data_options.h"
 #include "core/error.h"
 #include "data/open.h"
 #include "formats/hub.h"
@@ -49,20 +48,22 @@ ChatTemplate::Encoded encode_record(const ChatTemplate& chat, const Record& reco
 class Tokenize : public Command {
  public:
   void declare(Options& options) override {
-    options.add("--model", model_, "A model folder, a hub name or a tokenizer.json").required();
-    options.flag("--add-special", add_special_, "Add the tokens that start or end a text");
-    options.flag("--special-as-text", special_as_text_, "Leave a typed special token as text");
-    options.flag("--decode", decode_, "Read a JSON list of ids, and print their text");
-    options.flag("--chat", chat_,
-                 R"(Read lines of {"messages", "tools"}; print text, ids and mask)");
-    declare_template_options(options, template_.file, template_.arguments);
-    options.add("--data", data_.files, "Files to read in place of standard input; needs --out");
-    options.add("--out", shard_, "The llm.c token shard to write --data to");
-    declare_record_options(options, data_);
+    options.add("--model", &model_, "A model folder, a hub name or a tokenizer.json").required();
+    options.add("--add-special", &add_special_, "Add the tokens that start or end a text");
+    options.add("--special-as-text", &special_as_text_, "Leave a typed special token as text");
+    options.add("--decode", &decode_, "Read a JSON list of ids, and print their text");
+    options.add("--chat", &chat_,
+                R"(Read lines of {"messages", "tools"}; print text, ids and mask)");
+    options.add("--data", &config_.data.files,
+                "Files to read in place of standard input; needs --out");
+    options.add("--out", &shard_, "The llm.c token shard to write --data to");
+    options.take(job_options(config_),
+                 {"--chat-template", "--template-arg", "--columns", "--skip-bad"});
   }
 
   int run() override {
-    if (data_.files.empty() != shard_.empty()) refuse("--data and --out go together. Give both.");
+    if (config_.data.files.empty() != shard_.empty())
+      refuse("--data and --out go together. Give both.");
     const Path model = resolve_model(model_, Need::kTokenizer);
     const Tokenizer tokenizer = Tokenizer::load(model);
     if (!shard_.empty()) {
@@ -70,7 +71,8 @@ class Tokenize : public Command {
     } else if (decode_) {
       decode(tokenizer);
     } else if (chat_) {
-      encode_chats(ChatTemplate::load(model, tokenizer, template_));
+      encode_chats(ChatTemplate::load(
+          model, tokenizer, {config_.data.chat_template, config_.data.template_arguments}));
     } else {
       encode(tokenizer);
     }
@@ -131,17 +133,16 @@ class Tokenize : public Command {
     if (decode_ || chat_ || add_special_ || special_as_text_) {
       refuse("with --data, only --columns and --skip-bad apply. Leave the other options out.");
     }
-    data_.model_folder = resolve_model(model_, Need::kTokenizer);
-    data_.vocab_size = tokenizer.size();
-    const DataReport report = write_token_shard(data_, shard_);
+    config_.data.model_folder = resolve_model(model_, Need::kTokenizer);
+    config_.data.vocab_size = tokenizer.size();
+    const DataReport report = write_token_shard(config_.data, shard_);
     print({{"tokens", report.tokens}, {"examples", report.examples}, {"skipped", report.skipped()}},
           fmt::format("{}: {} tokens", shard_, report.tokens));
   }
 
   std::string model_;
-  DataOptions data_;
+  JobConfig config_;
   std::string shard_;
-  TemplateOptions template_;
   bool chat_ = false;
   bool add_special_ = false;
   bool special_as_text_ = false;

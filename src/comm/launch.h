@@ -4,6 +4,8 @@
 
 namespace weft {
 
+constexpr int kMostLocalRanks = 1024;
+
 // Which launcher started this process, and with which rank, according to its environment.
 struct Launch {
   enum class By : uint8_t {

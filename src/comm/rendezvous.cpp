@@ -11,7 +11,6 @@
 #include "comm/coordinator.h"
 #include "comm/spawn.h"
 #include "core/error.h"
-#include "core/log.h"
 
 namespace weft {
 namespace {
@@ -26,9 +25,10 @@ size_t hash_of_own_cores() {
 
 }  // namespace
 
-Rendezvous::Rendezvous(Launch launch, Deadlines deadlines)
+Rendezvous::Rendezvous(Launch launch, Deadlines deadlines, EndProcess end_process)
     : launch_(std::move(launch)),
       deadlines_(deadlines),
+      end_process_(end_process),
       speaks_(launch_.by == Launch::By::kVariables) {
   if (launch_.coordinator.port == 0) {
     learn_endpoint_through_mpi();
@@ -56,21 +56,23 @@ void Rendezvous::start_coordinator() {
   auto coordinator =
       std::make_unique<Coordinator>(launch_.coordinator, size(), launch_.token, deadlines_);
   launch_.coordinator = coordinator->endpoint();
-  std::thread([own = std::move(coordinator)] {
+  std::thread([own = std::move(coordinator), end_process = end_process_] {
     std::optional<Verdict> verdict;
     while (!verdict) verdict = own->serve();
-    exit(*verdict, true);  // Only now, so that every rank has been told.
+    end_process(*verdict, true);  // Only now, so that every rank has been told.
   }).detach();
 }
 
 void Rendezvous::learn_endpoint_through_mpi() {
   std::promise<void> started;  // Destroying it also ends the wait.
-  std::thread([own = rank(), seconds = deadlines_.start, done = started.get_future()] {
+  std::thread([own = rank(), seconds = deadlines_.start, done = started.get_future(),
+               end_process = end_process_] {
     if (done.wait_for(1s * seconds) == std::future_status::ready) return;
-    exit({1, fmt::format("rank {} gave up on MPI's start after {:g} s (--start-timeout). Set "
-                         "MASTER_ADDR and MASTER_PORT to learn which rank is missing.",
-                         own, seconds)},
-         true);
+    end_process(
+        {1, fmt::format("rank {} gave up on MPI's start after {:g} s (--start-timeout). Set "
+                        "MASTER_ADDR and MASTER_PORT to learn which rank is missing.",
+                        own, seconds)},
+        true);
   }).detach();
   const TransportModule& mpi = load("mpi");
   mpi.broadcast("");  // MPI starts before the coordinator's clock does.
@@ -164,8 +166,8 @@ void Rendezvous::watch() {
                       deadlines_.silence)
                 : "has died: it crashed or was killed, perhaps for lack of memory";
       const char* who = launch_.by == Launch::By::kWeft ? "the weft that started rank 0" : "rank 0";
-      exit({1, fmt::format("{} at {} {}.", who, launch_.coordinator.host, what)},
-           speaks_ || rank() == 1);
+      end_process_({1, fmt::format("{} at {} {}.", who, launch_.coordinator.host, what)},
+                   speaks_ || rank() == 1);
     }
     if (now - last_beat >= kBeatSeconds) {
       send("");
@@ -183,22 +185,14 @@ void Rendezvous::obey(std::string_view line) {
   } else if (word == "signal") {
     kill(getpid(), take_number(line) == SIGINT ? SIGINT : SIGTERM);
   } else if (word == "deny") {
-    exit({2, fmt::format("rank {} was turned away at {}: {}", rank(), launch_.coordinator.text(),
-                         line)},
-         true);
+    end_process_({2, fmt::format("rank {} was turned away at {}: {}", rank(),
+                                 launch_.coordinator.text(), line)},
+                 true);
   } else if (word == "end") {
     while (rank() == 0 && launch_.by != Launch::By::kWeft)
-      pause();  // The coordinator's thread exits.
-    exit({take_number(line), std::string(line)}, speaks_);
+      pause();  // The coordinator's thread ends the process.
+    end_process_({take_number(line), std::string(line)}, speaks_);
   }
-}
-
-// Other threads may be stuck in a transport or a driver, so no destructor runs.
-void Rendezvous::exit(const Verdict& verdict, bool says_why) {
-  if (verdict.status != 0 && says_why) log_failure(verdict.message);
-  // A launcher may kill all ranks when one fails, and must not cut off the one that says why.
-  if (verdict.status != 0 && !says_why) std::this_thread::sleep_for(100ms);
-  _exit(verdict.status);
 }
 
 }  // namespace weft

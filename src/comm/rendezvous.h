@@ -11,12 +11,16 @@
 namespace weft {
 
 // This process's membership of a job of several ranks. A thread of its own exchanges heartbeats
-// with the coordinator, and ends the process when the job ends, whatever the others are doing. So a
-// rendezvous is never destroyed: its owner calls leave().
+// with the coordinator, and has the process ended when the job ends, whatever the other threads are
+// doing. So a rendezvous is never destroyed: its owner calls leave().
 class Rendezvous : public Peers {
  public:
+  // Must end the process. It is called on a background thread, while others may be stuck in a
+  // collective with a rank that is gone. `says_why` is true on one rank for each log.
+  using EndProcess = void (*)(const Verdict& verdict, bool says_why);
+
   // Returns once every rank has arrived.
-  Rendezvous(Launch launch, Deadlines deadlines);
+  Rendezvous(Launch launch, Deadlines deadlines, EndProcess end_process);
 
   int rank() const override { return launch_.index; }
   int size() const override { return launch_.count; }
@@ -29,7 +33,7 @@ class Rendezvous : public Peers {
 
   std::vector<std::string> gather(const std::string& line) override;
   void report_failure(int status, const std::string& message) override;
-  // Waits for the other ranks, and exits with the job's status.
+  // Waits for the other ranks, until the process is ended with the job's verdict.
   [[noreturn]] void leave(const Verdict& own);
 
  private:
@@ -40,10 +44,10 @@ class Rendezvous : public Peers {
   void send(std::string_view line);
   [[noreturn]] void watch();
   void obey(std::string_view line);
-  [[noreturn]] static void exit(const Verdict& verdict, bool says_why);
 
   Launch launch_;
   Deadlines deadlines_;
+  EndProcess end_process_;
   int local_rank_ = 0, ranks_on_own_cores_ = 1;
   std::vector<const TransportModule*> transports_;
   Socket socket_;

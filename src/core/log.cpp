@@ -1,44 +1,45 @@
 #include "core/log.h"
 
-#include <sys/ioctl.h>
-#include <unistd.h>
-
 #include <atomic>
-#include <cstdio>
-#include <cstdlib>
 #include <mutex>
-#include <set>
-#include <string>
+#include <thread>
+#include <vector>
+
+#include "core/terminal.h"
 
 namespace weft {
 namespace {
 
-std::mutex terminal_mutex;
-std::set<std::string> notes_said;
-std::atomic<bool> muted = false;
-bool line_is_open = false;  // A progress line stands, with no newline after it.
+struct OpenScope {
+  const LogScope* scope;
+  std::thread::id thread;
+  Log* log;
+};
 
-bool on_terminal() {
-  const char* kind = std::getenv("TERM");
-  return isatty(STDERR_FILENO) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
-}
+std::recursive_mutex log_mutex;  // Recursive, because a sink may call back into the library.
+std::vector<OpenScope> open_scopes;
+std::atomic<decltype(&log_line)> forwarded_to = nullptr;
 
-// A line that wraps can't be rewritten.
-std::string_view cut_to_terminal(std::string_view line) {
-  winsize size{};
-  const bool known = ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 1;
-  return known ? line.substr(0, size.ws_col - 1) : line;
-}
-
-void show(std::string_view line, bool leave_open) {
-  const std::lock_guard lock(terminal_mutex);
-  const std::string text = fmt::format("{}{}{}", line_is_open ? "\r\033[K" : "", printable(line),
-                                       leave_open ? "" : "\n");
-  std::fwrite(text.data(), 1, text.size(), stderr);
-  line_is_open = leave_open;
+// The caller holds log_mutex.
+Log& current_log() {
+  for (auto open = open_scopes.rbegin(); open != open_scopes.rend(); ++open) {
+    if (open->thread == std::this_thread::get_id()) return *open->log;
+  }
+  static Log outside_any_job{standard_error_sink()};
+  return open_scopes.empty() ? outside_any_job : *open_scopes.back().log;
 }
 
 }  // namespace
+
+LogScope::LogScope(Log& log) {
+  const std::lock_guard lock(log_mutex);
+  open_scopes.push_back({this, std::this_thread::get_id(), &log});
+}
+
+LogScope::~LogScope() {
+  const std::lock_guard lock(log_mutex);
+  std::erase_if(open_scopes, [this](const OpenScope& open) { return open.scope == this; });
+}
 
 std::string printable(std::string_view text) {
   std::string shown;
@@ -52,38 +53,29 @@ std::string printable(std::string_view text) {
   return shown;
 }
 
-void log_line(std::string_view line) {
-  if (!muted) show(line, false);
+void log_line(std::string_view line, bool once) {
+  if (const auto to = forwarded_to.load()) return to(line, once);
+  const std::lock_guard lock(log_mutex);
+  Log& log = current_log();
+  if (once && !log.said.emplace(line).second) return;
+  if (log.sink.note) log.sink.note(printable(line));
 }
 
-void log_failure(std::string_view message) { show(fmt::format("weft: {}", message), false); }
-
-void mute_notes() { muted = true; }
-
-void note_once(std::string_view line) {
-  {
-    const std::lock_guard lock(terminal_mutex);
-    if (!notes_said.emplace(line).second) return;
-  }
-  log_line(line);
-}
-
-void forget_notes() {
-  const std::lock_guard lock(terminal_mutex);
-  notes_said.clear();
-}
+void forward_notes(decltype(&log_line) to) { forwarded_to = to != &log_line ? to : nullptr; }
 
 ProgressLine::~ProgressLine() {
-  const std::lock_guard lock(terminal_mutex);
-  if (std::exchange(line_is_open, false)) std::fputc('\n', stderr);
+  const std::lock_guard lock(log_mutex);
+  const LogSink& sink = current_log().sink;
+  if (was_shown_ && sink.progress) sink.progress("");
 }
 
 void ProgressLine::update(std::string_view line, bool milestone) {
-  static const bool kRewritten = on_terminal();
-  if (muted) return;
-  if (!milestone && since_shown_.seconds() < (kRewritten ? 0.1 : 5.0)) return;
-  show(kRewritten ? cut_to_terminal(line) : line, kRewritten);
+  const std::lock_guard lock(log_mutex);
+  const LogSink& sink = current_log().sink;
+  if (!sink.progress || (!milestone && since_shown_.seconds() < sink.progress_seconds)) return;
+  sink.progress(printable(line));
   since_shown_ = {};
+  was_shown_ = true;
 }
 
 }  // namespace weft

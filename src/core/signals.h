@@ -5,10 +5,10 @@
 namespace weft {
 
 // oneDNN's fp32 kernels point the stack register into the heap (its issue 4845), where a signal
-// handler's frame would overwrite other allocations. So no thread takes a signal inside a product.
+// handler's frame would overwrite other allocations. So no thread takes a signal inside a matmul.
 
-// Blocks every signal but a fault's on this thread, and on those that it starts. Returns the mask
-// that it had.
+// Blocks all signals except faults, on this thread and on those that it starts. Returns the
+// previous mask.
 sigset_t block_signals();
 
 // Signals that arrive for this thread while one exists are delivered at its end.

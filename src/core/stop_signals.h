@@ -5,14 +5,16 @@
 
 namespace weft {
 
-// Those that ask a program to end: Ctrl-C, a scheduler's notice, and a closed terminal.
+// The signals that ask a program to end: Ctrl-C, a scheduler's notice, and a closed terminal.
 constexpr std::array kStopSignals = {SIGINT, SIGTERM, SIGHUP};
 
-// Leaves a SIGHUP ignored if it is, as under nohup. Returns the handler that the signal had.
+// Installs `handler`, and returns the previous one. An ignored SIGHUP, as under nohup, stays
+// ignored.
 using SignalHandler = void (*)(int);
 SignalHandler handle_signal(int number, SignalHandler handler);
 
 // While one exists, those signals only ask for a stop, and a closed pipe doesn't end the process.
+// It is for the owner of the process: a Session installs no handler, and asks its caller instead.
 class StopSignals {
  public:
   StopSignals();

@@ -1,7 +1,7 @@
 # libweft.so: the API of include/weft, with all else hidden inside it.
 add_library(libweft SHARED fine_tune.cpp)
 # The whole of the API's archive goes in, though nothing here calls it.
-target_link_libraries(libweft PRIVATE -Wl,--whole-archive $<TARGET_FILE:weft_api> -Wl,--no-whole-archive weft_cli)
+target_link_libraries(libweft PRIVATE -Wl,--whole-archive $<TARGET_FILE:weft_api> -Wl,--no-whole-archive weft_session weft_backends)
 target_link_options(libweft PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_compile_features(libweft PUBLIC cxx_std_20)
 target_include_directories(libweft PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)

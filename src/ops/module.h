@@ -4,6 +4,7 @@
 // that the program starts on a machine without them. Modules are built with the program that loads
 // them.
 
+#include "core/log.h"
 #include "ops/backend.h"
 
 namespace weft {
@@ -14,6 +15,8 @@ struct BackendModule {
   // Whether `--device auto` should prefer this device to the cpu back end.
   bool (*is_accelerator)(int index);
   std::unique_ptr<Backend> (*open)(int index);
+  // The module's own copy of that function.
+  decltype(&forward_notes) send_notes_to = forward_notes;
 };
 
 }  // namespace weft

@@ -1,4 +1,4 @@
-weft_library(report USES weft_core PRIVATE weft_train)
+weft_library(report USES weft_core PRIVATE weft_session)
 
 # The files of page/ become one string in the program.
 foreach(name style.css dom.js chart.js runs.js profile.js topology.js plans.js main.js)

@@ -3,7 +3,6 @@
 #include <toml++/toml.h>
 #include <yaml-cpp/yaml.h>
 
-#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -13,22 +12,15 @@
 #include "core/units.h"
 #include "data/shape.h"
 
-namespace weft::cli {
+namespace weft {
 namespace {
-
-std::string option_name(std::string key) {
-  key.erase(0, key.find_first_not_of('-'));
-  std::ranges::transform(key, key.begin(),
-                         [](unsigned char c) { return c == '_' ? '-' : std::tolower(c); });
-  return key;
-}
 
 Setting setting_for(const std::string& key, std::string place) {
   return {option_name(key), {}, std::move(place)};
 }
 
 [[noreturn]] void refuse_nesting(const Setting& setting) {
-  refuse("{}: `{}` needs a value, or a list of values.", setting.place, setting.name);
+  refuse("{}: `{}` needs a value, or a list of values.", setting.place, setting.name.substr(2));
 }
 
 std::vector<Setting> yaml_settings(const std::string& text, const std::string& path) {
@@ -130,11 +122,12 @@ std::vector<Setting> read_config_file(const Path& path) {
   std::vector<Setting> settings = parse_settings(path);
   std::set<std::string> names;
   for (const Setting& setting : settings) {
+    if (setting.name == "--config") refuse("{}: a config file can't name another.", setting.place);
     if (!names.insert(setting.name).second) {
-      refuse("{}: `{}` is set twice. Keep one.", setting.place, setting.name);
+      refuse("{}: `{}` is set twice. Keep one.", setting.place, setting.name.substr(2));
     }
   }
   return settings;
 }
 
-}  // namespace weft::cli
+}  // namespace weft

@@ -1,19 +1,11 @@
 #pragma once
 
-#include <string>
-#include <vector>
-
 #include "core/files.h"
+#include "session/options.h"
 
-namespace weft::cli {
+namespace weft {
 
-struct Setting {
-  std::string name;  // An option's name, without the leading dashes.
-  std::vector<std::string> values;
-  std::string place;  // "job.yaml line 3"
-};
-
-// A flat mapping of options to values or lists, in YAML, TOML or JSON.
+// Reads a flat mapping of options to values or lists, in YAML, TOML or JSON.
 std::vector<Setting> read_config_file(const Path& path);
 
-}  // namespace weft::cli
+}  // namespace weft

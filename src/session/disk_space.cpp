@@ -8,9 +8,19 @@
 
 #include "core/error.h"
 #include "core/units.h"
+#include "session/run_folder.h"
 
 namespace weft {
 namespace {
+
+// What a run has yet to write.
+struct DiskNeed {
+  int64_t checkpoint = 0, model = 0;           // The bytes of one checkpoint, and of the model.
+  int64_t shards = 1;                          // The most files that a checkpoint is divided among.
+  int64_t held = 0, to_save = 0, to_keep = 0;  // Numbers of checkpoints.
+  // An earlier run's checkpoints, which are removed once this run has its first.
+  std::vector<Path> replaced;
+};
 
 dev_t disk_of(const Path& path) {
   struct stat status{};
@@ -33,15 +43,12 @@ void require_free(const Path& folder, int64_t bytes) {
   if (unknown || space.capacity == 0 || std::cmp_greater_equal(space.available, bytes)) return;
   refuse(
       "{} has {} free, and this run's checkpoints and model need {}. Free some space, lower "
-      "--keep, "
-      "or choose another --out.",
+      "--keep, or choose another --out.",
       folder.string(), format_bytes(static_cast<int64_t>(space.available)), format_bytes(bytes));
 }
 
-}  // namespace
-
 void require_room(const Path& out, const Path& checkpoints, const DiskNeed& need) {
-  // A checkpoint is removed only once its successor is whole.
+  // A checkpoint is removed only once its successor is complete.
   const int64_t at_most = std::min(need.held + need.to_save, need.to_keep + 1) - need.held;
   const int64_t at_end = std::min(need.held + need.to_save, need.to_keep) - need.held;
   const int64_t freed = bytes_under(need.replaced);
@@ -62,6 +69,28 @@ void require_room(const Path& out, const Path& checkpoints, const DiskNeed& need
       "a checkpoint needs a file of {}, and this process has space for {} in one. Raise ulimit -f.",
       format_bytes(need.checkpoint / need.shards),
       format_bytes(static_cast<int64_t>(limit.rlim_cur)));
+}
+
+}  // namespace
+
+void require_disk_space(const JobConfig& config, const RunPlan& plan, int64_t step,
+                        const Checkpoints& checkpoints, int ranks) {
+  const bool is_adapter = plan.trainer.lora.rank > 0;
+  const int64_t trained = count_parameters(plan.trainer, is_adapter);
+  DiskNeed need{.checkpoint = trained * Checkpoints::kBytesPerParameter,
+                .model = trained * (is_adapter ? 4 : size_of(storage_type(plan.trainer.dtype))),
+                .shards = ranks,
+                .to_keep = std::max<int64_t>(config.checkpoints.keep, 1)};
+  const int64_t last = plan.rate.steps, every = config.checkpoints.every;
+  if (step < last) need.to_save = 1 + (every > 0 ? (last - 1) / every - step / every : 0);
+  for (const int64_t saved : checkpoints.steps()) {
+    if (step > 0) {
+      ++need.held;
+    } else {
+      need.replaced.push_back(checkpoints.path_of(saved));
+    }
+  }
+  require_room(config.out, Path(config.out) / RunFolder::kCheckpoints, need);
 }
 
 }  // namespace weft

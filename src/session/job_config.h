@@ -1,38 +1,109 @@
 #pragma once
 
+// All that a user can say about a job. job_options.cpp gives each field its name, range and help.
+
+#include "comm/protocol.h"
 #include "data/options.h"
-#include "pretrained/model_files.h"
-#include "session/step_size.h"
+#include "train/trainer.h"
 
 namespace weft {
 
-struct RunOptions {
-  Path out;
+struct ModelOptions {
+  std::string name, base, tokenizer;
+  std::vector<std::string> new_tokens;
   bool from_scratch = false;
-  bool resume = false, overwrite = false;
-  bool new_data = false;  // A resume may go on with other data.
-  bool tensorboard = false;
-  DataOptions data;
-  StepWishes wishes;
-  TrainerSettings trainer;  // The run sets the objective and the step's shape.
+  std::optional<int64_t> seed;  // Without one, sampling draws its own, and all else uses 0.
+};
 
+struct TraceOptions {
+  std::string dump, timeline;
+  std::vector<std::string> dump_names;
+  std::vector<int64_t> dump_steps;
+  bool profile = false, log_ops = false;
+};
+
+struct DeviceOptions {
+  std::string name = "auto";
+  std::optional<DType> precision;
+  TraceOptions trace;
+};
+
+// For the program that starts the ranks. A Session is one rank, and reads none of these.
+struct RankOptions {
+  std::optional<int64_t> count;
+  Deadlines deadlines;
+};
+
+// The job chooses those that are left empty.
+struct StepOptions {
+  std::optional<int64_t> batch, accum;
+  std::optional<Recompute> recompute;
+};
+
+// How a job gets its layout: from the user, or from the planner.
+struct LayoutChoice {
+  std::string text, machine;
+  std::optional<int64_t> global_batch;
+
+  bool is_auto() const { return text == "auto"; }
+};
+
+struct LoraOptions {
+  int64_t rank = 0;
+  std::optional<double> alpha;
+  std::vector<std::string> targets;
+};
+
+struct ScheduleOptions {
   std::optional<int64_t> steps;
   std::optional<double> epochs;
   std::optional<double> lr;  // By default, one that suits the kind of run.
   double min_lr = 0;
   Decay decay = Decay::kCosine;
-  std::optional<double> warmup;  // Steps or, below 1, a share of them.
+  std::optional<double> warmup;  // A number of steps or, below 1, a fraction of all steps.
+};
 
-  std::vector<std::string> eval_files;
-  double eval_split = 0;
-  std::optional<int64_t> eval_every, eval_steps;
+struct ValidationOptions {
+  std::vector<std::string> files;
+  double split = 0;
+  std::optional<int64_t> every, steps;
   bool keep_best = false;
   int64_t patience = 0;
+};
 
-  int64_t save_every = 500;
+struct CheckpointOptions {
+  int64_t every = 500;
   int64_t keep = 2;
+  bool resume = false, overwrite = false;
+  bool new_data = false;  // A resumed run may go on with other data.
+};
 
-  std::shared_ptr<Dataset> dataset, eval_dataset;  // Set by plan_run().
+struct GenerationOptions {
+  int64_t max_tokens = 128;
+  std::optional<double> temperature;
+  int64_t top_k = 0;
+  double top_p = 1;
+  std::optional<double> repetition_penalty;  // By default, the model's.
+};
+
+struct JobConfig {
+  ModelOptions model;
+  std::string out;
+  bool tensorboard = false;
+  DeviceOptions device;
+  RankOptions ranks;
+  DataOptions data;
+  bool no_shuffle = false;
+  StepOptions step;
+  LayoutChoice layout;
+  LoraOptions lora;
+  BalanceScope balance = BalanceScope::kStep;
+  ScheduleOptions schedule;
+  OptimizerSettings optimizer;
+  double dpo_beta = 0.1;
+  ValidationOptions validation;
+  CheckpointOptions checkpoints;
+  GenerationOptions generation;
 };
 
 }  // namespace weft

@@ -5,12 +5,13 @@
 #include "cluster/plan_files.h"
 #include "core/error.h"
 #include "core/log.h"
+#include "model/layout_check.h"
 #include "train/agreement.h"
 
-namespace weft::cli {
+namespace weft {
 namespace {
 
-// Each rank measured for itself, so all take the first one's choice.
+// Only rank 0 plans, and this broadcasts its choice.
 void adopt_first_ranks(Communicator& world, Setup& setup) {
   auto& [settings, layout] = setup;
   layout = Layout::parse(first_ranks_text(world, layout.text()), world.size());
@@ -25,66 +26,55 @@ void adopt_first_ranks(Communicator& world, Setup& setup) {
 
 }  // namespace
 
-void Arrangement::declare(Options& options) {
-  options.add("--machine", machine,
-              "Predict the speed from this file or preset; --layout auto otherwise probes");
-  options
-      .add("--global-batch", global_batch,
-           "Rows in a step under --layout auto (default: as without it)")
-      .within(1);
+void check_layout_choice(const LayoutChoice& choice) {
+  if (!choice.global_batch || choice.is_auto()) return;
+  refuse(
+      "--global-batch goes with --layout auto. Otherwise a step has dp × --accum × --batch rows.");
 }
 
-void Arrangement::check(const StepOptions& step) const {
-  if (global_batch && !step.plans_itself()) {
-    refuse(
-        "--global-batch goes with --layout auto. Otherwise a step has dp × --accum × --batch "
-        "rows.");
-  }
+Layout given_layout(const JobConfig& config, const ModelConfig& model, int ranks) {
+  const Layout layout = Layout::parse(config.layout.text, ranks);
+  check_layout(model, layout, config.step.accum.value_or(1), ranks);
+  return layout;
 }
 
-Plan Arrangement::best_plan(const TrainerSettings& settings, int ranks,
-                            const Machine& whole) const {
-  const int64_t rows =
-      global_batch.value_or(std::min<int64_t>(settings.batch * settings.accum * ranks, INT32_MAX));
+Plan best_plan(const LayoutChoice& choice, const TrainerSettings& settings, int ranks,
+               const Machine& whole) {
+  const int64_t rows = choice.global_batch.value_or(
+      std::min<int64_t>(settings.batch * settings.accum * ranks, INT32_MAX));
   return require_plans({settings, ranks, static_cast<int>(rows), 1}, whole)[0];
 }
 
-void Arrangement::begin(Job& job, const StepOptions& step, const ModelConfig& config) const {
-  check(step);
-  require_agreement(job.world(), {{"--layout or --machine",
-                                   fmt::format("{} {}", step.plans_itself(), machine.empty())}});
-  if (!step.plans_itself()) job.arrange(step, config);
-}
-
-std::optional<double> Arrangement::apply(Job& job, const StepOptions& step,
-                                         TrainerSettings& settings) const {
-  if (!simulates(step)) return {};
-
-  if (machine.empty())
+std::optional<double> consult_planner(const LayoutChoice& choice, Worker& worker,
+                                      TrainerSettings& settings) {
+  const bool probes = choice.machine.empty();
+  if (probes && !choice.is_auto()) return {};
+  if (probes)
     note(
-        "measuring this machine to plan for it. --machine with a file of weft probe's skips that.");
-  Machine whole = machine.empty() ? job.probe(settings.dtype) : load_machine(machine);
+        "measuring this machine to plan for it. To skip that, give --machine a file from weft "
+        "probe.");
+  Machine whole = probes ? worker.probe() : load_machine(choice.machine);
   require_device(whole, settings.dtype);
-  const int ranks = job.world().size();
-  if (!step.plans_itself()) {
-    if (!job.leads()) return {};
-    return Simulation({settings, job.groups().place.layout}, whole.software)
+  const int ranks = worker.world().size();
+  if (!choice.is_auto()) {
+    if (!worker.leads()) return {};
+    return Simulation({settings, worker.groups().place.layout}, whole.software)
         .time(whole.for_job(ranks))
         .seconds();
   }
 
   Plan best{{settings}};
-  if (job.leads()) {
+  if (worker.leads()) {
     whole.device.memory =
-        std::min(whole.device.memory, static_cast<double>(job.backend().info().memory));
-    best = best_plan(settings, ranks, whole);
+        std::min(whole.device.memory, static_cast<double>(worker.device().memory));
+    best = best_plan(choice, settings, ranks, whole);
   }
-  adopt_first_ranks(job.world(), best.setup);
+  adopt_first_ranks(worker.world(), best.setup);
   settings = best.setup.settings;
   note("the best plan is --layout {} --batch {} --accum {} --recompute {}",
        best.setup.layout.text(), settings.batch, settings.accum, name_of(settings.recompute));
-  job.arrange(best.setup.layout);
-  return job.leads() ? std::optional(best.time.seconds()) : std::nullopt;
+  worker.make_groups(best.setup.layout);
+  return worker.leads() ? std::optional(best.time.seconds()) : std::nullopt;
 }
 
-}  // namespace weft::cli
+}  // namespace weft

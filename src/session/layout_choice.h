@@ -1,26 +1,25 @@
 #pragma once
 
-#include "session/model_setup.h"
+// Gives a job its layout: the one in --layout, or the planner's best.
+
 #include "cluster/planner.h"
+#include "session/worker.h"
 
-namespace weft::cli {
+namespace weft {
 
-// How a training job comes by its layout: from --layout, or from the planner.
-struct Arrangement {
-  std::string machine;
-  std::optional<int64_t> global_batch;
+void check_layout_choice(const LayoutChoice& choice);
 
-  void declare(Options& options);
-  void check(const StepOptions& step) const;
-  bool simulates(const StepOptions& step) const { return step.plans_itself() || !machine.empty(); }
+// The layout that --layout spells out. Refuses one that doesn't suit the model or the ranks.
+Layout given_layout(const JobConfig& config, const ModelConfig& model, int ranks);
 
-  // Makes the job's groups, unless they are to be planned.
-  void begin(Job& job, const StepOptions& step, const ModelConfig& config) const;
-  // Under --layout auto, makes the job's groups and sets the batch, accum and recompute of
-  // `settings`. Where the job was simulated, the first rank gets its predicted seconds a step.
-  std::optional<double> apply(Job& job, const StepOptions& step, TrainerSettings& settings) const;
-  // What --layout auto chooses on that machine.
-  Plan best_plan(const TrainerSettings& settings, int ranks, const Machine& whole) const;
-};
+// What --layout auto chooses on that machine.
+Plan best_plan(const LayoutChoice& choice, const TrainerSettings& settings, int ranks,
+               const Machine& whole);
 
-}  // namespace weft::cli
+// Runs the planner if --layout auto or --machine asks for it, and then gives rank 0 the predicted
+// seconds of a step. Under --layout auto it makes the worker's groups, and sets the batch, accum
+// and recompute of `settings`. Otherwise the groups must already exist. Every rank calls it.
+std::optional<double> consult_planner(const LayoutChoice& choice, Worker& worker,
+                                      TrainerSettings& settings);
+
+}  // namespace weft

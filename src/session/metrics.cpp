@@ -4,36 +4,35 @@
 
 #include <nlohmann/json.hpp>
 
+#include "core/median.h"
 #include "data/shape.h"
+#include "session/job_options.h"
 
 namespace weft {
 
-Json run_settings(const ModelFiles& model, const RunOptions& options, const Trainer& trainer,
-                  const DeviceInfo& device, const LearningRate& rate) {
+Json run_settings(const JobConfig& config, const RunPlan& plan, const ModelFiles& model,
+                  const Worker& worker) {
   constexpr int kVersion = 1;
-  const TrainerSettings& t = trainer.settings();
-  Json settings = {{"version", kVersion},
-                   {"model", model.name},
-                   {"from_scratch", options.from_scratch},
-                   {"data", options.data.files},
-                   {"objective", name_of(t.objective)},
-                   {"device", device.description},
-                   {"precision", name_of(t.dtype)},
-                   {"layout", trainer.groups().place.layout.text()},
-                   {"steps", rate.steps},
-                   {"batch", t.batch},
-                   {"accum", t.accum},
-                   {"seq", options.dataset->row_length()},
-                   {"lora", t.lora.rank},
-                   {"lr", rate.peak},
-                   {"schedule", name_of(rate.decay)},
-                   {"warmup", rate.warmup},
-                   {"min_lr", rate.least},
-                   {"weight_decay", t.optimizer.weight_decay},
-                   {"clip", t.optimizer.clip},
-                   {"seed", options.data.seed}};
-  if (t.lora.rank > 0) settings["lora_alpha"] = t.lora.alpha;
-  if (t.objective == Objective::kDpo) settings["dpo_beta"] = t.dpo_beta;
+  const TrainerSettings& t = plan.trainer;
+  const Json settled = {{"model", model.name},
+                        {"seed", config.data.seed},
+                        {"objective", name_of(t.objective)},
+                        {"steps", plan.rate.steps},
+                        {"batch", t.batch},
+                        {"seq", plan.data->row_length()},
+                        {"accum", t.accum},
+                        {"layout", worker.groups().place.layout.text()},
+                        {"lora", t.lora.rank},
+                        {"lora_alpha", t.lora.alpha},
+                        {"lr", plan.rate.peak},
+                        {"warmup", plan.rate.warmup},
+                        {"device", worker.device().description},
+                        {"precision", name_of(t.dtype)}};
+  Json settings = {{"version", kVersion}};
+  const Json given = recorded_options(config);
+  for (const auto& [key, value] : given.items()) settings[key] = settled.value(key, value);
+  if (t.lora.rank == 0) settings.erase("lora_alpha");
+  if (t.objective != Objective::kDpo) settings.erase("dpo_beta");
   return settings;
 }
 
@@ -63,6 +62,16 @@ Json metrics_line(const RunState& state, const StepResult& result, double lr, do
   }
   if (!result.applied) line["skipped"] = true;
   return line;
+}
+
+void note_predictions(const RunPlan& plan, const std::vector<double>& step_seconds,
+                      int64_t used_bytes) {
+  if (step_seconds.empty()) return;
+  if (plan.predicted_step_s)
+    note("a step: {:.4g} s predicted, {:.4g} s measured", *plan.predicted_step_s,
+         median(step_seconds));
+  note("peak memory: {} predicted, {} measured", format_bytes(plan.memory.total()),
+       format_bytes(used_bytes));
 }
 
 void TrainingProgress::show(const Json& line) {

@@ -1,24 +1,29 @@
 #pragma once
 
+// What a run reports: run.json, the lines of metrics.jsonl, and its progress.
+
 #include "core/json.h"
 #include "core/log.h"
-#include "session/job_config.h"
-#include "train/run_state.h"
+#include "session/run_plan.h"
 
 namespace weft {
 
 // On the first step's line: the validation loss before any update.
 constexpr char kStartLoss[] = "start_eval_loss";
 
-// run.json, which says what the run is.
-Json run_settings(const ModelFiles& model, const RunOptions& options, const Trainer& trainer,
-                  const DeviceInfo& device, const LearningRate& rate);
+// The contents of run.json: the recorded options, with the values that the run settled on.
+Json run_settings(const JobConfig& config, const RunPlan& plan, const ModelFiles& model,
+                  const Worker& worker);
 
 // One line of metrics.jsonl, whose fields docs/training.md lists.
 Json metrics_line(const RunState& state, const StepResult& result, double lr, double seconds,
                   int64_t peak_bytes);
 // The loss, and DPO's margin and accuracy, under names that begin with `prefix`.
 void add_totals(Json& line, const std::string& prefix, const Totals& totals);
+
+// Notes the predicted time and memory beside the measured ones, if any step was taken.
+void note_predictions(const RunPlan& plan, const std::vector<double>& step_seconds,
+                      int64_t used_bytes);
 
 class TrainingProgress {
  public:

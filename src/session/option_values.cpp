@@ -4,12 +4,13 @@
 #include <charconv>
 #include <cmath>
 #include <map>
+#include <optional>
 
 #include "core/error.h"
 #include "core/nearest.h"
 #include "data/shape.h"
 
-namespace weft::cli {
+namespace weft {
 namespace {
 
 // Transformers' and TRL's names for options, where the spelling alone doesn't lead to ours.
@@ -36,31 +37,7 @@ std::optional<Number> parse_decimal(std::string_view typed) {
   return error == std::errc() && end == last ? std::optional(number) : std::nullopt;
 }
 
-}  // namespace
-
-std::string as_whole_number(std::string_view text) {
-  if (const auto number = parse_decimal<int64_t>(text)) return std::to_string(*number);
-  const std::optional<double> number = parse_decimal<double>(text);
-  if (!number || *number != std::trunc(*number)) {
-    refuse("{:?} is not a whole number, such as 100", text);
-  }
-  if (std::abs(*number) > 0x1p53) refuse("{} is too large", text);
-  return std::to_string(static_cast<int64_t>(*number));
-}
-
-std::string as_number(std::string_view text) {
-  const std::optional<double> number = parse_decimal<double>(text);
-  if (!number || !std::isfinite(*number)) refuse("{:?} is not a number, such as 0.5 or 3e-4", text);
-  return fmt::format("{}", *number);
-}
-
-std::string as_truth_value(std::string_view text) {
-  const std::string word = folded(text);
-  if (word == "true" || word == "yes" || word == "on" || word == "1") return "true";
-  if (word == "false" || word == "no" || word == "off" || word == "0") return "false";
-  refuse("{:?} is neither true nor false", text);
-}
-
+// The one of `known` that `name` most likely stands for, if any is close.
 std::optional<std::string> suggest_name(std::string_view name,
                                         const std::vector<std::string>& known) {
   if (known.empty()) return {};
@@ -82,4 +59,37 @@ std::optional<std::string> suggest_name(std::string_view name,
   return part_at(partial) != std::string::npos ? std::optional(partial) : std::nullopt;
 }
 
-}  // namespace weft::cli
+}  // namespace
+
+int64_t parse_integer(std::string_view text) {
+  if (const auto number = parse_decimal<int64_t>(text)) return *number;
+  const std::optional<double> number = parse_decimal<double>(text);
+  if (!number || *number != std::trunc(*number)) {
+    refuse("{:?} is not a whole number, such as 100", text);
+  }
+  if (std::abs(*number) > 0x1p53) refuse("{} is too large", text);
+  return static_cast<int64_t>(*number);
+}
+
+double parse_real(std::string_view text) {
+  const std::optional<double> number = parse_decimal<double>(text);
+  if (!number || !std::isfinite(*number)) refuse("{:?} is not a number, such as 0.5 or 3e-4", text);
+  return *number;
+}
+
+bool parse_truth_value(std::string_view text) {
+  const std::string word = folded(text);
+  if (word == "true" || word == "yes" || word == "on" || word == "1") return true;
+  if (word == "false" || word == "no" || word == "off" || word == "0") return false;
+  refuse("{:?} is neither true nor false", text);
+}
+
+std::string describe_unknown(std::string_view owner, std::string_view name,
+                             const std::vector<std::string>& known) {
+  const std::optional<std::string> meant = suggest_name(name, known);
+  return fmt::format("`{}` has no {} {}. {}", owner, name.starts_with('-') ? "option" : "command",
+                     name,
+                     meant ? fmt::format("Did you mean {}?", *meant) : "Its --help lists them.");
+}
+
+}  // namespace weft

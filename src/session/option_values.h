@@ -1,22 +1,22 @@
 #pragma once
 
-// What was typed for an option, and what was meant.
+// From what was typed for an option to what was meant.
 
-#include <optional>
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
 
-namespace weft::cli {
+namespace weft {
 
-// Each gives the value's plainest spelling, or refuses and says what is wanted. Numbers are always
-// decimal, so 010 is ten, and a whole number may be written 1e4.
-std::string as_whole_number(std::string_view text);
-std::string as_number(std::string_view text);
-std::string as_truth_value(std::string_view text);
+// Each refuses a bad value, and says what is wanted. Numbers are always decimal, so 010 is ten, and
+// an integer may be written 1e4.
+int64_t parse_integer(std::string_view text);
+double parse_real(std::string_view text);
+bool parse_truth_value(std::string_view text);
 
-// The one of `known` that an unknown option or command most likely stands for, if any is close.
-std::optional<std::string> suggest_name(std::string_view name,
-                                        const std::vector<std::string>& known);
+// Says that `owner` has no such option or command, and suggests the closest of `known`.
+std::string describe_unknown(std::string_view owner, std::string_view name,
+                             const std::vector<std::string>& known);
 
-}  // namespace weft::cli
+}  // namespace weft

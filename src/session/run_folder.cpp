@@ -30,7 +30,7 @@ namespace {
 
 Path replaced(const Path& file) { return file.string() + ".replaced"; }
 
-// The whole lines at the start of `metrics` up to that of `step`, and the last of them.
+// The bytes of the complete lines of `metrics` up to and including `step`, and the last such line.
 std::pair<size_t, Json> read_up_to(std::string_view metrics, int64_t step) {
   Json last = Json::object();
   size_t bytes = 0;
@@ -54,7 +54,8 @@ RunFolder::RunFolder(const Path& path, bool resume, bool overwrite)
     }
   }
   lock_.emplace(path / ".lock", O_RDWR | O_CREAT);
-  // The kernel lets go when the process ends, however it ends. Some file systems have no locks.
+  // The kernel releases the lock when the process ends, however it ends. Some file systems have no
+  // locks.
   if (flock(lock_->descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     refuse("{} is in use by another run. Wait for it, or choose another --out.", path.string());
   }
@@ -85,7 +86,7 @@ void RunFolder::continue_from(int64_t step) {
     Checkpoints::set_aside_all(path_ / kCheckpoints);
     for (const char* name : {kMetrics, kSettings}) {
       const Path file = path_ / name;
-      // One that was set aside before is the record of the model that still stands.
+      // A file that was set aside earlier describes the model that is still there, so it stays.
       if (has_result && fs::exists(file) && !fs::exists(replaced(file)))
         fs::rename(file, replaced(file));
       fs::remove(file);

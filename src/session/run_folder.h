@@ -8,7 +8,7 @@
 
 namespace weft {
 
-// A run's --out folder, held by its first rank: the lock, and the record of the run.
+// A run's --out folder, which rank 0 holds: its lock, run.json and the metrics.
 class RunFolder {
  public:
   static constexpr char kCheckpoints[] = "checkpoints";
@@ -24,7 +24,7 @@ class RunFolder {
   // Drops the metrics past `step`. From step 0, it sets an earlier run's record and checkpoints
   // aside; that run's model stays until this one's replaces it.
   void continue_from(int64_t step);
-  // Once it has, removes what was set aside.
+  // Removes what was set aside, once the model has been replaced.
   void remove_replaced() const;
   Json metrics_of(int64_t step) const;
   void write_settings(const Json& settings) { write_json(path_ / kSettings, settings); }

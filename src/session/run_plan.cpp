@@ -6,32 +6,38 @@
 
 #include <set>
 
+#include "core/error.h"
 #include "core/log.h"
 #include "data/listing.h"
 #include "data/open.h"
 #include "data/row_length.h"
+#include "formats/checksum.h"
 #include "pretrained/new_tokens.h"
+#include "session/layout_choice.h"
+#include "session/model_setup.h"
+#include "session/run_folder.h"
+#include "session/step_size.h"
 #include "text/tokenizer.h"
 #include "train/agreement.h"
-#include "session/run_folder.h"
 
 namespace weft {
 namespace {
 
 std::string clock_at(std::time_t time) { return fmt::format("{:%F %T}", fmt::localtime(time)); }
 
-Datasets open_datasets(const RunOptions& options) {
-  if (options.eval_split > 0) return open_split(options.data, options.eval_split);
-  std::vector<std::string> files = options.eval_files;
+Datasets open_datasets(const JobConfig& config) {
+  if (config.validation.split > 0) return open_split(config.data, config.validation.split);
+  std::vector<std::string> files = config.validation.files;
   if (files.empty()) {
-    for (const Path& file : files_of_split(options.data.files, Split::kValidation))
+    for (const Path& file : files_of_split(config.data.files, Split::kValidation))
       files.push_back(file);
   }
-  if (!files.empty()) return open_with_validation(options.data, files, Split::kValidation);
-  return {open_dataset(options.data)};
+  if (!files.empty()) return open_with_validation(config.data, files, Split::kValidation);
+  return {open_dataset(config.data)};
 }
 
-void take_on(const NewTokens& new_tokens, ModelFiles& model) {
+// Has the rows of tokens that are new to the model start afresh, or trained with its adapter.
+void adopt_new_tokens(const NewTokens& new_tokens, ModelFiles& model) {
   model.blank_tokens = new_tokens.blank;
   const bool is_adapter = model.lora.rank > 0;
   const std::vector<int32_t>& tokens = is_adapter ? new_tokens.all : new_tokens.blank;
@@ -54,92 +60,172 @@ void take_on(const NewTokens& new_tokens, ModelFiles& model) {
        tokens.size() > kNamed ? fmt::format(" and {} more", tokens.size() - kNamed) : "");
 }
 
-}  // namespace
-
-Choices choices_of_version_1(const RunOptions& options, const ModelConfig& config, int ranks) {
-  const int64_t seq = options.data.seq.value_or(std::min(kUsualRowLength, config.max_positions));
-  const int64_t batch = options.wishes.batch.value_or(4);
+// A checkpoint of version 1 has no choices: its run took the options given, or fixed defaults.
+Choices choices_of_version_1(const JobConfig& config, const ModelConfig& model, int ranks) {
+  const int64_t seq = config.data.seq.value_or(std::min(kUsualRowLength, model.max_positions));
+  const int64_t batch = config.step.batch.value_or(4);
   Choices choices{.seq = seq,
                   .row_length = seq,
-                  .step_rows = batch * options.wishes.accum.value_or(1) * ranks,
+                  .step_rows = batch * config.step.accum.value_or(1) * ranks,
                   .batch = batch};
   // run.json was written just after the data was read.
-  if (struct stat file{}; stat((options.out / RunFolder::kSettings).c_str(), &file) == 0)
+  if (struct stat file{}; stat((Path(config.out) / RunFolder::kSettings).c_str(), &file) == 0)
     choices.clock = clock_at(file.st_mtime);
   return choices;
 }
 
-std::string shared_clock(Communicator& world) {
-  return first_ranks_text(world, clock_at(std::time(nullptr)));
+// Here and below, `kept` has what a resumed run chose, and `ranks` counts data-parallel ranks.
+void complete_data_options(JobConfig& config, const ModelFiles& model,
+                           const std::optional<Choices>& kept, int ranks, Communicator& world) {
+  DataOptions& data = config.data;
+  fit_data_to(model, data);
+  data.seed = config.model.seed.value_or(0);
+  data.shuffle = !config.no_shuffle;
+  data.clock = first_ranks_text(world, clock_at(std::time(nullptr)));
+  data.step_rows = config.step.batch.value_or(1) * config.step.accum.value_or(1) * ranks;
+  if (config.step.batch) data.row_length = data.seq;
+  if (!kept) return;
+  if (!kept->clock.empty()) data.clock = kept->clock;
+  if (!data.seq) data.seq = kept->seq;
+  data.row_length = kept->row_length;
 }
 
-Choices plan_run(ModelFiles& model, RunOptions& options, const std::optional<Choices>& kept,
-                 int ranks) {
-  const StepWishes& wishes = options.wishes;
-  const int64_t accum = wishes.accum.value_or(1);
-  DataOptions& data_options = options.data;
-  data_options.step_rows = wishes.batch.value_or(1) * accum * ranks;
-  if (wishes.batch) data_options.row_length = data_options.seq;
-  if (kept) {
-    if (!kept->clock.empty()) data_options.clock = kept->clock;
-    if (!data_options.seq) data_options.seq = kept->seq;
-    data_options.row_length = kept->row_length;
-  }
-  Datasets both = open_datasets(options);
-  const Dataset& data = *(options.dataset = std::move(both.training));
-  options.eval_dataset = std::move(both.validation);
-  ChatForm chat = data.chat_form();
-  model.chat_template = std::move(chat.new_template);
-  model.turn_ends = std::move(chat.turn_ends);
-
-  Choices choices{
-      .seq = data_options.seq, .row_length = data.row_length(), .clock = data_options.clock};
-  if (!options.from_scratch) {
-    choices.new_tokens = kept ? kept->new_tokens : find_new_tokens(model, data);
-    take_on(choices.new_tokens, model);
-  }
-
-  TrainerSettings& settings = options.trainer;
-  settings.lora = model.lora;
-  settings.objective = data.objective();
-  settings.row_tokens =
-      std::max(data.row_tokens(), options.eval_dataset ? options.eval_dataset->row_tokens() : 0);
-  settings.accum = accum;
-  if (wishes.batch) {
-    settings.batch = *wishes.batch;
-  } else if (kept) {
-    settings.batch = std::max<int64_t>(kept->step_rows / accum / ranks, 1);
-  } else if (options.steps && data.objective() == Objective::kPretrain) {
-    settings.batch = kUsualBatch;  // Its steps are a budget of tokens, whatever the text's size.
-  } else {
-    settings.batch = choose_batch(data, data_options.seq.has_value(), accum, ranks);
-  }
-  if (kept) {
-    choices.epochs = kept->epochs;
-  } else if (!wishes.batch && !wishes.accum) {
-    choices.epochs = choose_epochs(data, settings.batch * ranks);
-  }
-  return choices;
+// The rows of a micro-batch, before they are fitted to the device's memory.
+int64_t first_batch(const JobConfig& config, const Dataset& data,
+                    const std::optional<Choices>& kept, int ranks) {
+  const int64_t accum = config.step.accum.value_or(1);
+  if (config.step.batch) return *config.step.batch;
+  if (kept) return std::max<int64_t>(kept->step_rows / accum / ranks, 1);
+  // In pretraining, --steps is a budget of tokens, whatever the size of the text.
+  if (config.schedule.steps && data.objective() == Objective::kPretrain) return kUsualBatch;
+  return choose_batch(data, config.data.seq.has_value(), accum, ranks);
 }
 
-std::string describe_choices(const RunOptions& options, const Choices& choices) {
-  const StepWishes& wishes = options.wishes;
-  const TrainerSettings& settings = options.trainer;
+double default_lr(const TrainerSettings& settings, bool from_scratch) {
+  const bool dpo = settings.objective == Objective::kDpo;
+  if (settings.lora.rank > 0) return dpo ? 2e-5 : 2e-4;
+  if (from_scratch) return 6e-4;
+  return dpo ? 1e-6 : 5e-5;
+}
+
+int64_t warmup_steps(const ScheduleOptions& options, int64_t steps) {
+  if (!options.warmup) return options.decay == Decay::kConstant ? 0 : steps * 3 / 100;
+  const double given = *options.warmup;
+  return static_cast<int64_t>(given < 1 ? std::ceil(given * static_cast<double>(steps)) : given);
+}
+
+// "rows of 512 tokens, --batch 2, --accum 2", or "" if the user gave them all.
+std::string describe_choices(const RunPlan& plan, const JobConfig& config) {
+  const StepOptions& given = config.step;
+  const TrainerSettings& settings = plan.trainer;
+  const Choices& choices = plan.choices;
   std::vector<std::string> parts;
   if (choices.seq != choices.row_length) {
-    const Dataset& data = *options.dataset;
+    const Dataset& data = *plan.data;
     const bool is_unpacked =
         data.objective() != Objective::kPretrain && data.rows() == data.examples();
     parts.push_back(is_unpacked ? "rows of one example"
                                 : fmt::format("rows of {} tokens", choices.row_length));
   }
-  if (!wishes.batch) parts.push_back(fmt::format("--batch {}", settings.batch));
-  if (!wishes.batch && !wishes.accum) parts.push_back(fmt::format("--accum {}", settings.accum));
-  if (!wishes.recompute)
-    parts.push_back(fmt::format("--recompute {}", name_of(settings.recompute)));
-  if (!options.steps && !options.epochs)
+  if (!given.batch) parts.push_back(fmt::format("--batch {}", settings.batch));
+  if (!given.batch && !given.accum) parts.push_back(fmt::format("--accum {}", settings.accum));
+  if (!given.recompute) parts.push_back(fmt::format("--recompute {}", name_of(settings.recompute)));
+  if (!config.schedule.steps && !config.schedule.epochs)
     parts.push_back(fmt::format("--epochs {}", choices.epochs));
   return fmt::format("{}", fmt::join(parts, ", "));
+}
+
+}  // namespace
+
+RunPlan plan_run(JobConfig& config, ModelFiles& model, TrainerSettings settings, Worker& worker,
+                 const RunState& state) {
+  Communicator& world = worker.world();
+  const int ranks = worker.has_groups() ? worker.groups().place.layout.dp : world.size();
+  if (const std::optional<int64_t> rows = config.layout.global_batch)
+    config.step = {.batch = ceil_div(*rows, ranks)};
+  std::optional<Choices> kept = state.choices;
+  if (state.step > 0 && !kept) kept = choices_of_version_1(config, model.config, ranks);
+
+  complete_data_options(config, model, kept, ranks, world);
+  auto [data, validation_data] = open_datasets(config);
+  require_agreement(world,
+                    {{"--data, --eval-split or --seq", hex(data->fingerprint())},
+                     {"--eval-data", validation_data ? hex(validation_data->fingerprint()) : ""}});
+  ChatForm chat = data->chat_form();
+  model.chat_template = std::move(chat.new_template);
+  model.turn_ends = std::move(chat.turn_ends);
+  Choices choices{
+      .seq = config.data.seq, .row_length = data->row_length(), .clock = config.data.clock};
+  if (!config.model.from_scratch) {
+    choices.new_tokens = kept ? kept->new_tokens : find_new_tokens(model, *data);
+    adopt_new_tokens(choices.new_tokens, model);
+  }
+
+  settings.lora = model.lora;
+  settings.objective = data->objective();
+  settings.row_tokens =
+      std::max(data->row_tokens(), validation_data ? validation_data->row_tokens() : 0);
+  settings.accum = config.step.accum.value_or(1);
+  settings.batch = first_batch(config, *data, kept, ranks);
+  if (kept) {
+    choices.epochs = kept->epochs;
+  } else if (!config.step.batch && !config.step.accum) {
+    choices.epochs = choose_epochs(*data, settings.batch * ranks);
+  }
+
+  if (worker.has_groups()) {
+    fit_to_memory(settings, config.step, worker.groups(), worker.device(),
+                  kept ? std::optional(kept->batch) : std::nullopt);
+  }
+  const std::optional<double> predicted_step_s = consult_planner(config.layout, worker, settings);
+  choices.batch = settings.batch;
+  choices.step_rows = settings.batch * settings.accum * worker.groups().place.layout.dp;
+  const MemoryPlan memory = require_memory(settings, worker.groups().place, worker.device());
+  return {
+      std::move(data), std::move(validation_data), std::move(settings), std::move(choices), memory,
+      predicted_step_s};
+}
+
+void plan_schedule(RunPlan& plan, const JobConfig& config, const RunState& state,
+                   int64_t rows_per_step) {
+  const ScheduleOptions& o = config.schedule;
+  plan.end = o.steps ? state.position + (*o.steps - state.step) * rows_per_step : INT64_MAX;
+  if (o.epochs || !o.steps) {
+    const double rows =
+        o.epochs.value_or(plan.choices.epochs) * static_cast<double>(plan.data->rows());
+    plan.end = std::min(plan.end, static_cast<int64_t>(std::ceil(rows)));
+  }
+  const int64_t steps =
+      state.step + ceil_div(std::max<int64_t>(plan.end - state.position, 0), rows_per_step);
+  const double peak = o.lr.value_or(default_lr(plan.trainer, config.model.from_scratch));
+  if (o.decay != Decay::kConstant && o.min_lr > peak)
+    refuse("--min-lr {} is above the peak rate of {}. Lower it, or raise --lr.", o.min_lr, peak);
+  plan.rate = {o.decay, peak, o.min_lr, warmup_steps(o, steps), steps};
+}
+
+void announce(const RunPlan& plan, const JobConfig& config, const Worker& worker,
+              const RunState& state, int64_t rows_per_step) {
+  const TrainerSettings& t = plan.trainer;
+  const auto count = [&](bool of_adapter) {
+    return format_count(static_cast<double>(count_parameters(t, of_adapter)));
+  };
+  note("{} with {} parameters{}, in {} on {} ({}){}, in {}", t.model.family, count(false),
+       t.lora.rank > 0 ? fmt::format(" and {} of LoRA", count(true)) : "", name_of(t.dtype),
+       worker.device().name, worker.device().description,
+       worker.world().size() > 1 ? ", " + worker.groups().place.layout.text() : "",
+       format_bytes(plan.memory.total()));
+  if (const std::string chosen = describe_choices(plan, config); !chosen.empty())
+    note("chosen for this job: {}", chosen);
+  note("{} rows of up to {} tokens, {} a step, for {} steps{}", plan.data->rows(),
+       plan.data->row_tokens(), rows_per_step, plan.rate.steps,
+       state.step > 0 ? fmt::format("; resuming after step {}", state.step) : "");
+}
+
+int64_t count_parameters(const TrainerSettings& settings, bool of_adapter) {
+  int64_t total = 0;
+  for (const Weight& weight : list_weights(settings.model, settings.lora, of_adapter))
+    total += weight.rows * weight.cols;
+  return total;
 }
 
 }  // namespace weft

@@ -1,25 +1,43 @@
 #pragma once
 
-// From a run's options, its data and its last checkpoint to the rows and the step that it trains.
+// From a run's options, its data and its last checkpoint to the rows and steps that it trains.
 
-#include "session/job_config.h"
+#include "pretrained/model_files.h"
+#include "session/worker.h"
+#include "train/memory_plan.h"
 #include "train/run_state.h"
 
 namespace weft {
 
-// A checkpoint of version 1 has no choices: its run took the options given, or fixed defaults.
-Choices choices_of_version_1(const RunOptions& options, const ModelConfig& config, int ranks);
+// What a run has settled before its first step.
+struct RunPlan {
+  std::unique_ptr<Dataset> data, validation_data;  // The second may be null.
+  TrainerSettings trainer;
+  Choices choices;
+  MemoryPlan memory;
+  std::optional<double> predicted_step_s;  // On rank 0, if the planner was asked.
 
-// The local time, as DataOptions::clock has it. Every rank calls this, and gets the first one's.
-std::string shared_clock(Communicator& world);
+  // Set by plan_schedule().
+  int64_t end = 0;  // The position in the data at which the run ends.
+  LearningRate rate;
+};
 
-// Opens the data, and sets what follows from it in `model` and `options`: the chat template, the
-// tokens whose rows are trained, the rows' length and the rows of a step on each of `ranks`
-// data-parallel ranks. `kept` has what a resumed run chose. Gives what this one has chosen.
-Choices plan_run(ModelFiles& model, RunOptions& options, const std::optional<Choices>& kept,
-                 int ranks);
+// Opens the data, and chooses what the options leave open: the rows' length, the step's size, and
+// under --layout auto the worker's groups. A resumed run keeps the choices in `state`. It completes
+// `config.data`, and gives `model` the chat template and the tokens whose rows are trained. Every
+// rank calls it.
+RunPlan plan_run(JobConfig& config, ModelFiles& model, TrainerSettings settings, Worker& worker,
+                 const RunState& state);
 
-// "rows of 512 tokens, --batch 2, --accum 2", or "" if all was given.
-std::string describe_choices(const RunOptions& options, const Choices& choices);
+// Sets the run's end, after --steps or --epochs if that comes first, and its learning rates.
+void plan_schedule(RunPlan& plan, const JobConfig& config, const RunState& state,
+                   int64_t rows_per_step);
+
+// Notes what will be trained, and what was chosen for the user.
+void announce(const RunPlan& plan, const JobConfig& config, const Worker& worker,
+              const RunState& state, int64_t rows_per_step);
+
+// Counts the adapter's parameters, or else those of the rest of the model.
+int64_t count_parameters(const TrainerSettings& settings, bool of_adapter);
 
 }  // namespace weft

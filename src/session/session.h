@@ -1,61 +1,88 @@
 #pragma once
 
-#include "train/checkpoints.h"
-#include "train/feed.h"
+#include <nlohmann/json.hpp>
+
+#include "session/metrics.h"
 #include "session/run_folder.h"
-#include "session/job_config.h"
+#include "session/run_plan.h"
+#include "session/validation.h"
 
 namespace weft {
 
-// A training run, from its options to the model in --out. Every rank makes one, and calls
-// prepare() and then train().
-class Run {
+struct Callbacks {
+  LogSink log;  // Gets the job's notes, warnings and progress.
+  // Asked after each step. If it returns true on any rank, all save a checkpoint and are done().
+  std::function<bool()> should_stop;
+};
+
+struct Outcome {
+  // Whether should_stop() ended the run. There is then a checkpoint to resume from, and no model.
+  bool stopped = false;
+  int64_t step = 0;  // The step whose model was written, or at which the run stopped.
+  Json metrics;      // On rank 0, that step's line of metrics.jsonl.
+
+  // For callers that promise a model: throws an Error that names `cause`, and says how to go on.
+  void fail_if_stopped(std::string_view cause) const;
+};
+
+// A training job, which its caller steps:
+//
+//   Session session(config, callbacks);
+//   while (!session.done()) session.step();
+//   const Outcome outcome = session.finish();
+//
+// It installs no signal handler, and prints nothing. Among several ranks, each makes a session and
+// calls the same methods in the same order.
+class Session {
  public:
-  // Takes hold of --out, and finds the checkpoint to resume from.
-  Run(ModelFiles model, RunOptions options, Backend& backend, Communicator& world);
+  // Opens the model and the data, takes hold of --out, and loads the weights or the checkpoint to
+  // resume from. `rendezvous` is null if there is only one rank.
+  Session(JobConfig config, Callbacks callbacks, Rendezvous* rendezvous = nullptr);
+  ~Session();
 
-  // Reads the data, and chooses what the user left open. Without `groups`, a planner is still to
-  // choose the layout, and divides the step by changing the settings that this returns.
-  TrainerSettings& prepare(const Groups* groups);
+  // Takes one optimizer step, then validates and saves if that is due. Returns the step's metrics.
+  Json step();
+  // True after the last step, when --patience has run out, and once a stop was asked for.
+  bool done() const;
+  // The validation metrics of the model as it is now. They don't count toward --keep-best or
+  // --patience, so asking for them doesn't change the run.
+  Json evaluate();
+  // Writes a checkpoint of the current step, and waits until it is complete.
+  void save();
+  // Writes the model into --out, unless the run was stopped, and frees the weights on the device.
+  // It may come before the last step. Nothing can follow it.
+  Outcome finish();
 
-  // Returns, on rank 0, the metrics of the step whose model was written. A stop signal makes it
-  // save a checkpoint and fail. The prediction is set beside what is measured.
-  Json train(const Groups& groups, std::optional<double> predicted_step_s);
+  int64_t steps_done() const { return state_.step; }
+  int64_t total_steps() const { return plan_.rate.steps; }
 
  private:
-  void find_checkpoint();
-  void check_identity(const RegionSource& stored);
-  void review_best();
-  void plan_steps();
-  void require_disk_space() const;
-  void announce(const MemoryPlan& memory) const;
-  void load_weights(const RegionSource& stored);
+  void load_model();
   void begin_record();
+  void require_unfinished(std::string_view call) const;
+  Json train_and_validate();
+  void give_up_if_diverged();
+  bool any_rank(bool own);
+  void save_checkpoint(bool waits);
+  void write_model(int64_t step);
 
-  void loop();
-  Json take_step();
-  Json validate();
-  void save(bool is_last);
-  Json write_result();
-
-  int64_t eval_end() const;
-  bool out_of_patience() const;
-  int64_t count_parameters(bool of_adapter) const;
-
+  Log log_;
+  std::optional<LogScope> log_scope_;  // Open while the members below are made and destroyed.
+  std::function<bool()> should_stop_;
+  JobConfig config_;
   ModelFiles model_;
-  RunOptions options_;
-  Backend& backend_;
-  Communicator& world_;
+  Worker worker_;
   std::optional<RunFolder> folder_;  // On rank 0.
-  std::optional<Trainer> trainer_;
-  std::optional<Feed> feed_, eval_feed_;
   Checkpoints checkpoints_;
   RunState state_;
-  Choices choices_;
+  RunPlan plan_;
+  std::unique_ptr<Trainer> trainer_;  // Null after finish().
+  std::optional<Feed> feed_;
+  std::optional<Validation> validation_;
+  std::optional<TrainingProgress> progress_;
   int64_t saved_step_ = 0;
   int64_t skipped_in_a_row_ = 0;
-  int64_t end_ = 0;  // The position at which the run ends.
-  LearningRate rate_;
+  bool stopped_ = false;
   std::vector<double> step_seconds_;
 };
 

@@ -8,7 +8,7 @@
 namespace weft {
 namespace {
 
-constexpr int64_t kLeastExamples = 8;  // In a step, so that long examples don't make it noisy.
+constexpr int64_t kLeastExamples = 8;  // With fewer in a step, its gradient is noisy.
 constexpr int64_t kMostEpochs = 3;
 // A larger micro-batch takes more memory and is no faster.
 constexpr int64_t kAmpleTokens = 8192;
@@ -40,27 +40,27 @@ int64_t choose_epochs(const Dataset& data, int64_t step_rows) {
   return std::min(kMostEpochs, ceil_div(kEnoughSteps, ceil_div(data.rows(), step_rows)));
 }
 
-void fit_to_memory(TrainerSettings& settings, const StepWishes& wishes, const Groups& groups,
+void fit_to_memory(TrainerSettings& settings, const StepOptions& given, const Groups& groups,
                    const DeviceInfo& device, std::optional<int64_t> most_rows) {
   const int64_t rows = settings.batch, accum = settings.accum;
   std::vector<int64_t> batches = {rows};
-  if (!wishes.batch) {
-    const int64_t most = most_rows.value_or(
-        wishes.accum ? rows : largest_micro_batch(settings, groups.place.layout));
+  if (!given.batch) {
+    const int64_t most =
+        most_rows.value_or(given.accum ? rows : largest_micro_batch(settings, groups.place.layout));
     batches.clear();
     for (int64_t batch = std::clamp<int64_t>(most, 1, rows); batch > 0; --batch) {
       if (rows % batch == 0) batches.push_back(batch);
     }
   }
   std::vector<Recompute> kinds = {Recompute::kNone, Recompute::kSelective, Recompute::kFull};
-  if (wishes.recompute || !settings.learns) kinds = {settings.recompute};
+  if (given.recompute || !settings.learns) kinds = {settings.recompute};
 
   // A smaller micro-batch costs less speed than running layers twice.
   for (const Recompute recompute : kinds) {
     for (const int64_t batch : batches) {
       settings.recompute = recompute;
       settings.batch = batch;
-      settings.accum = wishes.accum ? accum : accum * rows / batch;
+      settings.accum = given.accum ? accum : accum * rows / batch;
       if (recompute == kinds.back() && batch == batches.back()) return;
       double misfits =
           settings.capacity() > kMostMicroBatchTokens ||

@@ -1,63 +1,54 @@
 #pragma once
 
-// What `generate` and `chat` have in common.
-
+#include "core/log.h"
 #include "session/model_setup.h"
-#include "infer/generator.h"
 #include "text/chat_template.h"
 
-namespace weft::cli {
+namespace weft {
 
-struct SpeakerOptions {
-  ModelOptions model;
-  DeviceOptions device;
-  int64_t max_tokens = 128;
-  std::optional<double> temperature;
-  int64_t top_k = 0;
-  double top_p = 1;
-  std::optional<double> repetition_penalty;  // By default, the model's.
-  TemplateOptions chat;
-
-  void declare(Options& options);
-};
-
-// A model and its tokenizer, continuing one text at a time.
-class Speaker {
+// A model and its tokenizer on one device, which continue one text at a time.
+class TextGenerator {
  public:
   struct Reply {
     std::string text;
-    Tokens ids;             // With the end token, if it came.
+    Tokens ids;             // With the end token, if one came.
     std::string_view stop;  // "end" or "length".
   };
+  // Gets each piece of a reply's text as soon as it is generated.
+  using OnText = std::function<void(std::string_view)>;
 
-  explicit Speaker(const SpeakerOptions& options);
+  // The weights are loaded later, when the size of the KV cache is known.
+  TextGenerator(JobConfig config, LogSink sink);
+  ~TextGenerator();
 
-  const ModelFiles& files() const { return files_; }
-  const Tokenizer& tokenizer() const { return tokenizer_; }
-  // A command's result, with the seed that repeats it if it was sampled.
-  Json with_seed(Json result) const;
+  // Continues `prompt`. Under --chat, the prompt is a user's message instead, and this replies.
+  Reply complete(const std::string& prompt, const OnText& on_text = {});
 
-  // Loads the chat template. Replies then stop where its turns end too, and lose the space that
-  // parts them from their header: the template writes it again.
-  ChatTemplate reply_in_turns();
-  // Refuses a prompt that the model has too few positions for, or that the loaded cache has.
-  void require_room_for(const Tokens& prompt) const;
-  // Loads the weights, with room for texts of `tokens`, or as many as the model has positions for.
-  void load(int64_t tokens);
-  int64_t capacity() const { return generator_->capacity(); }
+  // Loads the chat template, and the weights with a KV cache of `context` tokens.
+  void begin_chat(int64_t context);
+  // After begin_chat(): replies to a list of {"role", "content"}. The oldest exchanges are left out
+  // if they leave no room for a reply.
+  Reply reply_to(Json messages, const OnText& on_text = {});
 
-  // With `stream`, the text is also printed as it comes.
-  Reply continue_from(const Tokens& prompt, bool stream);
+  // The seed that repeats the replies, or none if they are greedy.
+  std::optional<uint64_t> seed() const;
 
  private:
-  const SpeakerOptions& options_;
+  const ChatTemplate& chat_template();
+  Tokens encode_text(const std::string& text) const;
+  void require_positions_for(const Tokens& prompt) const;
+  void reserve(int64_t tokens);
+  Reply generate(const Tokens& prompt, bool is_turn, const OnText& on_text);
+
+  Log log_;
+  std::optional<LogScope> log_scope_;  // Open while the members below are made and destroyed.
+  JobConfig config_;
   ModelFiles files_;
   Tokenizer tokenizer_;
-  Tokens ends_;
+  std::optional<ChatTemplate> chat_template_;
   ops::Sampling sampling_;
-  bool in_turns_ = false;
-  std::unique_ptr<Backend> backend_;
-  std::optional<Generator> generator_;
+  Worker worker_;
+  std::unique_ptr<Generator> generator_;
 };
 
-}  // namespace weft::cli
+}  // namespace weft

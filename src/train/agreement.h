@@ -13,7 +13,7 @@ using Description = std::map<std::string, std::string>;
 // Refuses on every rank, naming a rank and the aspect, unless all ranks' descriptions are the same.
 void require_agreement(Communicator& world, const Description& own);
 
-// Every rank calls it, and gets the first one's `text`, which is short.
+// Broadcasts rank 0's `text`, which must be short. Every rank calls it.
 std::string first_ranks_text(Communicator& world, const std::string& text);
 
 }  // namespace weft

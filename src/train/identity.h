@@ -2,22 +2,21 @@
 
 // Telling whether a resumed run, or another rank, has the same job.
 
+#include "data/options.h"
 #include "train/agreement.h"
-#include "session/job_config.h"
 #include "train/run_state.h"
+#include "train/trainer.h"
 
 namespace weft {
 
 // The part of it that is cheap enough for every rank. `start` has the weights that the run starts
-// from, or none. The data must be open.
-Identity sampled_identity(const RunOptions& options, const RegionSource& start);
+// from, or none.
+Identity sampled_identity(const TrainerSettings& settings, const RegionSource& start,
+                          bool from_scratch, const Dataset& dataset, const DataOptions& data);
 Description in_users_words(const Identity& identity);
 
-// Refuses, naming what changed since `stored`.
+// Refuses, naming what changed since `stored`, a checkpoint of the run in `out`.
 void require_same_run(const RunState& stored, const Identity& given, const Settings& config,
-                      const RunOptions& options);
-
-// The options that a run's ranks must agree on.
-Description describe_for_ranks(const RunOptions& options, const Layout& layout);
+                      const Path& out, bool allows_new_data);
 
 }  // namespace weft

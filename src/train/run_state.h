@@ -15,15 +15,14 @@ namespace weft {
 // value, are part of their format.
 using Identity = std::map<std::string, std::string>;
 
-// What the run was given or chose at its start, and keeps on a resume unless an option says
-// otherwise.
+// What the run was given or chose at its start. A resume keeps it unless an option says otherwise.
 struct Choices {
   std::optional<int64_t> seq;
   int64_t row_length = 0;
-  int64_t step_rows = 0;  // On all ranks.
+  int64_t step_rows = 0;  // The rows of a step, over all ranks.
   int64_t batch = 0;
-  int64_t epochs = 1;  // Without --steps or --epochs.
-  std::string clock;   // As DataOptions has it.
+  int64_t epochs = 1;  // Used when neither --steps nor --epochs is given.
+  std::string clock;   // The time that chat templates see. See DataOptions::clock.
   NewTokens new_tokens;
 };
 
@@ -34,12 +33,12 @@ struct RunState {
   int64_t updates = 0;   // The steps that weren't skipped.
   int64_t position = 0;  // Rows taken, over all epochs.
   int64_t tokens = 0;
-  int64_t best_step = kNoBest;  // Of the lowest validation loss so far. 0 is the start.
+  int64_t best_step = kNoBest;  // The step of the lowest validation loss. 0 is the start.
   double best_loss = 0;
   int64_t evaluations_since_best = 0;
   std::string validation;  // A fingerprint of the rows that best_loss is over.
   Identity job;
-  // Version 1 stored neither.
+  // Checkpoints of version 1 have neither of these.
   std::optional<Settings> config;
   std::optional<Choices> choices;
 };

@@ -1,0 +1,86 @@
+#include "session/job_checks.h"
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "data/listing.h"
+#include "session/job_options.h"
+#include "session/layout_choice.h"
+
+namespace weft {
+namespace {
+
+void require_complete(JobConfig config) {
+  const Options options = job_options(config);
+  for (const Option& row : options.rows()) {
+    const Json value = row.value();
+    if (row.is_required && (value.empty() || value == Json("")))
+      refuse("{} is required.", row.name);
+  }
+}
+
+bool has_validation_data(const JobConfig& config) {
+  if (!config.validation.files.empty() || config.validation.split > 0) return true;
+  try {
+    return !files_of_split(config.data.files, Split::kValidation).empty();
+  } catch (const InputError&) {
+    return false;  // A cluster's data need not be on this machine.
+  }
+}
+
+bool is_same_file(const Path& a, const Path& b) {
+  std::error_code missing;
+  return std::filesystem::equivalent(a, b, missing);
+}
+
+void require_apart(const std::string& out, const Path& source, std::string_view what) {
+  if (!is_same_file(source, out)) return;
+  refuse("--out {} is the {}'s own folder. Choose another, so that the two aren't mixed.", out,
+         what);
+}
+
+}  // namespace
+
+void check_training_options(const JobConfig& config) {
+  require_complete(config);
+  const ValidationOptions& validation = config.validation;
+  if (!validation.files.empty() && validation.split > 0)
+    refuse("give --eval-data or --eval-split, not both.");
+  if ((validation.keep_best || validation.patience > 0) && !has_validation_data(config))
+    refuse("--keep-best and --patience go by validation. Add --eval-data or --eval-split.");
+  const double warmup = config.schedule.warmup.value_or(0);
+  if (warmup > 1 && warmup != std::floor(warmup))
+    refuse("--warmup {}: give a whole number of steps, or a share below 1.", warmup);
+  check_layout_choice(config.layout);
+  require_stored_base(config.model.from_scratch, config.lora.rank);
+
+  for (const std::string& source : {config.model.name, config.model.tokenizer})
+    require_apart(config.out, source, "model");
+  for (const std::vector<std::string>& sources : {config.data.files, validation.files}) {
+    for (const Path source : sources) {
+      const bool is_pattern = source.filename().string().find_first_of("*?") != std::string::npos;
+      require_apart(config.out, is_pattern ? "." / source.parent_path() : source, "data");
+    }
+  }
+  const std::optional<std::string>& file = config.data.chat_template;
+  if (file && is_same_file(*file, Path(config.out) / "chat_template.jinja"))
+    refuse("--chat-template {} is a file that the run writes. Give a copy from elsewhere.", *file);
+}
+
+void check_training_model(const JobConfig& config, const ModelFiles& model) {
+  require_stored_base(config.model.from_scratch, model.lora.rank);
+  for (const Path& source : {model.path, model.adapter_folder, model.tokenizer_folder})
+    require_apart(config.out, source, "model");
+  if (model.checkpoint.empty()) return;
+  const Path its_run = std::filesystem::canonical(model.checkpoint).parent_path().parent_path();
+  require_apart(config.out, its_run, "checkpoint");
+}
+
+void require_stored_base(bool from_scratch, int64_t adapter_rank) {
+  if (!from_scratch || adapter_rank == 0) return;
+  refuse(
+      "an adapter needs a stored base model, and --from-scratch has none. Leave one of them out.");
+}
+
+}  // namespace weft

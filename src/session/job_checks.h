@@ -1,0 +1,17 @@
+#pragma once
+
+// Refusals of options that contradict each other, or that would have a run write over its inputs.
+
+#include "pretrained/model_files.h"
+#include "session/job_config.h"
+
+namespace weft {
+
+// Needs neither the model nor the data, so it also serves a job that will run elsewhere.
+void check_training_options(const JobConfig& config);
+// The checks that need to know which folders --model stands for.
+void check_training_model(const JobConfig& config, const ModelFiles& model);
+
+void require_stored_base(bool from_scratch, int64_t adapter_rank);
+
+}  // namespace weft

@@ -1,0 +1,260 @@
+#include "session/job_options.h"
+
+#include <nlohmann/json.hpp>
+
+#include "comm/launch.h"
+#include "train/memory_plan.h"
+
+namespace weft {
+
+// Paths are per_rank(), since hosts may mount the same files in different places. The ranks compare
+// the files' contents instead.
+Options job_options(JobConfig& config) {
+  Options t;
+
+  t.section("Model");
+  ModelOptions& model = config.model;
+  t.add("--model", &model.name,
+        "A Hugging Face folder or hub name, a PEFT adapter, a checkpoint, or an llm.c .bin")
+      .required()
+      .recorded()
+      .per_rank();
+  t.add("--base", &model.base, "Another place for an adapter's base model").per_rank();
+  t.add("--tokenizer", &model.tokenizer, "A folder or hub name to take the tokenizer from instead")
+      .per_rank();
+  t.add("--from-scratch", &model.from_scratch, "Start from random weights").recorded();
+  t.add("--seed", &model.seed,
+        "For random weights and shuffling (default 0), and sampling (default: a new one)")
+      .within(0, 0x1p63)
+      .recorded();
+
+  t.section("Output");
+  t.add("--out", &config.out, "The folder for the model, its checkpoints and metrics")
+      .required()
+      .per_rank();
+  t.add("--tensorboard", &config.tensorboard, "Also write event files, in --out").per_rank();
+
+  t.section("Data");
+  DataOptions& data = config.data;
+  t.add("--data", &data.files, "Files, globs or folders: text, JSON, CSV, Parquet or shards")
+      .required()
+      .recorded()
+      .per_rank();
+  t.choice("--objective", &data.objective,
+           {{"auto", std::nullopt},
+            {"pretrain", Objective::kPretrain},
+            {"sft", Objective::kSft},
+            {"dpo", Objective::kDpo}},
+           "What to learn; auto follows the data's shape")
+      .recorded();
+  t.add("--columns", &data.columns, "Other column names, as in question=problem,answer=solution")
+      .comma_separated();
+  t.add("--skip-bad", &data.skip_bad, "Count bad records and go on without them");
+  t.add("--chat", &data.chat, "Put plain `prompt` strings through the chat template too");
+  t.add("--chat-template", &data.chat_template, "A Jinja file, in place of the model's own")
+      .per_rank();
+  t.add("--template-arg", &data.template_arguments,
+        "KEY=JSON, a variable for the chat template, as in enable_thinking=false");
+  t.choice("--overlong", &data.overlong,
+           {{"truncate", Overlong::kTruncate}, {"skip", Overlong::kSkip}},
+           "What to do with an example longer than --seq");
+  t.add("--no-pack", &data.no_pack, "Put one example in each row");
+  t.add("--parse-special", &data.parse_special,
+        "Let the template's own tokens act as tokens in a message too");
+
+  t.section("Training");
+  ScheduleOptions& schedule = config.schedule;
+  t.add("--steps", &schedule.steps, "Stop after this many steps").within(1).recorded();
+  t.add("--epochs", &schedule.epochs,
+        "Stop after this many passes over the data (default: 1, or up to 3 over few examples)")
+      .within(1e-9, 1e6);
+  t.add("--no-shuffle", &config.no_shuffle, "Take the rows in file order");
+  t.add("--add-tokens", &model.new_tokens, "New special tokens, whose rows are trained");
+
+  t.section("Steps");
+  t.add("--batch", &config.step.batch, "Rows in a micro-batch (default: by the job, or else 4)")
+      .within(1)
+      .recorded();
+  t.add("--seq", &data.seq, "The most tokens in a row (default: by the data, or else 1024)")
+      .within(1)
+      .recorded();
+  t.add("--accum", &config.step.accum, "Micro-batches in a step (default: by the job, or else 1)")
+      .within(1, kMostMicroBatches)
+      .recorded();
+  t.add("--layout", &config.layout.text,
+        "Such as dp=2,tp=2,pp=2; also ep, zero, vpp, sp and even; or auto")
+      .recorded();
+
+  t.section("Memory");
+  t.choice("--recompute", &config.step.recompute,
+           {{"auto", std::nullopt},
+            {"none", Recompute::kNone},
+            {"selective", Recompute::kSelective},
+            {"full", Recompute::kFull}},
+           "Gradient checkpointing; in training, auto is the least that fits");
+
+  t.section("Method");
+  LoraOptions& lora = config.lora;
+  t.add("--lora", &lora.rank, "Train adapters of this rank, and freeze the model")
+      .within(0, 4096)
+      .recorded();
+  t.add("--lora-alpha", &lora.alpha, "The adapters' scale is alpha / rank (default: 2 × rank)")
+      .within(1e-6)
+      .recorded();
+  t.add("--lora-targets", &lora.targets, "Such as q_proj,v_proj (default: all linear layers)")
+      .comma_separated();
+  t.choice("--balance", &config.balance,
+           {{"step", BalanceScope::kStep}, {"micro-batch", BalanceScope::kMicroBatch}},
+           "The tokens over which experts are balanced");
+
+  t.section("Optimizer");
+  OptimizerSettings& adamw = config.optimizer;
+  t.add("--lr", &schedule.lr, "The peak learning rate (default: by the kind of run)")
+      .within(0, 1e38)
+      .recorded();
+  t.choice("--schedule", &schedule.decay,
+           {{"constant", Decay::kConstant},
+            {"linear", Decay::kLinear},
+            {"cosine", Decay::kCosine},
+            {"wsd", Decay::kWsd}},
+           "How the rate decays")
+      .recorded();
+  t.add("--warmup", &schedule.warmup,
+        "Steps to reach the peak or, below 1, their share (default: 3%, or 0 if constant)")
+      .within(0)
+      .recorded();
+  t.add("--min-lr", &schedule.min_lr, "What the rate decays toward").within(0).recorded();
+  t.add("--beta1", &adamw.beta1, "AdamW's decay of the mean").within(0, 0.9999999);
+  t.add("--beta2", &adamw.beta2, "AdamW's decay of the variance").within(0, 0.9999999);
+  t.add("--eps", &adamw.eps, "AdamW's epsilon").within(1e-30);
+  t.add("--weight-decay", &adamw.weight_decay, "Applies to matrices, not to norms or biases")
+      .within(0)
+      .recorded();
+  t.add("--clip", &adamw.clip, "The largest gradient norm; 0 is no clipping")
+      .within(0, 1e38)
+      .recorded();
+  t.add("--dpo-beta", &config.dpo_beta, "How closely DPO holds to the reference")
+      .within(1e-9)
+      .recorded();
+
+  t.section("Validation");
+  ValidationOptions& validation = config.validation;
+  t.add("--eval-data", &validation.files, "Files to validate on").per_rank();
+  t.add("--eval-split", &validation.split, "Or the fraction of --data to hold out").within(0, 0.9);
+  t.add("--eval-every", &validation.every,
+        "Steps between validations (default: a tenth of the run)")
+      .within(1);
+  t.add("--eval-steps", &validation.steps, "Validate on no more than this many steps' rows")
+      .within(1);
+  t.add("--keep-best", &validation.keep_best, "Write the model of the lowest validation loss");
+  t.add("--patience", &validation.patience, "Stop after so many validations without a better loss")
+      .within(0);
+
+  t.section("Checkpoints");
+  CheckpointOptions& checkpoints = config.checkpoints;
+  t.add("--save-every", &checkpoints.every, "Steps between checkpoints; 0 is only the last")
+      .within(0);
+  t.add("--keep", &checkpoints.keep, "How many checkpoints to keep").within(0);
+  t.add("--resume", &checkpoints.resume,
+        "Go on from the newest complete checkpoint, if there is one");
+  t.add("--new-data", &checkpoints.new_data, "Let --resume go on although the data has changed");
+  t.add("--overwrite", &checkpoints.overwrite, "Replace what an earlier run left in --out");
+
+  t.section("Device");
+  TraceOptions& trace = config.device.trace;
+  t.add("--device", &config.device.name, "auto, cpu, cuda or sycl, with an optional :N")
+      .recorded()
+      .per_rank();
+  t.choice("--precision", &config.device.precision,
+           {{"auto", std::nullopt},
+            {"fp32", DType::kF32},
+            {"bf16", DType::kBF16},
+            {"fp8", DType::kE4M3}},
+           "The matmuls' type; auto is the faster of fp32 and bf16 on the device")
+      .recorded();
+  t.add("--dump", &trace.dump, "Write what each operation computes into this folder, as .npy")
+      .per_rank();
+  t.add("--dump-names", &trace.dump_names,
+        "Only tensors with one of these in their names; * is a wildcard")
+      .comma_separated()
+      .per_rank();
+  t.add("--dump-steps", &trace.dump_steps, "Only these steps; 0 is all outside them (default: 0,1)")
+      .comma_separated()
+      .within(0)
+      .per_rank();
+  t.add("--profile", &trace.profile, "Print each operation's time and speed at the end").per_rank();
+  t.add("--timeline", &trace.timeline, "Profile, and write a trace for Perfetto to this file")
+      .per_rank();
+  t.add("--log-ops", &trace.log_ops, "Print each operation and its shapes").per_rank();
+
+  t.section("Ranks");
+  RankOptions& ranks = config.ranks;
+  t.add("--ranks", &ranks.count, "Start this many ranks on this machine")
+      .within(1, kMostLocalRanks)
+      .per_rank();
+  t.add("--start-timeout", &ranks.deadlines.start, "Seconds for all ranks to arrive")
+      .within(1)
+      .per_rank();
+  t.add("--rank-timeout", &ranks.deadlines.silence, "Seconds that a rank may give no sign of life")
+      .within(1)
+      .per_rank();
+
+  t.section("Planning");
+  t.add("--machine", &config.layout.machine,
+        "Predict the speed from this file or preset; --layout auto otherwise probes")
+      .per_rank();
+  t.add("--global-batch", &config.layout.global_batch,
+        "Rows in a step under --layout auto (default: as without it)")
+      .within(1);
+
+  t.section("Generation");
+  GenerationOptions& generation = config.generation;
+  t.add("--max-tokens", &generation.max_tokens, "The most new tokens").within(0, 1 << 24);
+  t.add("--temperature", &generation.temperature,
+        "0 is greedy (the default; 1 with --top-k or --top-p)")
+      .within(0, 1e6);
+  t.add("--top-k", &generation.top_k, "Sample among this many likeliest tokens; 0 is all")
+      .within(0);
+  t.add("--top-p", &generation.top_p,
+        "Sample among the likeliest tokens that reach this probability")
+      .within(0, 1);
+  t.add("--repetition-penalty", &generation.repetition_penalty,
+        "Above 1, tokens that the text already has become less likely (default: the model's)")
+      .within(1e-3, 1e3);
+  return t;
+}
+
+void add_training_options(Options& options, JobConfig& config) {
+  options.take(job_options(config),
+               {"Model", "Output", "Data", "Training", "Steps", "Memory", "Method", "Optimizer",
+                "Validation", "Checkpoints", "Device", "Ranks", "Planning"});
+}
+
+void add_general_options(Options& options, GeneralOptions& general) {
+  options.section("General");
+  options.add("--json", &general.json, "Print the result as one JSON object");
+  options.add("--threads", &general.threads, "Host threads of each rank (default: all cores)")
+      .within(1, 4096);
+  options.add("--config", &general.config_file,
+              "Read further options from this YAML, TOML or JSON file");
+}
+
+Json recorded_options(JobConfig config) {
+  const Options options = job_options(config);
+  Json values = Json::object();
+  for (const Option& row : options.rows()) {
+    if (row.is_recorded) values[row.keyword()] = row.value();
+  }
+  return values;
+}
+
+Description shared_options(JobConfig config) {
+  const Options options = job_options(config);
+  Description values;
+  for (const Option& row : options.rows()) {
+    if (!row.is_per_rank) values[row.name] = to_json_line(row.value());
+  }
+  return values;
+}
+
+}  // namespace weft

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "session/job_config.h"
+#include "session/options.h"
+#include "train/agreement.h"
+
+namespace weft {
+
+// The table of a job's options, whose rows point into `config`. A command takes the sections that
+// it needs.
+Options job_options(JobConfig& config);
+
+// Adds those that training takes.
+void add_training_options(Options& options, JobConfig& config);
+
+// The options that every command takes. They concern the process, and not a job in it.
+struct GeneralOptions {
+  bool json = false;
+  std::optional<int64_t> threads;
+  std::string config_file;
+};
+void add_general_options(Options& options, GeneralOptions& general);
+
+// The values that run.json holds, by keyword.
+Json recorded_options(JobConfig config);
+// The values that all ranks must agree on, by name.
+Description shared_options(JobConfig config);
+
+}  // namespace weft

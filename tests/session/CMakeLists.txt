@@ -1,0 +1,1 @@
+weft_test(session weft_session weft_backends)
