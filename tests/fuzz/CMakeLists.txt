@@ -1,15 +1,18 @@
-# Each NAME.cpp is the libFuzzer program fuzz_NAME.
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-if(NOT WEFT_FUZZ)
-  add_library(fuzz_sources OBJECT EXCLUDE_FROM_ALL ${sources})  # So that clang-tidy sees them.
-  set_target_properties(fuzz_sources PROPERTIES UNITY_BUILD OFF)
-  target_link_libraries(fuzz_sources PRIVATE weft_data weft_text weft_formats)
-  return()
-endif()
+file(GLOB targets CONFIGURE_DEPENDS targets/*.cpp)
+add_library(fuzz_targets STATIC ${targets})
+target_include_directories(fuzz_targets PUBLIC ..)
+target_link_libraries(fuzz_targets PUBLIC weft_core PRIVATE weft_comm weft_data weft_pretrained)
 
-foreach(source ${sources})
-  get_filename_component(name ${source} NAME_WE)
-  add_executable(fuzz_${name} ${source})
-  target_link_libraries(fuzz_${name} PRIVATE $<TARGET_NAME_IF_EXISTS:weft_data> weft_text weft_formats)
-  target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
-endforeach()
+weft_test(fuzz fuzz_targets)
+target_compile_definitions(test_fuzz PRIVATE WEFT_CORPUS="${CMAKE_CURRENT_SOURCE_DIR}/corpus")
+
+# Each targets/NAME.cpp is also the libFuzzer program fuzz_NAME.
+if(WEFT_FUZZ)
+  foreach(target ${targets})
+    get_filename_component(name ${target} NAME_WE)
+    add_executable(fuzz_${name} libfuzzer/entry.cpp)
+    target_compile_definitions(fuzz_${name} PRIVATE WEFT_FUZZ_TARGET=${name})
+    target_link_libraries(fuzz_${name} PRIVATE fuzz_targets)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  endforeach()
+endif()
