@@ -8,10 +8,10 @@ import secrets
 import socket
 import subprocess
 import time
-from pathlib import Path
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
-PROGRAMS = Path(os.environ.get("WEFT_TOOLS", CACHE / "weft")) / "kubernetes/bin"
+from conftest import TOOLS
+
+PROGRAMS = TOOLS / "kubernetes/bin"
 
 
 # The kernel deals out higher ports, so one of those could be taken before its server binds it.

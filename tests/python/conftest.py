@@ -2,6 +2,7 @@ import functools
 import json
 import os
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,52 @@ from byte_model import byte_model  # noqa: F401 (a fixture)
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("WEFT_BUILD", ROOT / "build"))
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+TOOLS = Path(os.environ.get("WEFT_TOOLS", CACHE / "weft"))  # Where ./run installs.
+
+# Between them they have both norms, both kinds of position, biases and experts.
+BRIEF_FAMILIES = {"gpt2", "qwen2-moe"}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--brief-sycl",
+        action="store_true",
+        help="on SYCL, run each test for two families, or else only its first case",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--brief-sycl"):
+        return
+    on_sycl = {}
+    for item in items:
+        if hasattr(item, "callspec") and item.callspec.params.get("device") == "sycl":
+            on_sycl.setdefault(item.function, []).append(item)
+    left_out = []
+    for cases in on_sycl.values():
+        kept = [case for case in cases if case.callspec.params.get("family") in BRIEF_FAMILIES]
+        left_out += [case for case in cases if case not in (kept or cases[:1])]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_mpi_folder():
+    """Two mpiruns that share a folder race to make and remove it. Its path must be short."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMPI_MCA_orte_tmpdir_base", folder)
+        yield
+
+
+def from_hub(name, *files):
+    """The folder of a model's files. Skips the test only if the hub is absent or withholds them."""
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=list(files)))
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+        pytest.skip(f"the hub doesn't give {name}: {error}")
 
 
 class Weft:

@@ -426,7 +426,7 @@ BAD_FILES = [
     ("a.jsonl", '{"q": "a", "a": "b"}', "--columns"),
     ("a.jsonl", GOOD.encode("utf-16le"), "Save it as UTF-8"),
     ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-    ("a.jsonl.gz", gzip.compress(jsonl(RECORDS).encode())[:-4], "cut short"),
+    ("a.jsonl.gz", gzip.compress(jsonl(RECORDS).encode(), mtime=0)[:-4], "cut short"),
     ("a.jsonl.zst", zstd(jsonl(RECORDS).encode())[:-4], "cut short"),
     ("a.json", f"[{GOOD},{GOOD}", "line 3: the file ends inside its array"),
     ("a.json", f'[{GOOD},{{"prompt": "a\n}}]', "line 2: a string is not closed"),

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 
 import families
 import numpy as np
@@ -24,8 +25,26 @@ def aligned(tmp_path_factory):
     return functools.cache(make)
 
 
+def has_fp8(device):
+    """Known without asking weft, so that a wrong refusal fails the tests and skips none."""
+    if device != "cuda":
+        return device == "cpu"
+    major, minor = torch.cuda.get_device_capability()
+    return int(os.environ.get("WEFT_CUDA_ARCH") or 10 * major + minor) >= 89
+
+
+def test_only_a_device_without_fp8_refuses_it(weft, aligned, device):
+    job = ["--model", aligned("llama"), "--device", device, "--precision", "fp8", "--seq", SEQ]
+    done = weft.run("bench", "train", *job, "--steps", 1, "--warmup", 0)
+    expected = (0, False) if has_fp8(device) else (2, True)
+    assert (done.returncode, "has no fp8" in done.stderr) == expected, done.stderr
+
+
 @pytest.fixture
 def train(weft, aligned, shard, tmp_path_factory, device):
+    if not has_fp8(device):
+        pytest.skip(f"this {device} device has no fp8")
+
     def run(family, *options, precision="fp8", out=None):
         out = out or tmp_path_factory.mktemp("out")
         job = [
@@ -38,10 +57,7 @@ def train(weft, aligned, shard, tmp_path_factory, device):
             "--seq",
             SEQ,
         ]
-        done = weft.run("train", *job, "--data", shard, "--no-shuffle", "--out", out, *options)
-        if device != "cpu" and "has no fp8" in done.stderr:
-            pytest.skip(done.stderr)
-        assert done.returncode == 0, done.stderr
+        weft("train", *job, "--data", shard, "--no-shuffle", "--out", out, *options)
         return out
 
     return run

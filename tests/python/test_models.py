@@ -51,6 +51,22 @@ def test_every_gradient(train, tiny, tmp_path, family):
     families.assert_close(actual, torch_gradients(tiny(family), tmp_path / "torch"))
 
 
+@pytest.mark.parametrize("activation", ["gelu", "relu"])
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_other_activations(weft, shard, tmp_path, device, family, activation):
+    """GPT-2's MLP is plain, and Llama's is gated."""
+    key = "activation_function" if family == "gpt2" else "hidden_act"
+    model = families.make_model(tmp_path / "model", family, **{key: activation})
+    job = ["--model", model, "--device", device, "--precision", "fp32", *SHAPE, *GRADIENT_STEP]
+    weft("train", *job, "--data", shard, "--no-shuffle", "--out", tmp_path / "out")
+    actual = families.gradients_from(model, tmp_path / "out")
+    families.assert_close(actual, torch_gradients(model, tmp_path / "torch"))
+    # The tolerance is fine enough to tell GELU from its approximation by tanh.
+    approximate = families.make_model(tmp_path / "approximate", family, **{key: "gelu_new"})
+    with pytest.raises(AssertionError):
+        families.assert_close(actual, torch_gradients(approximate, tmp_path / "other"))
+
+
 @each_family
 def test_ten_steps_and_the_saved_model(train, tiny, family):
     options = ["--steps", 10, "--lr", 1e-3, "--schedule", "constant", "--weight-decay", 0.1]
@@ -204,23 +220,18 @@ def test_planned_memory_covers_packed_examples_on_a_gpu(weft, working, tmp_path,
     model = families.make_model(tmp_path / "model", family, **heads)
     records = [{"prompt": "q", "completion": "a" * (50 + i % 90)} for i in range(400)]
     (tmp_path / "data.json").write_text(json.dumps(records))
-    job = [
-        "--model",
-        model,
-        "--seq",
-        1024,
-        "--batch",
-        9,
-        "--precision",
-        "bf16",
-        "--objective",
-        "sft",
-    ]
-    planned = weft("simulate", *job, "--machine", "dgx-h100")["peak_gib"]
+    job = ["--model", model, "--seq", 1024, "--batch", 9, "--precision", "bf16"]
+    job += ["--objective", "sft"]
+    plan = weft("simulate", *job, "--machine", "dgx-h100")
     job += ["--data", tmp_path / "data.json", "--out", tmp_path / "out"]
     through_cudnn = {"WEFT_CUDA_ARCH": arch, "WEFT_CUDA_SHORT_ATTENTION": "0"}
-    taken = weft("train", *job, env=through_cudnn)["peak_gib"]
-    assert planned / 2 <= taken <= planned
+    held = weft("train", *job, env=through_cudnn)["peak_gib"]
+    # All but the workspace is allocated as planned. That is as large as cuDNN asks.
+    planned = plan["memory_gib"]["workspace"]
+    taken = held - (plan["peak_gib"] - planned)
+    assert 0 < taken <= planned
+    if not arch and torch.cuda.get_device_capability()[0] in (9, 10):  # These take ragged batches.
+        assert taken >= planned / 2
 
 
 def test_attention_that_cudnn_refuses_is_said_once(weft, tiny, working):

@@ -266,7 +266,9 @@ def dpo_by_formula(model, shown, _folder, _scratch):
 
 
 def dpo_by_trl(model, _shown, folder, scratch):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    import datasets
+    import trl
+
     plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": []}
     trainer = trl.DPOTrainer(
         model,

@@ -14,11 +14,11 @@ import time
 from pathlib import Path
 
 import families
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
 import transformers
+from conftest import from_hub
 from families import metrics
 from safetensors.torch import load_file, save_file
 
@@ -447,7 +447,7 @@ def test_a_job_too_big_is_refused_with_settings_that_fit(weft, job, tmp_path):
 def test_planned_memory_is_measured_memory(weft, tiny, family, options):
     step = ["--device", "cpu", "--batch", 2, "--seq", 50, "--steps", 1]
     result = weft("bench", "train", "--model", tiny(family), *step, *options)
-    assert result["peak_gib"] == result["planned_gib"]
+    assert result["used_gib"] == result["peak_gib"] == result["planned_gib"]
 
 
 @pytest.mark.parametrize("lora", [0, 4])
@@ -611,11 +611,8 @@ def test_version_1_knows_a_base_model_by_these_fingerprints(weft, tmp_path):
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
 def test_real_models_give_the_greedy_text_of_transformers(weft, name):
-    try:
-        wanted = ["config.json", "generation_config.json", "tokenizer*.json", "model.safetensors"]
-        folder = huggingface_hub.snapshot_download(name, allow_patterns=wanted)
-    except Exception as error:
-        pytest.skip(f"the hub can't be reached: {error}")
+    wanted = ["config.json", "generation_config.json", "tokenizer*.json", "model.safetensors"]
+    folder = from_hub(name, *wanted)
     prompt = "A loom is a machine that"
     options = ["--prompt", prompt, "--max-tokens", 20, "--precision", "fp32"]
     actual = weft("generate", "--model", folder, *options)

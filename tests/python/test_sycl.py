@@ -3,36 +3,38 @@
 import families
 import numpy as np
 import pytest
-from huggingface_hub import snapshot_download
+from conftest import BUILD, TOOLS, from_hub
+
+on_sycl = pytest.mark.parametrize("device", ["sycl"], indirect=True)
 
 
-@pytest.fixture(autouse=True)
-def needs_sycl(working):
-    if "sycl:0" not in working:
-        pytest.skip("there is no sycl device")
+def test_the_installed_toolchain_gives_a_working_device(weft):
+    """Otherwise a module that fails to load, or multiplies wrongly, would only skip its tests."""
+    if not (TOOLS / "sycl/bin/icpx").exists() or not (BUILD / "lib/weft/libweft-sycl.so").exists():
+        pytest.skip("this build doesn't use the toolchain of ./run install-sycl")
+    checks = [check for check in weft("doctor")["checks"] if check["name"].startswith("sycl")]
+    assert checks and all(check["ok"] for check in checks), checks
 
 
+@on_sycl
 @pytest.mark.parametrize("family", families.FAMILIES)
-def test_training_gives_the_same_losses(weft, tiny, shard, tmp_path, family):
+def test_training_gives_the_same_losses(weft, tiny, shard, tmp_path, device, family):
     def history(device):
         model = ["--model", tiny(family), "--device", device, "--precision", "fp32"]
         steps = ["--batch", 3, "--seq", 40, "--steps", 10, "--lr", 1e-3]
         weft("train", *model, *steps, "--data", shard, "--out", tmp_path / device)
         return families.history(tmp_path / device)
 
-    np.testing.assert_allclose(history("sycl"), history("cpu"), atol=1e-4, rtol=0)
+    np.testing.assert_allclose(history(device), history("cpu"), atol=1e-4, rtol=0)
 
 
-def test_gpt2_gives_the_same_greedy_text(weft):
-    files = ["config.json", "tokenizer*.json", "model.safetensors"]
-    try:
-        model = snapshot_download("openai-community/gpt2", allow_patterns=files)
-    except Exception as error:
-        pytest.skip(f"the hub can't be reached: {error}")
+@on_sycl
+def test_gpt2_gives_the_same_greedy_text(weft, device):
+    model = from_hub("openai-community/gpt2", "config.json", "tokenizer*.json", "model.safetensors")
     options = ["--model", model, "--precision", "fp32", "--temperature", 0, "--max-tokens", 24]
-    on_cpu, on_sycl = (
-        weft("generate", *options, "--prompt", "The history of weaving begins", "--device", device)
-        for device in ("cpu", "sycl")
+    expected, actual = (
+        weft("generate", *options, "--prompt", "The history of weaving begins", "--device", each)
+        for each in ("cpu", device)
     )
-    assert len(on_cpu["ids"]) == 24
-    assert (on_sycl["ids"], on_sycl["text"]) == (on_cpu["ids"], on_cpu["text"])
+    assert len(expected["ids"]) == 24
+    assert (actual["ids"], actual["text"]) == (expected["ids"], expected["text"])

@@ -3,10 +3,8 @@
 import json
 import random
 from functools import cache
-from pathlib import Path
 
-import pytest
-from huggingface_hub import snapshot_download
+from conftest import from_hub
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, processors
 from tokenizers import pre_tokenizers as pre
 from tokenizers.models import BPE
@@ -157,7 +155,4 @@ def write_folder(folder, name, model_type="llama", **config):
 
 
 def hub_tokenizer(name):
-    try:
-        return Path(snapshot_download(name, allow_patterns=["tokenizer*.json", "config.json"]))
-    except Exception as error:
-        pytest.skip(f"the hub can't be reached: {error}")
+    return from_hub(name, "tokenizer*.json", "config.json")
