@@ -15,7 +15,10 @@ cmake_dependent_option(WEFT_CUDA "Build the CUDA modules" ON "usable_nvcc;NOT WE
 
 if(WEFT_CUDA)
   # Machine code for Ampere and Hopper, and PTX that later GPUs compile when they first see it.
-  set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "The GPUs to compile for")
+  # CMake's own variable CUDAARCHS chooses others.
+  if(NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "The GPUs to compile for")
+  endif()
   enable_language(CUDA)
   if(NOT CMAKE_CUDA20_STANDARD_COMPILE_OPTION)  # CMake before 3.25.2 doesn't know that nvcc has it.
     set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)

@@ -39,6 +39,10 @@ if(WEFT_SANITIZE)
   add_compile_options($<$<OR:$<BOOL:${WEFT_FUZZ}>,$<IN_LIST:$<TARGET_PROPERTY:NAME>,weft_reference$<SEMICOLON>weft_cpu>>:-O1>)
   add_compile_options(-fsanitize=${WEFT_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${WEFT_SANITIZE})
+  find_program(MOLD mold)
+  if(MOLD)  # Instrumented objects are twenty times as large, and slow to link.
+    add_link_options(-fuse-ld=mold)
+  endif()
 endif()
 
 find_package(PkgConfig REQUIRED)

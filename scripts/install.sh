@@ -1,9 +1,10 @@
-# Installs what building and testing need. Sourced by ./run.
+# Installs what building and testing need. Sourced by ./run and .ci/run.
 # Packages come from apt; everything else goes under $TOOLS, outside the checkout.
 
 TOOLS=${WEFT_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/weft}
 VENV=$TOOLS/venv
-CLANG=19
+CLANG_FORMAT=clang-format-19
+CLANG_TIDY=clang-tidy-22  # The first that skips system headers, which makes it several times faster.
 ARROW=27.0.0
 
 BUILD_PACKAGES=(
@@ -37,6 +38,13 @@ BUILD_PACKAGES=(
   pkg-config
   zlib1g-dev
 )
+
+LINT_PACKAGES=("$CLANG_FORMAT" "$CLANG_TIDY" "libomp-${CLANG_TIDY##*-}-dev" git)
+
+# What the tests start. The tests of the second list are skipped without it, since a developer
+# may not want those: Debian runs an ssh server once it is installed.
+TEST_PACKAGES=(libnss-wrapper mold openssh-client openssl time)
+[[ -z ${CI:-} ]] || TEST_PACKAGES+=(chromium fish openssh-server zsh)
 
 say() { echo "run: $*" >&2; }
 
@@ -101,15 +109,16 @@ install_python() {
 }
 
 install_linters() {
-  install_packages "clang-format-$CLANG" "clang-tidy-$CLANG" "libomp-$CLANG-dev" git
+  install_packages "${LINT_PACKAGES[@]}"
   install_python
 }
 
-# What the tests start. The tests of the second list are skipped without it, since a developer
-# may not want those: Debian runs an ssh server once it is installed.
-install_test_packages() {
-  install_packages libnss-wrapper openssh-client openssl time
-  [[ -z ${CI:-} ]] || install_packages chromium fish openssh-server zsh
+install_test_packages() { install_packages "${TEST_PACKAGES[@]}"; }
+
+# For building, testing and linting, in one call of apt.
+install_system_packages() {
+  install_packages "${BUILD_PACKAGES[@]}" "${TEST_PACKAGES[@]}" "${LINT_PACKAGES[@]}"
+  install_build_packages
 }
 
 # A Kubernetes API server, its Job controller, etcd and kubectl, for the tests: about 700 MB.
