@@ -122,3 +122,15 @@ def shard(tmp_path_factory):
     from families import random_tokens, write_shard
 
     return write_shard(tmp_path_factory.mktemp("data") / "tokens.bin", random_tokens(2001))
+
+
+@pytest.fixture(scope="session")
+def job(tiny, shard):
+    """`job(out, *options)` is the command line of a small training run on the CPU."""
+
+    def arguments(out, *options):
+        model = ["--model", tiny("llama"), "--device", "cpu", "--precision", "fp32"]
+        step = ["--data", shard, "--batch", 3, "--seq", 40, "--lr", 1e-3, "--threads", 1]
+        return ["train", *model, *step, "--out", out, *options]
+
+    return arguments

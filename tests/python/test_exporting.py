@@ -12,8 +12,8 @@ import gguf
 import peft
 import pytest
 import torch
+from runs import contents
 from safetensors.torch import load_file, save_file
-from test_runs import contents
 
 CPU = ["--device", "cpu", "--threads", 1]
 NAME = "model.layers.1.mlp.up_proj.weight"

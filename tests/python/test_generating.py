@@ -6,7 +6,9 @@ import shutil
 import families
 import pytest
 import torch
+import transformers
 from byte_model import TEMPLATE
+from conftest import from_hub
 
 
 def test_samples_differ_unless_a_seed_is_given(weft, tiny):
@@ -58,3 +60,37 @@ def test_template_arguments_reach_the_prompt(weft, tiny, tmp_path):
     reply = weft("chat", *model, *argument, input="q")["messages"][1]["content"]
     assert reply == expected["text"].lstrip(" ")
     assert "Add --chat" in weft.refusal("generate", *model, *argument)
+
+
+def test_sampling(weft, tiny, device):
+    def sample(*options):
+        model = ["--model", tiny("llama"), "--device", device, "--precision", "fp32"]
+        return weft("generate", *model, "--prompt", "A", "--max-tokens", 100, *options)["ids"]
+
+    def ranks_and_masses(ids, temperature):
+        """For each token: how many were likelier, and their probability together."""
+        inputs = torch.tensor([[ord("A") - ord("!"), *ids]])
+        odds = (families.load(tiny("llama"))(inputs).logits[0, :-1] / temperature).softmax(-1)
+        likelier = odds > odds.gather(1, inputs[0, 1:, None])
+        return likelier.sum(1), (odds * likelier).sum(1)
+
+    first = sample("--temperature", 1, "--seed", 1)
+    assert first == sample("--temperature", 1, "--seed", 1) != sample("--temperature", 1)
+    assert sample("--top-k", 1) == sample("--top-p", 0) == sample()
+    assert set(ranks_and_masses(sample("--top-k", 3), 1)[0].tolist()) == {0, 1, 2}
+    masses = ranks_and_masses(sample("--top-p", 0.4, "--temperature", 0.7), 0.7)[1]
+    assert 0.3 < masses.max() < 0.4
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+def test_real_models_give_the_greedy_text_of_transformers(weft, name):
+    wanted = ["config.json", "generation_config.json", "tokenizer*.json", "model.safetensors"]
+    folder = from_hub(name, *wanted)
+    prompt = "A loom is a machine that"
+    options = ["--prompt", prompt, "--max-tokens", 20, "--precision", "fp32"]
+    actual = weft("generate", "--model", folder, *options)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    inputs = tokenizer(prompt, return_tensors="pt")
+    ids = families.load(folder).generate(**inputs, max_new_tokens=20, do_sample=False)[0]
+    assert actual["ids"] == ids[inputs.input_ids.size(1) :].tolist()
+    assert prompt + actual["text"] == tokenizer.decode(ids)
