@@ -40,13 +40,15 @@ class BenchCollectives : public RankedCommand {
     options.add("-b,--minbytes", &least_, "The first size");
     options.add("-e,--maxbytes", &most_, "The last size");
     options.add("-i,--stepbytes", &increment_, "Added to each size for the next");
-    options.add("-f,--stepfactor", &factor_, "Or what it is multiplied by").within(1, 1024);
+    options.add("-f,--stepfactor", &factor_, "Or the factor from each size to the next")
+        .within(1, 1024);
     options.add("-n,--iters", &trial_.iterations, "Timed repetitions").within(1);
-    options.add("-w,--warmup_iters", &trial_.warmup, "Repetitions before those").within(0);
+    options.add("-w,--warmup_iters", &trial_.warmup, "Untimed repetitions that come first")
+        .within(0);
     options.add("-c,--check", &trial_.checks, "Repetitions whose values are checked").within(0);
     options.choice("-d,--datatype", &trial_.dtype,
-                   {{"float", DType::kF32}, {"bfloat16", DType::kBF16}}, "Of the values");
-    options.choice("-o,--op", &sums_, {{"sum", true}}, "Training needs no other");
+                   {{"float", DType::kF32}, {"bfloat16", DType::kBF16}}, "The values' type");
+    options.choice("-o,--op", &sums_, {{"sum", true}}, "The reduction; training needs only sums");
     options.add("-g,--ngpus", &gpus_, "GPUs of each rank; --ranks uses more").within(1, 1);
     options.take(job_options(config_), {"Device", "Ranks"});
   }

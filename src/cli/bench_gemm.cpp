@@ -38,7 +38,7 @@ std::shared_ptr<void> random_matrices(blas::Device& device, blas::Types types, i
   return memory;
 }
 
-// Of one call among many that are queued back to back.
+// The seconds of one call, among many that are queued back to back.
 double seconds_of(blas::Device& device, int64_t calls, const std::function<void()>& call) {
   device.finish();
   const Stopwatch watch;
@@ -47,7 +47,7 @@ double seconds_of(blas::Device& device, int64_t calls, const std::function<void(
   return watch.seconds() / static_cast<double>(calls);
 }
 
-// The contenders take turns, so that a change in the clock rate falls on all alike.
+// The contenders take turns, so that a change in the clock rate affects them all equally.
 std::vector<double> median_seconds(blas::Device& device,
                                    const std::vector<std::function<void()>>& contenders) {
   constexpr int kRounds = 7;

@@ -22,7 +22,7 @@ constexpr int kBadInput = 2;
 
 using Words = std::vector<std::string>;
 
-// The command or group that the first of `words` name.
+// The command or group that `words` begin with.
 const CLI::App& named_by(const Words& words, const CLI::App& program) {
   const CLI::App* app = &program;
   for (const std::string& word : words) {
@@ -64,10 +64,10 @@ std::string describe_stray(const std::string& word, const CLI::App& app) {
 
 struct Arguments {
   Words words;
-  std::map<std::string, std::string> places;  // Of the options that came from a config file.
+  std::map<std::string, std::string> places;  // The config file and line of each option.
 };
 
-// The arguments without --config, then those of its file that they don't already give.
+// Replaces --config with the options in its file, except those that were typed too.
 Arguments with_config_file(const Words& typed, const Options& options) {
   std::optional<std::string> path;
   Words arguments;

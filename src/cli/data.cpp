@@ -15,8 +15,8 @@
 namespace weft::cli {
 namespace {
 
-// [ids]: true where a token goes on spelling out the text of an added token, which the pieces
-// would otherwise pass for.
+// Several ordinary tokens may spell out the text of an added token, and would then look like it.
+// Returns [ids]: true for each of those but the first.
 std::vector<bool> inside_spelled_tokens(const std::vector<std::string>& pieces,
                                         const Tokenizer& tokenizer) {
   const std::string text = fmt::format("{}", fmt::join(pieces, ""));
@@ -25,7 +25,7 @@ std::vector<bool> inside_spelled_tokens(const std::vector<std::string>& pieces,
   for (size_t i = 0, at = 0; i < pieces.size(); at += pieces[i++].size()) {
     const size_t token = std::ranges::upper_bound(places, at, {}, &ByteRange::end) - places.begin();
     if (token == ids.size() || !tokenizer.is_added(ids[token])) continue;
-    // Its place may include spaces that it strips.
+    // The token's byte range may include spaces that it strips.
     const size_t start = text.find(tokenizer.token(ids[token]), places[token].begin);
     inside[i] = start < at && at < start + tokenizer.token(ids[token]).size();
   }

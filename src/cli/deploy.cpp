@@ -112,7 +112,7 @@ class DeployJob : public Command {
       if (!path.empty()) job.traces.emplace_back(path);
     }
     if (job.name.empty()) job.name = name_for(job.out);
-    require_name("--name", job.name, "-", 45);  // Pods' names grow from it, to at most 63.
+    require_name("--name", job.name, "-", 45);  // Pods add a suffix, and may have 63 letters.
     if (std::isdigit(job.name.front())) refuse("--name {}: begin with a letter.", job.name);
     if (!job.image.empty()) require_word("--image", job.image);
     set_variables(job, variables_);

@@ -42,7 +42,7 @@ std::string try_transport(std::string_view name, std::string_view carries) {
   return fmt::format("loads, and carries {} tensors between ranks", carries);
 }
 
-// MPI and NCCL pass messages through it, and a container's default of 64 MB is too little.
+// MPI and NCCL pass messages through /dev/shm, and a container's default of 64 MB is too little.
 std::string try_shared_memory() {
   const auto room = static_cast<int64_t>(std::filesystem::space("/dev/shm").available);
   if (room < kGiB) {

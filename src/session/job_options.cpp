@@ -239,6 +239,11 @@ void add_general_options(Options& options, GeneralOptions& general) {
               "Read further options from this YAML, TOML or JSON file");
 }
 
+void check_ranges(JobConfig config) {
+  const Options options = job_options(config);
+  for (const Option& row : options.rows()) row.check();
+}
+
 Json recorded_options(JobConfig config) {
   const Options options = job_options(config);
   Json values = Json::object();

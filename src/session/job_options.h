@@ -21,6 +21,8 @@ struct GeneralOptions {
 };
 void add_general_options(Options& options, GeneralOptions& general);
 
+// Refuses a number that the table would not have taken.
+void check_ranges(JobConfig config);
 // The values that run.json holds, by keyword.
 Json recorded_options(JobConfig config);
 // The values that all ranks must agree on, by name.

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
@@ -15,7 +16,8 @@ namespace {
 template <class Number>
 Number in_range(const Option& option, Number number) {
   const auto value = static_cast<double>(number);
-  if (option.range && (value < option.range->first || value > option.range->second))
+  if (option.range &&
+      (std::isnan(value) || value < option.range->first || value > option.range->second))
     refuse("{} is not a number from {} to {}", number, option.range->first, option.range->second);
   return number;
 }
@@ -109,6 +111,12 @@ void Option::set(std::string_view text) const {
     text.remove_prefix(std::min(text.size(), item.size() + 1));
     if (!item.empty()) std::visit(Assign{*this, item}, variable);
   }
+}
+
+void Option::check() const try {
+  if (const Json json = value(); json.is_number()) in_range(*this, json.get<double>());
+} catch (const InputError& error) {
+  refuse("{}: {}.", name, error.what());
 }
 
 Json Option::value() const { return std::visit(ValueAsJson(), variable); }

@@ -45,6 +45,8 @@ struct Option {
   // Parses `text` and sets the variable, or appends to it if it is a list. Refuses a bad value, and
   // leaves it to the caller to say where that came from.
   void set(std::string_view text) const;
+  // Refuses a number outside the range, for a variable that was set directly.
+  void check() const;
   Json value() const;        // Null if it has none.
   std::string text() const;  // A single value as it would be typed, or "" if it has none.
 
@@ -75,8 +77,8 @@ class Options {
   // The row that these return is valid until the next one is added.
   Option& add(std::string name, Option::Variable variable, std::string help);
   template <class T>
-  Option& choice(std::string name, T* variable, std::vector<std::pair<std::string, T>> choices,
-                 std::string help) {
+  Option& choice(std::string name, T* variable,
+                 const std::vector<std::pair<std::string, T>>& choices, std::string help) {
     Choice choice;
     for (const auto& entry : choices) choice.words.push_back(entry.first);
     choice.get = [variable, choices] {

@@ -96,18 +96,21 @@ void Session::begin_record() {
   if (config_.tensorboard) folder_->start_events(state_.step + 1);
 }
 
-void Session::require_unfinished(std::string_view call) const {
+void Session::require_usable(std::string_view call) const {
   if (!trainer_) refuse("{} can't follow finish(). Start another session.", call);
+  if (in_step_)
+    refuse("{} needs the last step to have ended, and it failed or is still running.", call);
 }
 
 bool Session::done() const {
-  return !trainer_ || stopped_ || state_.step >= total_steps() ||
+  return !trainer_ || in_step_ || stopped_ || state_.step >= total_steps() ||
          (validation_ && validation_->is_out_of_patience());
 }
 
 Json Session::step() {
   const LogScope log_scope(log_);
   if (done()) refuse("this session is done, and takes no more steps.");
+  in_step_ = true;
   Json line = train_and_validate();
   if (folder_) folder_->append_metrics(line);
   progress_->show(line);
@@ -120,6 +123,7 @@ Json Session::step() {
   const bool is_due = is_best || (every > 0 && state_.step % every == 0);
   if (stopped_ || (is_due && skipped_in_a_row_ == 0)) save_checkpoint(stopped_ || is_last);
   checkpoints_.commit_if_ready();
+  in_step_ = false;
   return line;
 }
 
@@ -168,14 +172,14 @@ bool Session::any_rank(bool own) {
 
 Json Session::evaluate() {
   const LogScope log_scope(log_);
-  require_unfinished("evaluate()");
+  require_usable("evaluate()");
   if (!validation_) refuse("this job has no validation data. Add --eval-data or --eval-split.");
   return validation_->measure();
 }
 
 void Session::save() {
   const LogScope log_scope(log_);
-  require_unfinished("save()");
+  require_usable("save()");
   save_checkpoint(true);
 }
 
@@ -200,7 +204,7 @@ void Session::save_checkpoint(bool waits) {
 
 Outcome Session::finish() {
   const LogScope log_scope(log_);
-  require_unfinished("finish()");
+  require_usable("finish()");
   if (!stopped_ && validation_ && validation_->is_out_of_patience())
     note("stopping early: validation has not improved since step {}", state_.best_step);
   progress_.reset();

@@ -42,7 +42,8 @@ class Session {
 
   // Takes one optimizer step, then validates and saves if that is due. Returns the step's metrics.
   Json step();
-  // True after the last step, when --patience has run out, and once a stop was asked for.
+  // True after the last step, when --patience has run out, once a stop was asked for, and after a
+  // step that threw.
   bool done() const;
   // The validation metrics of the model as it is now. They don't count toward --keep-best or
   // --patience, so asking for them doesn't change the run.
@@ -59,7 +60,7 @@ class Session {
  private:
   void load_model();
   void begin_record();
-  void require_unfinished(std::string_view call) const;
+  void require_usable(std::string_view call) const;
   Json train_and_validate();
   void give_up_if_diverged();
   bool any_rank(bool own);
@@ -83,6 +84,7 @@ class Session {
   int64_t saved_step_ = 0;
   int64_t skipped_in_a_row_ = 0;
   bool stopped_ = false;
+  bool in_step_ = false;  // It stays true if a step throws, which leaves the state undefined.
   std::vector<double> step_seconds_;
 };
 

@@ -47,6 +47,7 @@ Worker::Worker(const JobConfig& config, Rendezvous* rendezvous)
                                    : std::make_unique<SilentCommunicator>()),
       precision_(precision_on(backend_->info(), config.device)),
       local_rank_(rendezvous != nullptr ? rendezvous->local_rank() : 0) {
+  check_ranges(config);
   Description options = shared_options(config);
   options["--precision"] = name_of(precision_);  // `auto` depends on the rank's device.
   options["--machine"] = config.layout.machine.empty() ? "none" : "given";

@@ -17,7 +17,8 @@ DType precision_on(const DeviceInfo& device, const DeviceOptions& options);
 // One rank of a job: its device, and its connections to the other ranks.
 class Worker {
  public:
-  // `rendezvous` is null if there is only one rank. Refuses ranks whose options differ.
+  // `rendezvous` is null if there is only one rank. Refuses options that are out of range, or that
+  // differ among the ranks.
   Worker(const JobConfig& config, Rendezvous* rendezvous);
 
   // Every rank calls these two.

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -77,6 +78,24 @@ def test_the_library_fine_tunes_as_the_program_does(weft, examples, tmp_path):
         command = [examples / "fine_tune", base, data, called, *mistake]
         failed = subprocess.run(command, capture_output=True, text=True)
         assert failed.returncode == 1 and words in failed.stderr
+
+
+def test_the_library_reads_a_config_file_and_saves_on_a_signal(examples, tiny, shard, tmp_path):
+    out, config = tmp_path / "out", tmp_path / "job.yaml"
+    config.write_text("steps: 1000000\nseq: 8\nbatch: 1\nlr: 9\n")
+    more = ["--config", config, "--batch=2", "--device", "cpu", "--threads", "1"]
+    command = [examples / "fine_tune", tiny("llama"), shard, out, *more]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert any(line.startswith("step 1/1000000") for line in process.stderr)
+            process.send_signal(signal.SIGINT)
+            said = process.communicate(timeout=60)[1]
+        finally:
+            process.kill()
+    assert process.returncode == 1 and "fine_tune: stopped by a signal" in said
+    assert list(out.glob("checkpoints/step-*")) and not list(out.glob("*.safetensors"))
+    settings = json.loads((out / "run.json").read_text())
+    assert (settings["seq"], settings["batch"], settings["lr"]) == (8, 2, 1e-3)
 
 
 TWO_JOBS = """#include <weft/fine_tune.h>

@@ -129,6 +129,26 @@ TEST_F(TinyJob, AStoppedRunResumesToTheSameBytes) {
   EXPECT_TRUE(weights_in("out") == weights_in("unbroken"));
 }
 
+TEST_F(TinyJob, AFailedStepLeadsToNoModel) {
+  JobConfig job = config("out", 20);
+  job.schedule.lr = 1e38;
+  job.optimizer.weight_decay = 1e3;
+  Session session(job, {});
+  const auto train = [&] {
+    while (!session.done()) session.step();
+  };
+  EXPECT_TRUE(test::refuses<Error>(train, {"not finite"}));
+  EXPECT_TRUE(session.done());
+  EXPECT_TRUE(test::refuses([&] { session.finish(); }, {"it failed"}));
+  EXPECT_FALSE(has("out/model.safetensors"));
+}
+
+TEST_F(TinyJob, FieldsAreHeldToTheTablesRanges) {
+  JobConfig job = config("out", 2);
+  job.validation = {.split = 0.1, .every = 0};
+  EXPECT_TRUE(test::refuses([&] { run_to_end(job); }, {"--eval-every: 0 is not a number from 1"}));
+}
+
 TEST_F(TinyJob, EvaluatingDoesNotChangeTheRun) {
   JobConfig job = config("out", 2);
   job.validation = {.split = 0.1, .patience = 1};
