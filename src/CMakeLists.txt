@@ -1,6 +1,7 @@
 # A folder uses only those above it.
 add_subdirectory(core)
 add_subdirectory(formats)
+add_subdirectory(kernels)
 add_subdirectory(ops)
 add_subdirectory(backends)
 add_subdirectory(api)

@@ -39,8 +39,21 @@ Tensor view_at(const Tensor& whole, int64_t element, int64_t rows, int64_t cols)
 }  // namespace
 
 int64_t size_of(DType dtype) {
-  return dtype == DType::kF32 || dtype == DType::kI32 ? 4 : is_fp8(dtype) ? 1 : 2;
+  switch (dtype) {
+    case DType::kF32:
+    case DType::kI32:
+      return 4;
+    case DType::kBF16:
+    case DType::kF16:
+      return 2;
+    case DType::kE4M3:
+    case DType::kE5M2:
+      return 1;
+  }
+  fail("dtype {} has no size", static_cast<int>(dtype));
 }
+
+void fail_unsupported(DType dtype) { fail("this kernel doesn't take {}", name_of(dtype)); }
 
 std::string_view name_of(DType dtype) {
   constexpr std::string_view kNames[] = {"fp32", "bf16", "fp16", "int32", "fp8", "e5m2"};

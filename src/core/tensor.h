@@ -15,6 +15,8 @@ enum class DType : uint8_t { kF32, kBF16, kF16, kI32, kE4M3, kE5M2 };
 
 int64_t size_of(DType dtype);
 std::string_view name_of(DType dtype);
+// For code that is given a type which it has no case for.
+[[noreturn]] void fail_unsupported(DType dtype);
 inline bool is_fp8(DType dtype) { return dtype == DType::kE4M3 || dtype == DType::kE5M2; }
 // The dtype of weights and activations in a job whose matmuls have this precision.
 inline DType storage_type(DType precision) { return is_fp8(precision) ? DType::kBF16 : precision; }

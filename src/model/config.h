@@ -5,7 +5,8 @@
 #include <vector>
 
 #include "model/settings.h"
-#include "ops/layers.h"
+#include "ops/activation.h"
+#include "ops/norm.h"
 #include "weights/parameter.h"
 
 namespace weft {

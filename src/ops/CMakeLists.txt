@@ -1,1 +1,1 @@
-weft_library(ops USES weft_core)
+weft_library(ops USES weft_core weft_kernels)

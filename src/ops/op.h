@@ -2,17 +2,26 @@
 
 #include <variant>
 
+#include "ops/activation.h"
+#include "ops/adamw.h"
 #include "ops/attention.h"
-#include "ops/experts.h"
-#include "ops/fused.h"
-#include "ops/layers.h"
-#include "ops/losses.h"
+#include "ops/combine.h"
+#include "ops/cross_entropy.h"
+#include "ops/fused_matmul.h"
 #include "ops/matmul.h"
+#include "ops/norm.h"
+#include "ops/preference.h"
+#include "ops/quantize.h"
+#include "ops/rope.h"
+#include "ops/route.h"
 #include "ops/rows.h"
+#include "ops/sample.h"
+#include "ops/sums.h"
 
 namespace weft::ops {
 
-// All that a back end can be asked to compute. One that lacks a case doesn't compile.
+// All that a back end can be asked to compute. An operation's header has its struct, its signature
+// and its portable kernel.
 using Op =
     std::variant<Fill, FillNormal, Copy, GatherRows, ScatterRows, ColumnSum, Sum, Matmul, Norm,
                  NormBackward, Activation, ActivationBackward, Rope, RopeBackward, Attention,

@@ -29,4 +29,8 @@ int64_t Signature::bytes() const {
   return total;
 }
 
+void require(bool holds, std::string_view message) {
+  if (!holds) fail("{}", message);
+}
+
 }  // namespace weft::ops

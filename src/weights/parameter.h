@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "ops/fused.h"
+#include "ops/quantize.h"
 #include "weights/regions.h"
 
 namespace weft {

@@ -21,18 +21,21 @@ void add_rows(DType dtype, Cases& cases) {
     const Tensor in = c.random(rows, cols);
     const Tensor index = c.random_integers(rows, -1, 9);  // Both ends lie outside the table.
     const Tensor table = c.random(9, cols);
+    const Tensor scaled = c.random(rows, cols);
     c.ops = {ops::Fill{c.output(rows, cols), 1.5F},
              ops::Fill{c.output(rows, cols)},
              ops::FillNormal{c.output(rows, cols), {5}, 0.02F, int64_t{1} << 33, cols + 3},
              ops::Copy{in, c.output(kF32, rows, cols)},
              ops::Copy{c.random(kF32, rows, cols), c.output(rows, cols)},
              ops::Copy{in, c.random(rows, 2 * cols).slice_cols(cols, cols), true},
+             ops::Copy{in, c.random(kF32, rows, cols), true, -0.3F},
+             ops::Copy{scaled, scaled, false, 27.7F},
              ops::GatherRows{table, index, c.output(rows, cols)},
              ops::GatherRows{table, index, c.random(rows, cols), true},
              ops::ScatterRows{in, index, c.random(kF32, 9, cols)},
              ops::ColumnSum{in, c.random(kF32, 1, cols)}};
   }
-  for (const int64_t count : {1, 1000, 300001}) {
+  for (const int64_t count : {1, 1000, 300001, 300008}) {
     Case& c = cases.emplace_back(fmt::format("sum of {}", count), dtype);
     c.terms = count;
     const Tensor in = c.random(kF32, 1, count);
@@ -109,6 +112,7 @@ void add_norm(DType dtype, Cases& cases) {
       const Tensor in = c.random(rows, cols, 2);
       const Tensor weight = c.random(1, cols);
       const Tensor bias = layer ? c.random(1, cols) : Tensor();
+      const float offset = rows % 2 == 0 ? 0 : 1;
       const ops::Norm fused{kind,
                             1e-5F,
                             in,
@@ -117,7 +121,8 @@ void add_norm(DType dtype, Cases& cases) {
                             weight,
                             bias,
                             c.output(rows, cols),
-                            c.output(kF32, rows, 2)};
+                            c.output(kF32, rows, 2),
+                            offset};
       const ops::NormBackward backward{.kind = kind,
                                        .in = fused.sum,
                                        .weight = weight,
@@ -127,7 +132,8 @@ void add_norm(DType dtype, Cases& cases) {
                                        .grad_in = c.output(rows, cols),
                                        .grad_weight = c.random(kF32, 1, cols),
                                        .grad_bias = layer ? c.random(kF32, 1, cols) : Tensor(),
-                                       .grad_in_sum = c.random(kF32, 1, cols)};
+                                       .grad_in_sum = c.random(kF32, 1, cols),
+                                       .weight_offset = offset};
       const Tensor stats = c.output(kF32, rows, 2);
       const Tensor in_place = c.random(rows, cols);
       c.ops = {fused, backward,
@@ -295,9 +301,28 @@ void add_fp8(DType dtype, Cases& cases) {
 }
 
 void add_rope(DType dtype, Cases& cases) {
+  struct Head {
+    int64_t dim, rotated = dim, first = 0;
+    bool adjacent = false;
+  };
   for (const bool normed : {false, true}) {
-    for (const int64_t dim : {2, 6, 64, 80, 128, 250, 256}) {
-      Case& c = cases.emplace_back(fmt::format("dim {}{}", dim, normed ? " normed" : ""), dtype);
+    for (const auto& [dim, rotated, first, adjacent] : {Head{2},
+                                                        {6},
+                                                        {64},
+                                                        {80},
+                                                        {128},
+                                                        {250},
+                                                        {256},
+                                                        {528},
+                                                        {64, 16},
+                                                        {32, 32, 0, true},
+                                                        {192, 64, 128, true},
+                                                        {11, 4, 3}}) {
+      Case& c =
+          cases.emplace_back(fmt::format("{} of {} from {}{}{}", rotated, dim, first,
+                                         adjacent ? " adjacent" : "", normed ? " normed" : ""),
+                             dtype);
+      const float offset = dim == 64 || dim == 6 ? 1 : 0;
       const int64_t tokens = dim == 128 ? 1501 : 37;  // Then a GPU's blocks take several turns.
       const ops::Heads heads{.query_heads = 4, .kv_heads = 2, .dim = dim};
       c.terms = 4 * tokens;
@@ -308,9 +333,12 @@ void add_rope(DType dtype, Cases& cases) {
                            in,
                            c.output(tokens, 6 * dim),
                            c.random_integers(tokens, 0, 19),
-                           c.random(kF32, 20, dim),
+                           c.random(kF32, 20, rotated),
                            weight(dtype),
-                           weight(dtype)};
+                           weight(dtype),
+                           offset,
+                           first,
+                           adjacent};
       ops::Rope in_place = rope;
       in_place.in = in_place.out = c.random(tokens, 8 * dim).slice_cols(0, 6 * dim);
       const Tensor grad_out = c.random(tokens, 6 * dim);
@@ -318,7 +346,8 @@ void add_rope(DType dtype, Cases& cases) {
           heads,          0.1F,          c.output(tokens, 8 * dim).slice_cols(0, 6 * dim),
           rope.positions, rope.angles,   normed ? in : Tensor(),
           rope.q_weight,  rope.k_weight, weight(kF32),
-          weight(kF32)};
+          weight(kF32),   offset,        first,
+          adjacent};
       c.ops = {rope, in_place, ops::Copy{grad_out, backward.grad}, backward};
       c.results = {{rope.out, grad_out}};
       c.gradients = {{in, backward.grad}};
@@ -419,13 +448,25 @@ void add_experts(DType dtype, Cases& cases) {
   struct Size {
     int64_t tokens, experts, k, width;
     bool normalize;
+    ops::Scoring scoring = ops::Scoring::kSoftmax;
+    bool biased = false;
+    int64_t groups = 1, chosen_groups = 1;
   };
-  for (const auto& [tokens, experts, k, width, normalize] : {Size{1, 2, 2, 3, false},
-                                                             {9, 5, 2, 7, true},
-                                                             {700, 60, 4, 64, false},
-                                                             {90, 160, 8, 520, true}}) {
+  constexpr auto kSigmoid = ops::Scoring::kSigmoid;
+  for (const auto& [tokens, experts, k, width, normalize, scoring, biased, groups, chosen_groups] :
+       {Size{1, 2, 2, 3, false},
+        {9, 5, 2, 7, true},
+        {700, 60, 4, 64, false},
+        {90, 160, 8, 520, true},
+        {2100, 8, 4, 8, true},
+        {7, 6, 2, 5, false, kSigmoid},
+        {8, 12, 3, 5, true, kSigmoid, true, 4, 2},
+        {50, 300, 4, 8, true, kSigmoid, true},
+        {200, 256, 8, 16, true, kSigmoid, true, 8, 4}}) {
     Case& c = cases.emplace_back(fmt::format("{} tokens, {} of {}", tokens, k, experts), dtype);
     c.terms = std::max(tokens, width);
+    const bool sigmoid = scoring == kSigmoid;
+    const float scale = sigmoid ? 2.5F : 1;
     const ops::Route route{normalize,
                            c.random(tokens, experts, 2),
                            c.output(kF32, tokens, experts),
@@ -434,7 +475,12 @@ void add_experts(DType dtype, Cases& cases) {
                            c.output(kI32, tokens, k),
                            c.output(kI32, 1, tokens * k),
                            c.output(kI32, 1, experts + 1),
-                           c.random(kF32, 2, experts)};
+                           c.random(kF32, 2, experts),
+                           scoring,
+                           scale,
+                           biased ? c.random(kF32, 1, experts, 0.2F) : Tensor(),
+                           groups,
+                           chosen_groups};
     const Tensor in = c.random(tokens * k, width);
     const Tensor out = c.output(tokens, width);
     const ops::CombineBackward backward{in,
@@ -453,10 +499,18 @@ void add_experts(DType dtype, Cases& cases) {
              backward,
              ops::CombineBackward{
                  in_place, {}, gates, backward.grad_out, in_place, c.output(kF32, tokens, 1)},
-             ops::RouteBackward{normalize, 0, route.probabilities, route.choices,
-                                backward.grad_weights, route.load, grad_logits},
-             ops::RouteBackward{normalize, 0.3F, route.probabilities, route.choices,
-                                backward.grad_weights, route.load, c.output(tokens, experts)}};
+             ops::RouteBackward{normalize,
+                                0,
+                                route.probabilities,
+                                route.choices,
+                                backward.grad_weights,
+                                {},
+                                grad_logits,
+                                scoring,
+                                scale},
+             ops::RouteBackward{normalize, sigmoid ? 0 : 0.3F, route.probabilities, route.choices,
+                                backward.grad_weights, route.load, c.output(kF32, tokens, experts),
+                                scoring, scale}};
     if (tokens > 9) continue;  // With many tokens, some difference would change a choice.
     c.results = {{out, backward.grad_out}};
     c.gradients = {{in, backward.grad_in}, {route.logits, grad_logits}};

@@ -6,6 +6,10 @@
 
 #include "backends/case.h"
 #include "backends/hardware.h"
+#include "core/parallel.h"
+#include "kernels/host.h"
+#include "ops/dispatch.h"
+#include "ops/host_backend.h"
 #include "support/testing.h"
 
 namespace weft::test {
@@ -110,6 +114,73 @@ INSTANTIATE_TEST_SUITE_P(, Conformance,
                            return std::get<0>(test.param) + "_" +
                                   case_families()[std::get<1>(test.param)].name;
                          });
+
+template <class Op>
+constexpr bool kHasPortableKernel =
+    requires(kernels::HostLauncher launcher, Op op) { kernels::launch(launcher, op); };
+
+// Runs every portable kernel, those that `cpu` overrides too, so that no machine leaves one
+// untested.
+class PortableBackend : public HostBackend {
+ public:
+  PortableBackend() : HostBackend("portable", "", DType::kF32) {}
+
+  void execute(const ops::Op& op) override {
+    ops::dispatch(op, kernels::HostLauncher(),
+                  [&]<class Op>(const Op& own)
+                    requires(!kHasPortableKernel<Op>)
+                  { cpu_->execute(own); });
+  }
+
+ private:
+  std::unique_ptr<Backend> cpu_ = open_device("cpu");
+};
+
+class PortableKernels : public testing::TestWithParam<std::string> {};
+
+TEST_P(PortableKernels, MatchReference) {
+  PortableBackend backend;
+  expect_conformance(backend, family_named(GetParam()));
+}
+
+INSTANTIATE_TEST_SUITE_P(, PortableKernels,
+                         testing::Values("norm", "activation", "rope", "losses", "sample", "adamw"),
+                         [](const auto& test) { return test.param; });
+
+TEST(Cpu, ResultsAreTheSameBytesOnAnyNumberOfThreads) {
+  const auto cpu = open_device("cpu");
+  const int usual = thread_count();
+  for (const char* family : {"rows", "rope", "experts"}) {
+    for (const Case& c : cases_of(family_named(family), {DType::kF32})) {
+      set_thread_count(1);
+      const std::vector<Tensor> alone = c.run_on(*cpu);
+      set_thread_count(3);
+      const std::vector<Tensor> shared = c.run_on(*cpu);
+      for (size_t i = 0; i < alone.size(); ++i) {
+        EXPECT_TRUE(bytes_of(alone[i]) == bytes_of(shared[i])) << family << ", " << c.name;
+      }
+    }
+  }
+  set_thread_count(usual);
+}
+
+class UnknownType : public testing::TestWithParam<std::string> {};
+
+TEST_P(UnknownType, IsNotTakenForAnother) {
+  if (const std::string why = absence_of(GetParam()); !why.empty()) GTEST_SKIP() << why;
+  const auto backend = open_device(GetParam());
+  const Tensor half = backend->allocate(DType::kF16, 8, 8);
+  const Tensor stats = backend->allocate(DType::kF32, 8, 2);
+  for (const ops::Op& op :
+       {ops::Op(ops::Copy{half, half}),
+        ops::Op(
+            ops::Norm{.in = half, .weight = half.slice_rows(0, 1), .out = half, .stats = stats})}) {
+    EXPECT_TRUE(refuses<Error>([&] { backend->run(op); }, {"fp16"}));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, UnknownType, testing::Values("reference", "cpu", "cuda", "sycl"),
+                         [](const auto& test) { return test.param; });
 
 // The operations whose kernels depend on the GPU's generation or on its shared memory.
 class OtherPaths : public testing::TestWithParam<std::tuple<CudaSettings, std::string>> {};
@@ -277,12 +348,18 @@ TEST(Reference, GradientsMatchFiniteDifferences) {
   const auto reference = open_device("reference");
   for (const CaseFamily& family : case_families()) {
     SCOPED_TRACE(family.name);
+    int checked = 0, too_large = 0;
     for (const Case& c : cases_of(family, {DType::kF32})) {
       for (const Case::Pair& pair : c.gradients) {
-        if (c.results[0].value.size() > 10000 || pair.value.size() > 10000) continue;
+        if (c.results[0].value.size() > 10000 || pair.value.size() > 10000) {
+          ++too_large;
+          continue;
+        }
         expect_gradient_matches_differences(c, pair, *reference);
+        ++checked;
       }
     }
+    EXPECT_GE(2 * checked, too_large) << "nearly all of its cases are too large to check";
   }
 }
 
@@ -313,6 +390,52 @@ TEST(Reference, ARepeatedTokenIsPenalizedOnce) {
   EXPECT_EQ(logits, (std::vector<float>{1.5F, -2, 2, -1.5F}));
   EXPECT_EQ(token[0], 2);
   EXPECT_EQ(seen, (std::vector{1, 1, 1, 0}));
+}
+
+// Worked by hand. Expert 0 has the best score, but its group's two best have the lowest sum; the
+// bias makes expert 5 the first choice, and stays out of its weight.
+TEST(Reference, RoutingByGroupsChoosesWithTheBiasAndWeighsWithout) {
+  std::vector<float> logits = {0.9F, 0.1F, 0.6F, 0.5F, 0.7F, 0.2F}, bias = {0, 0, 0, 0, 0, 0.6F};
+  for (float& value : logits) value = std::log(value / (1 - value));
+  const auto reference = open_device("reference");
+  const auto integers = [&](int64_t count) { return reference->allocate(DType::kI32, 1, count); };
+  const ops::Route route{.normalize = true,
+                         .logits = Tensor::borrow(logits),
+                         .probabilities = reference->allocate(DType::kF32, 1, 6),
+                         .choices = integers(3),
+                         .weights = reference->allocate(DType::kF32, 1, 3),
+                         .places = integers(3),
+                         .sources = integers(3),
+                         .groups = integers(7),
+                         .scoring = ops::Scoring::kSigmoid,
+                         .scale = 3,
+                         .bias = Tensor::borrow(bias),
+                         .expert_groups = 3,
+                         .chosen_groups = 2};
+  reference->run(route);
+  const int32_t* choices = route.choices.data<int32_t>();
+  EXPECT_EQ(std::vector(choices, choices + 3), (std::vector{5, 4, 2}));
+  const float expected[] = {0.4F, 1.4F, 1.2F};
+  for (int j = 0; j < 3; ++j) EXPECT_NEAR(route.weights.data<float>()[j], expected[j], 1e-6);
+}
+
+// A quarter turn takes the pair (a, b) to (-b, a).
+TEST(Reference, PartOfAHeadIsRotated) {
+  const std::vector<float> angles = {0, 0, 1, 1};
+  const std::vector<int32_t> zero = {0};
+  for (const bool adjacent : {false, true}) {
+    std::vector<float> head = {1, 2, 3, 4, 5, 6};
+    open_device("reference")
+        ->run(ops::Rope{.heads = {.query_heads = 1, .dim = 6},
+                        .in = Tensor::borrow(head),
+                        .out = Tensor::borrow(head),
+                        .positions = Tensor::borrow(zero),
+                        .angles = Tensor::borrow(angles),
+                        .first_rotated = 1,
+                        .adjacent_pairs = adjacent});
+    EXPECT_EQ(head, adjacent ? (std::vector<float>{1, -3, 2, -5, 4, 6})
+                             : (std::vector<float>{1, -4, -5, 2, 3, 6}));
+  }
 }
 
 TEST(Signatures, AWrongShapeIsNamed) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/overrides.h"
 
 namespace weft::cpu {
 namespace {

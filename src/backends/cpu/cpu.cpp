@@ -5,8 +5,10 @@
 #include <algorithm>
 
 #include "backends/cpu/gemm.h"
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/overrides.h"
 #include "core/signals.h"
+#include "kernels/host.h"
+#include "ops/dispatch.h"
 #include "ops/host_backend.h"
 
 namespace weft {
@@ -19,11 +21,12 @@ class CpuBackend : public HostBackend {
  public:
   CpuBackend()
       : HostBackend("cpu", fmt::format("{} threads, {}", thread_count(), vectors().unit),
-                    has_bf16_products() ? DType::kBF16 : DType::kF32) {}
+                    has_bf16_matmuls() ? DType::kBF16 : DType::kF32) {}
 
   void execute(const ops::Op& op) override {
     const SignalsHeld held;
-    std::visit([](const auto& chosen) { cpu::execute(chosen); }, op);
+    ops::dispatch(op, kernels::HostLauncher(),
+                  [](const auto& own) -> decltype(cpu::execute(own)) { return cpu::execute(own); });
   }
   bool gemm(const ops::Gemm& gemm) override {
     const SignalsHeld held;

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/overrides.h"
 
 namespace weft::cpu {
 namespace {
@@ -25,7 +25,11 @@ Tensor block_of(const ops::Operand& x, ops::Number type, int64_t top, int64_t le
 
 void convert(const Tensor& from, const Tensor& to) {
   if (from.dtype == DType::kF16 || to.dtype == DType::kF16) return convert_on_host(from, to);
-  execute(ops::Copy{from, to});
+  parallel_rows(from, [&](int64_t begin, int64_t end) {
+    RowBuffer in(from);
+    RowBuffer out(to);
+    for (int64_t r = begin; r < end; ++r) out.store(r, in.load(r));
+  });
 }
 
 Tensor widened(const Tensor& tensor, bool with_values = true) {

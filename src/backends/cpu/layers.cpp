@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/overrides.h"
 
 namespace weft::cpu {
 namespace {
@@ -32,6 +32,12 @@ void norm_gradient(ops::NormKind kind, const float* unit, float inverse_deviatio
   v.affine(grad, inverse_deviation, -shift * inverse_deviation, grad, n);
 }
 
+Floats gains_of(const Tensor& weight, float offset) {
+  Floats gains = floats_of(weight);
+  for (float& gain : gains) gain += offset;
+  return gains;
+}
+
 void add_to(Floats& sums, const float* values) {
   vectors().add_scaled(values, 1, sums.data(), std::ssize(sums));
 }
@@ -54,7 +60,7 @@ void rotate(float* x, const float* angles, int64_t dim, float direction) {
 void execute(const ops::Norm& op) {
   const Vectors& v = vectors();
   const int64_t n = op.in.cols;
-  const Floats weight = floats_of(op.weight);
+  const Floats weight = gains_of(op.weight, op.weight_offset);
   const Floats bias = floats_of(op.bias);
   parallel_rows(op.in, [&](int64_t begin, int64_t end) {
     RowBuffer in(op.in);
@@ -81,7 +87,7 @@ void execute(const ops::Norm& op) {
 void execute(const ops::NormBackward& op) {
   const Vectors& v = vectors();
   const int64_t n = op.in.cols;
-  const Floats weight = floats_of(op.weight);
+  const Floats weight = gains_of(op.weight, op.weight_offset);
   const std::vector<Tensor> totals = {op.grad_weight, op.grad_bias, op.grad_in_sum};
   parallel_rows_summing(op.in, totals, [&](int64_t begin, int64_t end, auto& sums) {
     RowBuffer in(op.in);
@@ -146,9 +152,11 @@ void execute(const ops::ActivationBackward& op) {
   });
 }
 
-void execute(const ops::Rope& op) {
+bool execute(const ops::Rope& op) {
+  if (!ops::rotates_halves(op)) return false;
   const int64_t dim = op.heads.dim;
-  const Floats weights[] = {floats_of(op.q_weight), floats_of(op.k_weight)};
+  const Floats weights[] = {gains_of(op.q_weight, op.weight_offset),
+                            gains_of(op.k_weight, op.weight_offset)};
   parallel_rows(op.in, [&](int64_t begin, int64_t end) {
     RowBuffer in(op.in);
     RowBuffer out(op.out);
@@ -166,12 +174,15 @@ void execute(const ops::Rope& op) {
       out.store(r, row.data());
     }
   });
+  return true;
 }
 
-void execute(const ops::RopeBackward& op) {
+bool execute(const ops::RopeBackward& op) {
+  if (!ops::rotates_halves(op)) return false;
   constexpr auto kRms = ops::NormKind::kRms;
   const int64_t dim = op.heads.dim;
-  const Floats weights[] = {floats_of(op.q_weight), floats_of(op.k_weight)};
+  const Floats weights[] = {gains_of(op.q_weight, op.weight_offset),
+                            gains_of(op.k_weight, op.weight_offset)};
   const std::vector<Tensor> totals = {op.grad_q_weight, op.grad_k_weight};
   parallel_rows_summing(op.grad, totals, [&](int64_t begin, int64_t end, auto& sums) {
     RowBuffer in(op.in);
@@ -191,6 +202,7 @@ void execute(const ops::RopeBackward& op) {
       grad.store(r);
     }
   });
+  return true;
 }
 
 }  // namespace weft::cpu

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/overrides.h"
 
 namespace weft::cpu {
 namespace {
@@ -28,21 +28,6 @@ float lowest_kept(Floats logits, const ops::Sampling& sampling) {
 
 }  // namespace
 
-void execute(const ops::ShardLoss& op) {
-  parallel_rows(op.logits, [&](int64_t begin, int64_t end) {
-    RowBuffer rows(op.logits);
-    Floats unwanted(op.vocab);
-    for (int64_t r = begin; r < end; ++r) {
-      const float* logits = rows.load(r);
-      const int32_t target = op.targets.data<int32_t>()[r];
-      const float peak = vectors().largest(logits, op.vocab);
-      op.stats.row<float>(r)[0] =
-          peak + std::log(vectors().exponentials(logits, peak, unwanted.data(), op.vocab));
-      op.stats.row<float>(r)[1] = target >= 0 ? logits[target] : 0;
-    }
-  });
-}
-
 void execute(const ops::CrossEntropy& op) {
   const Vectors& v = vectors();
   parallel_rows(op.logits, [&](int64_t begin, int64_t end) {
@@ -66,13 +51,6 @@ void execute(const ops::CrossEntropy& op) {
       rows.store(r);
     }
   });
-}
-
-void execute(const ops::Preference& op) {
-  for (int64_t pair = 0; pair < op.totals.cols / 2; ++pair) {
-    ops::score_pair(pair, op.beta, op.scale, op.losses.data<float>(), op.starts.data<int32_t>(),
-                    op.reference.data<float>(), op.totals.data<float>(), op.weights.data<float>());
-  }
 }
 
 void execute(const ops::Sample& op) {

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "backends/cpu/gemm.h"
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/overrides.h"
 
 namespace weft::cpu {
 namespace {
@@ -71,26 +71,6 @@ void execute(const ops::Matmul& op) {
     const int32_t* starts = op.groups.data<int32_t>();
     for (int64_t g = begin; g < end; ++g) multiply_plain(op.group(g, starts[g], starts[g + 1]));
   });
-}
-
-void execute(const ops::FusedMatmul& op) {
-  op.run_parts([](const auto& part) { execute(part); });
-}
-
-void execute(const ops::Quantize& op) {
-  if (!op.is_plain()) return op.run_parts([](const auto& part) { execute(part); });
-  Floats values = floats_of(op.in);
-  float peak = 0;
-  for (const float value : values) peak = std::max(peak, std::abs(value));
-  const float scale = ops::fp8_scale(peak, op.out.values.dtype);
-  *op.out.scale.data<float>() = scale;
-  for (float& value : values) value /= scale;
-  convert_on_host(Tensor::borrow(values.data(), DType::kF32, op.in.rows, op.in.cols),
-                  op.out.values);
-  if (!op.out.transposed) return;
-  std::memset(op.out.transposed.data(), 0, op.out.transposed.bytes());
-  convert_on_host(transposed(op.out.values, op.out.values.dtype),
-                  op.out.transposed.slice_cols(0, op.in.rows));
 }
 
 }  // namespace weft::cpu

@@ -2,7 +2,7 @@
 #include <oneapi/dnnl/dnnl.hpp>
 
 #include "backends/cpu/gemm.h"
-#include "backends/cpu/kernels.h"
+#include "backends/cpu/overrides.h"
 #include "core/error.h"
 
 namespace weft::cpu {
@@ -131,11 +131,11 @@ void multiply_bf16(const ops::Gemm& g) {
 
 }  // namespace
 
-bool has_bf16_products() { return processor_has(dnnl::cpu_isa::avx512_core_bf16); }
+bool has_bf16_matmuls() { return processor_has(dnnl::cpu_isa::avx512_core_bf16); }
 
 // Without VNNI, oneDNN adds int8 products in pairs that saturate at 16 bits.
 bool onednn_has(ops::Number in) {
-  return in == kF32 || (in == kBF16 && has_bf16_products()) ||
+  return in == kF32 || (in == kBF16 && has_bf16_matmuls()) ||
          (in == kI8 && processor_has(dnnl::cpu_isa::avx512_core_vnni));
 }
 

@@ -2,7 +2,8 @@
 
 // The inner loops, on runs of n floats. vectors.cpp is compiled once for each vector unit.
 
-#include "ops/math.h"
+#include "ops/activation.h"
+#include "ops/adamw.h"
 
 namespace weft::cpu {
 

@@ -8,25 +8,19 @@ namespace weft::cuda {
 
 using ops::Nonlinearity;
 
-// The two that models use are compiled in. The others share one kernel that asks at run time.
-constexpr auto kAnyNonlinearity = static_cast<Nonlinearity>(0xff);
-
 template <int N>
 struct ActivationGradients {
   Floats<N> result, grad_x, grad_up;
 };
 
 // f(x), times `up` if it is gated.
-template <Nonlinearity kKnown>
+template <Nonlinearity kKind>
 struct Activator {
-  Nonlinearity given = kKnown;
-
-  __device__ Nonlinearity kind() const { return kKnown == kAnyNonlinearity ? given : kKnown; }
   __device__ float gate(float x) const {
     float result;
     asm("rcp.approx.ftz.f32 %0, %1;"
         : "=f"(result)
-        : "f"(1 + fast_exp(-ops::gate_argument(kind(), x))));
+        : "f"(1 + fast_exp(-ops::gate_argument(kKind, x))));
     return result;
   }
 
@@ -34,7 +28,7 @@ struct Activator {
   __device__ Floats<N> forward(bool gated, Floats<N> x, const Floats<N>& up) const {
 #pragma unroll
     for (int i = 0; i < N; ++i)
-      x[i] = ops::activation_value(kind(), x[i], gate(x[i])) * (gated ? up[i] : 1);
+      x[i] = ops::activation_value(kKind, x[i], gate(x[i])) * (gated ? up[i] : 1);
     return x;
   }
 
@@ -45,9 +39,9 @@ struct Activator {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const float own_gate = gate(x[i]), factor = gated ? up[i] : 1;
-      const float value = ops::activation_value(kind(), x[i], own_gate);
+      const float value = ops::activation_value(kKind, x[i], own_gate);
       all.result[i] = value * factor;
-      all.grad_x[i] = grad[i] * factor * ops::activation_slope(kind(), x[i], own_gate);
+      all.grad_x[i] = grad[i] * factor * ops::activation_slope(kKind, x[i], own_gate);
       all.grad_up[i] = grad[i] * value;
     }
     return all;

@@ -203,12 +203,12 @@ void run_plain_kernel(Device& device, const ops::Attention& op) {
 void run_plain_kernel(Device& device, const ops::AttentionBackward& op) {
   const Tensor grad_q =
       Tensor::borrow(device.workspace(4 * op.q.size()), DType::kF32, op.q.rows, op.q.cols);
-  execute(device, ops::Fill{grad_q});
+  dispatch(device, ops::Fill{grad_q});
   with_type(op.q.dtype, [&]<class T>() {
     launch(device, op, backward_kernel<T>, 6, op.heads.kv_heads,
            Backward<T>{op.q, op.k, op.v, op.out, op.grad_out, op.grad_k, op.grad_v, grad_q});
   });
-  execute(device, ops::Copy{grad_q, op.grad_q});
+  dispatch(device, ops::Copy{grad_q, op.grad_q});
 }
 
 }  // namespace weft::cuda

@@ -178,8 +178,6 @@ void execute(Device& device, const ops::Matmul& op) {
     device.fast_paths().multiply_groups(op);
 }
 
-void execute(Device& device, const ops::FusedMatmul& op) {
-  if (!hopper::multiply(device, op)) op.run_parts([&](const auto& part) { execute(device, part); });
-}
+bool execute(Device& device, const ops::FusedMatmul& op) { return hopper::multiply(device, op); }
 
 }  // namespace weft::cuda

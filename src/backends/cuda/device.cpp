@@ -94,7 +94,7 @@ void Device::make_current() const { check(cudaSetDevice(index_), "choosing the d
 
 void Device::execute(const ops::Op& op) {
   make_current();
-  std::visit([&](const auto& chosen) { cuda::execute(*this, chosen); }, op);
+  dispatch(*this, op);
   if (const cudaError_t status = cudaGetLastError(); status != cudaSuccess) {
     ops::Op copy = op;
     check(status, fmt::format("starting {}", ops::signature_of(copy).name));

@@ -69,33 +69,24 @@ class Device : public Backend {
   std::unique_ptr<GemmBatch> gemm_batch_;  // Made on first use.
 };
 
-void execute(Device& device, const ops::Fill& op);
-void execute(Device& device, const ops::FillNormal& op);
-void execute(Device& device, const ops::Copy& op);
-void execute(Device& device, const ops::GatherRows& op);
-void execute(Device& device, const ops::ScatterRows& op);
-void execute(Device& device, const ops::ColumnSum& op);
-void execute(Device& device, const ops::Sum& op);
+// Runs an operation's override below, or else its portable kernel. See ops/dispatch.h.
+void dispatch(Device& device, const ops::Op& op);
+
 void execute(Device& device, const ops::Matmul& op);
-void execute(Device& device, const ops::Norm& op);
-void execute(Device& device, const ops::NormBackward& op);
-void execute(Device& device, const ops::Activation& op);
-void execute(Device& device, const ops::ActivationBackward& op);
-void execute(Device& device, const ops::Rope& op);
-void execute(Device& device, const ops::RopeBackward& op);
+bool execute(Device& device, const ops::FusedMatmul& op);
+bool execute(Device& device, const ops::Quantize& op);
 void execute(Device& device, const ops::Attention& op);
 void execute(Device& device, const ops::AttentionBackward& op);
 void execute(Device& device, const ops::CachedAttention& op);
-void execute(Device& device, const ops::Route& op);
-void execute(Device& device, const ops::RouteBackward& op);
-void execute(Device& device, const ops::Combine& op);
-void execute(Device& device, const ops::CombineBackward& op);
+bool execute(Device& device, const ops::Norm& op);
+bool execute(Device& device, const ops::NormBackward& op);
+bool execute(Device& device, const ops::Activation& op);
+bool execute(Device& device, const ops::ActivationBackward& op);
+bool execute(Device& device, const ops::Rope& op);
+bool execute(Device& device, const ops::RopeBackward& op);
 void execute(Device& device, const ops::ShardLoss& op);
 void execute(Device& device, const ops::CrossEntropy& op);
-void execute(Device& device, const ops::Preference& op);
-void execute(Device& device, const ops::Sample& op);
-void execute(Device& device, const ops::AdamW& op);
-void execute(Device& device, const ops::FusedMatmul& op);
-void execute(Device& device, const ops::Quantize& op);
+void execute(Device& device, const ops::ScatterRows& op);
+bool execute(Device& device, const ops::AdamW& op);
 
 }  // namespace weft::cuda

@@ -18,7 +18,7 @@ class SmallTensors {
 
   Tensor random(int64_t rows, int64_t cols, DType dtype = DType::kBF16) {
     Tensor tensor = room(dtype, rows, cols);
-    execute(device, ops::FillNormal{tensor, {++count_}, 1, 0, cols});
+    dispatch(device, ops::FillNormal{tensor, {++count_}, 1, 0, cols});
     return tensor;
   }
   Tensor integers(std::span<const int32_t> values) {
@@ -129,7 +129,7 @@ bool results_agree(Device& device, const ops::Signature& fast, const ops::Signat
 void plant_fault(Device& device, const ops::Signature& signature) {
   const auto last = std::find_if(signature.arguments.rbegin(), signature.arguments.rend(),
                                  [](const auto& a) { return a.access != ops::Access::kPrivate; });
-  execute(device, ops::Fill{last->tensor->slice_rows(last->tensor->rows / 2, 1)});
+  dispatch(device, ops::Fill{last->tensor->slice_rows(last->tensor->rows / 2, 1)});
 }
 
 // The length of the sequence that a token is in, on average.

@@ -240,12 +240,12 @@ struct FusedAttention::State {
     fill_ragged_tables(device, sequences, tables);
     for (const auto& [role, given] : problem.staged) {
       if (!is_result(problem.tensors, role))
-        execute(device, ops::Copy{given, problem.tensors[role]});
+        dispatch(device, ops::Copy{given, problem.tensors[role]});
     }
     call(problem, std::move(pointers), workspace.rest);
     for (const auto& [role, given] : problem.staged) {
       if (is_result(problem.tensors, role))
-        execute(device, ops::Copy{problem.tensors[role], given});
+        dispatch(device, ops::Copy{problem.tensors[role], given});
     }
     return true;
   }

@@ -7,30 +7,15 @@
 #include <algorithm>
 
 #include "backends/cuda/device.h"
+#include "kernels/view.h"
 
 namespace weft::cuda {
 
 using Bf16 = __nv_bfloat16;
 constexpr unsigned kAllLanes = 0xffffffffU;
 
-// N neighbouring values, as they lie in memory and as they are computed with.
-template <class T, int N>
-struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Packed {
-  T values[N];
-};
-
-template <int N>
-struct Floats {
-  float values[N];
-
-  __device__ float& operator[](int i) { return values[i]; }
-  __device__ float operator[](int i) const { return values[i]; }
-  __device__ Floats& operator+=(const Floats& other) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) values[i] += other[i];
-    return *this;
-  }
-};
+using kernels::Floats;
+using kernels::Packed;
 
 template <class T, int N>
 __device__ Floats<N> unpack(Packed<T, N> packed) {
@@ -59,6 +44,9 @@ __device__ Packed<T, N> pack(const Floats<N>& values) {
 // A Tensor as a kernel sees it, N values at a time.
 template <class T, int N = 1>
 struct Matrix {
+  static constexpr int kWidth = N;
+  using Pack = Floats<N>;
+
   T* data;
   int64_t stride;
 
@@ -97,17 +85,16 @@ __device__ inline int2 in_bands(int index, int down, int across) {
 }
 
 inline bool can_pack(std::initializer_list<Tensor> tensors, int64_t count) {
-  return std::all_of(tensors.begin(), tensors.end(), [&](const Tensor& t) {
-    return reinterpret_cast<uintptr_t>(t.data()) % 16 == 0 && t.cols % count == 0 &&
-           t.stride % count == 0;
-  });
+  return std::all_of(tensors.begin(), tensors.end(),
+                     [&](const Tensor& t) { return kernels::is_packable(t, count); });
 }
 
 // Calls visit.operator()<T>() for the type's CUDA twin.
 template <class Visitor>
 void with_type(DType dtype, const Visitor& visit) {
   if (dtype == DType::kF32) return visit.template operator()<float>();
-  visit.template operator()<Bf16>();
+  if (dtype == DType::kBF16) return visit.template operator()<Bf16>();
+  fail_unsupported(dtype);
 }
 
 // Calls visit.operator()<T, N>(), with N values to 16 bytes if all the tensors allow it, and
@@ -231,18 +218,6 @@ void for_each_pack_summing(Device& device, int64_t rows, int64_t cols, float* to
   const dim3 grid(across,
                   std::min(ceil_div(rows, 64), ceil_div(48 * device.multiprocessors(), across)));
   summing_kernel<N><<<grid, dim3(32, 8), 0, device.stream()>>>(rows, cols, totals, body);
-}
-
-template <class Body>
-__global__ void __launch_bounds__(256) each_warp_kernel(int64_t count, Body body) {
-  const int64_t item = int64_t{blockIdx.x} * 8 + threadIdx.y;
-  if (item < count) body(item, static_cast<int>(threadIdx.x));
-}
-
-// body(item, lane), by one warp for each item.
-template <class Body>
-void for_each_warp(Device& device, int64_t count, const Body& body) {
-  each_warp_kernel<<<ceil_div(count, 8), dim3(32, 8), 0, device.stream()>>>(count, body);
 }
 
 // Lets `kernel` have more than 48 KiB of shared memory.

@@ -7,11 +7,10 @@ namespace weft::cuda {
 namespace {
 
 constexpr int kThreads = 512;
-constexpr int kMostPacks = 64;  // For unaligned or very wide rows, which spill to local memory.
 
 template <int N, int P, class Visitor>
 __device__ void for_own_packs(int cols, const Visitor& visit) {
-#pragma unroll(P == kMostPacks ? 1 : P)
+#pragma unroll
   for (int p = 0; p < P; ++p) {
     const int col = (p * blockDim.x + threadIdx.x) * N;
     if (col < cols) visit(p, col);
@@ -25,7 +24,7 @@ struct Forward {
   int64_t rows;
   int cols;
   bool centred;
-  float eps;
+  float eps, weight_offset;
 };
 
 template <class T, int N, int P>
@@ -50,7 +49,7 @@ __global__ void __launch_bounds__(kThreads) norm_kernel(Forward<T, N> a) {
   });
   const float scale = rsqrtf(across_row(squares) / a.cols + a.eps);
   for_own_packs<N, P>(cols, [&](int p, int col) {
-    const Floats<N> weight = a.weight.load(0, col);
+    const Floats<N> weight = a.weight.load(0, col) += a.weight_offset;
     Floats<N> y = a.bias ? a.bias.load(0, col) : Floats<N>{};
     for (int i = 0; i < N; ++i) y[i] += (x[p][i] - mean) * scale * weight[i];
     a.out.store(row, col, y);
@@ -66,6 +65,7 @@ struct Backward {
   int64_t rows;
   int cols;
   bool centred;
+  float weight_offset;
 };
 
 // Takes R rows at a time, so that enough loads are in flight and the rows share one barrier.
@@ -106,7 +106,8 @@ __global__ void __launch_bounds__(kThreads, K* P == 1 ? 2 : 1)
     Floats<2 * R> moments = {};  // Of grad * weight, and of that times the normalized value.
     for_own_values([&](int r, int p, int col) {
       const Floats<N> x = unpack(in[r][p]), grad = unpack(grad_out[r][p]);
-      const Floats<N> weight = a.weight.load(0, col);  // Each time, to spare registers.
+      const Floats<N> weight = a.weight.load(0, col) +=
+          a.weight_offset;  // Each time, to spare registers.
       for (int i = 0; i < N; ++i) {
         const float product = grad[i] * (x[i] - mean[r]) * scale[r];
         moments[2 * r] += grad[i] * weight[i];
@@ -120,7 +121,7 @@ __global__ void __launch_bounds__(kThreads, K* P == 1 ? 2 : 1)
       const float shift = a.centred ? moments[2 * r] * share : 0;
       const float along = moments[2 * r + 1] * share * scale[r];
       const Floats<N> x = unpack(in[r][p]), grad = unpack(grad_out[r][p]);
-      const Floats<N> weight = a.weight.load(0, col);
+      const Floats<N> weight = a.weight.load(0, col) += a.weight_offset;
       Floats<N> result = a.grad_residual ? unpack(residual[r][p]) : Floats<N>{};
       for (int i = 0; i < N; ++i)
         result[i] += (grad[i] * weight[i] - shift - (x[i] - mean[r]) * along) * scale[r];
@@ -130,7 +131,7 @@ __global__ void __launch_bounds__(kThreads, K* P == 1 ? 2 : 1)
   }
 #pragma unroll
   for (int k = 0; k < K; ++k) {
-#pragma unroll(P == kMostPacks ? 1 : P)
+#pragma unroll
     for (int p = 0; p < P; ++p) {
       const int first = p * blockDim.x * N;
       if (a.totals[k] != nullptr && first < a.cols)
@@ -139,45 +140,43 @@ __global__ void __launch_bounds__(kThreads, K* P == 1 ? 2 : 1)
   }
 }
 
-// Calls visit.operator()<T, N, P>(threads across a row).
+// Calls visit.operator()<T, N, P>(threads across a row) and returns true, if the rows are made of
+// whole packs and fit in a block's registers.
 template <class Visitor>
-void with_row_shape(std::initializer_list<Tensor> tensors, const Visitor& visit) {
-  const int64_t cols = tensors.begin()->cols;
-  require_at_most(cols, kThreads * kMostPacks, "the model's width");
-  with_type(tensors.begin()->dtype, [&]<class T>() {
+bool with_row_shape(std::initializer_list<Tensor> tensors, const Visitor& visit) {
+  const Tensor& first = *tensors.begin();
+  const int64_t per_pack = 16 / size_of(first.dtype), packs = first.cols / per_pack;
+  if (!can_pack(tensors, per_pack) || packs > 2 * kThreads) return false;
+  with_type(first.dtype, [&]<class T>() {
     constexpr int N = 16 / sizeof(T);
-    const auto threads = [&](int each) {
-      return static_cast<int>(round_up(ceil_div(cols, each), 32));
-    };
-    if (!can_pack(tensors, N) || cols > 2 * N * kThreads) {
-      return visit.template operator()<T, 1, kMostPacks>(std::min(threads(1), kThreads));
-    }
-    if (cols > N * kThreads) return visit.template operator()<T, N, 2>(threads(2 * N));
-    visit.template operator()<T, N, 1>(threads(N));
+    if (packs > kThreads)
+      return visit.template operator()<T, N, 2>(round_up(ceil_div(packs, 2), 32));
+    visit.template operator()<T, N, 1>(round_up(packs, 32));
   });
+  return true;
 }
 
 }  // namespace
 
-void execute(Device& device, const ops::Norm& op) {
-  with_row_shape({op.in, op.addend, op.sum, op.weight, op.bias, op.out}, [&]<class T, int N, int P>(
-                                                                             int threads) {
-    const dim3 block(threads, std::max(128 / threads, 1));
-    norm_kernel<T, N, P><<<ceil_div(op.in.rows, block.y), block, 0, device.stream()>>>(
-        {op.in, op.addend, op.sum, op.weight, op.bias, op.out, op.stats, op.in.rows,
-         static_cast<int>(op.in.cols), op.kind == ops::NormKind::kLayer, op.eps});
-  });
+bool execute(Device& device, const ops::Norm& op) {
+  return with_row_shape({op.in, op.addend, op.sum, op.weight, op.bias, op.out},
+                        [&]<class T, int N, int P>(int threads) {
+                          const dim3 block(threads, std::max(128 / threads, 1));
+                          norm_kernel<T, N, P>
+                              <<<ceil_div(op.in.rows, block.y), block, 0, device.stream()>>>(
+                                  {op.in, op.addend, op.sum, op.weight, op.bias, op.out, op.stats,
+                                   op.in.rows, static_cast<int>(op.in.cols),
+                                   op.kind == ops::NormKind::kLayer, op.eps, op.weight_offset});
+                        });
 }
 
-void execute(Device& device, const ops::NormBackward& op) {
-  with_row_shape(
+bool execute(Device& device, const ops::NormBackward& op) {
+  return with_row_shape(
       {op.in, op.weight, op.grad_out, op.grad_residual, op.grad_in},
       [&]<class T, int N, int P>(int threads) {
         const dim3 block(threads, std::max(128 / threads, 1));
         auto kernel = norm_backward_kernel<T, N, P, 3>;
-        if constexpr (P <= 2) {
-          if (!op.grad_bias && !op.grad_in_sum) kernel = norm_backward_kernel<T, N, P, 1>;
-        }
+        if (!op.grad_bias && !op.grad_in_sum) kernel = norm_backward_kernel<T, N, P, 1>;
         int resident = 0;
         cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, block.x * block.y, 0);
         const int64_t blocks =
@@ -193,7 +192,8 @@ void execute(Device& device, const ops::NormBackward& op) {
               op.grad_in_sum.data<float>()},
              op.in.rows,
              static_cast<int>(op.in.cols),
-             op.kind == ops::NormKind::kLayer});
+             op.kind == ops::NormKind::kLayer,
+             op.weight_offset});
       });
 }
 

@@ -219,14 +219,14 @@ bool quantize_fused(Device& device, const ops::Quantize& op) {
 
 }  // namespace
 
-void execute(Device& device, const ops::Quantize& op) {
-  if (!op.is_plain()) {
-    if (!quantize_fused(device, op)) op.run_parts([&](const auto& part) { execute(device, part); });
-  } else if (op.out.values.dtype == DType::kE4M3) {
+bool execute(Device& device, const ops::Quantize& op) {
+  if (!op.is_plain()) return quantize_fused(device, op);
+  if (op.out.values.dtype == DType::kE4M3) {
     launch_rounding<DType::kE4M3>(device, op, Stored{op.in});
   } else {
     launch_rounding<DType::kE5M2>(device, op, Stored{op.in});
   }
+  return true;
 }
 
 }  // namespace weft::cuda

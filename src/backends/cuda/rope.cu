@@ -9,11 +9,11 @@ struct Rotation {
   const int32_t* positions;
   const float* angles;
   int half;
-  float direction;  // 1, or -1 to turn back.
+  float direction;  // 1, or -1 to rotate back.
 
-  // Turns the pairs (i + j, half + i + j) of one head.
+  // Rotates the pairs (i + j, half + i + j) of one head.
   template <int N>
-  __device__ void turn(int64_t token, int i, Floats<N>& low, Floats<N>& high) const {
+  __device__ void rotate(int64_t token, int i, Floats<N>& low, Floats<N>& high) const {
     const float* row = angles + int64_t{positions[token]} * 2 * half + i;
     const Floats<N> cos = unpack(*reinterpret_cast<const Packed<float, N>*>(row));
     const Floats<N> sin = unpack(*reinterpret_cast<const Packed<float, N>*>(row + half));
@@ -32,21 +32,16 @@ Rotation rotation_of(const Op& op, float direction) {
 }
 
 template <class T, int N>
-void rotate_as(Device& device, Rotation rotation, const Tensor& from, const Tensor& to) {
+void rotate(Device& device, Rotation rotation, const Tensor& from, const Tensor& to) {
   const Matrix<T, N> in = from, out = to;
   for_each_pack<N>(device, from.rows, from.cols / 2, [=] __device__(int64_t r, int64_t pair) {
     const int i = static_cast<int>(pair) % rotation.half;
     const int64_t col = 2 * pair - i;
     Floats<N> low = in.load(r, col), high = in.load(r, col + rotation.half);
-    rotation.turn(r, i, low, high);
+    rotation.rotate(r, i, low, high);
     out.store(r, col, low);
     out.store(r, col + rotation.half, high);
   });
-}
-
-void rotate(Device& device, Rotation rotation, const Tensor& in, const Tensor& out) {
-  with_packs({in, out, in.slice_cols(0, rotation.half)},
-             [&]<class T, int N>() { rotate_as<T, N>(device, rotation, in, out); });
 }
 
 constexpr int kThreads = 256;
@@ -62,7 +57,7 @@ struct NormedHeads {
   Matrix<T, N> in, q_weight, k_weight;
   int64_t count;  // Of all tokens' heads.
   int queries, heads;
-  float eps;
+  float eps, weight_offset;
 
   template <class Op>
   NormedHeads(const Op& op, float direction)
@@ -73,7 +68,8 @@ struct NormedHeads {
         count(op.in.size() / op.heads.dim),
         queries(op.heads.query_heads),
         heads(op.heads.query_heads + op.heads.kv_heads),
-        eps(op.eps) {}
+        eps(op.eps),
+        weight_offset(op.weight_offset) {}
 
   dim3 block() const {
     const unsigned across = std::bit_ceil<unsigned>(ceil_div(rotation.half, N * P));
@@ -104,9 +100,10 @@ struct NormedHeads {
     Matrix<T, N> weight = k_weight;
     if (head < queries) weight = q_weight;
     load(weight, 0, 0, part);
+    zip([&](float& value) { value += weight_offset; }, part);
   }
-  __device__ void turn(int64_t token, Part& part) const {
-    for_own_packs([&](int p, int i) { rotation.turn(token, i, part[p][0], part[p][1]); });
+  __device__ void rotate(int64_t token, Part& part) const {
+    for_own_packs([&](int p, int i) { rotation.rotate(token, i, part[p][0], part[p][1]); });
   }
   // visit(value...) for each place in the parts.
   template <class Visitor, class... Parts>
@@ -135,7 +132,7 @@ __global__ void __launch_bounds__(kThreads)
   const float scale = rsqrtf(a.mean_product(x, x) + a.eps);
   if (item >= a.count) return;
   a.zip([&](float& value, float w) { value = value * scale * w; }, x, weight);
-  a.turn(token, x);
+  a.rotate(token, x);
   a.store(out, token, head, x);
 }
 
@@ -152,11 +149,20 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (int64_t item = first; item < a.count; item += apart, token += apart / a.heads) {
     const bool exists = item + threadIdx.y < a.count;
     Floats<N> x[P][2] = {}, grad[P][2] = {};
-    if (exists) a.load(a.in, token, head, x), a.load(grads, token, head, grad), a.turn(token, grad);
-    const float square = a.mean_product(x, x), scale = exists ? rsqrtf(square + a.eps) : 0;
-    a.zip([&](float& value, float& g, float w,
-              float& sum) { value *= scale, sum += g * value, g *= w; },
-          x, grad, weight, sums);
+    if (exists) {
+      a.load(a.in, token, head, x);
+      a.load(grads, token, head, grad);
+      a.rotate(token, grad);
+    }
+    const float mean_square = a.mean_product(x, x);
+    const float scale = exists ? rsqrtf(mean_square + a.eps) : 0;
+    a.zip(
+        [&](float& value, float& g, float w, float& sum) {
+          value *= scale;
+          sum += g * value;
+          g *= w;
+        },
+        x, grad, weight, sums);
     const float along = a.mean_product(grad, x);
     a.zip([&](float value, float& g) { g = (g - value * along) * scale; }, x, grad);
     if (exists) a.store(grads, token, head, grad);
@@ -181,32 +187,37 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-// Calls visit(heads), with the widest packs that the tensors allow.
+// Calls visit.operator()<T, N>() and returns true, if whole heads are rotated, each half of one is
+// made of whole packs, and with a norm a head fits in a warp.
 template <class Op, class Visitor>
-void with_normed_heads(const Op& op, const Tensor& out, float direction, const Visitor& visit) {
-  const int64_t half = op.heads.dim / 2;
-  require_at_most(op.heads.dim, 2 * 32 * kMostPairs, "the width of a head");
-  with_packs({op.in, out, op.q_weight, op.k_weight, op.in.slice_cols(0, half)},
-             [&]<class T, int N>() { visit(NormedHeads<T, N, kMostPairs / N>(op, direction)); });
+bool with_head_packs(const Op& op, const Tensor& out, const Visitor& visit) {
+  const int64_t half = op.heads.dim / 2, per_pack = 16 / size_of(out.dtype);
+  if (!ops::rotates_halves(op) || half % per_pack != 0 || (op.q_weight && half > 32 * kMostPairs) ||
+      !can_pack({op.in, out, op.q_weight, op.k_weight, op.angles}, per_pack))
+    return false;
+  with_type(out.dtype, [&]<class T>() { visit.template operator()<T, 16 / sizeof(T)>(); });
+  return true;
 }
 
 }  // namespace
 
-void execute(Device& device, const ops::Rope& op) {
-  if (!op.q_weight) return rotate(device, rotation_of(op, 1), op.in, op.out);
-  with_normed_heads(op, op.out, 1, [&](const auto& heads) {
+bool execute(Device& device, const ops::Rope& op) {
+  return with_head_packs(op, op.out, [&]<class T, int N>() {
+    if (!op.q_weight) return rotate<T, N>(device, rotation_of(op, 1), op.in, op.out);
+    const NormedHeads<T, N, kMostPairs / N> heads(op, 1);
     const dim3 block = heads.block();
     normed_kernel<<<ceil_div(heads.count, block.y), block, 0, device.stream()>>>(heads, {op.out});
   });
 }
 
-void execute(Device& device, const ops::RopeBackward& op) {
-  if (!op.q_weight) return rotate(device, rotation_of(op, -1), op.grad, op.grad);
-  with_normed_heads(op, op.grad, -1, [&](const auto& heads) {
+bool execute(Device& device, const ops::RopeBackward& op) {
+  return with_head_packs(op, op.grad, [&]<class T, int N>() {
+    if (!op.q_weight) return rotate<T, N>(device, rotation_of(op, -1), op.grad, op.grad);
+    const NormedHeads<T, N, kMostPairs / N> heads(op, -1);
     const int resident = 2 * device.multiprocessors();
-    normed_backward_kernel<<<std::max(resident / heads.heads, 1) * heads.heads, heads.block(), 0,
-                             device.stream()>>>(heads, {op.grad}, op.grad_q_weight.data<float>(),
-                                                op.grad_k_weight.data<float>());
+    const int blocks = std::max(resident / heads.heads, 1) * heads.heads;
+    normed_backward_kernel<<<blocks, heads.block(), 0, device.stream()>>>(
+        heads, {op.grad}, op.grad_q_weight.data<float>(), op.grad_k_weight.data<float>());
   });
 }
 

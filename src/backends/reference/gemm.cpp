@@ -1,4 +1,4 @@
-#include "backends/reference/kernels.h"
+#include "backends/reference/values.h"
 
 namespace weft::reference {
 

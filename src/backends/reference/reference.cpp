@@ -3,7 +3,13 @@
 #include <algorithm>
 #include <numeric>
 
-#include "backends/reference/kernels.h"
+#include "backends/reference/attention.h"
+#include "backends/reference/experts.h"
+#include "backends/reference/layers.h"
+#include "backends/reference/losses.h"
+#include "backends/reference/rows.h"
+#include "kernels/host.h"
+#include "ops/dispatch.h"
 #include "ops/host_backend.h"
 
 namespace weft {
@@ -13,7 +19,8 @@ double get(const Tensor& tensor, int64_t row, int64_t col) {
   if (tensor.dtype == DType::kBF16) return tensor.row<BFloat16>(row)[col];
   if (tensor.dtype == DType::kE4M3) return tensor.row<E4M3>(row)[col];
   if (tensor.dtype == DType::kE5M2) return tensor.row<E5M2>(row)[col];
-  return tensor.row<float>(row)[col];
+  if (tensor.dtype == DType::kF32) return tensor.row<float>(row)[col];
+  fail_unsupported(tensor.dtype);
 }
 
 void put(const Tensor& tensor, int64_t row, int64_t col, double value, bool accumulate) {
@@ -24,8 +31,10 @@ void put(const Tensor& tensor, int64_t row, int64_t col, double value, bool accu
     tensor.row<E4M3>(row)[col] = E4M3(result);
   } else if (tensor.dtype == DType::kE5M2) {
     tensor.row<E5M2>(row)[col] = E5M2(result);
-  } else {
+  } else if (tensor.dtype == DType::kF32) {
     tensor.row<float>(row)[col] = result;
+  } else {
+    fail_unsupported(tensor.dtype);
   }
 }
 
@@ -64,8 +73,12 @@ class ReferenceBackend : public HostBackend {
  public:
   ReferenceBackend() : HostBackend("reference", "plain loops in double", DType::kF32) {}
 
+  // An operation that the headers of this folder lack runs its portable kernel.
   void execute(const ops::Op& op) override {
-    std::visit([](const auto& chosen) { reference::execute(chosen); }, op);
+    ops::dispatch(op, kernels::HostLauncher(),
+                  [](const auto& own) -> decltype(reference::execute(own)) {
+                    return reference::execute(own);
+                  });
   }
   bool gemm(const ops::Gemm& gemm) override {
     if (!gemm.vendor_only) multiply(gemm);

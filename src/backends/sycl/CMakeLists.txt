@@ -36,7 +36,8 @@ string(JOIN "" includes ${includes})
 file(CONFIGURE OUTPUT all.cpp CONTENT "${includes}")
 
 set(module ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/libweft-sycl.so)
-file(GLOB headers CONFIGURE_DEPENDS *.h ${PROJECT_SOURCE_DIR}/src/core/*.h ${PROJECT_SOURCE_DIR}/src/ops/*.h)
+file(GLOB headers CONFIGURE_DEPENDS *.h ${PROJECT_SOURCE_DIR}/src/core/*.h ${PROJECT_SOURCE_DIR}/src/kernels/*.h
+     ${PROJECT_SOURCE_DIR}/src/ops/*.h)
 add_custom_command(OUTPUT all.o
   COMMAND ${ICPX} ${flags} "${compile_flags}" -c all.cpp -o all.o
   DEPENDS ${sources} ${headers} ${CMAKE_CURRENT_BINARY_DIR}/all.cpp

@@ -1,6 +1,6 @@
 #include "backends/sycl/attention_tile.h"
 
-namespace weft::portable {
+namespace weft::sycl_backend {
 namespace {
 
 // Stands for a hidden score. It is finite, so that a row with none visible yet gives no NaN.
@@ -101,7 +101,7 @@ void find_key_gradients(Device& device, const ops::AttentionBackward& op, const 
 // The softmax is formed as the keys go by: when the largest score rises, the sums so far shrink.
 void execute(Device& device, const ops::Attention& op) {
   const View all_q = op.q, all_k = op.k, all_v = op.v, out = op.out;
-  float* lse = floats(op.lse);
+  float* lse = op.lse.data<float>();
   const ops::Heads heads = op.heads;
   for_each_tile(device, op.sequences, {heads.query_heads, heads.dim, 4, 2},
                 [=](Tile tile, Place at) {
@@ -150,14 +150,14 @@ void execute(Device& device, const ops::Attention& op) {
 void execute(Device& device, const ops::AttentionBackward& op) {
   const View out = op.out, grad_out = op.grad_out;
   const int64_t queries = op.heads.query_heads, dim = op.heads.dim;
-  auto* expected = device.workspace<float>(op.q.rows * queries);
-  for_each_row(device, op.q.rows * queries, [=](SubGroup team, int64_t row) {
+  float* expected = device.workspace(op.q.rows * queries);
+  Launcher{device}.for_each_row(op.q.rows * queries, dim, [=](auto team, int64_t row) {
     const int64_t t = row / queries, first = row % queries * dim;
     const float sum =
         team.sum(dim, [&](int64_t d) { return out(t, first + d) * grad_out(t, first + d); });
     if (team.leads()) expected[row] = sum;
   });
-  const Backward in{op.heads, op.q, op.k, op.v, op.grad_out, floats(op.lse), expected};
+  const Backward in{op.heads, op.q, op.k, op.v, op.grad_out, op.lse.data<float>(), expected};
   find_query_gradients(device, op, in);
   find_key_gradients(device, op, in);
 }
@@ -166,10 +166,10 @@ void execute(Device& device, const ops::AttentionBackward& op) {
 // element each of the result.
 void execute(Device& device, const ops::CachedAttention& op) {
   const View q = op.q, k = op.k, v = op.v, cache = op.cache, out = op.out;
-  const int32_t *slots = integers(op.slots), *positions = integers(op.positions);
+  const TypedView<int32_t> slots = op.slots, positions = op.positions;
   const ops::Heads heads = op.heads;
   const int64_t capacity = op.capacity, width = heads.kv_width(), dim = heads.dim;
-  for_each_element(device, op.q.rows, width, [=](int64_t t, int64_t c) {
+  Launcher{device}.for_each_pack<1>(op.q.rows, width, [=](int64_t t, int64_t c) {
     cache.put(slots[t] * capacity + positions[t], c, k(t, c));
     cache.put(slots[t] * capacity + positions[t], width + c, v(t, c));
   });
@@ -178,7 +178,7 @@ void execute(Device& device, const ops::CachedAttention& op) {
     const sycl::local_accessor<float> weights(size, handler), sum(dim, handler);
     handler.parallel_for(
         sycl::nd_range<1>(op.q.rows * heads.query_heads * size, size), [=](sycl::nd_item<1> item) {
-          const WorkGroup team{item.get_group()};
+          const WorkGroup team{{item.get_group()}};
           const int64_t t = item.get_group(0) / heads.query_heads,
                         head = item.get_group(0) % heads.query_heads;
           const int64_t lane = item.get_local_id(0), column = head / heads.group() * dim;
@@ -195,24 +195,22 @@ void execute(Device& device, const ops::CachedAttention& op) {
               score += q(t, head * dim + d) * cache(key, column + d);
             score *= heads.scale;
             const float old_peak = peak;
-            peak =
-                sycl::max(peak, sycl::reduce_over_group(team.group, score, sycl::maximum<float>()));
+            peak = sycl::max(peak, team.maximum(score));
             const float keep = sycl::exp(old_peak - peak);
             weights[lane] = lane < count ? sycl::exp(score - peak) : 0;
-            total = total * keep +
-                    sycl::reduce_over_group(team.group, weights[lane], sycl::plus<float>());
-            sycl::group_barrier(team.group);
+            total = total * keep + team.total(weights[lane]);
+            team.barrier();
             team.each(dim, [&](int64_t d) {
               float value = keep * sum[d];
               for (int64_t j = 0; j < count; ++j)
                 value += weights[j] * cache(first + j, width + column + d);
               sum[d] = value;
             });
-            sycl::group_barrier(team.group);
+            team.barrier();
           }
           team.each(dim, [&](int64_t d) { out.put(t, head * dim + d, sum[d] / total); });
         });
   });
 }
 
-}  // namespace weft::portable
+}  // namespace weft::sycl_backend

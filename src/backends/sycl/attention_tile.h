@@ -8,10 +8,10 @@
 // elements. Owned rows are stored transposed, so lanes read neighbouring words, and the others'
 // rows plainly, so all lanes read the same word.
 
-#include "backends/sycl/launch.h"
+#include "backends/sycl/launcher.h"
 #include "core/error.h"
 
-namespace weft::portable {
+namespace weft::sycl_backend {
 
 constexpr int kRun = 8;
 using Run = std::array<float, kRun>;
@@ -142,7 +142,7 @@ void for_each_tile(Device& device, const ops::Sequences& sequences, TileNeeds ne
       refuse("heads of {} don't fit in the local memory of {}. Use --device cpu.", needs.dim,
              device.info().name);
   }
-  const int32_t* starts = integers(sequences.starts);
+  const int32_t* starts = sequences.starts.data<int32_t>();
   const sycl::range<3> local(1, side / kRun, side);
   const sycl::range<3> groups(sequences.count(), needs.heads, ceil_div(sequences.longest(), side));
   device.queue.submit([&](sycl::handler& handler) {
@@ -156,4 +156,4 @@ void for_each_tile(Device& device, const ops::Sequences& sequences, TileNeeds ne
   });
 }
 
-}  // namespace weft::portable
+}  // namespace weft::sycl_backend

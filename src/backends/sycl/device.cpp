@@ -5,12 +5,14 @@
 #include <cstdlib>
 #include <filesystem>
 
+#include "backends/sycl/launcher.h"
 #include "core/error.h"
 #include "core/parallel.h"
+#include "ops/dispatch.h"
 #include "ops/host_backend.h"
 #include "ops/module.h"
 
-namespace weft::portable {
+namespace weft::sycl_backend {
 namespace {
 
 namespace about = sycl::info::device;
@@ -113,16 +115,12 @@ Device::Device(const sycl::device& device, int index)
                                                                           : DType::kF32,
             false} {}
 
-void execute(Device& device, const ops::FusedMatmul& op) {
-  op.run_parts([&](const auto& part) { execute(device, part); });
-}
-
-void execute(Device& /*device*/, const ops::Quantize& /*op*/) {
-  fail("the SYCL back end has no fp8.");
-}
-
 void Device::execute(const ops::Op& op) {
-  guarded([&] { std::visit([&](const auto& chosen) { portable::execute(*this, chosen); }, op); });
+  Device& device = *this;
+  const auto overrides = [&](const auto& own) -> decltype(sycl_backend::execute(device, own)) {
+    return sycl_backend::execute(device, own);
+  };
+  guarded([&] { ops::dispatch(op, Launcher{device}, overrides); });
 }
 
 bool Device::gemm(const ops::Gemm& gemm) {
@@ -167,10 +165,10 @@ std::unique_ptr<Backend::Mark> Device::mark() {
   });
 }
 
-}  // namespace weft::portable
+}  // namespace weft::sycl_backend
 
 const weft::BackendModule* weft_backend_module() {
-  using namespace weft::portable;
+  using namespace weft::sycl_backend;
   static constexpr weft::BackendModule kModule = {
       [] { return static_cast<int>(devices().size()); },
       [](int index) { return devices()[index].is_gpu(); },

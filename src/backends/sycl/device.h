@@ -6,7 +6,7 @@
 #include "ops/gemm.h"
 
 // Not `sycl`, which would hide the standard's namespace.
-namespace weft::portable {
+namespace weft::sycl_backend {
 
 // What kernels are sized from.
 struct Limits {
@@ -31,15 +31,13 @@ class Device : public Backend {
   void* native_queue() override { return &queue; }
   std::unique_ptr<Mark> mark() override;
 
-  // Memory that lasts until the next request of the same kind. Column sums have their own, since
+  // Floats that last until the next request of the same kind. Column sums have their own, since
   // other operations call them.
   enum Workspace : uint8_t { kScratch, kPartialSums };
-  template <class T>
-  T* workspace(int64_t count, Workspace kind = kScratch) {
+  float* workspace(int64_t count, Workspace kind = kScratch) {
     Tensor& held = workspaces_[kind];
     if (held.cols < count) held = allocate(DType::kF32, 1, count);
-    static_assert(sizeof(T) == sizeof(float));
-    return held.data<T>();
+    return held.data<float>();
   }
 
   sycl::queue queue;
@@ -63,33 +61,10 @@ constexpr bool kHasOneMkl = false;
 bool multiply_with_onemkl(Device& device, const ops::Gemm& gemm);
 void multiply(Device& device, const ops::Gemm& gemm);
 
-void execute(Device& device, const ops::Fill& op);
-void execute(Device& device, const ops::FillNormal& op);
-void execute(Device& device, const ops::Copy& op);
-void execute(Device& device, const ops::GatherRows& op);
-void execute(Device& device, const ops::ScatterRows& op);
-void execute(Device& device, const ops::ColumnSum& op);
-void execute(Device& device, const ops::Sum& op);
+// The rest run their portable kernels. See ops/dispatch.h.
 void execute(Device& device, const ops::Matmul& op);
-void execute(Device& device, const ops::Norm& op);
-void execute(Device& device, const ops::NormBackward& op);
-void execute(Device& device, const ops::Activation& op);
-void execute(Device& device, const ops::ActivationBackward& op);
-void execute(Device& device, const ops::Rope& op);
-void execute(Device& device, const ops::RopeBackward& op);
 void execute(Device& device, const ops::Attention& op);
 void execute(Device& device, const ops::AttentionBackward& op);
 void execute(Device& device, const ops::CachedAttention& op);
-void execute(Device& device, const ops::Route& op);
-void execute(Device& device, const ops::RouteBackward& op);
-void execute(Device& device, const ops::Combine& op);
-void execute(Device& device, const ops::CombineBackward& op);
-void execute(Device& device, const ops::ShardLoss& op);
-void execute(Device& device, const ops::CrossEntropy& op);
-void execute(Device& device, const ops::Preference& op);
-void execute(Device& device, const ops::Sample& op);
-void execute(Device& device, const ops::AdamW& op);
-void execute(Device& device, const ops::FusedMatmul& op);
-void execute(Device& device, const ops::Quantize& op);
 
-}  // namespace weft::portable
+}  // namespace weft::sycl_backend

@@ -1,8 +1,8 @@
 // Matmul and gemm_batch: oneMKL where it has the case, and otherwise one tiled kernel.
 
-#include "backends/sycl/launch.h"
+#include "backends/sycl/launcher.h"
 
-namespace weft::portable {
+namespace weft::sycl_backend {
 namespace {
 
 constexpr int kEach = 4;    // A work-item holds kEach × kEach sums.
@@ -119,21 +119,22 @@ void multiply(Device& device, const ops::Gemm& gemm) {
 }
 
 void execute(Device& device, const ops::Matmul& op) {
+  if (is_fp8(op.a.dtype)) fail_unsupported(op.a.dtype);
   ops::Gemm gemm = ops::Gemm::of(op);
   if (op.groups) {
     const Tensor& weights = gemm.a.transposed ? op.out : op.b;
     gemm.count = op.group_count();
     (gemm.a.transposed ? gemm.c : gemm.b).stride = weights.rows / gemm.count * weights.stride;
-    return multiply_tiled(device, gemm, integers(op.groups));
+    return multiply_tiled(device, gemm, op.groups.data<int32_t>());
   }
   if (kHasOneMkl && op.bias && !op.accumulate) {  // oneMKL has no bias, but can add to one.
     const View bias = op.bias, out = op.out;
-    for_each_element(device, gemm.m, gemm.n,
-                     [=](int64_t r, int64_t c) { out.put(r, c, bias(0, c)); });
+    Launcher{device}.for_each_pack<1>(gemm.m, gemm.n,
+                                      [=](int64_t r, int64_t c) { out.put(r, c, bias(0, c)); });
     gemm.bias = nullptr;
     gemm.beta = {1, 0};
   }
   multiply(device, gemm);
 }
 
-}  // namespace weft::portable
+}  // namespace weft::sycl_backend

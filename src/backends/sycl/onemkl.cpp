@@ -6,7 +6,7 @@
 
 #include "core/error.h"
 
-namespace weft::portable {
+namespace weft::sycl_backend {
 namespace {
 
 namespace mkl = oneapi::mkl;
@@ -74,7 +74,7 @@ bool multiply_with_onemkl(Device& device, const ops::Gemm& gemm) {
   return true;
 }
 
-}  // namespace weft::portable
+}  // namespace weft::sycl_backend
 #else
-bool weft::portable::multiply_with_onemkl(Device&, const ops::Gemm&) { return false; }
+bool weft::sycl_backend::multiply_with_onemkl(Device&, const ops::Gemm&) { return false; }
 #endif

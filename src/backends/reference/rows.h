@@ -1,8 +1,9 @@
-#include "backends/reference/kernels.h"
+#pragma once
+
+#include "backends/reference/values.h"
 #include "core/parallel.h"
 
 namespace weft::reference {
-namespace {
 
 template <class Value>
 void assign(const Tensor& out, bool accumulate, const Value& value_at) {
@@ -13,7 +14,7 @@ void assign(const Tensor& out, bool accumulate, const Value& value_at) {
   });
 }
 
-void multiply(const ops::Matmul& op) {
+inline void multiply(const ops::Matmul& op) {
   const double scale = op.scale * (op.a_scale ? get(op.a_scale, 0, 0) * get(op.b_scale, 0, 0) : 1);
   assign(op.out, op.accumulate, [&](int64_t r, int64_t c) {
     double sum = 0;
@@ -25,30 +26,28 @@ void multiply(const ops::Matmul& op) {
   });
 }
 
-}  // namespace
-
-void execute(const ops::Fill& op) {
+inline void execute(const ops::Fill& op) {
   assign(op.out, false, [&](int64_t, int64_t) { return op.value; });
 }
 
-void execute(const ops::FillNormal& op) {
+inline void execute(const ops::FillNormal& op) {
   assign(op.out, false, [&](int64_t r, int64_t c) {
     return op.stddev * op.key.normal(op.first + r * op.pitch + c);
   });
 }
 
-void execute(const ops::Copy& op) {
-  assign(op.out, op.accumulate, [&](int64_t r, int64_t c) { return get(op.in, r, c); });
+inline void execute(const ops::Copy& op) {
+  assign(op.out, op.accumulate, [&](int64_t r, int64_t c) { return op.scale * get(op.in, r, c); });
 }
 
-void execute(const ops::GatherRows& op) {
+inline void execute(const ops::GatherRows& op) {
   assign(op.out, op.accumulate, [&](int64_t r, int64_t c) {
     const int32_t source = index_at(op.index, 0, r);
     return source >= 0 && source < op.table.rows ? get(op.table, source, c) : 0;
   });
 }
 
-void execute(const ops::ScatterRows& op) {
+inline void execute(const ops::ScatterRows& op) {
   for (int64_t r = 0; r < op.in.rows; ++r) {
     const int32_t target = index_at(op.index, 0, r);
     if (target < 0 || target >= op.table.rows) continue;
@@ -56,7 +55,7 @@ void execute(const ops::ScatterRows& op) {
   }
 }
 
-void execute(const ops::ColumnSum& op) {
+inline void execute(const ops::ColumnSum& op) {
   assign(op.out, true, [&](int64_t, int64_t c) {
     double sum = 0;
     for (int64_t r = 0; r < op.in.rows; ++r) sum += get(op.in, r, c);
@@ -64,25 +63,22 @@ void execute(const ops::ColumnSum& op) {
   });
 }
 
-void execute(const ops::Sum& op) {
+inline void execute(const ops::Sum& op) {
   double sum = 0;
   for (const double value : get_row(op.in, 0)) sum += op.squares ? value * value : value;
   add_to(op.out, {sum});
 }
 
-void execute(const ops::Matmul& op) {
+inline void execute(const ops::Matmul& op) {
   if (!op.groups) return multiply(op);
   for (int64_t g = 0; g < op.group_count(); ++g) {
     multiply(op.group(g, index_at(op.groups, 0, g), index_at(op.groups, 0, g + 1)));
   }
 }
 
-void execute(const ops::FusedMatmul& op) {
-  op.run_parts([](const auto& part) { execute(part); });
-}
-
-void execute(const ops::Quantize& op) {
-  if (!op.is_plain()) return op.run_parts([](const auto& part) { execute(part); });
+// One with a prologue is defined by its parts, as a FusedMatmul is.
+inline bool execute(const ops::Quantize& op) {
+  if (!op.is_plain()) return false;
   double peak = 0;
   for (const float value : to_floats(op.in)) peak = std::max<double>(peak, std::abs(value));
   const float scale = ops::fp8_scale(static_cast<float>(peak), op.out.values.dtype);
@@ -90,6 +86,7 @@ void execute(const ops::Quantize& op) {
   assign(op.out.values, false, [&](int64_t r, int64_t c) { return get(op.in, r, c) / scale; });
   assign(op.out.transposed, false,
          [&](int64_t r, int64_t c) { return c < op.in.rows ? get(op.in, c, r) / scale : 0; });
+  return true;
 }
 
 }  // namespace weft::reference

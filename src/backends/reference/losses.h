@@ -1,13 +1,14 @@
+#pragma once
+
 #include <algorithm>
 #include <functional>
 
-#include "backends/reference/kernels.h"
+#include "backends/reference/values.h"
 
 namespace weft::reference {
-namespace {
 
 // The lowest logit that top-k and top-p keep.
-double lowest_kept(Vector logits, const ops::Sampling& sampling) {
+inline double lowest_kept(Vector logits, const ops::Sampling& sampling) {
   std::ranges::sort(logits, std::greater());
   if (sampling.top_k > 0 && sampling.top_k < std::ssize(logits)) {
     std::erase_if(logits, [least = logits[sampling.top_k - 1]](double x) { return x < least; });
@@ -24,9 +25,7 @@ double lowest_kept(Vector logits, const ops::Sampling& sampling) {
   return logits.back();
 }
 
-}  // namespace
-
-void execute(const ops::ShardLoss& op) {
+inline void execute(const ops::ShardLoss& op) {
   for (int64_t r = 0; r < op.logits.rows; ++r) {
     const int32_t target = index_at(op.targets, 0, r);
     Vector logits = get_row(op.logits, r, 0, op.vocab);
@@ -34,7 +33,7 @@ void execute(const ops::ShardLoss& op) {
   }
 }
 
-void execute(const ops::CrossEntropy& op) {
+inline void execute(const ops::CrossEntropy& op) {
   for (int64_t r = 0; r < op.logits.rows; ++r) {
     const int32_t target = index_at(op.targets, 0, r);
     Vector grad = get_row(op.logits, r, 0, op.vocab);
@@ -55,7 +54,7 @@ void execute(const ops::CrossEntropy& op) {
   }
 }
 
-void execute(const ops::Preference& op) {
+inline void execute(const ops::Preference& op) {
   const auto start = [&](int64_t s) { return index_at(op.starts, 0, s); };
   for (int64_t s = 0; s < op.totals.cols; ++s) {
     double total = 0;
@@ -73,7 +72,7 @@ void execute(const ops::Preference& op) {
   }
 }
 
-void execute(const ops::Sample& op) {
+inline void execute(const ops::Sample& op) {
   for (int64_t r = 0; r < op.logits.rows; ++r) {
     for (int64_t id = 0; id < op.seen.cols; ++id) {
       float& logit = op.logits.row<float>(r)[id];
@@ -95,7 +94,7 @@ void execute(const ops::Sample& op) {
   }
 }
 
-void execute(const ops::AdamW& op) {
+inline void execute(const ops::AdamW& op) {
   for (int64_t i = 0; i < op.master.cols; ++i) {
     double weight = get(op.master, 0, i);
     double mean = get(op.mean, 0, i);

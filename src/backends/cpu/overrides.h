@@ -1,5 +1,7 @@
 #pragma once
 
+// The processor's own kernels, which use its widest vector unit, and what they have in common.
+
 #include <functional>
 #include <vector>
 
@@ -16,7 +18,9 @@ using Floats = std::vector<float>;
 class RowBuffer {
  public:
   explicit RowBuffer(const Tensor& tensor)
-      : tensor_(tensor), wide_(tensor.dtype == DType::kF32 ? 0 : tensor.cols) {}
+      : tensor_(tensor), wide_(tensor.dtype == DType::kF32 ? 0 : tensor.cols) {
+    if (tensor.dtype != DType::kF32 && tensor.dtype != DType::kBF16) fail_unsupported(tensor.dtype);
+  }
 
   // Where to put a row's new values before store().
   float* blank(int64_t row) { return wide_.empty() ? tensor_.row<float>(row) : wide_.data(); }
@@ -43,39 +47,25 @@ void parallel_rows(const Tensor& rows, const std::function<void(int64_t, int64_t
 void parallel_rows_summing(const Tensor& rows, const std::vector<Tensor>& totals,
                            const std::function<void(int64_t, int64_t, std::vector<Floats>&)>& work);
 
-// out [m, n] = alpha * product + beta * out, in fp32. Inside parallel work it uses one thread.
+// out [m, n] = alpha * a · b + beta * out, in fp32. Inside parallel work it uses one thread.
 void multiply(ops::MatmulForm form, float alpha, const Tensor& a, const Tensor& b, float beta,
               const Tensor& out);
 // Whether the processor multiplies bf16 faster than fp32.
-bool has_bf16_products();
+bool has_bf16_matmuls();
 
-void execute(const ops::Fill& op);
-void execute(const ops::FillNormal& op);
-void execute(const ops::Copy& op);
-void execute(const ops::GatherRows& op);
-void execute(const ops::ScatterRows& op);
-void execute(const ops::ColumnSum& op);
-void execute(const ops::Sum& op);
+// The rest run their portable kernels. See ops/dispatch.h.
 void execute(const ops::Matmul& op);
+void execute(const ops::Attention& op);
+void execute(const ops::AttentionBackward& op);
+void execute(const ops::CachedAttention& op);
 void execute(const ops::Norm& op);
 void execute(const ops::NormBackward& op);
 void execute(const ops::Activation& op);
 void execute(const ops::ActivationBackward& op);
-void execute(const ops::Rope& op);
-void execute(const ops::RopeBackward& op);
-void execute(const ops::Attention& op);
-void execute(const ops::AttentionBackward& op);
-void execute(const ops::CachedAttention& op);
-void execute(const ops::Route& op);
-void execute(const ops::RouteBackward& op);
-void execute(const ops::Combine& op);
-void execute(const ops::CombineBackward& op);
-void execute(const ops::ShardLoss& op);
+bool execute(const ops::Rope& op);
+bool execute(const ops::RopeBackward& op);
 void execute(const ops::CrossEntropy& op);
-void execute(const ops::Preference& op);
 void execute(const ops::Sample& op);
 void execute(const ops::AdamW& op);
-void execute(const ops::FusedMatmul& op);
-void execute(const ops::Quantize& op);
 
 }  // namespace weft::cpu

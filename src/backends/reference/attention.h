@@ -1,10 +1,11 @@
+#pragma once
+
 #include <functional>
 
-#include "backends/reference/kernels.h"
+#include "backends/reference/values.h"
 #include "core/parallel.h"
 
 namespace weft::reference {
-namespace {
 
 // One query head of one token, and the rows [first, last] of k and v that it sees.
 struct Query {
@@ -37,8 +38,8 @@ struct Query {
 };
 
 // Threads share no key head.
-void for_each_query(const ops::Heads& heads, std::span<const int32_t> starts,
-                    const std::function<void(const Query&)>& visit) {
+inline void for_each_query(const ops::Heads& heads, std::span<const int32_t> starts,
+                           const std::function<void(const Query&)>& visit) {
   parallel_for(heads.query_heads, heads.group(), [&](int64_t begin, int64_t end) {
     for (size_t s = 0; s + 1 < starts.size(); ++s) {
       for (int64_t t = starts[s]; t < starts[s + 1]; ++t) {
@@ -49,14 +50,12 @@ void for_each_query(const ops::Heads& heads, std::span<const int32_t> starts,
   });
 }
 
-}  // namespace
-
-void execute(const ops::Attention& op) {
+inline void execute(const ops::Attention& op) {
   for_each_query(op.heads, op.sequences.host,
                  [&](const Query& query) { query.attend(op.q, op.k, op.v, op.out); });
 }
 
-void execute(const ops::AttentionBackward& op) {
+inline void execute(const ops::AttentionBackward& op) {
   const int64_t dim = op.heads.dim;
   std::vector<Vector> grad_k(op.k.rows, Vector(op.k.cols));
   std::vector<Vector> grad_v = grad_k;
@@ -89,7 +88,7 @@ void execute(const ops::AttentionBackward& op) {
   }
 }
 
-void execute(const ops::CachedAttention& op) {
+inline void execute(const ops::CachedAttention& op) {
   const Tensor keys = op.cache.slice_cols(0, op.k.cols);
   const Tensor values = op.cache.slice_cols(op.k.cols, op.k.cols);
   const auto slot_start = [&](int64_t t) { return index_at(op.slots, 0, t) * op.capacity; };

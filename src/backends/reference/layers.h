@@ -1,32 +1,34 @@
+#pragma once
+
+#include <complex>
 #include <numeric>
 
-#include "backends/reference/kernels.h"
+#include "backends/reference/values.h"
 
 namespace weft::reference {
-namespace {
 
 struct Moments {
   double mean, inverse_deviation;
 };
 
-double average(const Vector& x) {
+inline double average(const Vector& x) {
   return std::accumulate(x.begin(), x.end(), 0.0) / static_cast<double>(x.size());
 }
 
-Moments moments_of(Vector x, ops::NormKind kind, double eps) {
+inline Moments moments_of(Vector x, ops::NormKind kind, double eps) {
   const double mean = kind == ops::NormKind::kLayer ? average(x) : 0;
   for (double& value : x) value = (value - mean) * (value - mean);
   return {mean, 1 / std::sqrt(average(x) + eps)};
 }
 
-Vector normalized(Vector x, Moments moments) {
+inline Vector normalized(Vector x, Moments moments) {
   for (double& value : x) value = (value - moments.mean) * moments.inverse_deviation;
   return x;
 }
 
 // From the gradient of normalized(x) * weight to that of x; adds to the weight's.
-Vector norm_gradient(const Vector& x, Moments moments, ops::NormKind kind, const Vector& weight,
-                     Vector grad, Vector& grad_weight) {
+inline Vector norm_gradient(const Vector& x, Moments moments, ops::NormKind kind,
+                            const Vector& weight, Vector grad, Vector& grad_weight) {
   const Vector unit = normalized(x, moments);
   for (size_t i = 0; i < x.size(); ++i) {
     grad_weight[i] += grad[i] * unit[i];
@@ -41,27 +43,34 @@ Vector norm_gradient(const Vector& x, Moments moments, ops::NormKind kind, const
 }
 
 // The value and the slope.
-std::pair<double, double> activate(ops::Nonlinearity kind, double x) {
+inline std::pair<double, double> activate(ops::Nonlinearity kind, double x) {
   const double gate = ops::sigmoid(ops::gate_argument(kind, x));
   return {ops::activation_value(kind, x, gate), ops::activation_slope(kind, x, gate)};
 }
 
-// `direction` is 1, or -1 to turn back.
-Vector rotated(Vector x, const Vector& angles, double direction) {
-  const size_t half = x.size() / 2;
-  for (size_t i = 0; i < half; ++i) {
-    const double cos = angles[i];
-    const double sin = direction * angles[half + i];
-    const double low = x[i];
-    x[i] = low * cos - x[half + i] * sin;
-    x[half + i] = x[half + i] * cos + low * sin;
+inline Vector gains_of(const Tensor& weight, double offset) {
+  Vector gains = get_row(weight, 0);
+  for (double& gain : gains) gain += offset;
+  return gains;
+}
+
+// One head of a token. `direction` is 1, or -1 to rotate back.
+template <class RopeOp>
+Vector rotated(Vector x, const RopeOp& op, int64_t token, double direction) {
+  const Vector angles = get_row(op.angles, index_at(op.positions, 0, token));
+  const int64_t pairs = op.angles.cols / 2;
+  for (int64_t i = 0; i < pairs; ++i) {
+    double& low = x[op.first_rotated + (op.adjacent_pairs ? 2 * i : i)];
+    double& high = x[op.first_rotated + (op.adjacent_pairs ? 2 * i + 1 : pairs + i)];
+    const std::complex<double> result =
+        std::complex(low, high) * std::complex(angles[i], direction * angles[pairs + i]);
+    low = result.real();
+    high = result.imag();
   }
   return x;
 }
 
-}  // namespace
-
-void execute(const ops::Norm& op) {
+inline void execute(const ops::Norm& op) {
   for (int64_t r = 0; r < op.in.rows; ++r) {
     for (int64_t c = 0; c < op.sum.cols; ++c) {
       put(op.sum, r, c, get(op.in, r, c) + get(op.addend, r, c));
@@ -71,19 +80,21 @@ void execute(const ops::Norm& op) {
     const Vector unit = normalized(x, moments);
     put_row(op.stats, r, {moments.mean, moments.inverse_deviation});
     for (int64_t c = 0; c < op.in.cols; ++c) {
-      put(op.out, r, c, unit[c] * get(op.weight, 0, c) + (op.bias ? get(op.bias, 0, c) : 0));
+      put(op.out, r, c,
+          unit[c] * (op.weight_offset + get(op.weight, 0, c)) + (op.bias ? get(op.bias, 0, c) : 0));
     }
   }
 }
 
-void execute(const ops::NormBackward& op) {
+inline void execute(const ops::NormBackward& op) {
   Vector grad_weight(op.in.cols);
   Vector grad_bias(op.in.cols);
   Vector grad_in_sum(op.in.cols);
   for (int64_t r = 0; r < op.in.rows; ++r) {
     const Vector grad_out = get_row(op.grad_out, r);
-    Vector grad = norm_gradient(get_row(op.in, r), {get(op.stats, r, 0), get(op.stats, r, 1)},
-                                op.kind, get_row(op.weight, 0), grad_out, grad_weight);
+    Vector grad =
+        norm_gradient(get_row(op.in, r), {get(op.stats, r, 0), get(op.stats, r, 1)}, op.kind,
+                      gains_of(op.weight, op.weight_offset), grad_out, grad_weight);
     for (int64_t c = 0; c < op.in.cols; ++c) {
       if (op.grad_residual) grad[c] += get(op.grad_residual, r, c);
       grad_bias[c] += grad_out[c];
@@ -96,7 +107,7 @@ void execute(const ops::NormBackward& op) {
   add_to(op.grad_in_sum, grad_in_sum);
 }
 
-void execute(const ops::Activation& op) {
+inline void execute(const ops::Activation& op) {
   for (int64_t r = 0; r < op.out.rows; ++r) {
     for (int64_t c = 0; c < op.out.cols; ++c) {
       const double up = op.gated() ? get(op.in, r, op.out.cols + c) : 1;
@@ -105,7 +116,7 @@ void execute(const ops::Activation& op) {
   }
 }
 
-void execute(const ops::ActivationBackward& op) {
+inline void execute(const ops::ActivationBackward& op) {
   const int64_t width = op.grad_out.cols;
   Vector grad_in_sum(op.in.cols);
   for (int64_t r = 0; r < op.in.rows; ++r) {
@@ -124,35 +135,33 @@ void execute(const ops::ActivationBackward& op) {
   add_to(op.grad_in_sum, grad_in_sum);
 }
 
-void execute(const ops::Rope& op) {
+inline void execute(const ops::Rope& op) {
   const int64_t dim = op.heads.dim;
   for (int64_t r = 0; r < op.in.rows; ++r) {
-    const Vector angles = get_row(op.angles, index_at(op.positions, 0, r));
     for (int64_t h = 0; h < op.heads.query_heads + op.heads.kv_heads; ++h) {
       Vector x = get_row(op.in, r, h * dim, dim);
       if (op.q_weight) {
         const Tensor& weight = h < op.heads.query_heads ? op.q_weight : op.k_weight;
         x = normalized(x, moments_of(x, ops::NormKind::kRms, op.eps));
-        for (int64_t i = 0; i < dim; ++i) x[i] *= get(weight, 0, i);
+        for (int64_t i = 0; i < dim; ++i) x[i] *= op.weight_offset + get(weight, 0, i);
       }
-      put_row(op.out, r, rotated(x, angles, 1), h * dim);
+      put_row(op.out, r, rotated(x, op, r, 1), h * dim);
     }
   }
 }
 
-void execute(const ops::RopeBackward& op) {
+inline void execute(const ops::RopeBackward& op) {
   const int64_t dim = op.heads.dim;
   Vector grad_q_weight(dim);
   Vector grad_k_weight(dim);
   for (int64_t r = 0; r < op.grad.rows; ++r) {
-    const Vector angles = get_row(op.angles, index_at(op.positions, 0, r));
     for (int64_t h = 0; h < op.heads.query_heads + op.heads.kv_heads; ++h) {
-      Vector grad = rotated(get_row(op.grad, r, h * dim, dim), angles, -1);
+      Vector grad = rotated(get_row(op.grad, r, h * dim, dim), op, r, -1);
       if (op.q_weight) {
         const bool query = h < op.heads.query_heads;
         const Vector x = get_row(op.in, r, h * dim, dim);
         grad = norm_gradient(x, moments_of(x, ops::NormKind::kRms, op.eps), ops::NormKind::kRms,
-                             get_row(query ? op.q_weight : op.k_weight, 0), grad,
+                             gains_of(query ? op.q_weight : op.k_weight, op.weight_offset), grad,
                              query ? grad_q_weight : grad_k_weight);
       }
       put_row(op.grad, r, grad, h * dim);

@@ -107,68 +107,6 @@ void launch_loss(Device& device, const ops::CrossEntropy& op, const Tensor& stat
   });
 }
 
-// Maps floats to integers of the same order.
-__device__ uint32_t rank_of(float x) {
-  const uint32_t bits = __float_as_uint(x + 0.0F);
-  return bits >> 31 != 0 ? ~bits : bits | 0x80000000U;
-}
-
-// The highest rank such that the logits at or above it weigh at least `wanted`, found bit by bit.
-template <class Weigh>
-__device__ uint32_t lowest_rank(const float* logits, int vocab, float wanted, const Weigh& weigh) {
-  uint32_t rank = 0;
-  for (uint32_t bit = 1U << 31; bit != 0; bit >>= 1) {
-    float weight = 0;
-#pragma unroll 8
-    for (int id = threadIdx.x; id < vocab; id += kThreads)
-      weight += rank_of(logits[id]) >= (rank | bit) ? weigh(logits[id]) : 0;
-    if (across_row(weight) >= wanted) rank |= bit;
-  }
-  return rank;
-}
-
-__global__ void __launch_bounds__(kThreads)
-    sample_kernel(ops::Sampling s, int vocab, Matrix<float> all, const int32_t* slots,
-                  const int32_t* positions, int32_t* tokens, Matrix<int32_t> seen) {
-  float* logits = &all(blockIdx.x, 0);
-  // A thread reads the same ids in every loop, so this needs no barrier.
-  for (int id = threadIdx.x; seen && id < vocab; id += kThreads) {
-    if (seen(blockIdx.x, id) != 0) logits[id] = s.penalized(logits[id]);
-  }
-  uint32_t lowest = 0;
-  if (s.temperature > 0 && s.top_k > 0 && s.top_k < vocab)
-    lowest = lowest_rank(logits, vocab, s.top_k, [](float) { return 1.0F; });
-  if (s.temperature > 0 && s.top_p < 1) {
-    float peak = -INFINITY, total = 0;
-    for (int id = threadIdx.x; id < vocab; id += kThreads) peak = fmaxf(peak, logits[id]);
-    peak = across_row<Larger>(peak);
-    const auto weigh = [=](float x) {
-      return rank_of(x) >= lowest ? expf((x - peak) / s.temperature) : 0;
-    };
-    for (int id = threadIdx.x; id < vocab; id += kThreads) total += weigh(logits[id]);
-    lowest =
-        max(lowest, lowest_rank(logits, vocab, fmaxf(s.top_p * across_row(total), FLT_MIN), weigh));
-  }
-  const RandomKey key = s.key.with(slots[blockIdx.x]).with(positions[blockIdx.x]);
-  float best = -INFINITY;
-  int choice = 0;
-#pragma unroll 16
-  for (int id = threadIdx.x; id < vocab; id += kThreads) {
-    const float score = logits[id];
-    if (s.temperature == 0 && score > best) best = score, choice = id;
-  }
-  for (int id = threadIdx.x; s.temperature > 0 && id < vocab; id += kThreads) {
-    if (rank_of(logits[id]) < lowest) continue;
-    const float score = logits[id] / s.temperature + ops::gumbel_noise(key, id);
-    if (score > best) best = score, choice = id;
-  }
-  // Ids are below 2^24, and so exact as floats.
-  const float first = -across_row<Larger>(best == across_row<Larger>(best) ? -choice : -INFINITY);
-  if (threadIdx.x != 0) return;
-  tokens[blockIdx.x] = static_cast<int32_t>(first);
-  if (seen) seen(blockIdx.x, tokens[blockIdx.x]) = 1;
-}
-
 }  // namespace
 
 void execute(Device& device, const ops::ShardLoss& op) {
@@ -176,21 +114,5 @@ void execute(Device& device, const ops::ShardLoss& op) {
 }
 
 void execute(Device& device, const ops::CrossEntropy& op) { launch_loss(device, op, {}); }
-
-void execute(Device& device, const ops::Preference& op) {
-  for_each_pack<1>(device, 1, op.totals.cols / 2,
-                   [beta = op.beta, scale = op.scale, losses = op.losses.data<float>(),
-                    starts = op.starts.data<int32_t>(), reference = op.reference.data<float>(),
-                    totals = op.totals.data<float>(),
-                    weights = op.weights.data<float>()] __device__(int64_t, int64_t pair) {
-                     ops::score_pair(pair, beta, scale, losses, starts, reference, totals, weights);
-                   });
-}
-
-void execute(Device& device, const ops::Sample& op) {
-  sample_kernel<<<op.logits.rows, kThreads, 0, device.stream()>>>(
-      op.sampling, op.vocab, op.logits, op.slots.data<int32_t>(), op.positions.data<int32_t>(),
-      op.tokens.data<int32_t>(), op.seen);
-}
 
 }  // namespace weft::cuda

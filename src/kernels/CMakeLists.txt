@@ -1,0 +1,2 @@
+add_library(weft_kernels INTERFACE)
+target_link_libraries(weft_kernels INTERFACE weft_core)

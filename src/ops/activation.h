@@ -1,0 +1,178 @@
+#pragma once
+
+// Activations. Their formulas serve every back end: T is float, or double in `reference`.
+
+#include <cmath>
+#include <type_traits>
+#include <variant>
+
+#include "kernels/launch.h"
+#include "ops/signature.h"
+
+namespace weft::ops {
+
+// Their numbers go into checkpoints, so a new one comes last.
+enum class Nonlinearity : uint8_t { kGeluTanh, kGelu, kSilu, kRelu, kSigmoid };
+
+// Calls visit(kind) with the kind as a compile-time constant.
+template <class Visitor>
+void with_nonlinearity(Nonlinearity kind, const Visitor& visit) {
+  using N = Nonlinearity;
+  if (kind == N::kGeluTanh) visit(std::integral_constant<N, N::kGeluTanh>());
+  if (kind == N::kGelu) visit(std::integral_constant<N, N::kGelu>());
+  if (kind == N::kSilu) visit(std::integral_constant<N, N::kSilu>());
+  if (kind == N::kRelu) visit(std::integral_constant<N, N::kRelu>());
+  if (kind == N::kSigmoid) visit(std::integral_constant<N, N::kSigmoid>());
+}
+
+template <class T>
+WEFT_SCALAR T sigmoid(T x) {
+  return 1 / (1 + std::exp(-x));
+}
+
+// GELU's tanh form is x * sigmoid(kGeluLinear * x + kGeluCubic * x^3).
+constexpr double kGeluLinear = 1.5957691216057308;  // 2 * sqrt(2 / pi)
+constexpr double kGeluCubic = kGeluLinear * 0.044715;
+
+// Most nonlinearities are built on gate = sigmoid(gate_argument(x)). That is the costly part, so
+// each back end computes it in its own way, and passes it to the two functions that follow.
+template <class T>
+WEFT_SCALAR T gate_argument(Nonlinearity kind, T x) {
+  return kind == Nonlinearity::kGeluTanh ? x * (T(kGeluLinear) + T(kGeluCubic) * x * x) : x;
+}
+
+template <class T>
+WEFT_SCALAR T normal_cdf(T x) {
+  return (1 + std::erf(x * T(0.7071067811865476))) / 2;
+}
+
+template <class T>
+WEFT_SCALAR T activation_value(Nonlinearity kind, T x, T gate) {
+  if (kind == Nonlinearity::kGelu) return x * normal_cdf(x);
+  if (kind == Nonlinearity::kRelu) return x < 0 ? T(0) : x;
+  return kind == Nonlinearity::kSigmoid ? gate : x * gate;
+}
+
+template <class T>
+WEFT_SCALAR T activation_slope(Nonlinearity kind, T x, T gate) {
+  if (kind == Nonlinearity::kGelu) {
+    return normal_cdf(x) + x * T(0.3989422804014327) * std::exp(-x * x / 2);
+  }
+  if (kind == Nonlinearity::kRelu) return x > 0 ? T(1) : T(0);
+  if (kind == Nonlinearity::kSigmoid) return gate * (1 - gate);
+  const T inner = kind == Nonlinearity::kSilu ? T(1) : T(kGeluLinear) + T(3 * kGeluCubic) * x * x;
+  return gate + x * gate * (1 - gate) * inner;
+}
+
+// out = f(in). If `in` is twice as wide as `out`, it is [gate | up], and out = f(gate) * up.
+struct Activation {
+  Nonlinearity kind = Nonlinearity::kSilu;
+  Tensor in, out;
+
+  bool gated() const { return in.cols != out.cols; }
+  Signature signature() {
+    return {"activation",
+            {shaped("in", in, kRead, out.dtype, out.rows, out.cols * (gated() ? 2 : 1)),
+             like("out", out, kWrite, out)},
+            elements(out)};
+  }
+};
+
+// grad_in may overwrite `in`, and `out` may overwrite grad_out.
+struct ActivationBackward {
+  Nonlinearity kind = Nonlinearity::kSilu;
+  Tensor in, grad_out, grad_in;
+  Tensor out;          // Optional: the forward result again, so that it needn't be kept.
+  Tensor grad_in_sum;  // Optional, as in NormBackward.
+
+  bool gated() const { return in.cols != grad_out.cols; }
+  Signature signature() {
+    return {
+        "activation_backward",
+        {shaped("in", in, kRead, grad_out.dtype, grad_out.rows, grad_out.cols * (gated() ? 2 : 1)),
+         like("grad_out", grad_out, kRead, grad_out), like("grad_in", grad_in, kWrite, in),
+         optional(like("out", out, kWrite, grad_out)),
+         parameter_gradient("grad_in_sum", grad_in_sum, in.cols)},
+        elements(grad_out)};
+  }
+};
+
+// The activation, if any, that a fused operation includes.
+using Pointwise = std::variant<std::monostate, Activation, ActivationBackward>;
+
+// Adds its arguments to those of the whole.
+inline void add_arguments(Signature& whole, Pointwise& part) {
+  Signature own;
+  if (auto* forward = std::get_if<Activation>(&part)) own = forward->signature();
+  if (auto* backward = std::get_if<ActivationBackward>(&part)) own = backward->signature();
+  for (Argument& argument : own.arguments) {
+    if (argument.name == "out") argument.name = "activated";
+    whole.arguments.push_back(argument);
+  }
+}
+
+}  // namespace weft::ops
+
+namespace weft::kernels {
+
+template <class Run>
+void run_pointwise(const ops::Pointwise& part, const Run& run) {
+  if (const auto* forward = std::get_if<ops::Activation>(&part)) run(*forward);
+  if (const auto* backward = std::get_if<ops::ActivationBackward>(&part)) run(*backward);
+}
+
+template <int N>
+struct ValuesAndSlopes {
+  Floats<N> values, slopes;
+};
+
+template <int N>
+WEFT_DEVICE ValuesAndSlopes<N> activate(ops::Nonlinearity kind, const Floats<N>& x) {
+  ValuesAndSlopes<N> f;
+  for (int i = 0; i < N; ++i) {
+    const float gate = ops::sigmoid(ops::gate_argument(kind, x[i]));
+    f.values[i] = ops::activation_value(kind, x[i], gate);
+    f.slopes[i] = ops::activation_slope(kind, x[i], gate);
+  }
+  return f;
+}
+
+template <class Launcher>
+void launch(Launcher& launcher, const ops::Activation& op) {
+  const ops::Nonlinearity kind = op.kind;
+  const int64_t width = op.out.cols;
+  const bool gated = op.gated();
+  for_each_pack(launcher, op.out.rows, width, {op.in, op.out},
+                [=] WEFT_DEVICE(int64_t r, int64_t c, auto in, auto out) {
+                  const auto values = activate(kind, in.load(r, c)).values;
+                  out.store(r, c, gated ? values * in.load(r, width + c) : values);
+                });
+}
+
+template <class Launcher>
+void launch(Launcher& launcher, const ops::ActivationBackward& op) {
+  const ops::Nonlinearity kind = op.kind;
+  const int64_t width = op.grad_out.cols;
+  const bool gated = op.gated();
+  // The sums come first, from the inputs: grad_in is rounded, and may overwrite them.
+  add_column_sums(launcher, op.in.rows, op.grad_in_sum, {op.in, op.grad_out},
+                  [=] WEFT_DEVICE(int64_t r, int64_t col, auto in, auto grad_out) {
+                    const int64_t c = col < width ? col : col - width;
+                    const auto f = activate(kind, in.load(r, c));
+                    const auto grad = grad_out.load(r, c);
+                    if (col >= width) return grad * f.values;
+                    return (gated ? grad * in.load(r, width + c) : grad) * f.slopes;
+                  });
+  for_each_pack(
+      launcher, op.in.rows, width, {op.in, op.grad_out, op.grad_in, op.out},
+      [=] WEFT_DEVICE(int64_t r, int64_t c, auto in, auto grad_out, auto grad_in, auto out) {
+        const auto x = in.load(r, c), grad = grad_out.load(r, c);
+        const auto up = gated ? in.load(r, width + c) : x;
+        const auto f = activate(kind, x);
+        grad_in.store(r, c, (gated ? grad * up : grad) * f.slopes);
+        if (gated) grad_in.store(r, width + c, grad * f.values);
+        if (out) out.store(r, c, gated ? f.values * up : f.values);
+      });
+}
+
+}  // namespace weft::kernels

@@ -1,0 +1,59 @@
+#pragma once
+
+#include "ops/activation.h"
+#include "ops/matmul.h"
+
+namespace weft::ops {
+
+// matmul.out (+)= matmul + lora_a · lora_b; then `epilogue`, which reads matmul.out. An
+// ActivationBackward leaves matmul.out undefined, unless that is also its `out`.
+struct FusedMatmul {
+  Matmul matmul;
+  Tensor lora_a, lora_b;  // Optional, together, in out's type: the two sides of LoRA's matmul.
+  Pointwise epilogue;
+  MatmulForm lora_form = MatmulForm::kABt;
+
+  Signature signature() {
+    Signature whole = matmul.signature();
+    whole.name = "fused_matmul";
+    const Tensor& out = matmul.out;
+    const bool transposed = lora_form == MatmulForm::kABt;
+    whole.arguments.push_back(
+        optional(strided(shaped("lora_a", lora_a, kRead, out.dtype, out.rows, lora_a.cols))));
+    whole.arguments.push_back(
+        optional(shaped("lora_b", lora_b, kRead, out.dtype, transposed ? out.cols : lora_a.cols,
+                        transposed ? lora_a.cols : out.cols),
+                 present(lora_a)));
+    whole.flops += 2 * elements(out) * static_cast<double>(lora_a.cols);
+    add_arguments(whole, epilogue);
+    if (std::holds_alternative<ActivationBackward>(epilogue)) {
+      for (Argument& argument : whole.arguments) {
+        if (argument.name == "out" || argument.name == "grad_out") argument.access = kPrivate;
+      }
+    }
+    return whole;
+  }
+};
+
+}  // namespace weft::ops
+
+namespace weft::kernels {
+
+// Runs the parts one after another.
+template <class Launcher, class Run>
+void launch(Launcher& /*launcher*/, const ops::FusedMatmul& op, const Run& run) {
+  ops::Matmul main = op.matmul;
+  // LoRA's matmul is memory-bound and the main one isn't, so it is the main one that reads `out`.
+  if (op.lora_a) {
+    run(ops::Matmul{.form = op.lora_form,
+                    .a = op.lora_a,
+                    .b = op.lora_b,
+                    .out = main.out,
+                    .accumulate = main.accumulate});
+    main.accumulate = true;
+  }
+  run(main);
+  run_pointwise(op.epilogue, run);
+}
+
+}  // namespace weft::kernels

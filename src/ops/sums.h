@@ -1,0 +1,73 @@
+#pragma once
+
+// Operations that add up values.
+
+#include "kernels/launch.h"
+#include "ops/signature.h"
+
+namespace weft::ops {
+
+// out[c] += the sum of in's column c.
+struct ColumnSum {
+  Tensor in;
+  Tensor out;  // fp32 [1, in.cols]
+
+  Signature signature() {
+    return {"column_sum",
+            {like("in", in, kRead, in), shaped("out", out, kUpdate, kF32, 1, in.cols)},
+            elements(in)};
+  }
+};
+
+// out += the sum of in's values, or of their squares.
+struct Sum {
+  Tensor in;   // fp32 [1, n]
+  Tensor out;  // fp32 [1, 1]
+  bool squares = false;
+
+  Signature signature() {
+    return {"sum",
+            {shaped("in", in, kRead, kF32, 1, in.cols), shaped("out", out, kUpdate, kF32, 1, 1)},
+            elements(in)};
+  }
+};
+
+}  // namespace weft::ops
+
+namespace weft::kernels {
+
+template <class Launcher>
+void launch(Launcher& launcher, const ops::ColumnSum& op) {
+  add_column_sums(launcher, op.in.rows, op.out, {op.in},
+                  [] WEFT_DEVICE(int64_t r, int64_t c, auto in) { return in.load(r, c); });
+}
+
+// Pieces are summed side by side, and then one team joins them, so the order is fixed.
+template <class Launcher>
+void launch(Launcher& launcher, const ops::Sum& op) {
+  constexpr int64_t kPiece = 1 << 16;
+  const int64_t count = op.in.cols;
+  const int pieces = ceil_div(count, kPiece);
+  const bool squares = op.squares;
+  float* total = op.out.data<float>();
+  float* partial = pieces > 1 ? scratch<float>(launcher, pieces) : nullptr;
+  for_each_row(launcher, pieces, std::min(count, kPiece), {op.in},
+               [=] WEFT_DEVICE(auto team, int64_t piece, auto in) {
+                 constexpr int N = decltype(in)::kWidth;
+                 const int64_t first = piece * kPiece;
+                 const int size = first + kPiece < count ? kPiece : count - first;
+                 const float sum = team.sum(size / N, [&](int i) {
+                   const auto x = in.load(0, first + i * N);
+                   return squares ? (x * x).sum() : x.sum();
+                 });
+                 if (team.leads() && partial != nullptr) partial[piece] = sum;
+                 if (team.leads() && partial == nullptr) *total += sum;
+               });
+  if (partial == nullptr) return;
+  for_each_row(launcher, 1, pieces, [=] WEFT_DEVICE(auto team, int64_t) {
+    const float sum = team.sum(pieces, [&](int i) { return partial[i]; });
+    if (team.leads()) *total += sum;
+  });
+}
+
+}  // namespace weft::kernels
