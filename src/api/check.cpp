@@ -141,7 +141,7 @@ void check_overlaps(const std::vector<Stored>& all) {
   }
 }
 
-// The usual strided call, which takes no time to clear however many products it has.
+// The usual strided call, which takes no time to clear however many matmuls it has.
 bool plainly_apart(const std::vector<Stored>& all) {
   const Stored& c = all.back();
   if (c.batch.grouped() || (c.count() > 1 && c.matrices.stride * c.element < c.bytes()))

@@ -1,7 +1,7 @@
 #include "backends/devices.h"
 
-#include <algorithm>
 #include <charconv>
+#include <vector>
 
 #include "backends/cpu/cpu.h"
 #include "backends/reference/reference.h"
@@ -16,15 +16,11 @@ template <std::unique_ptr<Backend> (*kOpen)()>
 constexpr BackendModule kBuiltIn = {[] { return 1; }, [](int) { return false; },
                                     [](int) { return kOpen(); }};
 
-const BackendModule& module_of(std::string_view kind) {
-  if (kind == "cpu") return kBuiltIn<open_cpu>;
-  if (kind == "reference") return kBuiltIn<open_reference>;
-  void* entry =
-      load_module(kind, "weft_backend_module",
-                  kind == "cuda" ? "the CUDA toolkit and cuDNN" : "icpx with ./run install-sycl");
-  const BackendModule& module = *reinterpret_cast<decltype(&weft_backend_module)>(entry)();
-  module.send_notes_to(log_line);
-  return module;
+const BackendModule& module_of(const DeviceKind& kind) {
+  if (kind.module_needs.empty())
+    return kind.is_for_tests ? kBuiltIn<open_reference> : kBuiltIn<open_cpu>;
+  void* entry = load_module(kind.name, "weft_backend_module", kind.module_needs);
+  return *reinterpret_cast<decltype(&weft_backend_module)>(entry)();
 }
 
 std::vector<int> accelerators_of(const BackendModule& module) {
@@ -35,15 +31,15 @@ std::vector<int> accelerators_of(const BackendModule& module) {
   return indices;
 }
 
-std::string_view best_kind() {
-  for (const std::string_view kind : kDeviceKinds) {
+DeviceKind best_kind() {
+  for (const DeviceKind& kind : kDeviceKinds) {
     try {
       if (!accelerators_of(module_of(kind)).empty()) return kind;
     } catch (const Error&) {
       continue;  // `weft doctor` gives the reason.
     }
   }
-  return "cpu";
+  return kHostKind;
 }
 
 // -1 if the name has none.
@@ -57,19 +53,19 @@ int index_in(std::string_view name) {
 
 }  // namespace
 
-std::string_view device_kind(std::string_view name) {
+DeviceKind device_kind(std::string_view name) {
   if (name == "auto") return best_kind();
-  const std::string_view kind = name.substr(0, name.find(':'));
-  if (std::ranges::count(kDeviceKinds, kind) == 0 || (kind != name && index_in(name) < 0)) {
+  const DeviceKind kind = kind_of_device(name);
+  if (!kind.has_backend() || (kind.name != name && index_in(name) < 0)) {
     refuse("--device {}: choose auto, cpu, cuda or sycl, with an optional :N.", name);
   }
   return kind;
 }
 
-int count_devices(std::string_view kind) { return module_of(kind).count_devices(); }
+int count_devices(std::string_view kind) { return module_of(device_kind(kind)).count_devices(); }
 
 std::unique_ptr<Backend> open_device(std::string_view name, int local_rank) {
-  const std::string_view kind = device_kind(name);
+  const DeviceKind kind = device_kind(name);
   const BackendModule& module = module_of(kind);
   int index = index_in(name);
   if (index < 0) {
@@ -77,7 +73,7 @@ std::unique_ptr<Backend> open_device(std::string_view name, int local_rank) {
     index = accelerators.empty() ? 0 : accelerators[local_rank % accelerators.size()];
   }
   if (const int count = module.count_devices(); index >= count) {
-    refuse("--device {}: the last such device here is {}:{}.", name, kind, count - 1);
+    refuse("--device {}: the last such device here is {}:{}.", name, kind.name, count - 1);
   }
   return module.open(index);
 }

@@ -2,14 +2,10 @@
 
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "ops/backend.h"
 
 namespace weft {
-
-// The kinds of device, in the order in which `auto` tries them.
-inline constexpr std::string_view kDeviceKinds[] = {"cuda", "sycl", "cpu", "reference"};
 
 // "auto", or a kind with an optional ":N". A device that was named is never replaced by another:
 // if it can't be opened, the error says why. Without ":N", a host's ranks take its accelerators in
@@ -17,9 +13,9 @@ inline constexpr std::string_view kDeviceKinds[] = {"cuda", "sycl", "cpu", "refe
 std::unique_ptr<Backend> open_device(std::string_view name, int local_rank = 0);
 
 // The kind that open_device would open.
-std::string_view device_kind(std::string_view name);
+DeviceKind device_kind(std::string_view name);
 
-// Fails, with the reason and the mend, when there is none.
+// Fails, with the reason and the fix, when there is none.
 int count_devices(std::string_view kind);
 
 }  // namespace weft

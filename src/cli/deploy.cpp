@@ -36,12 +36,13 @@ std::optional<MemoryPlan> plan_rank(const JobConfig& train, const ClusterJob& jo
     note("warning: the job's memory can't be planned from here: {}", error.what());
     return {};
   }
-  if (machine && machine->device.backend == "none") refuse_device(machine->device.name);
+  if (machine && !machine->device.kind().has_backend()) refuse_device(machine->device.name);
 
   ModelFiles files = ModelFiles::open(train.model.name, Need::kConfig, train.model.base);
-  const DeviceInfo device{.name = job.device,
-                          .memory = INT64_MAX,
-                          .fastest = job.device == "cpu" ? DType::kF32 : DType::kBF16};
+  const DeviceInfo device{
+      .name = job.device,
+      .memory = INT64_MAX,
+      .fastest = kind_of_device(job.device).is_host ? DType::kF32 : DType::kBF16};
   TrainerSettings settings =
       trainer_settings(train, files, train.device.precision.value_or(device.fastest));
   settings.expect(foresee_objective(train.data).value_or(settings.objective));
@@ -94,8 +95,8 @@ class DeployJob : public Command {
       refuse("leave --overwrite out: a job resumes from what is in --out. Choose a new --out.");
 
     place_ranks(job, train.device.name, gpu_resource);
-    if (job.device == "sycl" && train.device.precision == DType::kE4M3)
-      refuse("--precision fp8: the SYCL back end has no fp8 matmuls. Use bf16.");
+    if (!kind_of_device(job.device).may_have_fp8() && train.device.precision == DType::kE4M3)
+      refuse("--precision fp8: the {} back end has no fp8 matmuls. Use bf16.", job.device);
     if (train.device.name != job.device)
       job.arguments.insert(job.arguments.end(), {"--device", job.device});
     if (!train.checkpoints.resume) job.arguments.emplace_back("--resume");
@@ -125,7 +126,7 @@ class DeployJob : public Command {
     job.device = choose_device(device_.value_or(trains_on), resource, gpus_.value_or(!ranks_) > 0);
     if (trains_on != "auto" && trains_on != job.device)
       refuse("--device is {} before `--`, and {} after it. Keep one.", job.device, trains_on);
-    const bool on_cpu = job.device == "cpu";
+    const bool on_cpu = kind_of_device(job.device).is_host;
     if (gpus_ && (*gpus_ == 0) != on_cpu)
       refuse("--gpus-per-node {} doesn't go with {}. Change one.", *gpus_, job.device);
     if (ranks_ && !on_cpu) refuse("--ranks-per-node is for cpu. On GPUs, each has one rank.");
@@ -138,7 +139,8 @@ class DeployJob : public Command {
     job.memory_gib = kUnplannedRankGib * job.ranks;
     if (plan) {
       job.rank_gib = in_gib(plan->total());
-      const double each = in_gib(plan->state()) + (job.device == "cpu" ? *job.rank_gib : 0);
+      const double each =
+          in_gib(plan->state()) + (kind_of_device(job.device).is_host ? *job.rank_gib : 0);
       job.memory_gib = static_cast<int64_t>(std::ceil((each + kRankOverheadGib) * job.ranks));
     } else if (!memory_gib_) {
       note("warning: asking for {} GiB a node, which --memory changes", job.memory_gib);

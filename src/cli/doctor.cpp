@@ -37,8 +37,13 @@ std::string try_temporary_folder() {
                      format_bytes(static_cast<int64_t>(std::filesystem::space(folder).available)));
 }
 
-std::string try_transport(std::string_view name, std::string_view carries) {
+std::string try_transport(std::string_view name) {
   load_transport(name);
+  std::string carries;
+  for (const DeviceKind& kind : kDeviceKinds) {
+    if (kind.transport != name || kind.is_for_tests) continue;
+    carries += fmt::format("{}{}", carries.empty() ? "" : " and ", kind.name);
+  }
   return fmt::format("loads, and carries {} tensors between ranks", carries);
 }
 
@@ -67,11 +72,11 @@ class Doctor : public Command {
   void declare(Options& /*options*/) override {}
 
   int run() override {
-    for (const std::string_view kind : kDeviceKinds) {
-      if (kind != "reference") check_devices(std::string(kind));
+    for (const DeviceKind& kind : kDeviceKinds) {
+      if (!kind.is_for_tests) check_devices(kind);
     }
-    check("mpi", [] { return try_transport("mpi", "cpu and sycl"); });
-    check("nccl", [] { return try_transport("nccl", "cuda"); });
+    check("mpi", [] { return try_transport("mpi"); });
+    check("nccl", [] { return try_transport("nccl"); });
     check("arrow", [] {
       require_arrow();
       return "loads, and reads Parquet and Arrow files";
@@ -99,14 +104,15 @@ class Doctor : public Command {
     }
   }
 
-  void check_devices(const std::string& kind) {
+  void check_devices(const DeviceKind& kind) {
     try {
-      for (int i = 0, count = count_devices(kind); i < count; ++i) {
-        const std::string name = kind == "cpu" ? kind : fmt::format("{}:{}", kind, i);
+      for (int i = 0, count = count_devices(kind.name); i < count; ++i) {
+        const std::string name =
+            kind.is_host ? std::string(kind.name) : fmt::format("{}:{}", kind.name, i);
         check(name, [&] { return try_device(name); });
       }
     } catch (const Error& error) {
-      report(kind, false, error.what());
+      report(std::string(kind.name), false, error.what());
     }
   }
 

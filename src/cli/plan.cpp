@@ -48,7 +48,7 @@ class PlanLayouts : public PlanningCommand {
     }
     write_files(list, plans[0], machine);
     if (budget_.tokens > 0) text += fmt::format("\nWith the first, {}.", total_of(list[0]));
-    text += machine.device.backend == "none"
+    text += !machine.device.kind().has_backend()
                 ? fmt::format("\nWeft has no back end for {}, so it can't run these.",
                               machine.device.name)
                 : fmt::format("\nTo run the first{}, add --data and --out to:\n  {}",

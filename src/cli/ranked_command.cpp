@@ -18,7 +18,7 @@ namespace {
 // accelerator.
 int ranks_per_host(std::string_view wish, const std::string& device) {
   if (wish.empty()) return 1;
-  if (wish == "auto" || wish == "gpu" || wish == "cpu") return count_devices(device_kind(device));
+  if (wish == "auto" || wish == "gpu" || wish == "cpu") return count_devices(device);
   std::string_view rest = wish;
   const int number = take_number(rest);
   if (number < 1 || number > kMostLocalRanks) {
@@ -55,7 +55,7 @@ int RankedCommand::run() {
       return 0;
     }
     const Verdict verdict =
-        spawn_ranks(launch, ranks, device_kind(config_.device.name) != "cuda", deadlines);
+        spawn_ranks(launch, ranks, device_kind(config_.device.name).needs_mpi(), deadlines);
     if (!verdict.message.empty()) log_failure(verdict.message);
     return verdict.status;
   }

@@ -107,7 +107,8 @@ MessageCost collective_cost(const Machine& machine, const Traffic& traffic) {
   MessageCost best{.seconds = HUGE_VAL};
   for (const Algorithm algorithm : {Algorithm::kRing, Algorithm::kTree, Algorithm::kHierarchical}) {
     // NCCL uses rings and trees. The libraries for mesh-connected devices are hierarchical.
-    if (algorithm == Algorithm::kHierarchical && !machine.mesh && machine.device.backend == "cuda")
+    if (algorithm == Algorithm::kHierarchical && !machine.mesh &&
+        machine.device.kind().transport == "nccl")
       continue;
     for (const Protocol protocol :
          {Protocol::kLowLatency, Protocol::kLowLatency128, Protocol::kSimple}) {

@@ -82,7 +82,7 @@ Link Machine::between_devices(Distance distance) const {
 
 Machine Machine::for_job(int count) const {
   Machine part = *this;
-  if (device.backend == "cpu" && nodes > 0 && count > int64_t{nodes} * devices) {
+  if (device.kind().is_host && nodes > 0 && count > int64_t{nodes} * devices) {
     part.devices = static_cast<int>(ceil_div(count, nodes));
     const double share = static_cast<double>(devices) / part.devices;
     DeviceModel& own = part.device;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/files.h"
+#include "ops/device_kind.h"
 
 namespace weft {
 
@@ -21,6 +22,8 @@ struct MeasuredRate {
 };
 
 struct DeviceModel {
+  DeviceKind kind() const { return kind_of_device(backend); }
+
   std::string name;
   std::string backend = "none";  // The --device that drives it.
   double memory = 0;             // The bytes that a job may allocate.

@@ -27,6 +27,14 @@ struct Field {
   std::vector<std::string_view> words = {};  // The allowed values, unless it is free text.
 };
 
+std::vector<std::string_view> backend_names() {
+  std::vector<std::string_view> names = {DeviceKind().name};
+  for (const DeviceKind& kind : kDeviceKinds) {
+    if (!kind.is_for_tests) names.push_back(kind.name);
+  }
+  return names;
+}
+
 std::vector<Field> fields_of(Machine& m) {
   using enum Quantity;
   const auto choice = [](const char* section, const char* key, auto* value,
@@ -42,7 +50,7 @@ std::vector<Field> fields_of(Machine& m) {
       {"node", "cores", &m.cores},
       {"node", "devices", &m.devices},
       {"device", "name", &d.name},
-      choice("device", "backend", &d.backend, {"none", "cpu", "cuda", "sycl"}),
+      choice("device", "backend", &d.backend, backend_names()),
       {"device", "memory", &d.memory, kBytes},
       {"device", "bandwidth", &d.bandwidth, kByteRate},
       {"device", "fp32", &d.fp32, kFlopRate, true},

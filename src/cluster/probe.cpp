@@ -82,14 +82,14 @@ Machine probe_machine(const ProbeSite& site) {
            machine.nodes);
   }
   const int local_ranks = site.world.size() / machine.nodes;
-  const std::string_view kind = device_kind(info.name);
-  machine.devices = site.world.size() > 1 ? local_ranks : count_devices(kind);
+  const DeviceKind kind = info.kind();
+  machine.devices = site.world.size() > 1 ? local_ranks : count_devices(kind.name);
 
   machine.device = {.name = info.description,
-                    .backend = kind == "reference" ? "cpu" : std::string(kind),
+                    .backend = std::string(kind.is_host ? kHostKind.name : kind.name),
                     .memory = static_cast<double>(info.memory)};
-  const bool on_host = machine.device.backend == "cpu";
-  machine.device.memory /= on_host ? local_ranks : ceil_div(local_ranks, count_devices(kind));
+  const bool on_host = kind.is_host;
+  machine.device.memory /= on_host ? local_ranks : ceil_div(local_ranks, count_devices(kind.name));
   machine.device.units = on_host ? thread_count() : 128;
   measure_device(info.name, site.dtype, machine);
   if (on_host) {

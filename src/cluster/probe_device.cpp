@@ -91,7 +91,7 @@ class Timer : public trace::Wrapper {
     };
     // The first step compiles kernels. A GPU then tunes them, and its clock settles.
     repeat(0);
-    if (!info().name.starts_with("cpu")) repeat(kMeasuredSeconds);
+    if (!info().kind().is_host) repeat(kMeasuredSeconds);
     repeat(kMeasuredSeconds);
     std::map<Work, std::vector<double>> times;
     for (size_t i = 1; i < marks_.size(); ++i) {
@@ -144,7 +144,7 @@ void raise_peaks(Backend& backend, DType dtype, DeviceModel& device) {
   };
   raise(device.fp32, DType::kF32);
   raise(device.bf16, DType::kBF16);
-  if (is_fp8(dtype) || (backend.info().has_fp8 && device.backend == "cuda"))
+  if (is_fp8(dtype) || (backend.info().has_fp8 && device.kind().has_fp8_units))
     raise(device.fp8, DType::kE4M3);
 }
 
@@ -196,7 +196,7 @@ void measure_device(const std::string& name, DType dtype, Machine& machine) {
   }
   // A shared CPU may have been busy during the first measurement, which would leave the peak too
   // low.
-  if (device.backend == "cpu") raise_peaks(backend, dtype, device);
+  if (device.kind().is_host) raise_peaks(backend, dtype, device);
   Work last{};
   for (const auto& [work, seconds] : times) {
     // One sample stands for all that differ only by a small argument, such as a bias.

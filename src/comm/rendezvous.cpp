@@ -106,20 +106,20 @@ void Rendezvous::dial() {
 }
 
 std::unique_ptr<Communicator> Rendezvous::connect(Backend& backend) {
-  const std::string& name = backend.info().name;
-  const std::vector<std::string> kinds = gather(name.substr(0, name.find(':')));
+  const std::vector<std::string> kinds = gather(std::string(backend.info().kind().name));
+  const DeviceKind first = kind_of_device(kinds[0]);
   for (int other = 1; other < size(); ++other) {
-    if ((kinds[other] == "cuda") == (kinds[0] == "cuda")) continue;
+    if (kind_of_device(kinds[other]).transport == first.transport) continue;
     refuse("rank {} is on {}, and rank 0 is on {}. Give every rank the same --device.", other,
            kinds[other], kinds[0]);
   }
-  if (kinds[0] != "cuda" && !launch_.has_mpi) {
+  if (first.needs_mpi() && !launch_.has_mpi) {
     refuse(
         "all {} ranks have met, but on {} they talk through MPI, which did not start them. Use "
         "mpirun, srun --mpi=pmix, or --ranks on one machine.",
         size(), kinds[0]);
   }
-  return load(kinds[0] == "cuda" ? "nccl" : "mpi").connect(*this, backend);
+  return load(first.transport).connect(*this, backend);
 }
 
 void Rendezvous::send(std::string_view line) {

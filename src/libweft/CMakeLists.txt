@@ -10,5 +10,4 @@ set_target_properties(libweft PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
   LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 add_library(weft::weft ALIAS libweft)
-add_library(weft::gemm ALIAS libweft)
 add_dependencies(weft libweft)  # So that whatever builds the program can be installed.

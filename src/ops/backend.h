@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "ops/device_kind.h"
 #include "ops/op.h"
 
 namespace weft {
@@ -17,8 +18,10 @@ struct DeviceInfo {
   int64_t memory = 0;       // The bytes that were free when it was opened.
   DType fastest = DType::kF32;
   bool has_fp8 = true;
-  bool fuses = false;  // Has one kernel for the whole of a FusedMatmul in bf16.
-  bool uses_host_memory = false;
+  bool fuses = false;             // Has one kernel for the whole of a FusedMatmul in bf16.
+  bool uses_host_memory = false;  // So the host can address its tensors.
+
+  DeviceKind kind() const { return kind_of_device(name); }
 };
 
 // A device with one queue. Work runs in the order in which it was given, perhaps after the call
@@ -38,7 +41,7 @@ class Backend {
   // Checks the arguments, and queues the operation.
   void run(ops::Op op);
   virtual void execute(const ops::Op& op) = 0;
-  // Queues a batch of products for weft/gemm.h. False if this back end has no way to compute it.
+  // Queues a batch of matmuls for weft/gemm.h. False if this back end has no way to compute it.
   virtual bool gemm(const ops::Gemm& /*gemm*/) { return false; }
 
   // Uninitialised, aligned to 64 bytes or more, and counted in peak_bytes().

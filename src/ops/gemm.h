@@ -1,6 +1,6 @@
 #pragma once
 
-// Batched products as back ends see them: checked, row-major, and with their types as values.
+// Batched matmuls as back ends see them: checked, row-major, and with their types as values.
 // Device compilers include this too.
 
 #include <cmath>
@@ -56,16 +56,16 @@ struct GemmShape {
   const void* bias = nullptr;  // Optional, from Matmul: n values of C's type, added to each row.
 };
 
-// `count` products C = alpha * op(A) * op(B) + beta * C. With beta = 0, C is not read.
+// `count` matmuls C = alpha * op(A) * op(B) + beta * C. With beta = 0, C is not read.
 struct Gemm : GemmShape {
   Number in = Number::kF32, out = Number::kF32;
   Complex<double> alpha{1, 0}, beta{0, 0};
   // For benchmarks: hand the arguments to the vendor's library as they are, or do nothing.
   bool vendor_only = false;
 
-  // The same product, without its `groups`.
+  // The same matmul, without its `groups`.
   static Gemm of(const Matmul& op);
-  // One product of the batch.
+  // One matmul of the batch.
   Gemm single(int64_t index) const;
   // The largest power of two, up to 256, that divides the address of every row.
   int64_t alignment() const;
@@ -103,7 +103,7 @@ struct TypedGemm : GemmShape {
         beta(scalar(gemm.beta)),
         reads_c(!gemm.beta.is(0)) {}
 
-  // One product of the batch, for the functions that follow.
+  // One matmul of the batch, for the functions that follow.
   WEFT_SCALAR TypedGemm single(int64_t index) const {
     TypedGemm one = *this;
     one.a.first = a.matrix<In>(index);

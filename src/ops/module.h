@@ -10,7 +10,7 @@
 namespace weft {
 
 struct BackendModule {
-  // Fails, with the reason and the mend, when there is no device at all.
+  // Fails, with the reason and the fix, when there is no device at all.
   int (*count_devices)();
   // Whether `--device auto` should prefer this device to the cpu back end.
   bool (*is_accelerator)(int index);

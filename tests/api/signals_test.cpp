@@ -1,4 +1,4 @@
-// A program's signal handlers beside products on the CPU. See core/signals.h.
+// A program's signal handlers beside matmuls on the CPU. See core/signals.h.
 
 #include <gtest/gtest.h>
 #include <pthread.h>
@@ -46,7 +46,7 @@ TEST(Signals, AHandlerRunsOnlyOnTheCallersOwnStack) {
   std::signal(SIGALRM, count_signal);
   Device device("cpu");
   const std::vector<float> ones(kSize, 1);
-  // One product is shared out by oneDNN, and many by weft.
+  // One matmul is shared out by oneDNN, and many by weft.
   for (const int64_t count : {1, 2 * thread_count()}) {
     std::vector<float> c(count * kSize);
     signals_taken = 0;

@@ -73,7 +73,7 @@ void add_matmul(DType dtype, Cases& cases) {
 
     Case& added = cases.emplace_back(c.name + " with an addend", dtype);
     added.terms = k;
-    added.roundings = 1;  // cuBLAS rounds a product to out's type before it adds to it.
+    added.roundings = 1;  // cuBLAS rounds a matmul to out's type before it adds to it.
     const Tensor a = added.random(m, k);
     const Tensor b = added.random(n, k);
     const Tensor part = added.random(m, n + 8).slice_cols(0, n);
@@ -185,47 +185,47 @@ void add_fused_matmul(DType dtype, Cases& cases) {
     for (const int64_t parts : {1, 2}) {
       Case& c = cases.emplace_back(fmt::format("{}x{}x{}x{}", m, parts, n, k), dtype);
       c.terms = std::max(m, k);
-      c.roundings = 3;  // The thin product, the sum, and the sum with its bias; or twice, through a
+      c.roundings = 3;  // LoRA's matmul, the sum, and the sum with its bias; or twice, through a
                         // slope above 1.
       const auto kind = parts == 2 ? kSilu : kGeluTanh;
       const float small = 1 / std::sqrt(static_cast<float>(k));
       const Tensor x = c.random(m, k, small), inner = c.output(m, parts * n);
       const Tensor saved = c.random(m, parts * n), hidden = c.output(m, n);
-      const Tensor thin = m < 1000 ? c.random(m, 72, 0.1F) : Tensor();
+      const Tensor lora = m < 1000 ? c.random(m, 72, 0.1F) : Tensor();
       const auto factor = [&](int64_t rows, int64_t cols) {
-        return thin ? c.random(rows, cols) : Tensor();
+        return lora ? c.random(rows, cols) : Tensor();
       };
       const Tensor bias = parts == 1 ? c.random(1, n) : Tensor(),
                    sums = bias ? c.random(kF32, 1, n) : Tensor();
       c.ops = {ops::FusedMatmul{{kABt, x, c.random(parts * n, k), inner, bias},
-                                thin,
+                                lora,
                                 factor(parts * n, 72),
                                 ops::Activation{kind, inner, c.output(m, n)}},
                ops::FusedMatmul{{kAB, x, c.random(k, n), hidden},
-                                thin,
+                                lora,
                                 factor(72, n),
                                 ops::ActivationBackward{kind, saved, hidden, saved, hidden, sums},
                                 kAB}};
-      if (!thin) continue;
-      const Tensor narrow = thin.slice_cols(0, 16);
+      if (!lora) continue;
+      const Tensor low_rank = lora.slice_cols(0, 16);
       c.ops.emplace_back(ops::FusedMatmul{
-          {kABt, x, c.random(n, k), c.output(m, n), bias}, narrow, c.random(n, 16)});
+          {kABt, x, c.random(n, k), c.output(m, n), bias}, low_rank, c.random(n, 16)});
       c.ops.emplace_back(ops::FusedMatmul{
-          {kAB, x, c.random(k, n), c.output(m, n)}, narrow, c.random(16, n), {}, kAB});
+          {kAB, x, c.random(k, n), c.output(m, n)}, low_rank, c.random(16, n), {}, kAB});
     }
   }
-  // With no activation, an H100 takes wide tiles for the first size, and several narrow ones in
+  // With no activation, an H100 takes full tiles for the first size, and several half tiles in
   // each block for the second.
   for (const auto& [m, n] : {Shape{2040, 1096}, {2600, 1544}}) {
     if (dtype != kBF16) continue;
     Case& c = cases.emplace_back(fmt::format("{}x{} with an adapter", m, n), dtype);
     c.terms = 32;
     c.roundings = 3;
-    const Tensor x = c.random(m, 16), thin = c.random(m, 8);
+    const Tensor x = c.random(m, 16), lora = c.random(m, 8);
     c.ops = {
         ops::FusedMatmul{
-            {kABt, x, c.random(n, 16), c.output(m, n), c.random(1, n)}, thin, c.random(n, 8)},
-        ops::FusedMatmul{{kAB, x, c.random(16, n), c.output(m, n)}, thin, c.random(8, n), {}, kAB}};
+            {kABt, x, c.random(n, 16), c.output(m, n), c.random(1, n)}, lora, c.random(n, 8)},
+        ops::FusedMatmul{{kAB, x, c.random(16, n), c.output(m, n)}, lora, c.random(8, n), {}, kAB}};
   }
 }
 
@@ -239,7 +239,7 @@ void add_fused_groups(DType dtype, Cases& cases) {
     const int64_t m = starts.back();
     Case& c = cases.emplace_back(fmt::format("{} groups of {}x{}", count, n, k), dtype);
     c.terms = 300;
-    c.roundings = 2;  // The product, through a slope above 1.
+    c.roundings = 2;  // The matmul, through a slope above 1.
     const Tensor groups = c.integers(starts), x = c.random(m, k, 0.125F);
     const Tensor inner = c.output(m, 2 * n), saved = c.random(m, 2 * n), hidden = c.output(m, n);
     const auto kind = ops::Nonlinearity::kSilu;
@@ -257,18 +257,18 @@ void add_fp8(DType dtype, Cases& cases) {
   if (dtype != kBF16) return;
   for (const auto& [rows, cols] : {Shape{1, 16}, {37, 48}, {260, 272}}) {
     // None yet, one that would clip, right ones for each type, and one that is too coarse.
-    for (const float guess : {0.0F, 0x1p-30F, 0x1p-6F, 0x1p-8F, 64.0F}) {
-      Case& c = cases.emplace_back(fmt::format("{}x{} from {}", rows, cols, guess), kBF16);
-      const auto round = [&, count = rows](const ops::Pointwise& before, const Tensor& in,
+    for (const float last_scale : {0.0F, 0x1p-30F, 0x1p-6F, 0x1p-8F, 64.0F}) {
+      Case& c = cases.emplace_back(fmt::format("{}x{} from {}", rows, cols, last_scale), kBF16);
+      const auto round = [&, count = rows](const ops::Pointwise& prologue, const Tensor& in,
                                            bool keeps, DType type) {
-        const Tensor turned =
-            keeps && before.index() > 0 ? Tensor() : c.output(type, in.cols, round_up(count, 16));
+        const Tensor transposed =
+            keeps && prologue.index() > 0 ? Tensor() : c.output(type, in.cols, round_up(count, 16));
         c.ops.emplace_back(
-            ops::Quantize{before,
+            ops::Quantize{prologue,
                           in,
                           keeps,
-                          c.floats({guess}),
-                          {c.output(type, count, in.cols), turned, c.output(kF32, 1, 1)}});
+                          c.floats({last_scale}),
+                          {c.output(type, count, in.cols), transposed, c.output(kF32, 1, 1)}});
       };
       for (const DType type : {kE4M3, kE5M2}) round({}, c.random(rows, cols), true, type);
       for (const int64_t parts : {1, 2}) {
@@ -282,7 +282,7 @@ void add_fp8(DType dtype, Cases& cases) {
         }
       }
     }
-    Case& c = cases.emplace_back(fmt::format("product of {}x{}", rows, cols), kBF16);
+    Case& c = cases.emplace_back(fmt::format("matmul of {}x{}", rows, cols), kBF16);
     c.terms = cols;
     c.roundings = 1;  // The matrix units' sums keep fewer bits than fp32's, and more than bf16's.
     const Tensor b = c.random(kE4M3, 80, cols, 50), a_scale = c.floats({0x1p-3F}),

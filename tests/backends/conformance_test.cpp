@@ -440,10 +440,10 @@ TEST(Reference, PartOfAHeadIsRotated) {
 
 TEST(Signatures, AWrongShapeIsNamed) {
   const auto reference = open_device("reference");
-  const ops::Matmul product{.a = reference->zeros(DType::kF32, 2, 3),
-                            .b = reference->zeros(DType::kF32, 4, 5),
-                            .out = reference->zeros(DType::kF32, 2, 4)};
-  EXPECT_TRUE(refuses<Error>([&] { reference->run(product); },
+  const ops::Matmul matmul{.a = reference->zeros(DType::kF32, 2, 3),
+                           .b = reference->zeros(DType::kF32, 4, 5),
+                           .out = reference->zeros(DType::kF32, 2, 4)};
+  EXPECT_TRUE(refuses<Error>([&] { reference->run(matmul); },
                              {"matmul", "`b`", "fp32[4, 3]", "fp32[4, 5]"}));
 }
 

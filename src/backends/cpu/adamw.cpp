@@ -8,7 +8,7 @@ void execute(const ops::AdamW& op) {
     vectors().adamw(op.rule, op.grad.data<float>() + begin, master, op.mean.data<float>() + begin,
                     op.variance.data<float>() + begin, end - begin);
     if (op.compute_weights)
-      vectors().narrow(master, op.compute_weights.data<BFloat16>() + begin, end - begin);
+      vectors().to_bf16(master, op.compute_weights.data<BFloat16>() + begin, end - begin);
   });
 }
 

@@ -37,8 +37,8 @@ class CpuBackend : public HostBackend {
 }  // namespace
 
 void RowBuffer::store(int64_t row, const float* values) {
-  if (!wide_.empty()) {
-    vectors().narrow(values, tensor_.row<BFloat16>(row), tensor_.cols);
+  if (!floats_.empty()) {
+    vectors().to_bf16(values, tensor_.row<BFloat16>(row), tensor_.cols);
   } else if (values != blank(row)) {
     std::copy_n(values, tensor_.cols, blank(row));
   }

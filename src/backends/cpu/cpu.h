@@ -4,7 +4,7 @@
 
 namespace weft {
 
-// oneDNN's products, and vector code chosen at run time. For a given number of threads, results
+// oneDNN's matmuls, and vector code chosen at run time. For a given number of threads, results
 // repeat bit for bit.
 std::unique_ptr<Backend> open_cpu();
 

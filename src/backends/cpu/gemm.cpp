@@ -1,4 +1,4 @@
-// Every product on this back end: oneDNN where it has the case, and otherwise by blocks.
+// Every matmul on this back end: oneDNN where it has the case, and otherwise by blocks.
 
 #include "backends/cpu/gemm.h"
 
@@ -32,28 +32,28 @@ void convert(const Tensor& from, const Tensor& to) {
   });
 }
 
-Tensor widened(const Tensor& tensor, bool with_values = true) {
+Tensor as_fp32(const Tensor& tensor, bool with_values = true) {
   if (tensor.dtype == DType::kF32) return tensor;
-  Tensor wide = Tensor::on_host(DType::kF32, tensor.rows, tensor.cols);
-  if (with_values) convert(tensor, wide);
-  return wide;
+  Tensor copy = Tensor::on_host(DType::kF32, tensor.rows, tensor.cols);
+  if (with_values) convert(tensor, copy);
+  return copy;
 }
 
 // For 16-bit types that the processor can't multiply. Blocks bound the fp32 copies.
-void multiply_widened(const ops::Gemm& g) {
+void multiply_in_fp32(const ops::Gemm& g) {
   constexpr int64_t kBlock = 2048;
   for (int64_t top = 0; top < g.m; top += kBlock) {
     const int64_t m = std::min(kBlock, g.m - top);
-    const Tensor a = widened(block_of(g.a, g.in, top, 0, m, g.k));
+    const Tensor a = as_fp32(block_of(g.a, g.in, top, 0, m, g.k));
     for (int64_t left = 0; left < g.n; left += kBlock) {
       const int64_t n = std::min(kBlock, g.n - left);
-      const Tensor b = widened(block_of(g.b, g.in, 0, left, g.k, n));
+      const Tensor b = as_fp32(block_of(g.b, g.in, 0, left, g.k, n));
       const Tensor out = block_of(g.c, g.out, top, left, m, n);
-      const Tensor c = widened(out, !g.beta.is(0));
+      const Tensor c = as_fp32(out, !g.beta.is(0));
       const Tensor bias =
           g.bias == nullptr
               ? Tensor()
-              : widened(block_of({const_cast<void*>(g.bias), g.n}, g.out, 0, left, 1, n));
+              : as_fp32(block_of({const_cast<void*>(g.bias), g.n}, g.out, 0, left, 1, n));
       multiply_with_onednn({{m,
                              n,
                              g.k,
@@ -76,7 +76,7 @@ constexpr int64_t kDepth = 256;
 
 // sums [m, n] += a [m, kDepth] * b [kDepth, n], whose rows lie kDepth and kTile apart.
 template <class T>
-void add_product(const T* a, const T* b, T* sums, int64_t m, int64_t n, int64_t k) {
+void add_matmul(const T* a, const T* b, T* sums, int64_t m, int64_t n, int64_t k) {
   for (int64_t r = 0; r < m; ++r) {
     T* row = sums + r * kTile;
     for (int64_t d = 0; d < k; d += 4) {  // Both are padded with zeros.
@@ -92,7 +92,7 @@ void add_product(const T* a, const T* b, T* sums, int64_t m, int64_t n, int64_t 
 }
 
 // kDepth products of int8 sum to at most 2^22, so fp32 has each partial sum exactly.
-void add_product(const float* a, const float* b, int64_t* sums, int64_t m, int64_t n, int64_t k) {
+void add_matmul(const float* a, const float* b, int64_t* sums, int64_t m, int64_t n, int64_t k) {
   Floats part(m * kTile);
   multiply_with_onednn({{m,
                          n,
@@ -118,7 +118,7 @@ void multiply_tile(const Gemm& g, int64_t top, int64_t left) {
       for (int64_t c = 0; c < n; ++c)
         b[d * kTile + c] = d < k ? Packed(Gemm::load(g.b, first + d, left + c)) : Packed{};
     }
-    add_product(a.data(), b.data(), sums.data(), m, n, k);
+    add_matmul(a.data(), b.data(), sums.data(), m, n, k);
   }
   for (int64_t r = 0; r < m; ++r) {
     for (int64_t c = 0; c < n; ++c) g.store(top + r, left + c, sums[r * kTile + c]);
@@ -135,11 +135,11 @@ void multiply_tiled(const ops::Gemm& gemm) {
 }
 
 void multiply_one(const ops::Gemm& g) {
-  // oneDNN would scale a bf16 product's bias too.
+  // oneDNN would scale a bf16 matmul's bias too.
   const bool suits =
       g.in == kI8 ? g.sums_fit_in_c() : g.in == kF32 || g.alpha.is(1) || g.bias == nullptr;
   if (g.vendor_only || (g.k > 0 && suits && onednn_has(g.in))) return multiply_with_onednn(g);
-  if (g.k > 0 && size_of(g.in) == 2) return multiply_widened(g);
+  if (g.k > 0 && size_of(g.in) == 2) return multiply_in_fp32(g);
   multiply_tiled(g);
 }
 
@@ -148,7 +148,7 @@ void multiply_one(const ops::Gemm& g) {
 bool multiply(const ops::Gemm& gemm) {
   if (gemm.vendor_only && (!onednn_has(gemm.in) || (gemm.in == kI8 && gemm.out == kF32)))
     return false;
-  // With enough products, each thread takes whole ones.
+  // With enough matmuls, each thread takes whole ones.
   const int64_t grain =
       gemm.count >= 2 * thread_count() ? ceil_div(1 << 14, gemm.m * gemm.n) : gemm.count;
   parallel_for(gemm.count, grain, [&](int64_t begin, int64_t end) {

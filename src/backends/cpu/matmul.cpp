@@ -37,8 +37,8 @@ void multiply_plain(const ops::Matmul& op) {
   multiply(ops::Gemm::of(op));
 }
 
-// A processor has no fp8 products, and bf16 holds their values exactly.
-ops::Matmul widened(ops::Matmul op) {
+// A processor has no fp8 matmuls, and bf16 holds their values exactly.
+ops::Matmul in_bf16(ops::Matmul op) {
   op.a = converted(op.a, DType::kBF16);
   op.b = converted(op.b, DType::kBF16);
   op.scale *= *op.a_scale.data<float>() * *op.b_scale.data<float>();
@@ -63,7 +63,7 @@ void multiply(ops::MatmulForm form, float alpha, const Tensor& a, const Tensor& 
 }
 
 void execute(const ops::Matmul& op) {
-  if (is_fp8(op.a.dtype)) return multiply_plain(widened(op));
+  if (is_fp8(op.a.dtype)) return multiply_plain(in_bf16(op));
   if (!op.groups) return multiply_plain(op);
   // With enough experts, each thread takes whole ones.
   const int64_t count = op.group_count();

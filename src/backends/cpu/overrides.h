@@ -18,14 +18,15 @@ using Floats = std::vector<float>;
 class RowBuffer {
  public:
   explicit RowBuffer(const Tensor& tensor)
-      : tensor_(tensor), wide_(tensor.dtype == DType::kF32 ? 0 : tensor.cols) {
+      : tensor_(tensor), floats_(tensor.dtype == DType::kF32 ? 0 : tensor.cols) {
     if (tensor.dtype != DType::kF32 && tensor.dtype != DType::kBF16) fail_unsupported(tensor.dtype);
   }
 
   // Where to put a row's new values before store().
-  float* blank(int64_t row) { return wide_.empty() ? tensor_.row<float>(row) : wide_.data(); }
+  float* blank(int64_t row) { return floats_.empty() ? tensor_.row<float>(row) : floats_.data(); }
   float* load(int64_t row) {
-    if (!wide_.empty()) vectors().widen(tensor_.row<BFloat16>(row), wide_.data(), tensor_.cols);
+    if (!floats_.empty())
+      vectors().to_fp32(tensor_.row<BFloat16>(row), floats_.data(), tensor_.cols);
     return blank(row);
   }
   void store(int64_t row) { store(row, blank(row)); }
@@ -33,7 +34,7 @@ class RowBuffer {
 
  private:
   const Tensor& tensor_;
-  Floats wide_;
+  Floats floats_;
 };
 
 // All of a tensor, row after row; nothing for an absent one.

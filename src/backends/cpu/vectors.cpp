@@ -14,15 +14,15 @@ namespace weft::cpu::HWY_NAMESPACE {
 namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
-constexpr hn::ScalableTag<float> kWide;
+constexpr hn::ScalableTag<float> kFull;
 constexpr hn::CappedTag<float, 1> kSingle;
 
 // Calls visit(tag, i) on whole vectors, then on the single values that are left.
 template <class Visitor>
 HWY_INLINE void for_each_vector(int64_t n, const Visitor& visit) {
-  const auto lanes = static_cast<int64_t>(hn::Lanes(kWide));
+  const auto lanes = static_cast<int64_t>(hn::Lanes(kFull));
   int64_t i = 0;
-  for (; i + lanes <= n; i += lanes) visit(kWide, i);
+  for (; i + lanes <= n; i += lanes) visit(kFull, i);
   for (; i < n; ++i) visit(kSingle, i);
 }
 
@@ -30,17 +30,17 @@ HWY_INLINE void for_each_vector(int64_t n, const Visitor& visit) {
 // doesn't grow with n.
 template <class Term>
 HWY_INLINE float sum_of(int64_t n, const Term& term) {
-  const auto lanes = static_cast<int64_t>(hn::Lanes(kWide));
+  const auto lanes = static_cast<int64_t>(hn::Lanes(kFull));
   double total = 0;
   int64_t i = 0;
   while (i + 2 * lanes <= n) {
-    auto even = hn::Zero(kWide);
+    auto even = hn::Zero(kFull);
     auto odd = even;
     for (const int64_t end = std::min(n, i + 1024); i + 2 * lanes <= end; i += 2 * lanes) {
-      even = hn::Add(even, term(kWide, i));
-      odd = hn::Add(odd, term(kWide, i + lanes));
+      even = hn::Add(even, term(kFull, i));
+      odd = hn::Add(odd, term(kFull, i + lanes));
     }
-    total += hn::GetLane(hn::SumOfLanes(kWide, hn::Add(even, odd)));
+    total += hn::GetLane(hn::SumOfLanes(kFull, hn::Add(even, odd)));
   }
   for (; i < n; ++i) total += hn::GetLane(term(kSingle, i));
   return static_cast<float>(total);
@@ -55,12 +55,12 @@ HWY_INLINE Vector exp_of(Tag d, Vector x) {
   return hn::IfThenElse(hn::IsNaN(x), x, hn::IfThenZeroElse(hn::Lt(x, least), result));
 }
 
-void widen(const BFloat16* in, float* out, int64_t n) {
+void to_fp32(const BFloat16* in, float* out, int64_t n) {
 #pragma omp simd
   for (int64_t i = 0; i < n; ++i) out[i] = in[i];
 }
 
-void narrow(const float* in, BFloat16* out, int64_t n) {
+void to_bf16(const float* in, BFloat16* out, int64_t n) {
 #pragma omp simd
   for (int64_t i = 0; i < n; ++i) out[i].bits = BFloat16::bits_of(in[i]);
 }
@@ -70,11 +70,11 @@ float sum(const float* x, int64_t n) {
 }
 
 float largest(const float* x, int64_t n) {
-  const auto lanes = static_cast<int64_t>(hn::Lanes(kWide));
-  auto most = hn::Set(kWide, x[0]);
+  const auto lanes = static_cast<int64_t>(hn::Lanes(kFull));
+  auto most = hn::Set(kFull, x[0]);
   int64_t i = 0;
-  for (; i + lanes <= n; i += lanes) most = hn::Max(most, hn::LoadU(kWide, x + i));
-  float result = hn::GetLane(hn::MaxOfLanes(kWide, most));
+  for (; i + lanes <= n; i += lanes) most = hn::Max(most, hn::LoadU(kFull, x + i));
+  float result = hn::GetLane(hn::MaxOfLanes(kFull, most));
   for (; i < n; ++i) result = std::max(result, x[i]);
   return result;
 }
@@ -155,8 +155,8 @@ void adamw(const ops::AdamWRule& rule, float* grad, float* weights, float* mean,
 
 Vectors table() {
   return {hwy::TargetName(HWY_TARGET),
-          widen,
-          narrow,
+          to_fp32,
+          to_bf16,
           sum,
           largest,
           dot,

@@ -10,8 +10,8 @@ namespace weft::cpu {
 struct Vectors {
   const char* unit;  // "AVX2"
 
-  void (*widen)(const BFloat16* in, float* out, int64_t n);
-  void (*narrow)(const float* in, BFloat16* out, int64_t n);
+  void (*to_fp32)(const BFloat16* in, float* out, int64_t n);
+  void (*to_bf16)(const float* in, BFloat16* out, int64_t n);
 
   float (*sum)(const float* x, int64_t n);
   float (*largest)(const float* x, int64_t n);

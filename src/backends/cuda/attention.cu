@@ -174,13 +174,14 @@ __global__ void __launch_bounds__(kThreads) backward_kernel(Problem p, Backward<
   p.store(grad_values, a.grad_v, key, key_head);
 }
 
-// With the largest tile at which `wide` tiles of heads, and the small ones, fit in shared memory.
+// With the largest tile at which `head_tiles` tiles as wide as a head, and the small ones, fit in
+// shared memory.
 template <class Op, class Kernel, class... Arguments>
-void launch(Device& device, const Op& op, Kernel kernel, int wide, int64_t heads,
+void launch(Device& device, const Op& op, Kernel kernel, int head_tiles, int64_t heads,
             Arguments... arguments) {
   require_at_most(op.heads.dim, kMostDim, "the width of a head");
   const auto bytes = [&](int tile) {
-    return sizeof(float) * tile * (wide * (op.heads.dim | 1) + 2 * (tile | 1) + 3);
+    return sizeof(float) * tile * (head_tiles * (op.heads.dim | 1) + 2 * (tile | 1) + 3);
   };
   int tile = 32;
   while (bytes(tile) > static_cast<size_t>(device.generation().shared_memory)) tile /= 2;

@@ -18,7 +18,7 @@ namespace {
 constexpr size_t kWorkspaceBytes = 32 * kMiB;
 constexpr int kMostCandidates = 8;
 constexpr size_t kTrials = 3;
-constexpr double kLeastTunedFlops = 4e9;  // Shorter products are lost in the launches' jitter.
+constexpr double kLeastTunedFlops = 4e9;  // Shorter matmuls are lost in the launches' jitter.
 
 void check_blas(cublasStatus_t status, std::string_view doing) {
   if (status != CUBLAS_STATUS_SUCCESS)
@@ -39,8 +39,8 @@ uint32_t alignment_of(const Tensor& tensor) {
 // cuBLAS is column-major, so it sees each matrix transposed, and is asked for outᵀ = bᵀ aᵀ.
 struct Description {
   explicit Description(const ops::Matmul& op) {
-    check_blas(cublasLtMatmulDescInit(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F),
-               "describing a product");
+    check_blas(cublasLtMatmulDescInit(&matmul, CUBLAS_COMPUTE_32F, CUDA_R_32F),
+               "describing a matmul");
     set(CUBLASLT_MATMUL_DESC_TRANSA, op.form == ops::MatmulForm::kABt ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_TRANSB, op.form == ops::MatmulForm::kAtB ? CUBLAS_OP_T : CUBLAS_OP_N);
     if (op.bias) {
@@ -63,12 +63,12 @@ struct Description {
 
   template <class Value>
   void set(cublasLtMatmulDescAttributes_t attribute, Value value) {
-    check_blas(cublasLtMatmulDescSetAttribute(&product, attribute, static_cast<const void*>(&value),
+    check_blas(cublasLtMatmulDescSetAttribute(&matmul, attribute, static_cast<const void*>(&value),
                                               sizeof(Value)),
-               "describing a product");
+               "describing a matmul");
   }
 
-  cublasLtMatmulDescOpaque_t product;
+  cublasLtMatmulDescOpaque_t matmul;
   cublasLtMatrixLayoutOpaque_t first, second, out;
 };
 
@@ -91,7 +91,7 @@ std::vector<Algorithm> propose(cublasLtHandle_t handle, Description& d, const op
   wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment_of(op.out));
   cublasLtMatmulHeuristicResult_t found[kMostCandidates];
   int count = 0;
-  cublasLtMatmulAlgoGetHeuristic(handle, &d.product, &d.first, &d.second, &d.out, &d.out, &wishes,
+  cublasLtMatmulAlgoGetHeuristic(handle, &d.matmul, &d.first, &d.second, &d.out, &d.out, &wishes,
                                  most, found, &count);
   if (count == 0)
     fail("cuBLASLt has no way to multiply {} by {}", op.a.describe(), op.b.describe());
@@ -152,7 +152,7 @@ void Blas::multiply(const ops::Matmul& op) {
   std::byte* workspace = device_.workspace(kWorkspaceBytes);
   const auto run = [&](const cublasLtMatmulAlgo_t& algorithm) {
     const float beta = op.accumulate ? 1 : 0;
-    return cublasLtMatmul(handle_, &d.product, &op.scale, op.b.data(), &d.first, op.a.data(),
+    return cublasLtMatmul(handle_, &d.matmul, &op.scale, op.b.data(), &d.first, op.a.data(),
                           &d.second, &beta, op.out.data(), &d.out, op.out.data(), &d.out,
                           &algorithm, workspace, kWorkspaceBytes, device_.stream());
   };

@@ -8,7 +8,7 @@ struct cublasLtContext;
 
 namespace weft::cuda {
 
-// Products through cuBLASLt. For a large shape, the first calls take turns among the algorithms
+// Matmuls through cuBLASLt. For a large shape, the first calls take turns among the algorithms
 // that cuBLASLt proposes, and the fastest is kept: tuning costs no extra work or memory, and sees
 // the clocks and caches of the real step.
 class Blas {

@@ -34,18 +34,18 @@ cublasComputeType_t arithmetic_for(ops::Number out) {
 
 // alpha or beta in the type of the arithmetic. A real one is the first half of a complex one.
 union alignas(16) Scalar {
-  Scalar(ops::Complex<double> value, cublasComputeType_t arithmetic) : wide(value) {
+  Scalar(ops::Complex<double> value, cublasComputeType_t arithmetic) : in_fp64(value) {
     if (arithmetic == CUBLAS_COMPUTE_32I) whole = static_cast<int32_t>(value.re);
     if (arithmetic == CUBLAS_COMPUTE_32F)
-      narrow = {static_cast<float>(value.re), static_cast<float>(value.im)};
+      in_fp32 = {static_cast<float>(value.re), static_cast<float>(value.im)};
   }
 
-  ops::Complex<double> wide;
-  ops::Complex<float> narrow;
+  ops::Complex<double> in_fp64;
+  ops::Complex<float> in_fp32;
   int32_t whole;
 };
 
-// cuBLAS gives a product at least a block of threads, most of which would have nothing to do.
+// cuBLAS gives a matmul at least a block of threads, most of which would have nothing to do.
 bool is_tiny(const ops::Gemm& g) {
   return g.in == kBF16 && g.count > 1 && g.k > 0 && (g.m | g.n | g.k) % 8 == 0 &&
          std::max({g.m, g.n, g.k}) < 64 && g.alignment() >= 16;

@@ -7,7 +7,7 @@ struct cublasContext;
 
 namespace weft::cuda {
 
-// gemm_batch: our kernel for many tiny bf16 products, cuBLAS where it has the case, and otherwise
+// gemm_batch: our kernel for many tiny bf16 matmuls, cuBLAS where it has the case, and otherwise
 // our tiled kernel.
 class GemmBatch {
  public:
@@ -30,7 +30,7 @@ class GemmBatch {
 // Needs bf16, sizes that are multiples of 8, and rows aligned to 16 bytes.
 void multiply_by_warps(Device& device, const ops::Gemm& gemm);
 void multiply_tiled(Device& device, const ops::Gemm& gemm);
-// Scales the int32 sums of int8 products that cuBLAS has left in C.
+// Scales the int32 sums of int8 matmuls that cuBLAS has left in C.
 void finish_in_place(Device& device, const ops::Gemm& gemm);
 
 }  // namespace weft::cuda

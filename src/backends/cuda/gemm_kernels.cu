@@ -1,4 +1,4 @@
-// The products that cuBLAS lacks, or is slow at.
+// The matmuls that cuBLAS lacks, or is slow at.
 
 #include <cuda_pipeline.h>
 #include <mma.h>
@@ -17,11 +17,11 @@ constexpr int64_t kMostBlocks = INT32_MAX;
 struct TilePlace {
   __device__ TilePlace(const ops::GemmShape& g, int64_t index, int side) {
     const int64_t across = ceil_div(g.n, side), each = ceil_div(g.m, side) * across;
-    product = index / each;
+    matmul = index / each;
     top = index % each / across * side;
     left = index % each % across * side;
   }
-  int64_t product, top, left;
+  int64_t matmul, top, left;
 };
 
 int64_t count_tiles(const ops::GemmShape& g, int side) {
@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kSide* kSide) tiled_kernel(Gemm all, int64_t t
   const int x = threadIdx.x, y = threadIdx.y;
   for (int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
     const TilePlace at(all, tile, kTile);
-    const Gemm one = all.single(at.product);
+    const Gemm one = all.single(at.matmul);
     typename Gemm::Sum sums[kEach][kEach] = {};
     for (int64_t first = 0; first < one.k; first += kSide) {
       // Neighbouring threads read neighbouring elements, whichever way the matrix lies.
@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(256) finish_kernel(Gemm all) {
   }
 }
 
-// A warp computes a square of 32 on the tensor cores, from 2 × 2 fragments of 16. Such products
+// A warp computes a square of 32 on the tensor cores, from 2 × 2 fragments of 16. Such matmuls
 // cost only their traffic, so each access to global memory is of 16 bytes, and no warp waits for
 // another. The padding keeps rows in different banks.
 constexpr int kWarps = 4;
@@ -120,16 +120,16 @@ __device__ Fragment<Use, kTransposed> fragment_at(const uint16_t* staged, int ro
   return fragment;
 }
 
-// The grid is (products / kWarps, squares down, squares across).
+// The grid is (matmuls / kWarps, squares down, squares across).
 template <class Out, bool kTransposeA, bool kTransposeB>
 __global__ void __launch_bounds__(32 * kWarps, 8)
     warp_kernel(ops::GemmShape g, float alpha, float beta) {
   __shared__ WarpMemory all_memory[kWarps];
   WarpMemory& memory = all_memory[threadIdx.y];
-  const int64_t product = int64_t{blockIdx.x} * kWarps + threadIdx.y;
-  if (product >= g.count) return;
+  const int64_t matmul = int64_t{blockIdx.x} * kWarps + threadIdx.y;
+  if (matmul >= g.count) return;
   const int m = g.m, n = g.n, k = g.k, top = blockIdx.y * kSquare, left = blockIdx.z * kSquare;
-  const uint16_t *a = g.a.matrix<uint16_t>(product), *b = g.b.matrix<uint16_t>(product);
+  const uint16_t *a = g.a.matrix<uint16_t>(matmul), *b = g.b.matrix<uint16_t>(matmul);
 
   wmma::fragment<wmma::accumulator, 16, 16, 16, float> sums[4];
 #pragma unroll
@@ -161,7 +161,7 @@ __global__ void __launch_bounds__(32 * kWarps, 8)
   __syncwarp();
 
   constexpr int kCount = 16 / sizeof(Out);
-  Out* result = g.c.matrix<Out>(product);
+  Out* result = g.c.matrix<Out>(matmul);
 #pragma unroll
   for (int pass = 0; pass < kSquare / kCount; ++pass) {
     const int at = (pass * 32 + threadIdx.x) * kCount, r = at / kSquare, c = at % kSquare;

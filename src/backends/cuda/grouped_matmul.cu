@@ -1,4 +1,4 @@
-// All groups of a Matmul in one launch. A block makes one square tile of one group's product, and
+// All groups of a Matmul in one launch. A block makes one square tile of one group's matmul, and
 // finds that group from the starts, which lie on the device. hopper/ has faster kernels for most.
 
 #include <cuda_pipeline.h>

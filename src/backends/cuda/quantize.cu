@@ -1,6 +1,6 @@
 // Rounding to fp8, both ways round, in one pass that can also compute an activation or its
-// gradient. That pass uses the guessed scale, and finds the largest magnitude. A second launch
-// checks the guess, and usually ends at once; otherwise it rounds everything again.
+// gradient. That pass uses the last call's scale, and finds the largest magnitude. A second launch
+// checks that scale, and usually ends at once; otherwise it rounds everything again.
 
 #include <cuda_fp8.h>
 
@@ -11,12 +11,12 @@ namespace {
 
 constexpr int kSide = 128;  // Of a block's tile. A thread takes 4 rows of 8 values at a time.
 using Pack = Packed<Bf16, 8>;
-using Wide = Matrix<Bf16, 8>;
+using Bf16Matrix = Matrix<Bf16, 8>;
 
 // A source loads what it needs for 8 values, and then gives kParts packs, `width` columns apart.
 struct Stored {
   static constexpr int kParts = 1;
-  Wide in;
+  Bf16Matrix in;
 
   __device__ Pack fetch(int64_t r, int c) const { return in.load_packed(r, c); }
   __device__ void give(int64_t, int, const Pack& loaded, Floats<8>* parts) const {
@@ -30,7 +30,7 @@ struct Activated {
   struct Loaded {
     Pack x, up;
   };
-  Wide in, out;
+  Bf16Matrix in, out;
   int width;
 
   __device__ Loaded fetch(int64_t r, int c) const {
@@ -48,7 +48,7 @@ struct Differentiated {
   struct Loaded {
     Pack x, up, grad;
   };
-  Wide in, grad_out, grad_in, out;
+  Bf16Matrix in, grad_out, grad_in, out;
   int width;
 
   __device__ Loaded fetch(int64_t r, int c) const {
@@ -73,7 +73,7 @@ struct Attempt {
 
 struct Target {
   Matrix<uint8_t> values, transposed;
-  float *guess, *scale;
+  float *last_scale, *scale;
   Attempt* attempt;
   int rows, width;  // Of each part.
 };
@@ -100,7 +100,7 @@ template <DType kType, class Source>
 __device__ float round_tile(const Source& source, const Target& to, int tile, float scale) {
   constexpr int kParts = Source::kParts;
   __shared__ uint4
-      turned[kParts][kSide][8];  // A column's 16-byte runs, shuffled against conflicts.
+      columns[kParts][kSide][8];  // A column's 16-byte runs, shuffled against conflicts.
   const int x = threadIdx.x % 16, y = threadIdx.x / 16;
   // In bands, the transpose is written in long runs too.
   const int2 place = in_bands(tile, ceil_div(to.rows, kSide), ceil_div(to.width, kSide));
@@ -138,7 +138,7 @@ __device__ float round_tile(const Source& source, const Target& to, int tile, fl
     for (int i = 0; i < 8 * kParts; ++i) {
       uint32_t(&four)[4] = words[i / 8][i / 4 % 2];
       if (i % 4 == 0) turn(four);
-      reinterpret_cast<uint32_t*>(turned[i / 8][8 * x + i % 8])[quad ^ (x % 8 * 4)] = four[i % 4];
+      reinterpret_cast<uint32_t*>(columns[i / 8][8 * x + i % 8])[quad ^ (x % 8 * 4)] = four[i % 4];
     }
   }
   if (!to.transposed) return peak;
@@ -147,7 +147,7 @@ __device__ float round_tile(const Source& source, const Target& to, int tile, fl
     const int p = i / (8 * kSide), c = i / 8 % kSide, run = i % 8;
     if (left + c >= to.width || top + 16 * run >= to.rows) continue;
     reinterpret_cast<uint4&>(to.transposed(p * to.width + left + c, top + 16 * run)) =
-        turned[p][c][run ^ (c / 8 % 8)];
+        columns[p][c][run ^ (c / 8 % 8)];
   }
   __syncthreads();
   return peak;
@@ -155,16 +155,16 @@ __device__ float round_tile(const Source& source, const Target& to, int tile, fl
 
 template <DType kType, class Source>
 __global__ void __launch_bounds__(256, 2) attempt_kernel(Source source, Target to) {
-  const float peak = across_row<Larger>(round_tile<kType>(source, to, blockIdx.x, *to.guess));
+  const float peak = across_row<Larger>(round_tile<kType>(source, to, blockIdx.x, *to.last_scale));
   if (threadIdx.x != 0) return;
   atomicMax(reinterpret_cast<int*>(&to.attempt->peak), __float_as_int(peak));
-  if (blockIdx.x == 0) to.attempt->scale = *to.guess;
+  if (blockIdx.x == 0) to.attempt->scale = *to.last_scale;
 }
 
 template <DType kType, class Source>
 __global__ void __launch_bounds__(256) correction_kernel(Source source, Target to, int tiles) {
   const float scale = ops::fp8_scale(to.attempt->peak, kType);
-  if (blockIdx.x == 0 && threadIdx.x == 0) *to.guess = *to.scale = scale;
+  if (blockIdx.x == 0 && threadIdx.x == 0) *to.last_scale = *to.scale = scale;
   if (scale == to.attempt->scale) return;
   for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x)
     round_tile<kType>(source, to, tile, scale);

@@ -149,7 +149,7 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
       totals[half] += x;
     });
     out.each([&](int half, int, float& x) { x *= fades[half]; });
-    add_product(out, scores, values);
+    add_matmul(out, scores, values);
   });
 
   float shares[2];
@@ -208,7 +208,7 @@ __global__ void __launch_bounds__(kBlockThreads, 3)
                                                                    : 0;
         },
         scores);
-    add_product(grad_q, grads, keys);
+    add_matmul(grad_q, grads, keys);
   });
   for (int half = 0; half < 2; ++half) {
     const int position = own.first + grad_q.row(half);
@@ -259,8 +259,8 @@ __global__ void __launch_bounds__(kBlockThreads, kDim == 64 ? 3 : 2)
           grad = weight * (grad - stage.shifts[col]);
         },
         grads);
-    add_product(grad_v, weights, stage.second);
-    add_product(grad_k, grads, stage.first);
+    add_matmul(grad_v, weights, stage.second);
+    add_matmul(grad_k, grads, stage.first);
   });
   grad_k.each([&](int, int, float& x) { x *= a.scale; });
   keys.store(grad_k, own.rows(a.grad_k, own.first, own.head));

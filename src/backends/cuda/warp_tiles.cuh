@@ -158,7 +158,7 @@ __device__ Sums<kRows> times_transposed(Tile<kBlockRows, kCols>& a, Tile<kRows, 
 
 // sums += a · b, with `a` rounded to bf16.
 template <int kRows, int kCols>
-__device__ void add_product(Sums<kCols>& sums, const Sums<kRows>& a, Tile<kRows, kCols>& b) {
+__device__ void add_matmul(Sums<kCols>& sums, const Sums<kRows>& a, Tile<kRows, kCols>& b) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int k = 0; k < kRows / 8; k += 2) {

@@ -8,7 +8,7 @@ namespace weft {
 namespace {
 
 int64_t workspace_of(const ops::Op& op, const DeviceInfo& device, const cuda::BatchLimits& limits) {
-  if (!device.name.starts_with("cuda")) return 0;
+  if (device.kind().workspace == DeviceKind::Workspace::kNone) return 0;
   constexpr int64_t kMatmuls = 32 * kMiB;
   if (const auto* forward = std::get_if<ops::Attention>(&op))
     return kMatmuls + cuda::attention_workspace(*forward, limits);

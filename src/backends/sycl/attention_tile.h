@@ -61,7 +61,7 @@ class Tile {
     }
   }
 
-  // The owned row's products with this part's run of the others.
+  // The owned row's dot products with this part's run of the others.
   WEFT_SCALAR Run dots(const float* own, const float* others) const {
     Run sums{};
     const float* run = others + part * kRun * width_;

@@ -8,7 +8,7 @@ namespace {
 constexpr int kEach = 4;    // A work-item holds kEach × kEach sums.
 constexpr int kDepth = 16;  // The terms that pass through local memory at a time.
 
-// Narrows a product to the rows [begin, end) of A as stored: one group of a Matmul.
+// Restricts a matmul to the rows [begin, end) of A as stored: one group of a Matmul.
 template <class Gemm>
 WEFT_SCALAR void keep_rows(Gemm& one, int64_t begin, int64_t end) {
   one.a.first = static_cast<typename Gemm::In*>(one.a.first) + begin * one.a.ld;
@@ -68,7 +68,7 @@ WEFT_SCALAR void multiply_tile(const sycl::nd_item<3>& item, const Gemm& one, in
   }
 }
 
-// With `groups`, product i has only the rows [groups[i], groups[i + 1]), which the host never sees.
+// With `groups`, matmul i has only the rows [groups[i], groups[i + 1]), which the host never sees.
 template <class Gemm>
 void multiply_tiled(Device& device, const Gemm& gemm, const int32_t* groups) {
   using Factor = typename Gemm::Factor;

@@ -30,16 +30,16 @@ double measure_flops_per_s(Backend& backend, DType dtype) {
     const Tensor in = backend.allocate(storage_type(dtype), side, side);
     backend.run(
         ops::FillNormal{.out = in, .pitch = side});  // Zeros draw less power, and run faster.
-    ops::Matmul product{.a = in, .b = in, .out = backend.allocate(in.dtype, side, side)};
+    ops::Matmul matmul{.a = in, .b = in, .out = backend.allocate(in.dtype, side, side)};
     if (is_fp8(dtype)) {
-      product.a = product.b = backend.allocate(dtype, side, side);
-      product.a_scale = product.b_scale = backend.allocate(DType::kF32, 1, 1);
+      matmul.a = matmul.b = backend.allocate(dtype, side, side);
+      matmul.a_scale = matmul.b_scale = backend.allocate(DType::kF32, 1, 1);
       backend.run(ops::Quantize{.in = in,
                                 .last_scale = backend.zeros(DType::kF32, 1, 1),
-                                .out = {.values = product.a, .scale = product.a_scale}});
+                                .out = {.values = matmul.a, .scale = matmul.a_scale}});
     }
-    const double seconds = best_seconds(backend, product);
-    best = std::max(best, product.signature().flops / seconds);
+    const double seconds = best_seconds(backend, matmul);
+    best = std::max(best, matmul.signature().flops / seconds);
     if (seconds > 0.03) break;
   }
   return best;

@@ -5,7 +5,7 @@
 namespace weft::trace {
 
 // The best that a device is seen to do. Each takes about a second to measure.
-double measure_flops_per_s(Backend& backend, DType dtype);  // In large square products.
-double measure_bytes_per_s(Backend& backend);               // Streaming through memory.
+double measure_flops_per_s(Backend& backend, DType dtype);  // In large square matmuls.
+double measure_bytes_per_s(Backend& backend);               // In memory-bound operations.
 
 }  // namespace weft::trace

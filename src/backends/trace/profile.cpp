@@ -21,10 +21,10 @@ struct Cost {
 };
 using Costs = std::map<std::string_view, Cost>;
 
-// Products in fp8 have a row of their own, because they have a ceiling of their own.
-constexpr std::string_view kFp8Products = "matmul_fp8";
+// Matmuls in fp8 have a row of their own, because they have a ceiling of their own.
+constexpr std::string_view kFp8Matmuls = "matmul_fp8";
 
-const ops::Matmul* product_of(const ops::Op& op) {
+const ops::Matmul* matmul_of(const ops::Op& op) {
   const auto* fused = std::get_if<ops::FusedMatmul>(&op);
   return fused != nullptr ? &fused->matmul : std::get_if<ops::Matmul>(&op);
 }
@@ -72,9 +72,9 @@ class Profile : public Wrapper {
 
   void observe(const ops::Op& op, const ops::Signature& signature) override {
     std::string_view row = signature.name;
-    if (const ops::Matmul* product = product_of(op)) {
-      dtype_ = storage_type(product->a.dtype);
-      if (is_fp8(product->a.dtype)) row = kFp8Products;
+    if (const ops::Matmul* matmul = matmul_of(op)) {
+      dtype_ = storage_type(matmul->a.dtype);
+      if (is_fp8(matmul->a.dtype)) row = kFp8Matmuls;
     }
     if (first_step_ == 0) first_step_ = step();
     Cost& cost = phases_[step() == 0 ? 0 : step() == first_step_ ? 1 : 2][row];
@@ -129,7 +129,7 @@ class Profile : public Wrapper {
                             {"flops", cost.flops},
                             {"bytes", cost.bytes}});
       double peak = flops_per_s;
-      if (name == kFp8Products)
+      if (name == kFp8Matmuls)
         operations.back()["flops_per_s"] = peak = measure_flops_per_s(inner(), DType::kE4M3);
       const double least = std::max(cost.flops / peak, cost.bytes / bytes_per_s_);
       note("{:<20}{:>8}{:>11.2f}{:>7.1f}%{:>11.1f}{:>9.1f}{:>11.0f}%", name, cost.calls,

@@ -79,7 +79,7 @@ class MpiCommunicator : public Communicator {
    public:
     Transit(const MpiCommunicator& group, comm::Message message)
         : given_(std::move(message)), on_host_(given_), staging_{group.backend_} {
-      if (group.backend_.info().name.starts_with("sycl")) std::visit(staging_, on_host_);
+      if (!group.backend_.info().uses_host_memory) std::visit(staging_, on_host_);
       task_.rounds = rounds_of(on_host_, group.comm_, group.rank(), group.size());
       progress().start(group.comm_, task_);
     }

@@ -1,7 +1,7 @@
 #pragma once
 
-// What becomes of a product's values, eight at a time. An epilogue first fetches what it needs for
-// kInFlight rows, and then finishes them. One with two kParts gets two packs of the product,
+// What becomes of a matmul's results, eight at a time. An epilogue first fetches what it needs for
+// kInFlight rows, and then finishes them. One with two kParts gets two packs of results,
 // `width` columns apart. Rows past the end are computed too, and not stored, which leaves no branch
 // between one row's arithmetic and the next's. finish() returns what goes into the columns' sums.
 
@@ -36,8 +36,8 @@ struct Store : LoadsNothing {
   static constexpr bool kIsLong = false;
   Rows out;
 
-  __device__ Floats<8> finish(Spot at, Nothing, const Pack* product) const {
-    at.store(out, product[0]);
+  __device__ Floats<8> finish(Spot at, Nothing, const Pack* results) const {
+    at.store(out, results[0]);
     return {};
   }
 };
@@ -46,14 +46,14 @@ template <Nonlinearity kKind, bool kGated>
 struct Activate : LoadsNothing {
   static constexpr int kParts = kGated ? 2 : 1;
   static constexpr bool kIsLong = !kGated;
-  Rows inner, out;
+  Rows pre_activation, out;
   int width;
 
-  __device__ Floats<8> finish(Spot at, Nothing, const Pack* product) const {
+  __device__ Floats<8> finish(Spot at, Nothing, const Pack* results) const {
 #pragma unroll
-    for (int p = 0; p < kParts; ++p) at.store(inner, product[p], p * width);
-    at.store(out, pack<Bf16>(Activator<kKind>().forward(kGated, unpack(product[0]),
-                                                        unpack(product[kParts - 1]))));
+    for (int p = 0; p < kParts; ++p) at.store(pre_activation, results[p], p * width);
+    at.store(out, pack<Bf16>(Activator<kKind>().forward(kGated, unpack(results[0]),
+                                                        unpack(results[kParts - 1]))));
     return {};
   }
 };
@@ -77,9 +77,9 @@ struct Differentiate {
   __device__ Loaded fetch(int64_t r, int c) const {
     return {in.load_packed(r, c), kGated ? in.load_packed(r, width + c) : Pack{}};
   }
-  __device__ Floats<8> finish(Spot at, const Loaded& loaded, const Pack* product) const {
+  __device__ Floats<8> finish(Spot at, const Loaded& loaded, const Pack* results) const {
     const auto all = Activator<kKind>().backward(kGated, unpack(loaded.x), unpack(loaded.up),
-                                                 unpack(product[0]));
+                                                 unpack(results[0]));
     at.store(grad_in, pack<Bf16>(all.grad_x));
     if (kGated) at.store(grad_in, pack<Bf16>(all.grad_up), width);
     at.store(out, pack<Bf16>(all.result));

@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kSide, 2) gradients_kernel(const __grid_consta
   for (int step = 0; step * kDepth < depth; ++step) {
     filled(step).wait(step / kStages % 2);
     if (depth - step * kDepth < kDepth) clear_rows_from(depth % kDepth, stage(step));
-    begin_products(sums);
+    begin_wgmma(sums);
 #pragma unroll
     for (int i = 0; i < kDepth / 16; ++i) {
       const auto square = [&](int which) {
@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kSide, 2) gradients_kernel(const __grid_consta
       multiply_add_half<true, true, 0>(sums, square(0), square(2), 1);
       multiply_add_half<true, true, 64>(sums, square(1), square(2), 1);
     }
-    await_products(sums);
+    await_wgmma(sums);
     __syncthreads();
     fetch(step + kStages);
   }

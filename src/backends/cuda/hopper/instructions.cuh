@@ -1,6 +1,6 @@
 #pragma once
 
-// The instructions of sm_90a that the products use. Shared memory is addressed by 32-bit offsets.
+// The instructions of sm_90a that the matmuls use. Shared memory is addressed by 32-bit offsets.
 
 #include <cuda.h>
 
@@ -159,18 +159,18 @@ __device__ inline void multiply_add_half(float (&sums)[kCount], uint64_t a, uint
       : "l"(a), "l"(b), "r"(accumulate), "n"(kDepthDownA ? 1 : 0), "n"(kDepthDownB ? 1 : 0));
 }
 
-__device__ inline void begin_products(float (&sums)[128]) {
+__device__ inline void begin_wgmma(float (&sums)[128]) {
   asm volatile("wgmma.fence.sync.aligned;" : WEFT_SIXTY_FOUR(0), WEFT_SIXTY_FOUR(64)::"memory");
 }
-__device__ inline void await_products(float (&sums)[128]) {
+__device__ inline void await_wgmma(float (&sums)[128]) {
   asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;"
                : WEFT_SIXTY_FOUR(0), WEFT_SIXTY_FOUR(64)::"memory");
 }
 
-__device__ inline void begin_products(float (&sums)[64]) {
+__device__ inline void begin_wgmma(float (&sums)[64]) {
   asm volatile("wgmma.fence.sync.aligned;" : WEFT_SIXTY_FOUR(0)::"memory");
 }
-__device__ inline void await_products(float (&sums)[64]) {
+__device__ inline void await_wgmma(float (&sums)[64]) {
   asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;"
                : WEFT_SIXTY_FOUR(0)::"memory");
 }

@@ -1,4 +1,4 @@
-// A bf16 product with an adapter's factors as further depth, and an activation as its epilogue.
+// A bf16 matmul with LoRA's matmul as further steps along k, and an activation as its epilogue.
 //
 // A block stays on its multiprocessor and takes one 128 × 256 tile after another. One warp starts
 // the copies into a ring of stages, eight multiply, and three or seven finish the tile before,
@@ -15,8 +15,8 @@
 namespace weft::cuda::hopper {
 namespace {
 
-constexpr int kRows = 128, kWide = 256, kNarrow = 128;  // Of a tile.
-constexpr int kMultipliers = 8;                         // Warps.
+constexpr int kRows = 128, kFullTile = 256, kHalfTile = 128;  // A tile's rows, and its two widths.
+constexpr int kMultipliers = 8;                               // Warps.
 // With seven finishers, a block starts with too few registers for the widest instruction, and two
 // of half the width run 7% slower. That pays where the epilogue is long and the depth short.
 constexpr int kFewFinishers = 3, kManyFinishers = 7;
@@ -27,7 +27,7 @@ constexpr int kBytesOfA = 2 * kRows * kDepth;
 
 template <int kCols>
 struct Shared {
-  static constexpr int kStages = kCols == kWide ? 3 : 6;
+  static constexpr int kStages = kCols == kFullTile ? 3 : 6;
   static constexpr int kBytesOfB = 2 * kCols * kDepth, kResultBytes = 2 * kRows * kCols;
   static constexpr int kBytes = kStages * (kBytesOfA + kBytesOfB) + kResultBytes + 2048;
 
@@ -115,7 +115,7 @@ __device__ void fetch_operands(const Problem& p, Shared<kCols> shared) {
       if constexpr (kDepthDownB) {
         // A depth past the group's own meets zeros in a.
         copy_box_to_both(b, first + depth, col, own_b, filled);
-        if (kCols == kWide)
+        if (kCols == kFullTile)
           copy_box_to_both(b, first + depth, col + 64, own_b + kSquareBytes, filled);
       } else {
         copy_box_to_both(b, first + col, depth, own_b, filled);
@@ -134,7 +134,7 @@ __device__ void multiply_tiles(const Problem& p, Shared<kCols> shared, int warp,
     const uint64_t a = describe_operand(shared.a(ring.stage) + warp / 4 * kSquareBytes) + 2 * i;
     const uint64_t b = describe_operand(shared.b(ring.stage), kDepthDownB ? kSquareBytes : 16) +
                        (kDepthDownB ? 128 : 2) * i;
-    if constexpr (kCols == kNarrow) {
+    if constexpr (kCols == kHalfTile) {
       multiply_add_half<false, kDepthDownB, 0>(sums, a, b, accumulate);
     } else if constexpr (kHalves) {
       multiply_add_half<false, kDepthDownB, 0>(sums, a, b, accumulate);
@@ -153,19 +153,19 @@ __device__ void multiply_tiles(const Problem& p, Shared<kCols> shared, int warp,
   for_own_tiles<kCols / kParts>(p, [&](Tile) {
     for (int step = 0; step < p.steps; ++step) {
       with_stage([&] {
-        begin_products(sums);
+        begin_wgmma(sums);
 #pragma unroll
         for (int i = 0; i < kDepth / 16; ++i) add_slice(i, i > 0 ? 1 : step);
-        await_products(sums);
+        await_wgmma(sums);
       });
     }
     for (int left = p.lora_depth; left > 0; left -= kDepth) {
       with_stage([&] {
 #pragma unroll 1
         for (int i = 0; 16 * i < min(left, kDepth); ++i) {
-          begin_products(sums);
+          begin_wgmma(sums);
           add_slice(i, 1);
-          await_products(sums);
+          await_wgmma(sums);
         }
       });
     }
@@ -216,13 +216,13 @@ __device__ void finish_tiles(const Problem& p, const Epilogue& epilogue, Shared<
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const int row = first + i * kApart;
-        Pack product[kParts];
+        Pack results[kParts];
 #pragma unroll
         for (int part = 0; part < kParts; ++part) {
-          product[part] = shared.load_result(row & (kRows - 1), part * kRuns + run);
-          if (kBiased) product[part] = pack<Bf16>(unpack(product[part]) += bias[part]);
+          results[part] = shared.load_result(row & (kRows - 1), part * kRuns + run);
+          if (kBiased) results[part] = pack<Bf16>(unpack(results[part]) += bias[part]);
         }
-        const Floats<8> terms = epilogue.finish({top + row, col, row < rows}, loaded[i], product);
+        const Floats<8> terms = epilogue.finish({top + row, col, row < rows}, loaded[i], results);
         if (Epilogue::kSums && row < rows) sums += terms;
       }
     }
@@ -240,7 +240,7 @@ __device__ void finish_tiles(const Problem& p, const Epilogue& epilogue, Shared<
 
 template <bool kDepthDownB, int kFinishers, int kCols, class Epilogue>
 __global__ void __cluster_dims__(2) __launch_bounds__(threads_with(kFinishers), 1)
-    product_kernel(const __grid_constant__ Problem p, const __grid_constant__ Epilogue epilogue) {
+    matmul_kernel(const __grid_constant__ Problem p, const __grid_constant__ Epilogue epilogue) {
   constexpr bool kCrowded = kFinishers == kManyFinishers;
   const Shared<kCols> shared{start_of_room()};
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
@@ -270,8 +270,8 @@ __global__ void __cluster_dims__(2) __launch_bounds__(threads_with(kFinishers), 
   sync_cluster();  // The other block still signals this one's barriers.
 }
 
-template <bool kDepthDownB, int kCols = kWide, class Epilogue>
-void launch_product(Device& device, const ops::FusedMatmul& op, const Epilogue& epilogue) {
+template <bool kDepthDownB, int kCols = kFullTile, class Epilogue>
+void launch_matmul(Device& device, const ops::FusedMatmul& op, const Epilogue& epilogue) {
   const ops::Matmul& main = op.matmul;
   const uint32_t box_of_b = kDepthDownB ? kDepth : kCols / 2;
   const Problem problem{map_of(main.a, kRows),
@@ -293,23 +293,23 @@ void launch_product(Device& device, const ops::FusedMatmul& op, const Epilogue& 
   };
   if constexpr (Epilogue::kIsLong) {
     if (main.a.cols <= kShortDepth)
-      return launch(product_kernel<kDepthDownB, kManyFinishers, kCols, Epilogue>, kManyFinishers);
+      return launch(matmul_kernel<kDepthDownB, kManyFinishers, kCols, Epilogue>, kManyFinishers);
   }
-  launch(product_kernel<kDepthDownB, kFewFinishers, kCols, Epilogue>, kFewFinishers);
+  launch(matmul_kernel<kDepthDownB, kFewFinishers, kCols, Epilogue>, kFewFinishers);
 }
 
-// The clusters take their tiles in waves, and a wave of narrow ones takes over half as long.
+// The clusters take their tiles in waves, and a wave of half tiles takes over half as long.
 template <bool kDepthDownB>
 void launch_storing(Device& device, const ops::FusedMatmul& op) {
-  constexpr double kNarrowTime = 0.63;
+  constexpr double kHalfTileTime = 0.63;
   const Tensor& out = op.matmul.out;
   const auto waves = [&](int cols) {
     return ceil_div(ceil_div(out.rows, 2 * kRows) * ceil_div(out.cols, cols),
                     device.multiprocessors() / 2);
   };
-  if (!op.matmul.groups && kNarrowTime * waves(kNarrow) < waves(kWide))
-    return launch_product<kDepthDownB, kNarrow>(device, op, Store{{}, out});
-  launch_product<kDepthDownB>(device, op, Store{{}, out});
+  if (!op.matmul.groups && kHalfTileTime * waves(kHalfTile) < waves(kFullTile))
+    return launch_matmul<kDepthDownB, kHalfTile>(device, op, Store{{}, out});
+  launch_matmul<kDepthDownB>(device, op, Store{{}, out});
 }
 
 }  // namespace
@@ -331,21 +331,20 @@ bool multiply(Device& device, const ops::FusedMatmul& op) {
   if (const auto* after = std::get_if<ops::Activation>(&op.epilogue)) {
     return forward && can_pack({after->out}, 8) &&
            with_usual_activation(*after, [&]<Nonlinearity kKind, bool kGated>() {
-             launch_product<false>(
-                 device, op,
-                 Activate<kKind, kGated>{
-                     {}, main.out, after->out, static_cast<int>(after->out.cols)});
+             launch_matmul<false>(device, op,
+                                  Activate<kKind, kGated>{
+                                      {}, main.out, after->out, static_cast<int>(after->out.cols)});
            });
   }
   if (const auto* after = std::get_if<ops::ActivationBackward>(&op.epilogue)) {
     return !forward && !(after->gated() && after->grad_in_sum) &&
            can_pack({after->in, after->grad_in, after->out, after->grad_in_sum}, 8) &&
            with_usual_activation(*after, [&]<Nonlinearity kKind, bool kGated>() {
-             launch_product<true>(device, op,
-                                  Differentiate<kKind, kGated>{after->in, after->grad_in,
-                                                               after->out ? after->out : main.out,
-                                                               static_cast<int>(main.out.cols),
-                                                               after->grad_in_sum.data<float>()});
+             launch_matmul<true>(device, op,
+                                 Differentiate<kKind, kGated>{after->in, after->grad_in,
+                                                              after->out ? after->out : main.out,
+                                                              static_cast<int>(main.out.cols),
+                                                              after->grad_in_sum.data<float>()});
            });
   }
   if (forward) {

@@ -4,7 +4,7 @@
 
 namespace weft::cuda::hopper {
 
-// Whether the device is a Hopper, and the product one that the kernel has.
+// Whether the device is a Hopper, and the matmul one that the kernel has.
 bool takes(const Device& device, const ops::Matmul& op);
 // False, with nothing done, if it can't do the whole.
 bool multiply(Device& device, const ops::FusedMatmul& op);
