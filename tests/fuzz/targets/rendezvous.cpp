@@ -20,17 +20,21 @@ Socket connect_to(Coordinator& coordinator) {
   return Socket(ends[1]);
 }
 
-// Checks the coordinator's replies, and closes `peer` if the coordinator has hung up.
+void check_reply(std::string_view reply) {
+  std::string_view rest = reply;
+  const std::string_view word = take_word(rest);
+  const bool known =
+      word.empty() || word == "take" || word == "deny" || (word == "end" && take_number(rest) >= 0);
+  if (!known) fail("the coordinator said: {}", reply);
+}
+
+// Closes `peer` if the coordinator has hung up, since serve() would wait for what is sent after.
 void read_replies(Socket& peer) {
-  const auto replies = peer.receive();
-  if (!replies) peer = {};
-  for (const std::string& reply : replies.value_or(std::vector<std::string>())) {
-    std::string_view rest = reply;
-    const std::string_view word = take_word(rest);
-    const bool known = word.empty() || word == "take" || word == "deny" ||
-                       (word == "end" && take_number(rest) >= 0);
-    if (!known) fail("the coordinator said: {}", reply);
+  while (const auto replies = peer.receive()) {
+    if (replies->empty()) return;
+    std::ranges::for_each(*replies, check_reply);
   }
+  peer = {};
 }
 
 }  // namespace
