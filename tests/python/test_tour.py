@@ -10,7 +10,7 @@ import families
 import pytest
 from byte_model import TEMPLATE, jsonl
 from conftest import ROOT
-from test_runs import running
+from runs import running
 
 CPU = ["--device", "cpu", "--threads", 1]
 STEP = [*CPU, "--batch", 2, "--seq", 16]
