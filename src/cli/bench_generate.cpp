@@ -25,8 +25,11 @@ class BenchGenerate : public Command {
              files.config.max_positions);
     }
     const Worker worker(config_, nullptr);
-    const std::unique_ptr<Generator> generator = make_generator(worker, files, batch_, capacity);
-    load_weights(generator->model(), {}, config_.model);
+    const GeneratorSettings settings{batch_, capacity};
+    const auto model =
+        make_model(worker.backend(), files.config, files.lora, worker.precision(), settings);
+    load_weights(*model, {}, config_.model);
+    Generator generator(*model, settings);
 
     std::vector<Tokens> prompts(batch_, Tokens(prompt_tokens_));
     uint64_t drawn = 0;
@@ -39,7 +42,7 @@ class BenchGenerate : public Command {
     for (const int64_t wanted : {warmup_tokens, new_tokens_}) {
       std::vector<int64_t> counts(batch_);
       Stopwatch watch;
-      generator->generate(prompts, {}, [&](int64_t slot, int32_t) {
+      generator.generate(prompts, {}, [&](int64_t slot, int32_t) {
         if (counts[slot] == 0) watch = {};
         return ++counts[slot] < wanted;
       });

@@ -32,8 +32,9 @@ class BenchTrain : public RankedCommand {
     const std::optional<double> predicted = consult_planner(config_.layout, worker, settings);
     const MeshCoordinate& place = worker.groups().place;
     const MemoryPlan memory = require_memory(settings, place, backend.info());
-    const std::unique_ptr<Trainer> trainer = make_trainer(worker, settings, memory);
-    load_weights(trainer->model(), {}, config_.model);
+    const auto model = make_model(backend, worker.groups(), settings, memory.arena);
+    load_weights(*model, {}, config_.model);
+    Trainer trainer(*model, settings);
 
     std::vector<double> seconds;
     double first_step_s = 0;
@@ -43,7 +44,7 @@ class BenchTrain : public RankedCommand {
       const Scope scope(backend, fmt::format("step {}", step));
       const RandomKey key =
           RandomKey().with(config_.model.seed.value_or(0)).with(step).with(place.dp());
-      result = trainer->step(random_batches(settings, settings.batch, key), step, 1e-4);
+      result = trainer.step(random_batches(settings, settings.batch, key), step, 1e-4);
       backend.finish();
       if (!result.applied) fail("the loss or the gradient is not finite at step {}.", step);
       if (step > warmup_) seconds.push_back(watch.seconds());
@@ -52,7 +53,7 @@ class BenchTrain : public RankedCommand {
     const double step_s = median(seconds);
     const double rate = result.totals.tokens / step_s;
     if (!worker.leads()) return;
-    const double used_gib = in_gib(memory.measured(backend, *trainer));
+    const double used_gib = in_gib(memory.measured(*model));
     Json figures = {{"tokens_per_s", rate},
                     {"step_ms", 1e3 * step_s},
                     {"peak_gib", in_gib(backend.peak_bytes())},

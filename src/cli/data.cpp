@@ -137,7 +137,7 @@ class Data : public Command {
                    {"empty_files", report.empty_files},
                    {"left_out", report.left_out},
                    {"truncated", report.truncated},
-                   {"objective", name_of(report.objective)},
+                   {"objective", default_objective(report.kind)},
                    {"shape", report.shape},
                    {"rows", report.rows},
                    {"row_length", report.row_length},
@@ -180,7 +180,7 @@ class Data : public Command {
                "Examples: {} kept ({} of them truncated), {} skipped as too long, {} as bad, "
                "{} left out as marked.\n"
                "Tokens: {}, of which {} are learned. Rows of {} tokens: {}.",
-               printable(report.shape), name_of(report.objective), report.examples,
+               printable(report.shape), default_objective(report.kind), report.examples,
                report.truncated, report.too_long, report.bad, report.left_out, report.tokens,
                report.supervised_tokens, report.row_length, report.rows);
   }

@@ -66,7 +66,7 @@ TrainerSettings PlanningCommand::settings_for(const Machine& machine) const {
   ModelFiles files = ModelFiles::open(config_.model.name, Need::kConfig);
   TrainerSettings settings = trainer_settings(config_, files, dtype);
   require_stored_base(config_.model.from_scratch, settings.lora.rank);
-  settings.expect(config_.data.objective.value_or(settings.objective));
+  settings.expect(objective_of(config_, DataKind::kStream));
   return settings;
 }
 
@@ -77,8 +77,7 @@ std::string PlanningCommand::command_for(const Setup& setup, const Machine& mach
       "--recompute {}",
       shell_word(config_.model.name), config_.model.from_scratch ? " --from-scratch" : "",
       name_of(s.dtype), s.seq(), s.batch, s.accum, layout.text(), name_of(s.recompute));
-  if (config_.data.objective)
-    text += fmt::format(" --objective {}", name_of(*config_.data.objective));
+  if (config_.objective != nullptr) text += fmt::format(" --objective {}", config_.objective->name);
   if (config_.lora.rank > 0) text += fmt::format(" --lora {}", config_.lora.rank);
   if (config_.lora.alpha) text += fmt::format(" --lora-alpha {}", *config_.lora.alpha);
   if (!config_.lora.targets.empty())

@@ -2,14 +2,13 @@
 
 #include <algorithm>
 
+#include "model/pipeline_stages.h"
+
 namespace weft {
 
 LowerBounds::LowerBounds(const ModelConfig& model, const Machine& machine) : machine_(machine) {
-  for (const LayerConfig& layer : model.layers) {
-    const auto alike = [&](const LayerConfig& kind) {
-      return kind.window == layer.window && kind.sparse == layer.sparse;
-    };
-    kind_of_.push_back(std::ranges::find_if(kinds_, alike) - kinds_.begin());
+  for (const LayerSpec& layer : model.layers) {
+    kind_of_.push_back(std::ranges::find(kinds_, layer) - kinds_.begin());
     if (kind_of_.back() == kinds_.size()) kinds_.push_back(layer);
   }
 }
@@ -24,7 +23,7 @@ const LowerBounds::Costs& LowerBounds::costs_of(const Setup& setup) {
   Setup cut = setup;
   cut.layout.pp = cut.layout.vpp = 1;
   cut.settings.accum = 1;
-  for (const LayerConfig& kind : kinds_) {
+  for (const LayerSpec& kind : kinds_) {
     const auto cost_with = [&](size_t layers) {
       cut.settings.model.layers.assign(layers, kind);
       const StepTrace trace = trace_step(cut, 0, machine_.software);

@@ -32,7 +32,7 @@ class LowerBounds {
   double sum_of(const Costs& costs, double Cost::* part, int64_t first_layer, int64_t end) const;
 
   const Machine& machine_;
-  std::vector<LayerConfig> kinds_;
+  std::vector<LayerSpec> kinds_;
   std::vector<size_t> kind_of_;  // For each layer.
   std::map<std::array<int64_t, 7>, Costs> known_;
 };

@@ -92,7 +92,7 @@ void write_plan_file(const Path& folder, const std::string& model, const Json& p
   make_folder(folder);
   const Json file = {{"version", kPlanFileVersion},
                      {"model", model},
-                     {"objective", name_of(settings.objective)},
+                     {"objective", settings.objective->name},
                      {"seq", settings.seq()},
                      {"global_batch", settings.batch * settings.accum * layout.dp},
                      {"machine", machine_json(machine, layout.ranks())},

@@ -123,7 +123,7 @@ std::optional<MemoryPlan> memory_if_it_fits(const Setup& setup, const DeviceMode
 std::optional<int> fewest_devices(Search search, const Machine& machine) {
   std::set<int64_t> counts;
   for (const int dp : divisors(search.rows)) {
-    for (const int tp : divisors(static_cast<int>(search.settings.model.key_heads))) {
+    for (const int tp : divisors(most_tensor_ranks(search.settings.model))) {
       for (int64_t pp = 1; pp <= std::ssize(search.settings.model.layers); ++pp) {
         const int64_t count = int64_t{dp} * tp * pp;
         if (count <= kMostDevices && (count < machine.devices || count % machine.devices == 0))

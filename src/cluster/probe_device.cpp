@@ -77,11 +77,10 @@ class Timer : public trace::Wrapper {
 
   // Runs training steps for a while, and returns the times of each distinct operation.
   std::map<Work, std::vector<double>> time_steps(const TrainerSettings& settings) {
-    SilentCommunicator world;
-    const Groups groups(world, {});
-    Trainer trainer(*this, groups, settings, plan_memory(settings, {}, info()).arena);
-    set_start_weights(trainer.model().store(), {}, 0);
-    trainer.model().store().publish();
+    const auto model =
+        make_model(*this, Groups::alone(), settings, plan_memory(settings, {}, info()).arena);
+    Trainer trainer(*model, settings);
+    set_start_weights(model->weights, {}, 0);
     const auto repeat = [&](double duration) {
       marks_.clear();
       const Stopwatch watch;
@@ -152,10 +151,9 @@ void raise_peaks(Backend& backend, DType dtype, DeviceModel& device) {
 double measure_dispatch(Backend& backend, DType dtype) {
   Setup tiny{settings_of({"llama", 64, 64, 16, 16}, 16, dtype)};
   tiny.settings.model.layers.resize(16, tiny.settings.model.layers[0]);
-  SilentCommunicator world;
-  const Groups groups(world, {});
-  Trainer trainer(backend, groups, tiny.settings,
-                  plan_memory(tiny.settings, {}, backend.info()).arena);
+  const auto model = make_model(backend, Groups::alone(), tiny.settings,
+                                plan_memory(tiny.settings, {}, backend.info()).arena);
+  Trainer trainer(*model, tiny.settings);
   const std::vector<MicroBatch> micros = random_batches(tiny.settings, 1, {});
   const StepTrace trace = trace_step(tiny, 0, {});
   size_t events = trace.sweeps[0].before.size() + trace.after.size();

@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "backends/dry/dry.h"
+#include "model/pipeline_stages.h"
+#include "model/tape/recompute.h"
 #include "train/memory_plan.h"
 
 namespace weft {
@@ -18,7 +20,7 @@ class Recorder : public DryBackend {
     if (is_muted()) return;
     const auto [entry, fresh] = works_.try_emplace(work_of(op), works_.size());
     if (fresh) trace_.works.push_back(entry->first);
-    add({again_depth_ > 0 ? TraceEvent::Kind::kRecompute : TraceEvent::Kind::kCompute,
+    add({recompute_depth_ > 0 ? TraceEvent::Kind::kRecompute : TraceEvent::Kind::kCompute,
          entry->second});
   }
   void download(const Tensor& device, const Tensor& host) override {
@@ -29,17 +31,17 @@ class Recorder : public DryBackend {
   // Other trainers recompute by calling a block's forward again, so its events stand in for weft's.
   void enter(std::string_view name) override {
     scopes_.emplace_back(name, events_.size());
-    if (name != "again") return;
+    if (name != kRecomputeScope) return;
     if (replays_forward_) {
       for (const TraceEvent event : forwards_[scopes_.end()[-2].first]) {
         add({event.kind == TraceEvent::Kind::kCompute ? TraceEvent::Kind::kRecompute : event.kind,
              event.index});
       }
     }
-    again_depth_ = scopes_.size();
+    recompute_depth_ = scopes_.size();
   }
   void leave() override {
-    if (scopes_.size() == again_depth_) again_depth_ = 0;
+    if (scopes_.size() == recompute_depth_) recompute_depth_ = 0;
     if (replays_forward_ && scopes_.size() == 2 && scopes_[0].first == "forward") {
       forwards_[scopes_[1].first].assign(events_.begin() + scopes_[1].second, events_.end());
     }
@@ -59,14 +61,14 @@ class Recorder : public DryBackend {
   StepTrace::Events cut() { return std::exchange(events_, {}); }
 
  private:
-  bool is_muted() const { return replays_forward_ && again_depth_ > 0; }
+  bool is_muted() const { return replays_forward_ && recompute_depth_ > 0; }
 
   StepTrace& trace_;
   bool replays_forward_;
   StepTrace::Events events_;
   std::map<Work, int> works_;
   std::vector<std::pair<std::string, size_t>> scopes_;  // Each with its first event.
-  size_t again_depth_ = 0;
+  size_t recompute_depth_ = 0;
   std::map<std::string, StepTrace::Events> forwards_;
 };
 
@@ -143,8 +145,9 @@ StepTrace trace_step(const Setup& setup, int stage, const Software& software) {
   Recorder recorder(result, software.recomputes_everything && brief.recompute == Recompute::kFull);
   RecordedGroup world(recorder, stage * layout.dp * layout.tp, {layout.ranks(), 1});
   const Groups groups(world, layout);
-  Trainer trainer(recorder, groups, brief, Arena::kUnlimited);
-  result.state_bytes = state_memory(trainer.model().store()).total();
+  const std::unique_ptr<Model> model = make_model(recorder, groups, brief, Arena::kUnlimited);
+  Trainer trainer(*model, brief);
+  result.state_bytes = state_memory(model->weights).total();
   recorder.cut();
 
   const auto direct = [&](bool with_backward, const Trainer::Perform& perform) {
@@ -170,7 +173,7 @@ StepTrace trace_step(const Setup& setup, int stage, const Software& software) {
     };
     for (int micro = 0; micro < brief.accum; ++micro) {
       for (int turn = 0; turn < layout.vpp; ++turn) pass(micro, turn, false);
-      result.kept_bytes = trainer.arena().in_use();
+      result.kept_bytes = model->arena.in_use();
       for (int turn = layout.vpp; with_backward && turn-- > 0;) pass(micro, turn, true);
     }
   };
@@ -189,7 +192,7 @@ std::vector<int> first_alike_stages(const Setup& setup) {
     std::vector<int64_t> kinds = {stage == 0 ? 1 : 0, stage == layout.pp - 1 ? 1 : 0};
     for (int chunk = stage; chunk < layout.chunks(); chunk += layout.pp) {
       for (int64_t i = bounds[chunk]; i < bounds[chunk + 1]; ++i) {
-        kinds.push_back(2 * model.layers[i].window + (model.layers[i].sparse ? 1 : 0));
+        kinds.push_back(std::ranges::find(model.layers, model.layers[i]) - model.layers.begin());
       }
       kinds.push_back(-1);
     }

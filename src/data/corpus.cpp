@@ -61,7 +61,7 @@ std::string describe(const Columns::Match& match, const Json& record) {
 Corpus::Corpus(const DataOptions& options)
     : options_(options),
       files_(list_data_files(options.files, options.split)),
-      columns_(options.columns, options.objective, options.chat) {
+      columns_(options.columns, options.kind, options.chat) {
   first_ = next_source();
   if (!first_) {
     refuse("{} {} empty. Name a file that holds data.", name(), files() == 1 ? "is" : "are");
@@ -69,7 +69,7 @@ Corpus::Corpus(const DataOptions& options)
   report_.files = files();
   report_.shape = first_->shard ? "tokens" : "text";
   if (first_->records) find_shape(*first_);
-  report_.objective = options.objective.value_or(report_.objective);
+  report_.kind = options.kind.value_or(report_.kind);
 }
 
 std::string Corpus::name() const {
@@ -88,7 +88,7 @@ void Corpus::find_shape(Source& source) {
     try {
       const Json parsed = record->parse();
       const Columns::Match match = columns_.match(parsed);
-      report_.objective = match.shape->objective;
+      report_.kind = match.shape->kind;
       report_.shape = describe(match, parsed);
       for (const std::string& column : unused_columns(match, parsed)) described_.insert(column);
       found = true;
@@ -118,9 +118,9 @@ std::optional<Source> Corpus::next_source() {
 Json Corpus::fields_of(const Record& record) {
   Json parsed = record.parse();
   const Columns::Match match = columns_.match(parsed);
-  if (!options_.objective && match.shape->objective != report_.objective) {
+  if (!options_.kind && match.shape->kind != report_.kind) {
     refuse("the record has the shape of {}, and those before it call for --objective {}.",
-           match.shape->name, name_of(report_.objective));
+           match.shape->name, default_objective(report_.kind));
   }
   for (const std::string& column : unused_columns(match, parsed)) {
     if (!described_.contains(column) && !parsed[column].is_null())

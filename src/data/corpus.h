@@ -26,7 +26,7 @@ class LeftOut : public InputError {
   using InputError::InputError;
 };
 
-// One pass over all the data files, and what it finds. The first records determine the objective.
+// One pass over all the data files, and what it finds. The first records determine its kind.
 class Corpus {
  public:
   explicit Corpus(const DataOptions& options);

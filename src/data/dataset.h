@@ -9,7 +9,12 @@
 
 namespace weft {
 
-enum class Objective { kPretrain, kSft, kDpo };
+// What rows are made of. Each objective learns from one kind.
+enum class DataKind : uint8_t {
+  kStream,    // Documents end to end, cut into rows.
+  kExamples,  // Whole sequences, of which some tokens are learned.
+  kPairs,     // A chosen and a rejected reply to each prompt.
+};
 
 enum class TokenUse : uint8_t { kNone, kRead, kLearned };
 
@@ -26,7 +31,7 @@ class Dataset {
  public:
   virtual ~Dataset() = default;
 
-  virtual Objective objective() const = 0;
+  virtual DataKind kind() const = 0;
   virtual int64_t rows() const = 0;
   virtual int64_t examples() const { return rows(); }
   // The length that rows were cut or packed to. For preference pairs it applies to each side.

@@ -27,7 +27,7 @@ size_t shared_prompt_bytes(const std::string& chosen, const std::string& rejecte
 ExampleEncoder::ExampleEncoder(Corpus& corpus)
     : corpus_(corpus),
       options_(corpus.options()),
-      objective_(corpus.report().objective),
+      kind_(corpus.report().kind),
       tokenizer_(corpus.tokenizer()),
       end_token_(corpus.end_token()) {
   const std::vector<int32_t> added = tokenizer_.encode("", {.add_special = true});
@@ -39,7 +39,7 @@ std::vector<Sequence> ExampleEncoder::encode(const Json& fields) {
   if (fields.contains("label")) check_label(fields["label"]);
   const bool is_pair = fields.contains("rejected");
   std::vector<Sequence> sequences = encode_side(fields, is_pair ? "chosen" : "completion");
-  if (objective_ == Objective::kDpo) {
+  if (kind_ == DataKind::kPairs) {
     for (Sequence& sequence : encode_side(fields, "rejected")) {
       sequence.rejected = true;
       sequences.push_back(std::move(sequence));
@@ -80,7 +80,7 @@ std::vector<Sequence> ExampleEncoder::encode_side(const Json& fields, const std:
 
 // An empty reply is valid in a preference pair, but as an SFT target it is a fault in the data.
 void ExampleEncoder::check_silence_is_allowed() const {
-  if (objective_ != Objective::kDpo) refuse("the reply is empty, so there is nothing to learn.");
+  if (kind_ != DataKind::kPairs) refuse("the reply is empty, so there is nothing to learn.");
 }
 
 // A token that spans the prompt's end is learned, since the reply can't begin without it.

@@ -34,7 +34,7 @@ class ExampleEncoder {
 
   Corpus& corpus_;
   const DataOptions& options_;
-  Objective objective_;
+  DataKind kind_;
   Tokenizer tokenizer_;
   std::optional<int32_t> first_token_;  // BOS, if the tokenizer starts a text with it.
   int32_t end_token_;

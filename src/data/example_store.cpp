@@ -34,9 +34,9 @@ bool make_fit(Example& example, const DataOptions& options, DataReport& report) 
   const size_t emptied =
       std::erase_if(example.sequences, [](const Sequence& s) { return s.supervised() == 0; });
   std::string_view pointless;
-  if (report.objective == Objective::kDpo ? emptied > 0 : example.sequences.empty()) {
+  if (report.kind == DataKind::kPairs ? emptied > 0 : example.sequences.empty()) {
     pointless = ", and its reply starts past --seq";
-  } else if (report.objective == Objective::kDpo && !states_a_preference(example.sequences)) {
+  } else if (report.kind == DataKind::kPairs && !states_a_preference(example.sequences)) {
     pointless = ", and its sides differ only past --seq";
   }
   const bool kept = options.overlong == Overlong::kTruncate && pointless.empty();
@@ -76,7 +76,7 @@ void ExampleStore::append_entry(int64_t index, Batch& batch) const {
 
 std::shared_ptr<const ExampleStore> store_examples(Corpus& corpus, int64_t shown) {
   DataReport& report = corpus.report();
-  auto store = std::make_shared<ExampleStore>(ExampleStore{report.objective});
+  auto store = std::make_shared<ExampleStore>(ExampleStore{report.kind});
   std::optional<ExampleEncoder> encoder;
   Spool<int32_t> tokens;
   Spool<ExampleStore::Entry> entries;
@@ -108,14 +108,14 @@ std::shared_ptr<const ExampleStore> store_examples(Corpus& corpus, int64_t shown
     if (!make_fit(example, corpus.options(), report)) return;
     if (report.examples++ < shown) report.first_examples.push_back(example);
     const uint64_t record = checksum_of(example);
-    if (report.objective == Objective::kDpo) return add_entry(example.sequences, record);
+    if (report.kind == DataKind::kPairs) return add_entry(example.sequences, record);
     for (Sequence& sequence : example.sequences) add_entry({&sequence, 1}, record);
   };
   while (std::optional<Source> source = corpus.next_source()) {
     if (!source->records) {
       refuse("{} holds {}, and {} needs records, as in a .jsonl, .csv or .parquet file.",
              source->path.string(), source->shard ? "tokens" : "plain text",
-             name_of(report.objective));
+             default_objective(report.kind));
     }
     if (!encoder) encoder.emplace(corpus);
     corpus.read_records(*source, [&](const Json& fields) { return encoder->encode(fields); }, keep);

@@ -21,7 +21,7 @@ struct ExampleStore {
     uint64_t record;  // checksum_of() the record that it came from.
   };
 
-  Objective objective;
+  DataKind kind;
   // Each sequence is its length, negated on a pair's rejected side, and then its ids. A token that
   // isn't learned is stored as ~id.
   Spooled<int32_t> tokens;
@@ -31,7 +31,7 @@ struct ExampleStore {
   uint64_t fingerprint;
   ChatForm chat_form;
 
-  int64_t sides() const { return objective == Objective::kDpo ? 2 : 1; }
+  int64_t sides() const { return kind == DataKind::kPairs ? 2 : 1; }
   void append_entry(int64_t index, Batch& batch) const;
 };
 

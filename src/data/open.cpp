@@ -34,7 +34,7 @@ void note_summary(Corpus& corpus, const Dataset& data) {
   const DataReport& report = corpus.report();
   const auto count = [](int64_t number) { return format_count(static_cast<double>(number)); };
   note("{}: {}; {} tokens{}; rows: {}.", corpus.name(), report.shape, count(report.tokens),
-       report.objective == Objective::kPretrain
+       report.kind == DataKind::kStream
            ? ""
            : fmt::format(" in {} examples, {} learned", report.examples,
                          count(report.supervised_tokens)),
@@ -174,8 +174,8 @@ void inspect_stream(Corpus& corpus, int64_t shown) {
 
 Datasets open_rows(const DataOptions& options, double fraction) {
   Corpus corpus(options);
-  return corpus.report().objective == Objective::kPretrain ? split_stream(corpus, fraction)
-                                                           : split_examples(corpus, fraction);
+  return corpus.report().kind == DataKind::kStream ? split_stream(corpus, fraction)
+                                                   : split_examples(corpus, fraction);
 }
 
 }  // namespace
@@ -210,19 +210,18 @@ Datasets open_with_validation(DataOptions options, const std::vector<std::string
   if (!others.empty()) options.files = others;
 
   Corpus corpus(options);
-  held_out.objective = corpus.report().objective;
+  held_out.kind = corpus.report().kind;
   Corpus validation(held_out);
-  return held_out.objective == Objective::kPretrain
-             ? stream_beside(corpus, validation, others.empty())
-             : examples_beside(corpus, validation);
+  return held_out.kind == DataKind::kStream ? stream_beside(corpus, validation, others.empty())
+                                            : examples_beside(corpus, validation);
 }
 
-std::optional<Objective> foresee_objective(const DataOptions& options) {
-  if (options.objective) return options.objective;
+std::optional<DataKind> foresee_kind(const DataOptions& options) {
+  if (options.kind) return options.kind;
   try {
     if (!std::filesystem::is_regular_file(list_data_files(options.files, options.split).front()))
       return {};
-    return Corpus(options).report().objective;
+    return Corpus(options).report().kind;
   } catch (const InputError&) {
     return {};  // The error is reported when the data is really read.
   }
@@ -231,7 +230,7 @@ std::optional<Objective> foresee_objective(const DataOptions& options) {
 DataReport inspect_data(const DataOptions& options, int64_t shown) {
   Corpus corpus(options);
   DataReport& report = corpus.report();
-  if (report.objective == Objective::kPretrain) {
+  if (report.kind == DataKind::kStream) {
     inspect_stream(corpus, shown);
   } else {
     const auto store = store_examples(corpus, shown);
@@ -244,7 +243,7 @@ DataReport inspect_data(const DataOptions& options, int64_t shown) {
 }
 
 DataReport write_token_shard(DataOptions options, const Path& shard) {
-  options.objective = Objective::kPretrain;
+  options.kind = DataKind::kStream;
   for (const Path& file : list_data_files(options.files, options.split)) {
     if (std::error_code absent; std::filesystem::equivalent(file, shard, absent)) {
       refuse("{} is both the data and the shard to write. Choose another --out.", shard.string());

@@ -24,8 +24,9 @@ Datasets open_split(const DataOptions& options, double validation_fraction);
 Datasets open_with_validation(DataOptions options, const std::vector<std::string>& files,
                               Split split);
 
-// Predicts the objective from the options, or else from the first record, if that can be read now.
-std::optional<Objective> foresee_objective(const DataOptions& options);
+// Predicts the data's kind from the options, or else from the first record, if that can be read
+// now.
+std::optional<DataKind> foresee_kind(const DataOptions& options);
 
 // What open_dataset() would find, with the first `shown` examples.
 DataReport inspect_data(const DataOptions& options, int64_t shown);

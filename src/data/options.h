@@ -15,11 +15,11 @@ enum class Overlong { kTruncate, kSkip };
 enum class Split { kTrain, kValidation, kTest };
 
 struct DataOptions {
-  std::vector<std::string> files;      // Paths, globs and folders.
-  Split split = Split::kTrain;         // The part to take from a folder that has several.
-  std::optional<Objective> objective;  // By default, it follows from the data's columns.
-  std::optional<int64_t> seq;          // The most tokens in a sequence. See longest_sequence().
-  std::optional<int64_t> row_length;   // The length to pack to. By default, the data decides.
+  std::vector<std::string> files;     // Paths, globs and folders.
+  Split split = Split::kTrain;        // The part to take from a folder that has several.
+  std::optional<DataKind> kind;       // By default, it follows from the data's columns.
+  std::optional<int64_t> seq;         // The most tokens in a sequence. See longest_sequence().
+  std::optional<int64_t> row_length;  // The length to pack to. By default, the data decides.
   int64_t step_rows = 0;  // The fewest rows that a step can take, or 0 if there are no steps.
   int64_t max_positions = INT32_MAX;
   int64_t vocab_size = 0;

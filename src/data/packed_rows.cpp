@@ -54,7 +54,7 @@ class PackedRows : public Dataset {
     fingerprint_ = sum.value();
   }
 
-  Objective objective() const override { return store_->objective; }
+  DataKind kind() const override { return store_->kind; }
   int64_t rows() const override { return starts_.size - 1; }
   int64_t examples() const override { return members_.size; }
   int64_t row_length() const override { return row_length_; }

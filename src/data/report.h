@@ -27,7 +27,7 @@ struct Example {
 
 // What reading the data found. For pretraining, an example is a record or a whole file.
 struct DataReport {
-  Objective objective = Objective::kPretrain;
+  DataKind kind = DataKind::kStream;
   std::string shape;  // "conversations"
   int64_t files = 0;
   int64_t examples = 0;  // This and the token counts leave out skipped examples.

@@ -51,15 +51,15 @@ const Names kBesideReply = joined({kPromptParts, kChatSettings, {"reasoning", "l
 
 // The first that fits is taken.
 const std::vector<Shape> kShapes = {
-    {"preference pairs", Objective::kDpo, {"chosen", "rejected"}, kBesidePair},
-    {"preference pairs", Objective::kDpo, {"messages", "rejected"}, kChatSettings},
-    {"preference pairs", Objective::kDpo, {"completion", "rejected"}, kBesidePair},
-    {"conversations", Objective::kSft, {"messages"}, joined({kChatSettings, {"label"}})},
-    {"instructions", Objective::kSft, {"instruction", "completion"}, kBesideReply},
-    {"prompts and completions", Objective::kSft, {"prompt", "completion"}, kBesideReply},
-    {"questions and answers", Objective::kSft, {"question", "completion"}, kBesideReply},
-    {"inputs and outputs", Objective::kSft, {"input", "completion"}, kBesideReply},
-    {"text", Objective::kPretrain, {"text"}, {}},
+    {"preference pairs", DataKind::kPairs, {"chosen", "rejected"}, kBesidePair},
+    {"preference pairs", DataKind::kPairs, {"messages", "rejected"}, kChatSettings},
+    {"preference pairs", DataKind::kPairs, {"completion", "rejected"}, kBesidePair},
+    {"conversations", DataKind::kExamples, {"messages"}, joined({kChatSettings, {"label"}})},
+    {"instructions", DataKind::kExamples, {"instruction", "completion"}, kBesideReply},
+    {"prompts and completions", DataKind::kExamples, {"prompt", "completion"}, kBesideReply},
+    {"questions and answers", DataKind::kExamples, {"question", "completion"}, kBesideReply},
+    {"inputs and outputs", DataKind::kExamples, {"input", "completion"}, kBesideReply},
+    {"text", DataKind::kStream, {"text"}, {}},
 };
 
 bool holds(const Names& names, const std::string& name) {
@@ -72,13 +72,13 @@ const Names* field_called(const std::string& name) {
 }
 
 // SFT can learn any shape: a whole text, or the chosen reply of a pair.
-bool serves(const Shape& shape, std::optional<Objective> objective) {
-  return !objective || objective == Objective::kSft || objective == shape.objective;
+bool serves(const Shape& shape, std::optional<DataKind> kind) {
+  return !kind || kind == DataKind::kExamples || kind == shape.kind;
 }
 
-std::string_view needs_of(std::optional<Objective> objective) {
-  if (objective == Objective::kPretrain) return "pretraining needs text";
-  if (objective == Objective::kDpo) return "DPO needs chosen and rejected";
+std::string_view needs_of(std::optional<DataKind> kind) {
+  if (kind == DataKind::kStream) return "pretraining needs text";
+  if (kind == DataKind::kPairs) return "DPO needs chosen and rejected";
   return "weft needs messages, question and answer, instruction and output, prompt and "
          "completion, chosen and rejected, or text";
 }
@@ -118,9 +118,9 @@ Json messages_inside(const Json& value, const std::string& field) {
 
 }  // namespace
 
-std::string_view name_of(Objective objective) {
+std::string_view default_objective(DataKind kind) {
   constexpr std::string_view kNames[] = {"pretrain", "sft", "dpo"};
-  return kNames[static_cast<int>(objective)];
+  return kNames[static_cast<int>(kind)];
 }
 
 std::string folded(std::string_view name) {
@@ -130,8 +130,8 @@ std::string folded(std::string_view name) {
   return result;
 }
 
-Columns::Columns(const Names& renames, std::optional<Objective> objective, bool chat)
-    : objective_(objective), chat_(chat) {
+Columns::Columns(const Names& renames, std::optional<DataKind> kind, bool chat)
+    : kind_(kind), chat_(chat) {
   for (const std::string& rename : renames) {
     const size_t equals = rename.find('=');
     const std::string spelling = folded(rename.substr(0, equals));
@@ -172,7 +172,7 @@ std::optional<Columns::Match> Columns::match(const Names& names) const {
     const auto is_passed_over = [&](const auto& entry) {
       return !entry.second.column.empty() && is_unused(entry);
     };
-    if (serves(shape, objective_) && std::ranges::all_of(shape.required, is_found) &&
+    if (serves(shape, kind_) && std::ranges::all_of(shape.required, is_found) &&
         std::ranges::none_of(renames_, is_passed_over)) {
       std::erase_if(found, is_unused);
       Match match{&shape, std::move(found)};
@@ -242,9 +242,8 @@ Columns::Match Columns::match(const Json& record) const {
       refuse("the record has {}, and not the {} that --columns names.", has, rename.column);
     }
   }
-  refuse("the record has {}, and {}. Other names go in --columns, as in {}.", has,
-         needs_of(objective_),
-         objective_ == Objective::kPretrain ? "text=body" : "question=problem,answer=solution");
+  refuse("the record has {}, and {}. Other names go in --columns, as in {}.", has, needs_of(kind_),
+         kind_ == DataKind::kStream ? "text=body" : "question=problem,answer=solution");
 }
 
 bool Columns::might_use(const std::string& name) const {

@@ -14,22 +14,22 @@ namespace weft {
 
 struct Shape {
   std::string_view name;
-  Objective objective;  // The objective that this shape implies.
+  DataKind kind;  // The kind that this shape implies.
   std::vector<std::string> required;
   std::vector<std::string> optional;
 };
 
-std::string_view name_of(Objective objective);
+// The name of the objective that such data is trained with, unless --objective names another.
+std::string_view default_objective(DataKind kind);
 
 // Without the spaces around it, and in lower case.
 std::string folded(std::string_view name);
 
 class Columns {
  public:
-  // `renames` are the FIELD=COLUMN of --columns. With an `objective`, only shapes that can serve it
+  // `renames` are the FIELD=COLUMN of --columns. With a `kind`, only shapes that can serve it
   // are found. With `chat`, every prompt goes through the chat template.
-  Columns(const std::vector<std::string>& renames, std::optional<Objective> objective,
-          bool chat = false);
+  Columns(const std::vector<std::string>& renames, std::optional<DataKind> kind, bool chat = false);
 
   struct Match {
     const Shape* shape;
@@ -53,7 +53,7 @@ class Columns {
   bool is_raw(const Json& record, const Match& match) const;
 
   std::map<std::string, Rename> renames_;  // By field.
-  std::optional<Objective> objective_;
+  std::optional<DataKind> kind_;
   bool chat_;
 };
 

@@ -59,7 +59,7 @@ class StreamRows : public Dataset {
   StreamRows(std::shared_ptr<const TokenStream> stream, StreamCut cut)
       : stream_(std::move(stream)), cut_(cut) {}
 
-  Objective objective() const override { return Objective::kPretrain; }
+  DataKind kind() const override { return DataKind::kStream; }
   int64_t rows() const override { return cut_.rows(); }
   int64_t row_length() const override { return cut_.seq; }
   int64_t row_tokens() const override { return inputs_in(0); }

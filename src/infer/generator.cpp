@@ -11,58 +11,56 @@ namespace {
 
 constexpr int64_t kPrefillTokens = 512;
 
-}  // namespace
-
-Generator::Generator(Backend& backend, const ModelConfig& config, const Lora& lora,
-                     const GeneratorSettings& settings)
-    : Generator(backend, config, lora, settings,
-                plan_arena(backend.info(), config, lora, settings)) {}
-
-Generator::Generator(Backend& backend, const ModelConfig& config, const Lora& lora,
-                     const GeneratorSettings& settings, int64_t arena_bytes)
-    : backend_(backend),
-      settings_(settings),
-      groups_(alone_, {}),
-      arena_(backend.allocate(arena_bytes), arena_bytes),
-      model_(config, lora, {}, false),
-      cache_{settings.capacity},
-      cached_(settings.slots),
-      sampled_(backend.allocate(DType::kI32, 1, settings.slots)),
-      seen_(backend.allocate(DType::kI32, settings.slots, config.vocab)) {
-  model_.allocate(backend, groups_, settings.dtype, settings.capacity);
-  for (size_t i = 0; i < config.layers.size(); ++i) {
-    cache_.layers.push_back(backend.allocate(storage_type(settings.dtype),
-                                             settings.slots * settings.capacity,
-                                             2 * config.key_heads * config.head_dim));
-  }
-}
-
-int64_t Generator::plan_arena(const DeviceInfo& device, const ModelConfig& config, const Lora& lora,
-                              const GeneratorSettings& settings) {
+// Returns the arena's bytes.
+int64_t plan_generation(const DeviceInfo& device, const ModelConfig& config, const Lora& lora,
+                        DType precision, const GeneratorSettings& settings) {
   DryBackend dry(device);
-  Generator trial(dry, config, lora, settings, Arena::kUnlimited);
-  trial.prefill(0, Tokens(1));
-  trial.generate(std::vector(settings.slots, Tokens(1)), {},
-                 [](int64_t, int32_t) { return false; });
+  Model model(dry, Groups::alone(), config, lora, {precision, false, Arena::kUnlimited});
+  // The arena is laid out by capacity alone, so a prompt of two tokens shows what any would.
+  Generator(model, settings)
+      .generate(std::vector(settings.slots, Tokens(std::min<int64_t>(2, settings.capacity))), {},
+                [](int64_t, int32_t) { return false; });
   const int64_t needed =
-      dry.peak_bytes() - Arena::kUnlimited + trial.arena_.peak() + dry.workspace_bytes();
+      dry.peak_bytes() - Arena::kUnlimited + model.arena.peak() + dry.workspace_bytes();
   if (needed > device.memory) {
     refuse("the model and {} × {} tokens of cache need {}, and {} has {}. Ask for fewer tokens{}.",
            settings.slots, settings.capacity, format_bytes(needed), device.name,
            format_bytes(device.memory),
-           settings.dtype == DType::kF32 ? ", or use --precision bf16" : "");
+           precision == DType::kF32 ? ", or use --precision bf16" : "");
   }
-  return trial.arena_.peak();
+  return model.arena.peak();
 }
 
-Step Generator::step_over(int64_t tokens, int64_t most) {
-  return {.backend = backend_,
-          .arena = arena_,
-          .groups = groups_,
-          .dtype = storage_type(settings_.dtype),
-          .tokens = tokens,
-          .capacity = most,
-          .cache = &cache_};
+}  // namespace
+
+std::unique_ptr<Model> make_model(Backend& backend, const ModelConfig& config, const Lora& lora,
+                                  DType precision, const GeneratorSettings& settings) {
+  const int64_t arena_bytes = plan_generation(backend.info(), config, lora, precision, settings);
+  return std::make_unique<Model>(backend, Groups::alone(), config, lora,
+                                 Model::Options{precision, false, arena_bytes});
+}
+
+Generator::Generator(Model& model, const GeneratorSettings& settings)
+    : model_(model),
+      backend_(model.weights.backend()),
+      settings_(settings),
+      rope_tables_(model.decoder.rope_tables(backend_, settings.capacity)),
+      cache_{settings.capacity},
+      cached_(settings.slots),
+      sampled_(backend_.allocate(DType::kI32, 1, settings.slots)),
+      seen_(backend_.allocate(DType::kI32, settings.slots, model.decoder.config().vocab)) {
+  for (const int64_t width : model.decoder.cache_widths()) {
+    cache_.tensors.push_back(backend_.allocate(model.weights.activation_type(),
+                                               settings.slots * settings.capacity, width));
+  }
+}
+
+Inputs Generator::upload(const Rows& tokens, const InputSource& source) const {
+  return upload_inputs(tokens, {}, model_.decoder.config(), source);
+}
+
+Pass Generator::pass_over(const Rows& tokens, const Inputs& inputs) const {
+  return {tokens, model_.weights, inputs, rope_tables_, &cache_};
 }
 
 void Generator::prefill(int32_t slot, std::span<const int32_t> text) {
@@ -74,11 +72,9 @@ void Generator::prefill(int32_t slot, std::span<const int32_t> text) {
     const Batch batch{{piece.begin(), piece.end()}, Tokens(count, kNoTarget), {0, count}};
     Tokens positions(count);
     std::iota(positions.begin(), positions.end(), cached.size());
-    Step step = step_over(count, kPrefillTokens);
-    const Inputs inputs(step, model_.config(), batch, {Tokens(count, slot), positions});
-    step.inputs = &inputs;
-    Decoder::Saved unused;
-    model_.forward(step, 0, {}, unused);
+    const Rows tokens = model_.weights.token_rows(count, kPrefillTokens);
+    Pass pass = pass_over(tokens, upload(tokens, {batch, Tokens(count, slot), positions}));
+    model_.decoder.forward(pass, 0, {});
     cached.insert(cached.end(), piece.begin(), piece.end());
   }
 }
@@ -116,17 +112,19 @@ void Generator::generate(const std::vector<Tokens>& prompts, const ops::Sampling
   }
 
   const Tensor seen = sampling.repetition_penalty != 1 ? mark_seen(prompts) : Tensor();
-  Step step = step_over(count, count);
+  const Decoder& decoder = model_.decoder;
+  const Rows tokens = model_.weights.token_rows(count, count);
+  Inputs inputs;
   const auto decode = backend_.repeatable([&] {
-    Decoder::Saved unused;
-    const Tensor logits = model_.logits(step, model_.forward(step, 0, {}, unused));
-    step.run(ops::Sample{sampling, model_.config().vocab, logits, step.inputs->slots,
-                         step.inputs->positions, sampled_, seen});
+    Pass pass = pass_over(tokens, inputs);
+    const Tensor logits = decoder.logits(pass, decoder.forward(pass, 0, {}));
+    tokens.run(ops::Sample{sampling, decoder.config().vocab, logits, inputs.slots, inputs.positions,
+                           sampled_, seen});
   });
   Tokens sampled(count);
   for (Tokens growing = slots; !growing.empty();) {
-    const Inputs inputs(step, model_.config(), batch, {slots, positions});
-    step.inputs = &inputs;
+    inputs = {};  // The new ones then take the same place in the arena, as a replay needs.
+    inputs = upload(tokens, {batch, slots, positions});
     decode();
     backend_.download(sampled_, Tensor::borrow(sampled));
     std::erase_if(growing, [&](int32_t slot) {

@@ -1,25 +1,28 @@
 #pragma once
 
-#include "model/decoder.h"
+#include "model/model.h"
 
 namespace weft {
 
 using Tokens = std::vector<int32_t>;
 
 struct GeneratorSettings {
-  DType dtype = DType::kF32;
   int64_t slots = 1;     // Sequences that grow side by side.
   int64_t capacity = 0;  // Tokens in each, prompt included.
 };
 
-// Generates with a KV cache, on one device.
+// A model for generating alone. Refuses one that doesn't fit on the device with its cache.
+std::unique_ptr<Model> make_model(Backend& backend, const ModelConfig& config, const Lora& lora,
+                                  DType precision, const GeneratorSettings& settings);
+
+// Generates with a KV cache, from a model that is whole on one device.
 class Generator {
  public:
-  // Refuses a model and cache that don't fit. The weights are then loaded through model().store().
-  Generator(Backend& backend, const ModelConfig& config, const Lora& lora,
-            const GeneratorSettings& settings);
+  // It borrows `model`. If the weights change, forget() must follow.
+  Generator(Model& model, const GeneratorSettings& settings);
 
-  Decoder& model() { return model_; }
+  // Empties the cache.
+  void forget() { cached_.assign(settings_.slots, {}); }
   int64_t capacity() const { return settings_.capacity; }
 
   // Continues one prompt in each slot until `take` returns false for it or it fills its slot. What
@@ -28,20 +31,15 @@ class Generator {
                 const std::function<bool(int64_t slot, int32_t token)>& take);
 
  private:
-  Generator(Backend& backend, const ModelConfig& config, const Lora& lora,
-            const GeneratorSettings& settings, int64_t arena_bytes);
-  static int64_t plan_arena(const DeviceInfo& device, const ModelConfig& config, const Lora& lora,
-                            const GeneratorSettings& settings);
-  Step step_over(int64_t tokens, int64_t most);
+  Pass pass_over(const Rows& tokens, const Inputs& inputs) const;
+  Inputs upload(const Rows& tokens, const InputSource& source) const;
   Tensor mark_seen(const std::vector<Tokens>& prompts);
   void prefill(int32_t slot, std::span<const int32_t> text);
 
+  Model& model_;
   Backend& backend_;
   GeneratorSettings settings_;
-  SilentCommunicator alone_;
-  Groups groups_;
-  Arena arena_;
-  Decoder model_;
+  std::vector<Tensor> rope_tables_;
   KvCache cache_;
   std::vector<Tokens> cached_;  // [slots]
   Tensor sampled_;              // int32 [1, slots]

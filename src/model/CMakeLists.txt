@@ -1,1 +1,2 @@
-weft_library(model USES weft_weights)
+weft_library(model USES weft_weights FOLDERS tape layers)
+weft_registry(model families)

@@ -3,18 +3,19 @@
 #include "model/config.h"
 #include "model/lora.h"
 #include "parallel/layout.h"
-#include "weights/parameter.h"
 
 namespace weft {
 
-// What a layer needs to declare its parameters.
+// What a layer is built with. Through it, the layer declares its parameters and describes itself.
 struct Builder {
   const ModelConfig& config;
   const Lora& lora;
   MeshCoordinate place;
   bool trainable;  // False for evaluation and generation.
   Unit& unit;
+  LayerDescription& description;
   std::string prefix;  // Of the weights' names: "model.layers.3."
+  int64_t layer = 0;
 
   const Parameter* add(Parameter parameter) const {
     parameter.frozen |= !trainable || (lora.rank > 0 && !parameter.is_adapter);
@@ -23,11 +24,31 @@ struct Builder {
 
   // A vector of which every tensor-parallel rank has all.
   const Parameter* add_vector(const std::string& name, int64_t size, float start,
-                              Spread spread) const {
+                              Placement placement) const {
     return add({.cols = size,
-                .pieces = {{.weight = {prefix + name, 1, size, true}, .rows = 1, .cols = size}},
+                .pieces = {Piece::all_of({prefix + name, 1, size, Weight::Form::kVector})},
                 .mean = start,
-                .spread = spread});
+                .placement = placement});
+  }
+
+  // This rank's share of `count` things that the tensor-parallel ranks divide among them.
+  int64_t share_of(int64_t count, const char* what) const {
+    description.splits.push_back({count, what});
+    return count / place.layout.tp;
+  }
+
+  // Returns its index in Pass::rope_tables.
+  int64_t add_rope(const RopeConfig& rope) const {
+    std::vector<RopeConfig>& ropes = description.ropes;
+    const int64_t index = std::ranges::find(ropes, rope) - ropes.begin();
+    if (index == std::ssize(ropes)) ropes.push_back(rope);
+    return index;
+  }
+
+  // Has generation keep `width` values for each token. Returns the index in KvCache::tensors.
+  int64_t add_cache(int64_t width) const {
+    description.cache_widths.push_back(width);
+    return std::ssize(description.cache_widths) - 1;
   }
 };
 

@@ -2,37 +2,82 @@
 
 #include <fmt/core.h>
 
-#include <utility>
-
-#include "model/rope.h"
+#include "model/layers/norm.h"
+#include "model/pipeline_stages.h"
+#include "model/tape/arithmetic.h"
+#include "model/tape/recompute.h"
+#include "model/tape/tensor_parallel.h"
 
 namespace weft {
+namespace {
 
-std::vector<int64_t> chunk_bounds(const ModelConfig& c, const Layout& layout) {
-  const int chunks = layout.chunks();
-  const int64_t layers = std::ssize(c.layers);
-  const int64_t inner =
-      c.experts.count > 0 ? c.experts.chosen * c.experts.inner + c.experts.shared_inner : c.inner;
-  const int64_t block_rows =
-      2 * (c.heads + c.key_heads) * c.head_dim + (std::ssize(c.names.mlp.up) + 1) * inner;
-  const double head = layout.even != 0 ? 0 : static_cast<double>(c.vocab) / block_rows;
-  const double work = layers + head;  // In blocks.
-  std::vector<int64_t> bounds = {0};
-  for (int i = 1; i < chunks; ++i) {
-    bounds.push_back(std::clamp<int64_t>(std::llround(work * i / chunks), bounds.back() + 1,
-                                         layers - (chunks - i)));
-  }
-  bounds.push_back(layers);
-  return bounds;
+// The units whose turn comes just before and after one, so that it can prefetch the next.
+struct Adjacent {
+  const Unit* before = nullptr;
+  const Unit* after = nullptr;
+};
+
+// Calls `function` with the unit open, and has it open again for the function's backward.
+template <class Function>
+Var with_unit(Pass& pass, const Unit& unit, Adjacent adjacent, const Function& function) {
+  const auto open = [&pass, &unit](const Unit* next, bool with_gradients) {
+    pass.weights.open(unit, with_gradients);
+    if (next != nullptr) pass.weights.prefetch(*next);
+  };
+  open(adjacent.after, false);
+  pass.tape.record(Saves::kNothing,
+                   [&pass, &unit] { pass.weights.close(unit, true, pass.is_last_micro_batch); });
+  Var result = function();
+  pass.tape.record(Saves::kNothing, [open, before = adjacent.before] { open(before, true); });
+  pass.weights.close(unit, false);
+  return result;
 }
 
-Builder Decoder::new_unit(std::string prefix) {
-  return {config_, lora_, place_, trainable_, units_.emplace_back(), std::move(prefix)};
+// Calls `function`, and records nothing of it unless it `learns`.
+template <class Function>
+Var recorded_if(bool learns, Pass& pass, const Function& function) {
+  Tape none;
+  return learns ? function() : pass.on_tape(none, function);
+}
+
+// Adds each token's row of `table` to x, in place. Of the ranks' partial sums, one has it.
+Var add_positions(const Var& x, const Parameter* table) {
+  const Pass& pass = x.pass();
+  if (pass.groups().place.tp() == 0)
+    pass.tokens.run(
+        ops::GatherRows{pass.weights.value(table), pass.inputs.positions, x.value(), true});
+  x.on_backward(Saves::kNothing, [&pass, table, to_x = x.gradient()](Gradient grad) {
+    pass.tokens.run(ops::ScatterRows{grad.values, pass.inputs.positions, pass.weights.grad(table)});
+    to_x->add(std::move(grad));
+  });
+  return x;
+}
+
+// [tokens, width] -> [supervised tokens, width]
+Var select_supervised(const Var& x) {
+  Pass& pass = x.pass();
+  Var y(pass, pass.supervised(), pass.supervised().matrix(x.cols()));
+  y.rows().run(ops::GatherRows{x.value(), pass.inputs.selected, y.value()});
+  y.on_backward(Saves::kValues, [&pass, to_x = x.gradient()](const Gradient& grad) {
+    Tensor all = to_x->room();
+    pass.tokens.run(grad.values.rows > 0
+                        ? ops::Op(ops::GatherRows{grad.values, pass.inputs.selection, all})
+                        : ops::Op(ops::Fill{all}));
+    to_x->add({std::move(all)});
+  });
+  return y;
+}
+
+}  // namespace
+
+Builder Decoder::new_unit(std::string prefix, int64_t layer) {
+  return {config_,           lora_, place_, trainable_, units_.emplace_back(), description_,
+          std::move(prefix), layer};
 }
 
 Decoder::Decoder(ModelConfig config, Lora lora, const MeshCoordinate& place, bool trainable)
     : config_(std::move(config)), lora_(std::move(lora)), place_(place), trainable_(trainable) {
-  const WeightNames& names = config_.names;
+  const ModelNames& names = config_.names;
   const auto new_table = [&](const Weight& table, std::span<const int32_t> trained, Unit::Tie tie) {
     const Builder builder = new_unit("");
     if (config_.tied && place.layout.pp > 1) builder.unit.tie = tie;
@@ -42,23 +87,22 @@ Decoder::Decoder(ModelConfig config, Lora lora, const MeshCoordinate& place, boo
     embedding_ = new_table(config_.embedding(), lora_.embedding_tokens, Unit::Tie::kOriginal);
   if (place.holds_chunk(0) && config_.learned_positions()) {
     const Builder builder = new_unit("");
-    const Weight table{names.body + names.positions + ".weight", config_.max_positions,
+    const Weight table{names.body + names.positions + ".weight", config_.position_rows,
                        config_.width};
     positions_unit_ = &builder.unit;
-    positions_ = builder.add({.rows = table.rows,
-                              .cols = table.cols,
-                              .pieces = {{table, 0, 0, table.rows, table.cols}},
-                              .stddev = config_.init_stddev});
+    positions_ =
+        builder.add({table.rows, table.cols, {Piece::all_of(table)}, 0, config_.init_stddev});
   }
   const std::vector<int64_t> bounds = chunk_bounds(config_, place.layout);
   for (int chunk = place.pp(); chunk < place.layout.chunks(); chunk += place.layout.pp) {
-    for (int64_t layer = bounds[chunk]; layer < bounds[chunk + 1]; ++layer) {
-      chunks_[chunk].emplace_back(
-          new_unit(fmt::format("{}{}.{}.", names.body, names.blocks, layer)), layer, angles_);
+    for (int64_t i = bounds[chunk]; i < bounds[chunk + 1]; ++i) {
+      const Builder builder = new_unit(fmt::format("{}{}.{}.", names.body, names.blocks, i), i);
+      chunks_[chunk].push_back(
+          {fmt::format("layers.{}", i), &builder.unit, config_.layers[i].build(builder)});
     }
   }
   if (!place.holds_chunk(place.layout.chunks() - 1)) return;
-  final_norm_.emplace(new_unit(names.body), names.final_norm);
+  final_norm_ = Norm(new_unit(names.body), names.final_norm, config_.final_norm);
   final_unit_ = &units_.back();
   head_ = config_.tied && embedding_
               ? embedding_
@@ -66,108 +110,82 @@ Decoder::Decoder(ModelConfig config, Lora lora, const MeshCoordinate& place, boo
                           Unit::Tie::kCopy);
 }
 
-void Decoder::allocate(Backend& backend, const Groups& groups, DType dtype, int64_t positions) {
-  store_.emplace(backend, groups, dtype, units_);
-  if (config_.learned_positions()) return;
-  angles_ = backend.allocate(DType::kF32, positions, config_.head_dim);
-  if (backend.holds_data()) backend.upload(rope_angles(config_.rope, positions), angles_);
+std::vector<Tensor> Decoder::rope_tables(Backend& backend, int64_t positions) const {
+  std::vector<Tensor> tables;
+  for (const RopeConfig& rope : description_.ropes) {
+    tables.push_back(backend.allocate(DType::kF32, positions, rope.rotated_features()));
+    if (backend.holds_data()) backend.upload(rope_angles(rope, positions), tables.back());
+  }
+  return tables;
 }
 
-Tensor Decoder::embed(const Step& step) {
-  const Scope scope(step.backend, "embedding");
-  store_->open(embedding_->unit(), step.arena, false);
-  const Tensor x = embedding_->look_up(step);
-  store_->close(embedding_->unit(), false);
+Var Decoder::embed(Pass& pass) const {
+  const TapeScope scope(pass, "embedding");
+  Var x = with_unit(pass, embedding_->unit(), {}, [&] {
+    Var rows(pass, pass.tokens, embedding_->look_up(pass));
+    rows.on_backward(Saves::kValues, [this, &pass](const Gradient& grad) {
+      embedding_->look_up_backward(pass, grad.values);
+    });
+    return rows;
+  });
   if (positions_ != nullptr) {
-    store_->open(*positions_unit_, step.arena, false);
-    if (place_.tp() == 0)
-      step.run(ops::GatherRows{positions_->value, step.inputs->positions, x, true});
-    store_->close(*positions_unit_, false);
+    recorded_if(!positions_->frozen, pass, [&] {
+      return with_unit(pass, *positions_unit_, {}, [&] { return add_positions(x, positions_); });
+    });
   }
-  return step.reduce(x);
+  x = sum_over_ranks(x);
+  if (config_.embedding_scale == 1) return x;
+  // Transformers rounds the scale to the weights' type.
+  const float scale = config_.embedding_scale;
+  return scaled(x, pass.tokens.dtype == DType::kBF16 ? static_cast<float>(BFloat16(scale)) : scale);
 }
 
-void Decoder::embed_backward(const Step& step, const Tensor& grad, bool complete) {
-  if (!embedding_->learns()) return;
-  const Scope scope(step.backend, "embedding");
-  const Tensor whole = step.gather(grad);
-  if (positions_ != nullptr && !positions_->frozen) {
-    store_->open(*positions_unit_, step.arena, true);
-    step.run(ops::ScatterRows{whole, step.inputs->positions, positions_->grad});
-    store_->close(*positions_unit_, true, complete);
-  }
-  store_->open(embedding_->unit(), step.arena, true);
-  embedding_->look_up_backward(step, whole);
-  store_->close(embedding_->unit(), true, complete);
-}
+Tensor Decoder::forward(Pass& pass, int chunk, Tensor in) const {
+  const Scope scope(*pass.tokens.backend, "forward");
+  Var x = chunk == 0 ? recorded_if(embedding_->learns(), pass, [&] { return embed(pass); })
+                     : Var(pass, stream_rows(pass.tokens, place_), std::move(in));
+  pass.input = x.gradient();
 
-Tensor Decoder::select(const Step& step, const Stream& x, Saved& saved) {
-  store_->open(*final_unit_, step.arena, false);
-  const Tensor normed = final_norm_->forward(step, x, saved.final_norm);
-  store_->close(*final_unit_, false);
-  Tensor hidden = selected(step).rows(config_.width);
-  selected(step).run(ops::GatherRows{normed, step.inputs->selected, hidden});
-  return hidden;
-}
-
-Gradient Decoder::select_backward(const Step& step, const Tensor& grad, const Saved& saved,
-                                  bool complete) {
-  const Tensor partial = step.rows(config_.width);
-  step.run(grad.rows > 0 ? ops::Op(ops::GatherRows{grad, step.inputs->selection, partial})
-                         : ops::Fill{partial});
-  store_->open(*final_unit_, step.arena, true);
-  Gradient result = final_norm_->backward(step, partial, {}, saved.final_norm, false);
-  store_->close(*final_unit_, true, complete);
-  return result;
-}
-
-Tensor Decoder::forward(const Step& step, int chunk, Tensor in, Saved& saved) {
-  const Scope scope(step.backend, "forward");
   const std::vector<Block>& blocks = chunks_.at(chunk);
-  Stream x{chunk == 0 ? embed(step) : std::move(in)};
-  saved.blocks.resize(blocks.size());
   for (size_t i = 0; i < blocks.size(); ++i) {
-    store_->open(blocks[i].unit(), step.arena, false);
-    if (i + 1 < blocks.size()) store_->prefetch(blocks[i + 1].unit(), step.arena);
-    x = blocks[i].forward(step, std::move(x), saved.blocks[i]);
-    store_->close(blocks[i].unit(), false);
+    const Block& block = blocks[i];
+    const Adjacent adjacent{i > 0 ? blocks[i - 1].unit : nullptr,
+                            i + 1 < blocks.size() ? blocks[i + 1].unit : nullptr};
+    x = with_unit(pass, *block.unit, adjacent, [&] {
+      const TapeScope block_scope(pass, block.name);
+      return checkpointed(Recompute::kFull, x, std::cref(block.layer));
+    });
   }
-  if (is_last(chunk)) return select(step, x, saved);
-  step.stream().run(ops::Copy{x.base, x.update, true});
-  return x.update;
+  if (chunk == place_.layout.chunks() - 1)
+    x = select_supervised(
+        with_unit(pass, *final_unit_, {}, [&] { return gather_tokens(final_norm_(x)); }));
+  pass.output = x.gradient();
+  return x.value();
 }
 
-Tensor Decoder::backward(const Step& step, int chunk, Tensor grad, Saved saved, bool complete) {
-  const Scope scope(step.backend, "backward");
-  const std::vector<Block>& blocks = chunks_.at(chunk);
-  Gradient flowing{std::move(grad)};
-  if (is_last(chunk)) flowing = select_backward(step, flowing.values, saved, complete);
-  for (size_t i = blocks.size(); i-- > 0;) {
-    store_->open(blocks[i].unit(), step.arena, true);
-    if (i > 0) store_->prefetch(blocks[i - 1].unit(), step.arena);
-    flowing = blocks[i].backward(step, std::move(flowing), std::move(saved.blocks[i]));
-    store_->close(blocks[i].unit(), true, complete);
-  }
-  if (chunk == 0) embed_backward(step, flowing.values, complete);
-  store_->settle();
-  return flowing.values;
+Tensor Decoder::backward(Pass& pass, Tensor grad) {
+  const Scope scope(*pass.tokens.backend, "backward");
+  pass.output->add({std::move(grad)});
+  pass.tape.backward();
+  pass.weights.wait_for_reductions();
+  return pass.input->take().values;
 }
 
-Tensor Decoder::logits(const Step& step, const Tensor& hidden) {
-  const Scope scope(step.backend, "head");
-  store_->open(head_->unit(), step.arena, false);
-  Tensor result = head_->logits(step, hidden);
-  store_->close(head_->unit(), false);
+Tensor Decoder::logits(const Pass& pass, const Tensor& hidden) const {
+  const Scope scope(*pass.tokens.backend, "head");
+  pass.weights.open(head_->unit(), false);
+  Tensor result = head_->logits(pass, hidden);
+  pass.weights.close(head_->unit(), false);
   return result;
 }
 
-Tensor Decoder::losses(const Step& step, const Tensor& hidden, const Tensor& weights,
-                       bool complete) {
-  const Scope scope(step.backend, "head");
+Tensor Decoder::losses(const Pass& pass, const Tensor& hidden, const Tensor& weights) const {
+  const Scope scope(*pass.tokens.backend, "head");
   const bool learning = weights.memory != nullptr;  // With no tokens selected, it has no columns.
-  store_->open(head_->unit(), step.arena, learning);
-  Tensor result = head_->losses(selected(step), hidden, weights);
-  store_->close(head_->unit(), learning, complete && head_ != embedding_);
+  pass.weights.open(head_->unit(), learning);
+  Tensor result = head_->losses(pass, hidden, weights);
+  // A tied table's gradient is complete only after the embedding's backward.
+  pass.weights.close(head_->unit(), learning, pass.is_last_micro_batch && head_ != embedding_);
   return result;
 }
 

@@ -4,72 +4,90 @@
 #include <unordered_map>
 
 #include "core/error.h"
+#include "model/config.h"
 
 namespace weft {
+namespace {
 
-VocabularyShard::VocabularyShard(int64_t vocab, const MeshCoordinate& place)
-    : first(vocab * place.tp() / place.layout.tp),
-      count(vocab * (place.tp() + 1) / place.layout.tp - first),
-      padded(round_up(ceil_div(vocab, place.layout.tp), 128)) {}
+constexpr int64_t kLists = 9;
 
-Inputs::Inputs(const Step& step, const ModelConfig& config, const Batch& batch, CachePlaces places,
-               std::span<const int32_t> trained_tokens)
-    : starts_(batch.starts) {
-  // The lists lie a fixed way apart in one buffer, so that one transfer carries them all.
-  Tensor* const lists[] = {&rows,     &trained_rows, &positions,       &slots,           &selection,
-                           &selected, &targets,      &selected_starts, &sequences.starts};
-  const int64_t pitch = round_up(step.capacity + 1, 64);
-  const Tensor device = step.fixed(DType::kI32, std::ssize(lists), pitch);
-  const Tensor host = Tensor::on_host(DType::kI32, device.rows, pitch);
-  for (int64_t i = 0; i < device.rows; ++i) *lists[i] = device.slice_rows(i, 1).slice_cols(0, 0);
-  const auto append = [&](Tensor& list, int64_t value) {
-    host.data<int32_t>()[list.data<int32_t>() - device.data<int32_t>() + list.cols++] =
-        static_cast<int32_t>(value);
-  };
+// The lists are the rows of one buffer, so that one transfer carries them all.
+Inputs lists_in(const Tensor& buffer, const Batch& batch) {
+  int64_t row = 0;
+  const auto next = [&](int64_t size) { return buffer.slice_rows(row++, 1).slice_cols(0, size); };
+  const int64_t tokens = batch.size(), supervised = batch.supervised();
+  return {.rows = next(tokens),
+          .trained_rows = next(tokens),
+          .positions = next(tokens),
+          .slots = next(tokens),
+          .selection = next(tokens),
+          .selected = next(supervised),
+          .targets = next(supervised),
+          .selected_starts = next(std::ssize(batch.side_starts)),
+          .sequences = {next(std::ssize(batch.starts)), batch.starts}};
+}
 
-  if (batch.size() > step.capacity)
-    fail("a batch of {} tokens was planned for {}", batch.size(), step.capacity);
-  sequences.host = starts_;
-  if (!step.backend.holds_data()) {  // The planner makes thousands, and needs only their lengths.
-    rows.cols = trained_rows.cols = positions.cols = slots.cols = selection.cols = batch.size();
-    selected.cols = targets.cols = batch.supervised();
-    selected_starts.cols = std::ssize(batch.side_starts);
-    sequences.starts.cols = std::ssize(starts_);
-    return;
-  }
-  const VocabularyShard shard(config.vocab, step.groups.place);
+void fill_lists(const Inputs& host, const VocabularyShard& shard, const ModelConfig& config,
+                const InputSource& source) {
+  const Batch& batch = source.batch;
   std::unordered_map<int32_t, int32_t> trained;
-  for (const int32_t id : trained_tokens) trained.emplace(id, trained.size());
+  for (const int32_t id : source.trained_tokens) trained.emplace(id, trained.size());
   const auto trained_row = [&](int32_t id) {
     const int32_t row = id == config.untrained_row ? -1 : shard.row_of(id);
     if (row < 0 || trained.empty()) return row;
     const auto found = trained.find(id);
     return found != trained.end() ? found->second : -1;
   };
-  append(selected_starts, 0);
+  const auto list = [](const Tensor& tensor) {
+    return std::span(tensor.data<int32_t>(), tensor.cols);
+  };
+
+  int32_t selected = 0;
   for (int64_t s = 0; s < batch.sequences(); ++s) {
     for (int32_t t = batch.starts[s]; t < batch.starts[s + 1]; ++t) {
-      const int32_t id = batch.tokens[t];
-      if (const int32_t largest = std::max(id, batch.targets[t]); largest >= config.vocab) {
+      const int32_t id = batch.tokens[t], target = batch.targets[t];
+      if (std::max(id, target) >= config.vocab) {
         refuse(
             "token {} is past the model's vocabulary of {}. The tokenizer doesn't belong to this "
             "config.json.",
-            largest, config.vocab);
+            std::max(id, target), config.vocab);
       }
-      append(rows, shard.row_of(id));
-      append(trained_rows, trained_row(id));
-      append(positions, places.positions.empty() ? t - batch.starts[s] : places.positions[t]);
-      append(slots, places.slots.empty() ? 0 : places.slots[t]);
-      append(selection, batch.targets[t] == kNoTarget ? -1 : selected.cols);
-      if (batch.targets[t] == kNoTarget) continue;
-      append(selected, t);
-      append(targets, shard.row_of(batch.targets[t]));
+      list(host.rows)[t] = shard.row_of(id);
+      list(host.trained_rows)[t] = trained_row(id);
+      list(host.positions)[t] =
+          source.positions.empty() ? t - batch.starts[s] : source.positions[t];
+      list(host.slots)[t] = source.slots.empty() ? 0 : source.slots[t];
+      list(host.selection)[t] = target == kNoTarget ? -1 : selected;
+      if (target == kNoTarget) continue;
+      list(host.selected)[selected] = t;
+      list(host.targets)[selected++] = shard.row_of(target);
     }
-    if (std::ranges::binary_search(batch.side_starts, batch.starts[s + 1]))
-      append(selected_starts, selected.cols);
   }
-  for (const int32_t start : starts_) append(sequences.starts, start);
-  step.backend.upload(host, device);
+  std::ranges::transform(batch.side_starts, list(host.selected_starts).begin(), [&](int32_t start) {
+    const std::span tokens = list(host.selected);
+    return static_cast<int32_t>(std::ranges::lower_bound(tokens, start) - tokens.begin());
+  });
+  std::ranges::copy(batch.starts, list(host.sequences.starts).begin());
+}
+
+}  // namespace
+
+VocabularyShard::VocabularyShard(int64_t vocab, const MeshCoordinate& place)
+    : first(vocab * place.tp() / place.layout.tp),
+      count(vocab * (place.tp() + 1) / place.layout.tp - first),
+      padded(round_up(ceil_div(vocab, place.layout.tp), 128)) {}
+
+Inputs upload_inputs(const Rows& tokens, const MeshCoordinate& place, const ModelConfig& config,
+                     const InputSource& source) {
+  if (source.batch.size() > tokens.capacity)
+    fail("a batch of {} tokens was planned for {}", source.batch.size(), tokens.capacity);
+  const Tensor device = tokens.fixed(DType::kI32, kLists, round_up(tokens.capacity + 1, 64));
+  if (tokens.backend->holds_data()) {  // The planner makes thousands, and needs only their lengths.
+    const Tensor host = Tensor::on_host(DType::kI32, device.rows, device.cols);
+    fill_lists(lists_in(host, source.batch), {config.vocab, place}, config, source);
+    tokens.backend->upload(host, device);
+  }
+  return lists_in(device, source.batch);
 }
 
 }  // namespace weft

@@ -1,10 +1,12 @@
 #pragma once
 
 #include "data/batch.h"
-#include "model/config.h"
-#include "model/step.h"
+#include "ops/arena_rows.h"
+#include "parallel/layout.h"
 
 namespace weft {
+
+struct ModelConfig;
 
 // The ids whose rows of the embedding and the head one tensor-parallel rank holds.
 struct VocabularyShard {
@@ -13,22 +15,12 @@ struct VocabularyShard {
   int32_t row_of(int32_t id) const { return id >= first && id < first + count ? id - first : -1; }
 
   int64_t first, count;
-  int64_t padded;  // The same on all ranks, and a size at which products are fast.
+  int64_t padded;  // The same on all ranks, and a size at which matmuls are fast.
 };
 
-// A micro-batch on the device. Each list is int32 [1, n].
+// A micro-batch on the device. Each list is int32 [1, n]. The tokens that have a target are
+// selected for the head.
 struct Inputs {
-  // The tokens that have a target are selected for the head. `places` gives each token's slot of
-  // the KV cache and its position there; without it, positions count from each sequence's start.
-  // `trained_tokens` are the embedding's under LoRA.
-  struct CachePlaces {
-    std::span<const int32_t> slots, positions;
-  };
-  Inputs(const Step& step, const ModelConfig& config, const Batch& batch, CachePlaces places = {},
-         std::span<const int32_t> trained_tokens = {});
-  Inputs(const Inputs&) = delete;
-  Inputs& operator=(const Inputs&) = delete;
-
   // For each token.
   Tensor rows;          // Of this rank's embedding, or -1.
   Tensor trained_rows;  // Of the same or, under LoRA, of its trained rows; or -1.
@@ -36,11 +28,19 @@ struct Inputs {
   Tensor selection;  // Its place among the selected tokens, or -1.
   // For each selected token.
   Tensor selected, targets;
-  Tensor selected_starts;  // Where each side of a preference pair begins among them.
+  Tensor selected_starts;  // Where each of the batch's sides begins among them.
   ops::Sequences sequences;
-
- private:
-  std::vector<int32_t> starts_;
 };
+
+struct InputSource {
+  const Batch& batch;  // It must outlive the inputs.
+  // Each token's slot of the KV cache, and its position there. Without them, positions count from
+  // each sequence's start.
+  std::span<const int32_t> slots, positions;
+  std::span<const int32_t> trained_tokens;  // The embedding's, under LoRA.
+};
+
+Inputs upload_inputs(const Rows& tokens, const MeshCoordinate& place, const ModelConfig& config,
+                     const InputSource& source);
 
 }  // namespace weft

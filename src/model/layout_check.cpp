@@ -1,6 +1,7 @@
 #include "model/layout_check.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "core/error.h"
 
@@ -37,15 +38,11 @@ Layout nearest(const ModelConfig& config, const Layout& wanted, int64_t accum, i
 }  // namespace
 
 std::string layout_problem(const ModelConfig& c, const Layout& layout, int64_t accum) {
-  const bool has_dense = c.sparse_layers() < std::ssize(c.layers);
-  const std::pair<int64_t, const char*> split[] = {
-      {c.key_heads, "key and value heads"},
-      {has_dense ? c.inner : 0, "MLP columns"},
-      {c.experts.inner, "columns of an expert"},
-      {c.experts.shared_inner, "columns of the shared expert"}};
-  for (const auto& [count, what] : split) {
-    if (count % layout.tp != 0)
-      return fmt::format("tp={} doesn't divide the model's {} {}", layout.tp, count, what);
+  for (const LayerSpec& layer : c.layers) {
+    for (const auto& [count, what] : layer.description().splits) {
+      if (count % layout.tp != 0)
+        return fmt::format("tp={} doesn't divide the model's {} {}", layout.tp, count, what);
+    }
   }
   if (layout.tp > c.vocab) return fmt::format("tp={} exceeds the vocabulary", layout.tp);
   if (layout.chunks() > std::ssize(c.layers)) {
@@ -57,13 +54,23 @@ std::string layout_problem(const ModelConfig& c, const Layout& layout, int64_t a
     return fmt::format("vpp needs --accum to be a multiple of pp={}, and it is {}", layout.pp,
                        accum);
   }
-  if (layout.ep > 1 && c.sparse_layers() == 0) return "ep needs experts, and the model has none";
-  if (c.experts.count % layout.ep != 0) {
-    return fmt::format("ep={} doesn't divide the model's {} experts", layout.ep, c.experts.count);
+  const int64_t experts = c.routing().experts;
+  if (layout.ep > 1 && experts == 0) return "ep needs experts, and the model has none";
+  if (experts % layout.ep != 0) {
+    return fmt::format("ep={} doesn't divide the model's {} experts", layout.ep, experts);
   }
   if (layout.dp % layout.ep != 0)
     return fmt::format("ep={} doesn't divide dp={}", layout.ep, layout.dp);
   return "";
+}
+
+int most_tensor_ranks(const ModelConfig& config) {
+  int64_t common = 0;
+  for (const LayerSpec& layer : config.layers) {
+    for (const LayerDescription::Split& split : layer.description().splits)
+      common = std::gcd(common, split.count);
+  }
+  return static_cast<int>(common);
 }
 
 void check_layout(const ModelConfig& config, const Layout& layout, int64_t accum, int ranks) {

@@ -22,4 +22,10 @@ Groups::Groups(Communicator& all, const Layout& layout) : place{layout, all.rank
              : along(place.pp() == 0 ? 0 : 1, std::min(layout.pp, 2), stage * (layout.pp - 1));
 }
 
+const Groups& Groups::alone() {
+  static SilentCommunicator world;
+  static const Groups kGroups(world, {});
+  return kGroups;
+}
+
 }  // namespace weft

@@ -9,6 +9,8 @@ namespace weft {
 struct Groups {
   // Every rank of `all` calls this.
   Groups(Communicator& all, const Layout& layout);
+  // Those of a job on one device.
+  static const Groups& alone();
 
   MeshCoordinate place;
   Communicator& world;

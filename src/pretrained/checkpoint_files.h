@@ -4,7 +4,7 @@
 
 #include "core/error.h"
 #include "core/json.h"
-#include "weights/regions.h"
+#include "weights/parameter.h"
 
 namespace weft {
 
@@ -12,7 +12,6 @@ constexpr int kCheckpointVersion = 2;
 constexpr char kManifestFile[] = "checkpoint.json";
 // A checkpoint's folder for all of the model but its weights: the configuration and the tokenizer.
 constexpr char kDescriptionFolder[] = "model";
-constexpr std::string_view kMasterWeights = "master";
 
 // A file is missing, or doesn't match its checksum. One that can't be read just now isn't damaged.
 class DamagedCheckpoint : public InputError {

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/log.h"
+#include "model/standard_block.h"
 #include "pretrained/rounding.h"
 #include "text/gguf_tokenizer.h"
 
@@ -18,6 +19,9 @@ std::string architecture_of(const ModelConfig& c) {
   return name;
 }
 
+// Only for a model that has passed require_same_arithmetic().
+const StandardBlock& block_of(const LayerSpec& layer) { return *layer.as<StandardBlock>(); }
+
 // llama.cpp fixes, for each architecture, much that config.json may choose.
 void require_same_arithmetic(const ModelFiles& model, const std::string& architecture) {
   const ModelConfig& c = model.config;
@@ -26,27 +30,39 @@ void require_same_arithmetic(const ModelFiles& model, const std::string& archite
     refuse("{}: llama.cpp's {} has no {}, so this model can't be a GGUF. Use --format hf.",
            model.path.string(), architecture, what);
   };
-  using enum ops::Nonlinearity;
-  require(c.activation == (architecture == "gpt2" ? kGeluTanh : kSilu), "such activation");
-  const auto usual_scale = static_cast<float>(1 / std::sqrt(c.head_dim));
-  for (const LayerConfig& layer : c.layers) {
-    require(layer.attention_scale == usual_scale, "such scaling of attention");
-    require(layer.sparse == (c.experts.count > 0), "dense layers among its experts");
+  for (const LayerSpec& layer : c.layers) {
+    if (layer.as<StandardBlock>() == nullptr) {
+      refuse(
+          "{}: weft writes no GGUF of a {} model. Use --format hf, and llama.cpp's "
+          "convert_hf_to_gguf.py.",
+          model.path.string(), c.family);
+    }
+    const StandardBlock& block = block_of(layer);
+    const AttentionSpec& a = block.attention;
+    const bool has_experts = block.experts.router.routing.experts > 0;
+    using enum ops::Nonlinearity;
+    require(block.mlp.activation == (architecture == "gpt2" ? kGeluTanh : kSilu),
+            "such activation");
+    require(a.scale == static_cast<float>(1 / std::sqrt(a.head_dim)) && !a.scales_by_layer,
+            "such scaling of attention");
+    require(block.is_sparse == has_experts, "dense layers among its experts");
+    require(!has_experts || block.experts.router.normalize == (architecture != "qwen2moe"),
+            "such norm_topk_prob");
+    require(!a.qk_norm || !a.qkv_bias, "attention_bias");
+    require(!architecture.starts_with("qwen2") || a.heads * a.head_dim == c.width,
+            "head_dim of its own");
+    if (!a.rope) continue;
+    require(a.rope->scaling != "llama3" || architecture == "llama", "llama3 RoPE scaling");
+    require(a.rope->scaling != "yarn" || a.rope->is_usual_yarn, "YaRN with such parameters");
   }
-  require(c.experts.count == 0 || c.experts.normalize == (architecture != "qwen2moe"),
-          "such norm_topk_prob");
-  require(!c.qk_norm || !c.qkv_bias, "attention_bias");
-  require(!architecture.starts_with("qwen2") || c.heads * c.head_dim == c.width,
-          "head_dim of its own");
-  require(c.rope.scaling != "llama3" || architecture == "llama", "llama3 RoPE scaling");
-  require(c.rope.scaling != "yarn" || c.rope.is_usual_yarn, "YaRN with such parameters");
 }
 
 // These architectures have no sliding window, and need none in a text that fits inside it.
 int64_t context_of(const ModelConfig& c) {
   int64_t context = c.max_positions;
-  for (const LayerConfig& layer : c.layers) {
-    if (layer.window > 0) context = std::min(context, layer.window);
+  for (const LayerSpec& layer : c.layers) {
+    if (const int64_t window = block_of(layer).attention.window; window > 0)
+      context = std::min(context, window);
   }
   if (context < c.max_positions) {
     note("warning: llama.cpp won't slide this model's window, so its context is set to {} tokens",
@@ -63,30 +79,34 @@ GgufMetadata describe(const ModelConfig& c, const std::string& architecture) {
   const auto set_count = [&](const char* key, int64_t count) {
     if (count > 0) set(key, static_cast<uint32_t>(count));
   };
+  const StandardBlock& block = block_of(c.layers[0]);
+  const AttentionSpec& a = block.attention;
+  const ExpertsSpec& experts = block.experts;
   set_count("context_length", context_of(c));
   set_count("block_count", std::ssize(c.layers));
   set_count("embedding_length", c.width);
-  set_count("feed_forward_length", c.inner);
-  set_count("attention.head_count", c.heads);
-  set_count("attention.head_count_kv", c.key_heads);
-  set_count("attention.key_length", c.head_dim);
-  set_count("attention.value_length", c.head_dim);
-  set_count("expert_count", c.experts.count);
-  set_count("expert_used_count", c.experts.chosen);
-  set_count("expert_feed_forward_length", c.experts.inner);
-  set_count("expert_shared_feed_forward_length", c.experts.shared_inner);
-  set(c.norm == ops::NormKind::kRms ? "attention.layer_norm_rms_epsilon"
-                                    : "attention.layer_norm_epsilon",
-      c.eps);
-  if (c.learned_positions()) return metadata;
-  set_count("rope.dimension_count", c.head_dim);
-  set("rope.freq_base", c.rope.theta);
-  if (c.rope.scaling == "linear" || c.rope.scaling == "yarn") {
-    set("rope.scaling.type", c.rope.scaling);
-    set("rope.scaling.factor", c.rope.factor);
+  set_count("feed_forward_length", block.mlp.intermediate);
+  set_count("attention.head_count", a.heads);
+  set_count("attention.head_count_kv", a.kv_heads);
+  set_count("attention.key_length", a.head_dim);
+  set_count("attention.value_length", a.head_dim);
+  set_count("expert_count", experts.router.routing.experts);
+  set_count("expert_used_count", experts.router.routing.chosen);
+  set_count("expert_feed_forward_length", experts.expert.intermediate);
+  set_count("expert_shared_feed_forward_length", experts.shared ? experts.shared->intermediate : 0);
+  set(block.norm.kind == ops::NormKind::kRms ? "attention.layer_norm_rms_epsilon"
+                                             : "attention.layer_norm_epsilon",
+      block.norm.eps);
+  if (!a.rope) return metadata;
+  const RopeConfig& rope = *a.rope;
+  set_count("rope.dimension_count", a.head_dim);
+  set("rope.freq_base", rope.theta);
+  if (rope.scaling == "linear" || rope.scaling == "yarn") {
+    set("rope.scaling.type", rope.scaling);
+    set("rope.scaling.factor", rope.factor);
   }
-  if (c.rope.scaling == "yarn")
-    set_count("rope.scaling.original_context_length", c.rope.trained_positions);
+  if (rope.scaling == "yarn")
+    set_count("rope.scaling.original_context_length", rope.trained_positions);
   return metadata;
 }
 
@@ -116,22 +136,24 @@ Tensor rope_divisors(const RopeConfig& rope) {
 class TensorList {
  public:
   TensorList(const ModelConfig& config, const RegionSource& source, GgufType type)
-      : config_(config), source_(source), type_(type) {
+      : config_(config), block_(block_of(config.layers[0])), source_(source), type_(type) {
     const std::vector<Weight> weights = list_weights(config, {}, false);
     for (const Weight& weight : weights) weights_[weight.name] = weight;
     rounded_ = rounded_keeping_updates(source, weights, dtype_before_writing(type), 0);
-    const WeightNames& n = config.names;
+    const ModelNames& n = config.names;
     add("token_embd", n.body + n.embedding, {});
     add("position_embd", n.body + n.positions, {.exact = true});
     for (size_t i = 0; i < config.layers.size(); ++i)
       add_block(fmt::format("blk.{}.", i), fmt::format("{}{}.{}.", n.body, n.blocks, i));
     add("output_norm", n.body + n.final_norm, {});
     // Where there is no head, llama.cpp uses the embedding, but not in every mixture.
-    add("output", config.tied && config.experts.count > 0 ? n.body + n.embedding : n.head, {});
-    if (config.rope.scaling != "llama3") return;
-    tensors.push_back({"rope_freqs.weight", GgufType::kF32, {config.head_dim / 2}, {[&config] {
-                         return rope_divisors(config.rope);
-                       }}});
+    add("output", config.tied && block_.is_sparse ? n.body + n.embedding : n.head, {});
+    const std::optional<RopeConfig>& rope = block_.attention.rope;
+    if (!rope || rope->scaling != "llama3") return;
+    tensors.push_back(
+        {"rope_freqs.weight", GgufType::kF32, {std::ssize(rope->frequencies)}, {[scaled = *rope] {
+           return rope_divisors(scaled);
+         }}});
   }
 
   std::vector<GgufTensor> tensors;
@@ -143,9 +165,9 @@ class TensorList {
   };
 
   void add_block(const std::string& to, const std::string& from) {
-    const WeightNames& n = config_.names;
+    const AttentionSpec::Names& n = block_.attention.names;
     const Form query_or_key{.rotated = architecture_of(config_) == "llama"};
-    add(to + "attn_norm", from + n.attention_norm, {});
+    add(to + "attn_norm", from + block_.attention_norm_name, {});
     if (n.qkv.size() == 1) {
       add(to + "attn_qkv", from + n.qkv[0], {});
     } else {
@@ -155,19 +177,21 @@ class TensorList {
     }
     add(to + "attn_q_norm", from + n.q_norm, {});
     add(to + "attn_k_norm", from + n.k_norm, {});
-    add(to + "attn_output", from + n.attention_out, {});
-    add(to + "ffn_norm", from + n.mlp_norm, {});
-    for (const auto& [role, module] : roles(n.mlp)) add(to + role, from + module, {});
-    if (config_.experts.count == 0) return;
-    add(to + "ffn_gate_inp", from + n.router, {.exact = true});
-    for (const auto& [role, module] : roles(n.expert))
-      add_experts(to + role + "_exps", from + n.experts, module);
-    add(to + "ffn_gate_inp_shexp", from + n.shared_gate, {.exact = true});
-    for (const auto& [role, module] : roles(n.shared_expert))
+    add(to + "attn_output", from + n.out, {});
+    add(to + "ffn_norm", from + block_.mlp_norm_name, {});
+    for (const auto& [role, module] : roles(block_.mlp.names)) add(to + role, from + module, {});
+    if (!block_.is_sparse) return;
+    const ExpertsSpec& experts = block_.experts;
+    add(to + "ffn_gate_inp", from + experts.router.name, {.exact = true});
+    for (const auto& [role, module] : roles(experts.expert.names))
+      add_experts(to + role + "_exps", from + experts.prefix, module);
+    if (!experts.shared) return;
+    add(to + "ffn_gate_inp_shexp", from + experts.shared_gate, {.exact = true});
+    for (const auto& [role, module] : roles(experts.shared->names))
       add(to + role + "_shexp", from + module, {});
   }
 
-  static std::map<std::string, std::string> roles(const MlpNames& mlp) {
+  static std::map<std::string, std::string> roles(const MlpSpec::Names& mlp) {
     std::map<std::string, std::string> modules = {{"ffn_up", mlp.up.back()},
                                                   {"ffn_down", mlp.down}};
     if (mlp.up.size() == 2) modules["ffn_gate"] = mlp.up.front();
@@ -180,7 +204,7 @@ class TensorList {
       const auto found = weights_.find(module + suffix);
       if (found == weights_.end()) continue;
       const Weight& w = found->second;
-      const bool exact = form.exact || w.is_vector;
+      const bool exact = form.exact || w.is_vector();
       tensors.push_back({name + suffix,
                          exact ? GgufType::kF32 : type_for(w),
                          w.rows == 1 ? std::vector{w.cols} : std::vector{w.rows, w.cols},
@@ -191,10 +215,10 @@ class TensorList {
   // Stacked into [experts, outputs, inputs].
   void add_experts(const std::string& name, const std::string& experts, const std::string& module) {
     GgufTensor& stack = tensors.emplace_back(GgufTensor{.name = name + ".weight"});
-    for (int64_t e = 0; e < config_.experts.count; ++e) {
+    for (int64_t e = 0; e < config_.routing().experts; ++e) {
       const Weight& w = weights_.at(fmt::format("{}.{}.{}.weight", experts, e, module));
       stack.type = type_for(w);
-      stack.shape = {config_.experts.count, w.rows, w.cols};
+      stack.shape = {config_.routing().experts, w.rows, w.cols};
       stack.parts.push_back(reader_of(rounded_, w, false));
     }
   }
@@ -210,12 +234,13 @@ class TensorList {
     return [this, &source, &weight, rotated] {
       Tensor values = source.read(weight.whole(), DType::kF32);
       if (!rotated) return values;
-      return with_pairs_adjacent(weight.is_vector ? values.reshape(weight.cols, 1) : values,
-                                 config_.head_dim);
+      return with_pairs_adjacent(weight.is_vector() ? values.reshape(weight.cols, 1) : values,
+                                 block_.attention.head_dim);
     };
   }
 
   const ModelConfig& config_;
+  const StandardBlock& block_;  // The layers differ in nothing that matters here.
   const RegionSource& source_;
   RegionSource rounded_;
   GgufType type_;

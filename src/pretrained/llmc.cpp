@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
+#include "model/standard_block.h"
 
 namespace weft {
 namespace {
@@ -39,7 +40,8 @@ Header read_header(const MappedFile& mapped, const Path& file) {
 
 // The file's tensors in order. The embedding's padding is a region with no name.
 std::vector<Region> contents(const ModelConfig& c, int64_t padded_vocab) {
-  const WeightNames& n = c.names;
+  const ModelNames& n = c.names;
+  const StandardBlock& block = *c.layers[0].as<StandardBlock>();
   std::vector<Region> all = {{n.body + n.embedding + ".weight", 0, 0, c.vocab, c.width},
                              {"", 0, 0, padded_vocab - c.vocab, c.width},
                              {n.body + n.positions + ".weight", 0, 0, c.max_positions, c.width}};
@@ -52,12 +54,12 @@ std::vector<Region> contents(const ModelConfig& c, int64_t padded_vocab) {
     add(name + ".weight", rows, cols);
     add(name + ".bias", 1, rows == 1 ? cols : rows);
   };
-  add_module(n.attention_norm, 1, c.width);
-  add_module(n.qkv[0], 3 * c.width, c.width);
-  add_module(n.attention_out, c.width, c.width);
-  add_module(n.mlp_norm, 1, c.width);
-  add_module(n.mlp.up[0], c.inner, c.width);
-  add_module(n.mlp.down, c.width, c.inner);
+  add_module(block.attention_norm_name, 1, c.width);
+  add_module(block.attention.names.qkv[0], 3 * c.width, c.width);
+  add_module(block.attention.names.out, c.width, c.width);
+  add_module(block.mlp_norm_name, 1, c.width);
+  add_module(block.mlp.names.up[0], block.mlp.intermediate, c.width);
+  add_module(block.mlp.names.down, c.width, block.mlp.intermediate);
   for (const char* part : {".weight", ".bias"})
     all.push_back({n.body + n.final_norm + part, 0, 0, 1, c.width});
   return all;
@@ -107,21 +109,16 @@ RegionSource read_llmc_weights(const Path& file, const ModelConfig& config) {
 void write_llmc_model(const Path& file, const ModelConfig& c, const RegionSource& weights,
                       DType dtype) {
   const auto field = [](int64_t value) { return static_cast<int32_t>(value); };
+  const auto* block = c.layers[0].as<StandardBlock>();
   const Header header{kMagic,
                       dtype == DType::kF32 ? kFp32Version : kBf16Version,
                       field(c.max_positions),
                       field(c.vocab),
                       field(std::ssize(c.layers)),
-                      field(c.heads),
+                      field(block != nullptr ? block->attention.heads : 0),
                       field(c.width),
                       field(round_up(c.vocab, 128))};
-  const auto is_standard = [&] {
-    const ModelConfig standard = read_config({config_of(header), file});
-    return c.inner == standard.inner && c.tied && c.eps == standard.eps &&
-           c.activation == standard.activation &&
-           c.layers.back().attention_scale == standard.layers.back().attention_scale;
-  };
-  if (c.family != "gpt2" || !is_standard()) {
+  if (c.family != "gpt2" || !computes_alike(c, read_config({config_of(header), file}))) {
     refuse(
         "llm.c's format holds GPT-2 with its standard settings, and this is another {} model. Use "
         "--format hf.",

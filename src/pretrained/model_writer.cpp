@@ -72,9 +72,10 @@ std::vector<TensorToWrite> to_write(const std::vector<Weight>& weights, const Re
   std::vector<TensorToWrite> tensors;
   tensors.reserve(weights.size());
   for (const Weight& weight : weights) {
-    tensors.push_back({weight.name, dtype, weight.stored_shape(), [weight, &source, dtype] {
-                         const Tensor values = source.read(weight.whole(), dtype);
-                         return weight.transposed ? transposed(values, dtype) : values;
+    const DType type = weight.stays_fp32 ? DType::kF32 : dtype;
+    tensors.push_back({weight.name, type, weight.stored_shape(), [weight, &source, type] {
+                         const Tensor values = source.read(weight.whole(), type);
+                         return weight.is_transposed() ? transposed(values, type) : values;
                        }});
   }
   return tensors;

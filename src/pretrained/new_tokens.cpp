@@ -161,7 +161,7 @@ Tensor mean_row(const RegionSource& weights, const Weight& table) {
 NewTokens find_new_tokens(const ModelFiles& model, const Dataset& data) {
   std::set<int32_t> all(model.added_tokens.begin(), model.added_tokens.end());
   std::set<int32_t> blank(all.lower_bound(model.first_new_token), all.end());
-  if (data.objective() != Objective::kPretrain) add_untrained(model, data, all, blank);
+  if (data.kind() != DataKind::kStream) add_untrained(model, data, all, blank);
   return {{all.begin(), all.end()}, {blank.begin(), blank.end()}};
 }
 

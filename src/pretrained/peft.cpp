@@ -44,7 +44,7 @@ Json trained_tokens_json(const Lora& lora, const ModelConfig& config) {
 }
 
 // sum: fp32 [outputs, inputs]
-void add_product(const Tensor& sum, const Tensor& a, const Tensor& b, float scale) {
+void add_low_rank(const Tensor& sum, const Tensor& a, const Tensor& b, float scale) {
   parallel_for(sum.rows, 16, [&](int64_t begin, int64_t end) {
     for (int64_t r = begin; r < end; ++r) {
       for (int64_t i = 0; i < a.rows; ++i) {
@@ -70,6 +70,15 @@ std::vector<std::string> adapted_modules(const std::vector<std::string>& names) 
     if (std::string module = module_of(name); !module.empty()) modules.push_back(std::move(module));
   }
   return modules;
+}
+
+std::set<std::string> adaptable_names(const ModelConfig& config) {
+  std::set<std::string> names;
+  for (const Weight& factor : list_weights(config, {.rank = 1}, true)) {
+    const std::string module = module_of(factor.name);
+    if (!module.empty()) names.insert(module.substr(module.rfind('.') + 1));
+  }
+  return names;
 }
 
 Lora read_lora(const Settings& json, const std::vector<std::string>& names) {
@@ -129,7 +138,7 @@ void write_known_base(const Path& folder, const Settings& config, const std::str
 void write_adapter_config(const Path& folder, const std::string& base, const Lora& lora,
                           const std::vector<Weight>& factors, const ModelConfig& config) {
   // In a mixture, PEFT takes a bare gate_proj to mean the routed experts' too.
-  const bool in_full = config.experts.count > 0;
+  const bool in_full = config.sparse_layers() > 0;
   std::set<std::string> targets;
   if (!in_full) targets.insert(lora.targets.begin(), lora.targets.end());
   for (const Weight& factor : factors) {
@@ -150,7 +159,7 @@ void write_adapter_config(const Path& folder, const std::string& base, const Lor
               {"use_rslora", lora.rank_stabilized},
               {"target_modules", targets},
               {kTokensKey, trained_tokens_json(lora, config)},
-              {"fan_in_fan_out", config.names.transposed},
+              {"fan_in_fan_out", config.transposed},
               {"bias", "none"},
               {"inference_mode", true}});
 }
@@ -167,10 +176,10 @@ RegionSource merge_adapter(const RegionSource& source, const ModelConfig& config
         return source.read({name, 0, 0, row_count, cols}, DType::kF32);
       };
       Tensor sum = source.read(weight.whole(), DType::kF32);
-      if (weight.is_vector || !(source.has(a) || source.has(rows))) return sum;
+      if (weight.is_vector() || !(source.has(a) || source.has(rows))) return sum;
       sum = converted(sum, DType::kF32);  // It may have been a view of the file.
       if (source.has(a)) {
-        add_product(sum, read(a, lora.rank, sum.cols), read(b, sum.rows, lora.rank), lora.scale());
+        add_low_rank(sum, read(a, lora.rank, sum.cols), read(b, sum.rows, lora.rank), lora.scale());
         return sum;
       }
       const std::vector<int32_t>& ids = is_embedding ? lora.embedding_tokens : lora.head_tokens;

@@ -2,6 +2,8 @@
 
 // Adapters in PEFT's format.
 
+#include <set>
+
 #include "core/files.h"
 #include "model/config.h"
 #include "model/lora.h"
@@ -22,6 +24,8 @@ void read_trained_tokens(const Settings& json, const ModelConfig& base, Lora& lo
 std::string base_of(const Settings& json);  // A folder, or a hub name with an optional @revision.
 
 std::vector<std::string> adapted_modules(const std::vector<std::string>& names);
+// The last parts of the names of all the modules that could be adapted, such as q_proj.
+std::set<std::string> adaptable_names(const ModelConfig& config);
 
 // It has the base's `config`, and the checksum of its `weights`. PEFT's own adapters have none.
 std::optional<Settings> read_known_base(const Path& folder);

@@ -56,6 +56,7 @@ RegionSource rounded_keeping_updates(const RegionSource& source, const std::vect
   if (dtype == DType::kF32) return rounded;
   const auto exact = std::make_shared<const RegionSource>(source);
   for (const Weight& weight : weights) {
+    if (weight.stays_fp32) continue;
     rounded.remove(weight.name);
     rounded.add(weight.whole(), [exact, weight, dtype, key = RandomKey{seed}.with(weight.name)] {
       const Tensor wide = exact->read(weight.whole(), DType::kF32);

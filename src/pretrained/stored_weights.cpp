@@ -52,16 +52,16 @@ void add_weights(RegionSource& source, TensorMap& stored, const std::vector<Weig
       refuse("{}: `{}` holds integers, and weights are fp32, fp16 or bf16.", found.file.string(),
              found.name);
     }
-    source.add(weight.whole(), [values, turned = weight.transposed] {
+    source.add(weight.whole(), [values, weight] {
       const Tensor stored_values = released_after_use(values);
-      return turned ? transposed(stored_values, values.dtype) : stored_values;
+      return weight.is_transposed() ? transposed(stored_values, values.dtype) : stored_values;
     });
   }
 }
 
 RegionSource read_folder(const Path& folder, const ModelConfig& config) {
   TensorMap stored = read_model_weights(folder);
-  const WeightNames& names = config.names;
+  const ModelNames& names = config.names;
   const std::string embedding = config.embedding().name;
   if (auto head = config.tied ? stored.extract(names.head + ".weight") : TensorMap::node_type()) {
     const auto twin = stored.contains(embedding) ? stored.find(embedding)

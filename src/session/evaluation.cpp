@@ -24,7 +24,7 @@ Evaluation evaluate_model(JobConfig config, LogSink sink, Rendezvous* rendezvous
   config.data.shuffle = false;
   config.data.keep_tail = true;
   const std::unique_ptr<Dataset> data = open_dataset(config.data);
-  if (data->objective() == Objective::kDpo) {
+  if (objective_of(config, data->kind()).needs_reference) {
     refuse(
         "--data has preference pairs, whose loss needs a reference model. Give them to train as "
         "--eval-data, or pass --objective sft for the chosen replies' loss.");
@@ -33,10 +33,11 @@ Evaluation evaluate_model(JobConfig config, LogSink sink, Rendezvous* rendezvous
   settings.row_tokens = data->row_tokens();
   fit_to_memory(settings, config.step, worker.groups(), worker.device());
   const MemoryPlan memory = require_memory(settings, worker.groups().place, worker.device());
-  const std::unique_ptr<Trainer> trainer = make_trainer(worker, settings, memory);
-  load_weights(trainer->model(), stored_weights(config.model, files), config.model);
+  const auto model = make_model(worker.backend(), worker.groups(), settings, memory.arena);
+  load_weights(*model, stored_weights(config.model, files), config.model);
+  Trainer trainer(*model, settings);
 
-  const Totals totals = Feed(*data, *trainer, 0, false).evaluate(data->rows());
+  const Totals totals = Feed(*data, trainer, 0, false).evaluate(data->rows());
   if (!std::isfinite(totals.mean_loss()))
     fail("{}: the loss is not finite. Check the model's weights.", config.model.name);
   return {totals.mean_loss(), static_cast<int64_t>(totals.supervised)};

@@ -92,6 +92,7 @@ struct JobConfig {
   bool tensorboard = false;
   DeviceOptions device;
   RankOptions ranks;
+  const Objective* objective = nullptr;  // By default, the one that the data calls for.
   DataOptions data;
   bool no_shuffle = false;
   StepOptions step;
@@ -100,10 +101,14 @@ struct JobConfig {
   BalanceScope balance = BalanceScope::kStep;
   ScheduleOptions schedule;
   OptimizerSettings optimizer;
-  double dpo_beta = 0.1;
+  double dpo_beta = LossSettings().beta;
   ValidationOptions validation;
   CheckpointOptions checkpoints;
   GenerationOptions generation;
 };
+
+inline const Objective& objective_of(const JobConfig& config, DataKind data) {
+  return config.objective != nullptr ? *config.objective : objective_for(data);
+}
 
 }  // namespace weft

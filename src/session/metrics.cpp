@@ -5,7 +5,6 @@
 #include <nlohmann/json.hpp>
 
 #include "core/median.h"
-#include "data/shape.h"
 #include "session/job_options.h"
 
 namespace weft {
@@ -16,7 +15,7 @@ Json run_settings(const JobConfig& config, const RunPlan& plan, const ModelFiles
   const TrainerSettings& t = plan.trainer;
   const Json settled = {{"model", model.name},
                         {"seed", config.data.seed},
-                        {"objective", name_of(t.objective)},
+                        {"objective", t.objective->name},
                         {"steps", plan.rate.steps},
                         {"batch", t.batch},
                         {"seq", plan.data->row_length()},
@@ -32,15 +31,13 @@ Json run_settings(const JobConfig& config, const RunPlan& plan, const ModelFiles
   const Json given = recorded_options(config);
   for (const auto& [key, value] : given.items()) settings[key] = settled.value(key, value);
   if (t.lora.rank == 0) settings.erase("lora_alpha");
-  if (t.objective != Objective::kDpo) settings.erase("dpo_beta");
+  if (!t.objective->needs_reference) settings.erase("dpo_beta");
   return settings;
 }
 
 void add_totals(Json& line, const std::string& prefix, const Totals& totals) {
   line[prefix + "loss"] = totals.mean_loss();
-  if (totals.pairs == 0) return;
-  line[prefix + "margin"] = totals.margin / totals.pairs;
-  line[prefix + "accuracy"] = totals.correct / totals.pairs;
+  for (const auto& [name, sum] : totals.metrics) line[prefix + name] = sum / totals.items;
 }
 
 Json metrics_line(const RunState& state, const StepResult& result, double lr, double seconds,

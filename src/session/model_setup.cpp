@@ -1,7 +1,10 @@
 #include "session/model_setup.h"
 
+#include <fmt/format.h>
+
 #include "core/error.h"
 #include "data/row_length.h"
+#include "pretrained/peft.h"
 #include "session/step_size.h"
 #include "train/start_weights.h"
 
@@ -13,8 +16,8 @@ void require_targets_exist(const ModelConfig& config, const Lora& lora) {
     if (!list_weights(config, {lora.rank, lora.alpha, false, {target}}, true).empty()) continue;
     refuse(
         "--lora-targets {}: no linear layer of attention or an MLP has that name. This model has "
-        "names such as {} and {}.",
-        target, config.names.qkv[0], config.names.mlp.down);
+        "{}.",
+        target, fmt::join(adaptable_names(config), ", "));
   }
 }
 
@@ -73,7 +76,7 @@ TrainerSettings trainer_settings(const JobConfig& config, ModelFiles& files, DTy
           .row_tokens = tokens,
           .accum = config.step.accum.value_or(1),
           .recompute = config.step.recompute.value_or(Recompute::kNone),
-          .dpo_beta = config.dpo_beta,
+          .beta = config.dpo_beta,
           .balance = config.balance,
           .optimizer = config.optimizer};
 }
@@ -89,20 +92,8 @@ RegionSource stored_weights(const ModelOptions& options, const ModelFiles& files
   return options.from_scratch ? RegionSource() : files.read_weights();
 }
 
-void load_weights(Decoder& model, const RegionSource& stored, const ModelOptions& options) {
-  set_start_weights(model.store(), stored, options.seed.value_or(0));
-  model.store().publish();
-}
-
-std::unique_ptr<Trainer> make_trainer(const Worker& worker, const TrainerSettings& settings,
-                                      const MemoryPlan& memory) {
-  return std::make_unique<Trainer>(worker.backend(), worker.groups(), settings, memory.arena);
-}
-
-std::unique_ptr<Generator> make_generator(const Worker& worker, const ModelFiles& files,
-                                          int64_t slots, int64_t capacity) {
-  return std::make_unique<Generator>(worker.backend(), files.config, files.lora,
-                                     GeneratorSettings{worker.precision(), slots, capacity});
+void load_weights(Model& model, const RegionSource& stored, const ModelOptions& options) {
+  set_start_weights(model.weights, stored, options.seed.value_or(0));
 }
 
 }  // namespace weft

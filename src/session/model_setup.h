@@ -22,12 +22,6 @@ void fit_data_to(const ModelFiles& files, DataOptions& data);
 // --from-scratch.
 RegionSource stored_weights(const ModelOptions& options, const ModelFiles& files);
 // Gives each weight its stored value, or a random one where it has none.
-void load_weights(Decoder& model, const RegionSource& stored, const ModelOptions& options);
-
-// load_weights() must follow either of these.
-std::unique_ptr<Trainer> make_trainer(const Worker& worker, const TrainerSettings& settings,
-                                      const MemoryPlan& memory);
-std::unique_ptr<Generator> make_generator(const Worker& worker, const ModelFiles& files,
-                                          int64_t slots, int64_t capacity);
+void load_weights(Model& model, const RegionSource& stored, const ModelOptions& options);
 
 }  // namespace weft

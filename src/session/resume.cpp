@@ -30,7 +30,7 @@ void check_identity(RunState& state, const JobConfig& config, const RunPlan& pla
                     const ModelFiles& model, const RegionSource& stored, Communicator& world) {
   const bool from_scratch = config.model.from_scratch;
   Identity identity = sampled_identity(plan.trainer, stored, from_scratch, *plan.data, config.data);
-  require_agreement(world, in_users_words(identity));
+  require_agreement(world, in_users_words(identity, model.settings));
   // These checksums read whole files, so one rank computes them for all.
   const auto from_first_rank = [&](const auto& compute) {
     return first_ranks_text(world, world.rank() == 0 ? compute() : std::string());
@@ -40,7 +40,7 @@ void check_identity(RunState& state, const JobConfig& config, const RunPlan& pla
         from_first_rank([&] { return model.base_checksum() + model.adapter_checksum(); });
   }
   identity["shards"] = from_first_rank([&] { return hex(plan.data->shards_checksum()); });
-  require_same_run(state, identity, model.settings, config.out, config.checkpoints.new_data);
+  require_same_run(state, identity, model, config.out, config.checkpoints.new_data);
   state.job = identity;
   state.config = model.settings;
 }

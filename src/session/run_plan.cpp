@@ -97,15 +97,14 @@ int64_t first_batch(const JobConfig& config, const Dataset& data,
   if (config.step.batch) return *config.step.batch;
   if (kept) return std::max<int64_t>(kept->step_rows / accum / ranks, 1);
   // In pretraining, --steps is a budget of tokens, whatever the size of the text.
-  if (config.schedule.steps && data.objective() == Objective::kPretrain) return kUsualBatch;
+  if (config.schedule.steps && data.kind() == DataKind::kStream) return kUsualBatch;
   return choose_batch(data, config.data.seq.has_value(), accum, ranks);
 }
 
 double default_lr(const TrainerSettings& settings, bool from_scratch) {
-  const bool dpo = settings.objective == Objective::kDpo;
-  if (settings.lora.rank > 0) return dpo ? 2e-5 : 2e-4;
-  if (from_scratch) return 6e-4;
-  return dpo ? 1e-6 : 5e-5;
+  const Objective::LearningRates& rates = settings.objective->default_rates;
+  if (settings.lora.rank > 0) return rates.lora;
+  return from_scratch ? rates.from_scratch : rates.fine_tuning;
 }
 
 int64_t warmup_steps(const ScheduleOptions& options, int64_t steps) {
@@ -122,8 +121,7 @@ std::string describe_choices(const RunPlan& plan, const JobConfig& config) {
   std::vector<std::string> parts;
   if (choices.seq != choices.row_length) {
     const Dataset& data = *plan.data;
-    const bool is_unpacked =
-        data.objective() != Objective::kPretrain && data.rows() == data.examples();
+    const bool is_unpacked = data.kind() != DataKind::kStream && data.rows() == data.examples();
     parts.push_back(is_unpacked ? "rows of one example"
                                 : fmt::format("rows of {} tokens", choices.row_length));
   }
@@ -162,7 +160,7 @@ RunPlan plan_run(JobConfig& config, ModelFiles& model, TrainerSettings settings,
   }
 
   settings.lora = model.lora;
-  settings.objective = data->objective();
+  settings.objective = &objective_of(config, data->kind());
   settings.row_tokens =
       std::max(data->row_tokens(), validation_data ? validation_data->row_tokens() : 0);
   settings.accum = config.step.accum.value_or(1);

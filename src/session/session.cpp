@@ -34,14 +34,14 @@ Session::Session(JobConfig config, Callbacks callbacks, Rendezvous* rendezvous)
       log_scope_(std::in_place, log_),
       should_stop_(std::move(callbacks.should_stop)),
       config_(std::move(config)),
-      model_(open_for_training(config_)),
+      files_(open_for_training(config_)),
       worker_(config_, rendezvous),
       checkpoints_(Path(config_.out) / RunFolder::kCheckpoints, worker_.backend(), worker_.world(),
                    config_.checkpoints.keep) {
   if (!config_.layout.is_auto())
-    worker_.make_groups(given_layout(config_, model_.config, worker_.world().size()));
-  TrainerSettings settings = trainer_settings(config_, model_, worker_.precision());
-  if (model_.lora.rank == 0) model_.require_tokenizer_fits();
+    worker_.make_groups(given_layout(config_, files_.config, worker_.world().size()));
+  TrainerSettings settings = trainer_settings(config_, files_, worker_.precision());
+  if (files_.lora.rank == 0) files_.require_tokenizer_fits();
   if (worker_.leads())
     folder_.emplace(config_.out, config_.checkpoints.resume, config_.checkpoints.overwrite);
   // Rank 0 may still be tidying --out, so the others wait before they look for checkpoints in it.
@@ -49,7 +49,7 @@ Session::Session(JobConfig config, Callbacks callbacks, Rendezvous* rendezvous)
 
   state_ = starting_state(config_, checkpoints_);
   saved_step_ = state_.step;
-  plan_ = plan_run(config_, model_, std::move(settings), worker_, state_);
+  plan_ = plan_run(config_, files_, std::move(settings), worker_, state_);
   state_.choices = plan_.choices;
   load_model();
   begin_record();
@@ -61,28 +61,23 @@ Session::~Session() { log_scope_.emplace(log_); }
 
 // Whatever can refuse the run comes before the weights are loaded, since that is slow.
 void Session::load_model() {
-  const RegionSource stored = stored_weights(config_.model, model_);
-  check_identity(state_, config_, plan_, model_, stored, worker_.world());
-  trainer_ = make_trainer(worker_, plan_.trainer, plan_.memory);
+  const RegionSource stored = stored_weights(config_.model, files_);
+  check_identity(state_, config_, plan_, files_, stored, worker_.world());
+  model_ = make_model(worker_.backend(), worker_.groups(), plan_.trainer, plan_.memory.arena);
+  trainer_.emplace(*model_, plan_.trainer);
   feed_.emplace(*plan_.data, *trainer_, config_.data.seed, config_.data.shuffle);
   if (plan_.validation_data) {
     validation_.emplace(config_, *plan_.validation_data, *trainer_, worker_.backend(), state_);
     validation_->review_best(checkpoints_);
   }
   plan_schedule(plan_, config_, state_, feed_->rows_per_step());
-  if (folder_)
-    require_disk_space(config_, plan_, state_.step, checkpoints_, worker_.world().size());
+  if (folder_) require_disk_space(config_, plan_, state_.step, checkpoints_, model_->weights);
   announce(plan_, config_, worker_, state_, feed_->rows_per_step());
 
-  load_weights(trainer_->model(), stored, config_.model);
-  if (plan_.trainer.objective == Objective::kDpo) {
-    feed_->score_reference(state_.position, plan_.end);
-    if (validation_) validation_->feed().score_reference(0, validation_->rows());
-  }
-  if (state_.step == 0) return;
-  ParameterStore& store = trainer_->model().store();
-  checkpoints_.restore(state_.step, store);
-  store.publish();
+  load_weights(*model_, stored, config_.model);
+  feed_->score_reference(state_.position, plan_.end);
+  if (validation_) validation_->feed().score_reference(0, validation_->rows());
+  if (state_.step > 0) checkpoints_.restore(state_.step, model_->weights);
 }
 
 // Nothing in --out changes before this.
@@ -90,20 +85,20 @@ void Session::begin_record() {
   checkpoints_.set_aside_damaged();
   if (!folder_) return;
   folder_->continue_from(state_.step);
-  folder_->write_settings(run_settings(config_, plan_, model_, worker_));
+  folder_->write_settings(run_settings(config_, plan_, files_, worker_));
   if (state_.step < total_steps() && !model_files_in(config_.out).empty())
     note("the model in {} stays the earlier one until this run ends", config_.out);
   if (config_.tensorboard) folder_->start_events(state_.step + 1);
 }
 
 void Session::require_usable(std::string_view call) const {
-  if (!trainer_) refuse("{} can't follow finish(). Start another session.", call);
+  if (!model_) refuse("{} can't follow finish(). Start another session.", call);
   if (in_step_)
     refuse("{} needs the last step to have ended, and it failed or is still running.", call);
 }
 
 bool Session::done() const {
-  return !trainer_ || in_step_ || stopped_ || state_.step >= total_steps() ||
+  return !model_ || in_step_ || stopped_ || state_.step >= total_steps() ||
          (validation_ && validation_->is_out_of_patience());
 }
 
@@ -188,10 +183,10 @@ void Session::save_checkpoint(bool waits) {
   if (const int64_t before = std::exchange(saved_step_, state_.step); before != state_.step) {
     if (folder_) folder_->sync_metrics();
     const auto describe = [this](const Path& folder) {
-      write_description(folder, model_, storage_type(plan_.trainer.dtype));
+      write_description(folder, files_, storage_type(plan_.trainer.dtype));
     };
     // If a step was skipped, the weights may be at fault, so the previous checkpoint is kept.
-    checkpoints_.save(trainer_->model().store(),
+    checkpoints_.save(model_->weights,
                       {.state = state_,
                        .layout = worker_.groups().place.layout,
                        .protected_steps = {config_.validation.keep_best ? state_.best_step : 0,
@@ -209,10 +204,11 @@ Outcome Session::finish() {
     note("stopping early: validation has not improved since step {}", state_.best_step);
   progress_.reset();
   save_checkpoint(true);
-  const int64_t used_bytes = plan_.memory.measured(worker_.backend(), *trainer_);
+  const int64_t used_bytes = plan_.memory.measured(*model_);
   validation_.reset();
   feed_.reset();
   trainer_.reset();
+  model_.reset();
 
   const bool takes_best =
       !stopped_ && config_.validation.keep_best && state_.best_step != RunState::kNoBest;
@@ -234,12 +230,12 @@ void Session::write_model(int64_t step) {
   const uint64_t seed = config_.data.seed;
   const RegionSource weights =
       step > 0 ? read_checkpoint(checkpoints_.path_of(step), kMasterWeights)
-               : start_weights(plan_.trainer, stored_weights(config_.model, model_), seed);
-  publish_model(config_.out, model_, weights, storage_type(plan_.trainer.dtype), seed);
+               : start_weights(plan_.trainer, stored_weights(config_.model, files_), seed);
+  publish_model(config_.out, files_, weights, storage_type(plan_.trainer.dtype), seed);
   folder_->remove_replaced();
   if (config_.checkpoints.keep == 0)
     Checkpoints::remove_from(Path(config_.out) / RunFolder::kCheckpoints);
-  note("wrote the {} of step {} to {}", model_.lora.rank > 0 ? "adapter" : "model", step,
+  note("wrote the {} of step {} to {}", files_.lora.rank > 0 ? "adapter" : "model", step,
        config_.out);
 }
 

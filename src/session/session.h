@@ -71,13 +71,14 @@ class Session {
   std::optional<LogScope> log_scope_;  // Open while the members below are made and destroyed.
   std::function<bool()> should_stop_;
   JobConfig config_;
-  ModelFiles model_;
+  ModelFiles files_;
   Worker worker_;
   std::optional<RunFolder> folder_;  // On rank 0.
   Checkpoints checkpoints_;
   RunState state_;
   RunPlan plan_;
-  std::unique_ptr<Trainer> trainer_;  // Null after finish().
+  std::unique_ptr<Model> model_;  // Null after finish().
+  std::optional<Trainer> trainer_;
   std::optional<Feed> feed_;
   std::optional<Validation> validation_;
   std::optional<TrainingProgress> progress_;

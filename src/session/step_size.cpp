@@ -26,7 +26,7 @@ int64_t largest_micro_batch(const TrainerSettings& settings, const Layout& layou
 
 int64_t choose_batch(const Dataset& data, bool seq_was_given, int64_t accum, int ranks) {
   int64_t full = kUsualBatch;
-  if (!seq_was_given && data.objective() != Objective::kPretrain) {
+  if (!seq_was_given && data.kind() != DataKind::kStream) {
     full = std::max(kUsualBatch * kUsualRowLength / std::max(data.row_length(), kUsualRowLength),
                     ceil_div(kLeastExamples * data.rows(), data.examples() * accum * ranks));
   }
@@ -36,7 +36,7 @@ int64_t choose_batch(const Dataset& data, bool seq_was_given, int64_t accum, int
 }
 
 int64_t choose_epochs(const Dataset& data, int64_t step_rows) {
-  if (data.objective() == Objective::kPretrain) return 1;
+  if (data.kind() == DataKind::kStream) return 1;
   return std::min(kMostEpochs, ceil_div(kEnoughSteps, ceil_div(data.rows(), step_rows)));
 }
 

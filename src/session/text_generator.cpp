@@ -110,9 +110,11 @@ void TextGenerator::reserve(int64_t tokens) {
   const int64_t capacity = std::min(tokens, files_.config.positions());
   if (generator_ && generator_->capacity() >= capacity) return;
   generator_.reset();
-  std::unique_ptr<Generator> larger = make_generator(worker_, files_, 1, capacity);
-  load_weights(larger->model(), stored_weights(config_.model, files_), config_.model);
-  generator_ = std::move(larger);
+  model_.reset();
+  const GeneratorSettings settings{1, capacity};
+  model_ = make_model(worker_.backend(), files_.config, files_.lora, worker_.precision(), settings);
+  load_weights(*model_, stored_weights(config_.model, files_), config_.model);
+  generator_.emplace(*model_, settings);
 }
 
 // A turn of a chat also stops where the template ends turns. It loses the space that follows its

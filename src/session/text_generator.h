@@ -48,7 +48,8 @@ class TextGenerator {
   std::optional<ChatTemplate> chat_template_;
   ops::Sampling sampling_;
   Worker worker_;
-  std::unique_ptr<Generator> generator_;
+  std::unique_ptr<Model> model_;
+  std::optional<Generator> generator_;
 };
 
 }  // namespace weft

@@ -1,21 +1,24 @@
 #include "train/balance.h"
 
+#include "model/pipeline_stages.h"
+
 namespace weft {
 
 Balancer::Balancer(Backend& backend, const Groups& groups, const ModelConfig& config,
                    int64_t micro_batches, BalanceScope scope)
     : backend_(backend),
       groups_(groups),
-      experts_(config.experts),
+      routing_(config.routing()),
       micro_batches_(micro_batches),
-      scope_(experts_.balance > 0 ? scope : BalanceScope::kMicroBatch),
+      scope_(routing_.balance > 0 ? scope : BalanceScope::kMicroBatch),
       all_layers_(static_cast<double>(config.sparse_layers())),
       loads_(backend.zeros(DType::kF32, scope_ == BalanceScope::kStep ? 2 : 2 * micro_batches,
-                           experts_.count)) {
+                           routing_.experts)) {
   const std::vector<int64_t> bounds = chunk_bounds(config, groups.place.layout);
   for (int chunk = 0; chunk < groups.place.layout.chunks(); ++chunk) {
     for (int64_t layer = bounds[chunk]; layer < bounds[chunk + 1]; ++layer) {
-      if (groups.place.holds_chunk(chunk) && config.layers[layer].sparse) ++own_layers_;
+      if (groups.place.holds_chunk(chunk) && config.layers[layer].description().routing)
+        ++own_layers_;
     }
   }
 }
@@ -44,7 +47,7 @@ Balance Balancer::for_backward(int64_t micro_batch, int64_t tokens) {
   const double all = all_tokens_ * all_layers_;
   const double pool = scope_ == BalanceScope::kStep ? all : std::max(1.0, tokens * own_layers_);
   return {load_of(micro_batch), false,
-          static_cast<float>(experts_.balance * experts_.count / (pool * all))};
+          static_cast<float>(routing_.balance * routing_.experts / (pool * all))};
 }
 
 void Balancer::close_counts() {
@@ -59,11 +62,11 @@ ExpertLoad Balancer::collect() {
   const Tensor loads = backend_.to_host(loads_);
   const double all = all_tokens_ * all_layers_;
   ExpertLoad result;
-  for (int64_t e = 0; e < experts_.count; ++e) {
+  for (int64_t e = 0; e < routing_.experts; ++e) {
     double sums[2] = {};  // Copies, and probabilities.
     for (int64_t r = 0; r < loads.rows; ++r) sums[r % 2] += loads.row<float>(r)[e];
-    result.balance_loss += experts_.count * sums[0] * sums[1] / (all * all);
-    result.shares.push_back(sums[0] / (all * experts_.chosen));
+    result.balance_loss += routing_.experts * sums[0] * sums[1] / (all * all);
+    result.shares.push_back(sums[0] / (all * routing_.chosen));
   }
   return result;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "model/decoder.h"
+#include "model/config.h"
+#include "model/pass.h"
 
 namespace weft {
 
@@ -37,7 +38,7 @@ class Balancer {
 
   Backend& backend_;
   const Groups& groups_;
-  ExpertsConfig experts_;
+  Routing routing_;
   int64_t micro_batches_;
   BalanceScope scope_;
   double all_layers_, own_layers_ = 0;

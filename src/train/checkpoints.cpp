@@ -18,9 +18,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::pair<std::string_view, Tensor Bucket::*> kKinds[] = {
-    {kMasterWeights, &Bucket::master}, {"mean", &Bucket::mean}, {"variance", &Bucket::variance}};
-
 Path with_suffix(const Path& path, const char* suffix) { return path.string() + suffix; }
 
 std::string folder_name(int64_t step) { return fmt::format("step-{:08}", step); }
@@ -135,11 +132,13 @@ void Checkpoints::set_aside_damaged() {
   }
 }
 
-void Checkpoints::restore(int64_t step, ParameterStore& store) const {
-  for (const auto& [kind, state] : kKinds) store.load(read_checkpoint(path_of(step), kind), state);
+void Checkpoints::restore(int64_t step, Weights& weights) const {
+  for (const std::string& name : weights.state_names())
+    weights.load(read_checkpoint(path_of(step), name), name);
+  weights.cast_master();
 }
 
-void Checkpoints::save(ParameterStore& store, Saving saving) {
+void Checkpoints::save(Weights& weights, Saving saving) {
   commit();
   const Path partial = with_suffix(path_of(saving.state.step), ".partial");
   if (world_.rank() == 0) {
@@ -152,11 +151,11 @@ void Checkpoints::save(ParameterStore& store, Saving saving) {
   Json regions = Json::array();
   std::vector<std::pair<std::string, Tensor>> shards;
   int64_t bytes = 0;
-  for (const Bucket& bucket : store.buckets()) {
+  for (const Bucket& bucket : weights.buckets()) {
     const size_t before = regions.size();
-    const size_t number = shards.size() / std::size(kKinds);
+    const size_t number = shards.size() / weights.state_names().size();
     for (const auto& [region, offset, parameter, weight] : bucket.owned()) {
-      if (bucket.frozen || !store.is_primary(bucket, parameter->spread)) continue;
+      if (bucket.frozen || !weights.is_primary(bucket, parameter->placement)) continue;
       regions.push_back({{"name", region.name},
                          {"row", region.row},
                          {"col", region.col},
@@ -166,10 +165,9 @@ void Checkpoints::save(ParameterStore& store, Saving saving) {
                          {"offset", offset}});
     }
     if (regions.size() == before) continue;
-    for (const auto& [kind, field] : kKinds) {
-      bytes +=
-          shards.emplace_back(fmt::format("{}.{}", number, kind), bucket.*field).second.bytes();
-    }
+    for (const std::string& name : weights.state_names())
+      bytes += shards.emplace_back(fmt::format("{}.{}", number, name), bucket.state.at(name))
+                   .second.bytes();
   }
 
   // Up to eight ranks share a host, and each may take a copy.

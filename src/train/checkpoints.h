@@ -5,15 +5,13 @@
 
 #include "core/files.h"
 #include "train/run_state.h"
-#include "weights/parameter_store.h"
+#include "weights/weights.h"
 
 namespace weft {
 
 // A run's folder of checkpoints, step-N. Every rank calls each method that isn't static.
 class Checkpoints {
  public:
-  static constexpr int64_t kBytesPerParameter = 12;
-
   Checkpoints(Path folder, Backend& backend, Communicator& world, int64_t keep);
 
   Path path_of(int64_t step) const;
@@ -26,8 +24,8 @@ class Checkpoints {
   // Renames those that were found damaged, so that their steps can be saved again.
   void set_aside_damaged();
 
-  // Sets the master weights and the moments, under any layout.
-  void restore(int64_t step, ParameterStore& store) const;
+  // Sets the weights and the optimizer's state, under any layout.
+  void restore(int64_t step, Weights& weights) const;
 
   struct Saving {
     RunState state;
@@ -36,7 +34,7 @@ class Checkpoints {
     std::function<void(const Path&)> describe;  // Writes the model's description into a folder.
     bool overlaps = true;  // With the next steps, if the host has memory for a copy of the shard.
   };
-  void save(ParameterStore& store, Saving saving);
+  void save(Weights& weights, Saving saving);
   // Renames the checkpoint under way into place if all its shards are written, or when they are.
   void commit_if_ready();
   void commit();

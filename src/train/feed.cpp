@@ -49,7 +49,7 @@ Totals Feed::evaluate(int64_t end) const {
 
 // Rows are batched as training will batch them, so the first step's margins are exactly 0.
 void Feed::score_reference(int64_t begin, int64_t end) {
-  const auto& loss = dynamic_cast<const PreferenceLoss&>(trainer_.loss());
+  if (!trainer_.settings().objective->needs_reference) return;
   ProgressLine progress;
   for (int64_t position = begin; position < end; position += rows_per_step()) {
     double unscored = 0;
@@ -65,7 +65,7 @@ void Feed::score_reference(int64_t begin, int64_t end) {
       Batch alone;
       data_.append_row(row, alone);
       std::vector<float> losses(alone.sides());
-      for (float& value : losses) value = loss.side_loss(m, side[m]++);
+      for (float& value : losses) value = trainer_.loss().reference_of(m)[side[m]++];
       reference_.emplace(row, std::move(losses));
     });
     progress.update(fmt::format("scoring with the reference model: {} rows", reference_.size()));

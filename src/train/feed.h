@@ -20,8 +20,8 @@ class Feed {
   // The model's totals over the positions [0, end).
   Totals evaluate(int64_t end) const;
 
-  // For DPO: takes the model as it is now for the reference, and scores the rows that this rank
-  // will meet in [begin, end).
+  // If the objective needs a reference model, takes the model as it is now for that, and scores the
+  // rows that this rank will meet in [begin, end).
   void score_reference(int64_t begin, int64_t end);
 
  private:

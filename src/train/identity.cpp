@@ -2,12 +2,14 @@
 
 #include "core/error.h"
 #include "formats/checksum.h"
+#include "model/standard_block.h"
 
 namespace weft {
 namespace {
 
 std::string words_for(const std::string& key) {
   static const Description kWords = {{"model", "the model's configuration"},
+                                     {"shapes", "the model's configuration"},
                                      {"weights", "the weights of --model"},
                                      {"all_weights", "the weights of --model"},
                                      {"lora", "the --lora options"},
@@ -26,14 +28,18 @@ Checksum sum_of_shapes(const std::vector<Weight>& weights) {
   return sum;
 }
 
-// All that version 1 knows of a configuration. Later checkpoints hold the whole of it too.
-std::string fingerprint_of(const ModelConfig& c, const std::vector<Weight>& weights) {
-  Checksum sum = sum_of_shapes(weights);
-  sum.add(fmt::format("{} {} {} {} {} {} {} {} {}", c.heads, c.eps, static_cast<int>(c.activation),
-                      c.rope.scaling, c.rope.theta, c.rope.factor, c.experts.chosen,
-                      c.experts.normalize, c.tied));
-  if (c.rope.scaling == "llama3" || c.rope.scaling == "yarn") sum.add(c.rope.trained_positions);
-  for (const LayerConfig& layer : c.layers) sum.add(layer.window);
+// All that a checkpoint of version 1 knows of its configuration, which had standard blocks.
+std::string version_1_fingerprint(const ModelConfig& c) {
+  const auto* block = c.layers[0].as<StandardBlock>();
+  if (block == nullptr) return "";
+  const RopeConfig rope = block->attention.rope.value_or(RopeConfig());
+  const RouterSpec& router = block->experts.router;
+  Checksum sum = sum_of_shapes(list_weights(c, {}, false));
+  sum.add(fmt::format("{} {} {} {} {} {} {} {} {}", block->attention.heads, block->norm.eps,
+                      static_cast<int>(block->mlp.activation), rope.scaling, rope.theta,
+                      rope.factor, router.routing.chosen, router.normalize, c.tied));
+  if (rope.scaling == "llama3" || rope.scaling == "yarn") sum.add(rope.trained_positions);
+  for (const LayerSpec& layer : c.layers) sum.add(layer.as<StandardBlock>()->attention.window);
   return hex(sum.value());
 }
 
@@ -59,7 +65,7 @@ Identity sampled_identity(const TrainerSettings& settings, const RegionSource& s
   Checksum weights;
   add_sample(weights, start, base);
   add_sample(weights, start, factors);
-  return {{"model", fingerprint_of(model, base)},
+  return {{"shapes", hex(sum_of_shapes(base).value())},
           {"weights", from_scratch ? "random" : hex(weights.value())},
           {"lora", lora.rank == 0
                        ? "none"
@@ -70,13 +76,15 @@ Identity sampled_identity(const TrainerSettings& settings, const RegionSource& s
           {"shuffle", data.shuffle ? "yes" : "no"}};
 }
 
-Description in_users_words(const Identity& identity) {
-  Description job;
+Description in_users_words(const Identity& identity, const Settings& config) {
+  Checksum settings;
+  settings.add(to_json_line(config.json()));
+  Description job = {{words_for("model"), hex(settings.value())}};
   for (const auto& [key, value] : identity) job[words_for(key)] += value;
   return job;
 }
 
-void require_same_run(const RunState& stored, const Identity& given, const Settings& config,
+void require_same_run(const RunState& stored, const Identity& given, const ModelFiles& files,
                       const Path& out, bool allows_new_data) {
   const auto refuse_change = [&](const std::string& key, std::string_view more) {
     refuse(
@@ -84,10 +92,11 @@ void require_same_run(const RunState& stored, const Identity& given, const Setti
         "another --out.{}",
         out.string(), words_for(key), more);
   };
-  if (stored.config && !computes_alike(read_config(*stored.config), read_config(config)))
+  if (stored.config && !computes_alike(read_config(*stored.config), read_config(files.settings)))
     refuse_change("model", "");
   for (const auto& [key, value] : stored.job) {
     if (given.contains(key) && given.at(key) == value) continue;
+    if (key == "model" && value == version_1_fingerprint(files.config)) continue;
     if (key != "data" && key != "shards") refuse_change(key, "");
     if (allows_new_data) continue;
     refuse_change(

@@ -73,7 +73,7 @@ std::vector<Alternative> shorter_rows(const TrainerSettings& given, const MeshCo
 
 std::vector<MicroBatch> random_batches(const TrainerSettings& settings, int64_t rows,
                                        RandomKey key) {
-  const bool pairs = settings.objective == Objective::kDpo;
+  const bool pairs = settings.objective->data == DataKind::kPairs;
   std::vector<MicroBatch> micros(settings.accum);
   uint64_t drawn = 0;
   const auto draw = [&] { return static_cast<int32_t>(key.bits(drawn++) % settings.model.vocab); };
@@ -93,15 +93,15 @@ std::vector<MicroBatch> random_batches(const TrainerSettings& settings, int64_t 
   return micros;
 }
 
-MemoryPlan state_memory(ParameterStore& store) {
+MemoryPlan state_memory(const Weights& weights) {
   MemoryPlan plan;
-  for (const Bucket& b : store.buckets()) {
-    plan.weights += (b.values ? b.values : b.rounded).bytes();
-    for (const auto& [p, offset] : b.members)
-      plan.weights += p->fp8.values.bytes() + p->fp8.transposed.bytes();
+  for (const Bucket& b : weights.buckets()) {
+    plan.weights += (b.values ? b.values : b.value_shard).bytes();
+    for (const Bucket::Member& member : b.members) plan.weights += member.held->extra_bytes();
     plan.gradients += (b.grads ? b.grads : b.grad_shard).bytes();
-    plan.optimizer += b.mean.bytes() + b.variance.bytes() +
-                      (b.master.dtype != b.rounded.dtype ? b.master.bytes() : 0);
+    for (const auto& [name, state] : b.state) plan.optimizer += state.bytes();
+    // Master weights of the values' own type are those values.
+    if (b.master().dtype == b.value_shard.dtype) plan.optimizer -= b.master().bytes();
   }
   return plan;
 }
@@ -112,24 +112,22 @@ MemoryPlan plan_memory(const TrainerSettings& settings, const MeshCoordinate& pl
   // micro-batches, so a few tokens show what all would.
   TrainerSettings brief = settings;
   if (place.layout.pp == 1) brief.accum = std::min<int64_t>(settings.accum, 2);
-  const bool uneven = settings.objective != Objective::kPretrain || settings.row_tokens % 64 != 0;
+  const bool uneven =
+      settings.objective->data != DataKind::kStream || settings.row_tokens % 64 != 0;
   DryBackend dry(device, {settings.capacity(), settings.row_tokens, uneven});
   SilentCommunicator world(place.rank, place.layout.ranks());
   const Groups groups(world, place.layout);
-  Trainer trainer(dry, groups, brief, Arena::kUnlimited);
+  const std::unique_ptr<Model> model = make_model(dry, groups, brief, Arena::kUnlimited);
+  std::optional<Trainer> trainer(std::in_place, *model, brief);
   brief.row_tokens = std::min<int64_t>(settings.row_tokens, 8);
   const std::vector<MicroBatch> micros = random_batches(brief, 1, {});
-  trainer.evaluate(micros);
-  if (settings.learns) trainer.step(micros, 1, 0);
-  int64_t held = dry.peak_bytes();
-  if (brief.accum < settings.accum) {  // Each micro-batch has its own sums.
-    DryBackend unabridged(device);
-    const Trainer idle(unabridged, groups, settings, Arena::kUnlimited);
-    held = unabridged.peak_bytes();
-  }
-  MemoryPlan plan = state_memory(trainer.model().store());
-  plan.arena = trainer.arena().peak();
-  plan.workspace = held - Arena::kUnlimited - plan.state() + dry.workspace_bytes();
+  trainer->evaluate(micros);
+  if (settings.learns) trainer->step(micros, 1, 0);
+  // A trainer keeps sums for each micro-batch, so the whole one is measured in this one's place.
+  trainer.emplace(*model, settings);
+  MemoryPlan plan = state_memory(model->weights);
+  plan.arena = model->arena.peak();
+  plan.workspace = dry.peak_bytes() - Arena::kUnlimited - plan.state() + dry.workspace_bytes();
   return plan;
 }
 

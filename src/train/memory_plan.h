@@ -16,15 +16,15 @@ struct MemoryPlan {
   int64_t state() const { return weights + gradients + optimizer; }
   int64_t total() const { return state() + arena + workspace; }
 
-  // The most that the real run has used: all that `backend` has held, less the part of the arena
+  // The most that the real run has used: all that the back end has held, less the part of the arena
   // that no step has reached. The arena is allocated whole, so what is held only repeats the plan.
-  int64_t measured(const Backend& backend, const Trainer& trainer) const {
-    return backend.peak_bytes() - arena + trainer.arena().peak();
+  int64_t measured(const Model& model) const {
+    return model.weights.backend().peak_bytes() - arena + model.arena.peak();
   }
 };
 
 // What the parameters take, and nothing else.
-MemoryPlan state_memory(ParameterStore& store);
+MemoryPlan state_memory(const Weights& weights);
 
 MemoryPlan plan_memory(const TrainerSettings& settings, const MeshCoordinate& place,
                        const DeviceInfo& device);

@@ -4,60 +4,65 @@
 #include <numbers>
 
 namespace weft {
+namespace {
 
-Optimizer::Optimizer(Backend& backend, const Groups& groups, ParameterStore& store,
-                     const OptimizerSettings& settings)
-    : backend_(backend),
-      groups_(groups),
-      store_(store),
+// The names of AdamW's moments, in buckets and in checkpoints.
+constexpr char kMean[] = "mean";
+constexpr char kVariance[] = "variance";
+
+}  // namespace
+
+Optimizer::Optimizer(Weights& weights, const OptimizerSettings& settings)
+    : weights_(weights),
+      backend_(weights.backend()),
       settings_(settings),
-      squares_(backend.allocate(DType::kF32, 1, 1)) {}
+      squares_(backend_.allocate(DType::kF32, 1, 1)) {
+  weights.declare_state(kMean);
+  weights.declare_state(kVariance);
+}
 
 double Optimizer::gradient_norm() {
   const Scope scope(backend_, "optimizer");
   backend_.run(ops::Fill{squares_});
-  for (const Bucket& bucket : store_.buckets()) {
+  for (const Bucket& bucket : weights_.buckets()) {
     for (const Bucket::Span& span : bucket.spans()) {
-      if (bucket.frozen || !store_.is_primary(bucket, span.spread)) continue;
-      backend_.run(ops::Sum{bucket.grad_shard.slice_cols(span.offset, span.size), squares_, true});
+      if (bucket.frozen || !weights_.is_primary(bucket, span.placement)) continue;
+      backend_.run(ops::Sum{span.of(bucket.grad_shard), squares_, true});
     }
   }
   double total = *backend_.to_host(squares_).data<float>();
-  groups_.world.sum_on_host({&total, 1});
+  weights_.groups().world.sum_on_host({&total, 1});
   return std::sqrt(total);
 }
 
 void Optimizer::apply(int64_t update, double lr, double gradient_norm) {
   const Scope scope(backend_, "optimizer");
   const OptimizerSettings& s = settings_;
-  const auto narrow = [](double value) { return static_cast<float>(value); };
+  const auto as_float = [](double value) { return static_cast<float>(value); };
   ops::AdamWRule rule{
-      .beta1 = narrow(s.beta1),
-      .beta2 = narrow(s.beta2),
-      .rest1 = narrow(1 - s.beta1),
-      .rest2 = narrow(1 - s.beta2),
-      .eps = narrow(s.eps),
-      .step_size = narrow(lr / (1 - std::pow(s.beta1, update))),
-      .root_correction = narrow(1 / std::sqrt(1 - std::pow(s.beta2, update))),
-      .grad_scale = narrow(s.clip > 0 ? std::min(1.0, s.clip / (gradient_norm + 1e-6)) : 1)};
-  for (Bucket& bucket : store_.buckets()) {
+      .beta1 = as_float(s.beta1),
+      .beta2 = as_float(s.beta2),
+      .rest1 = as_float(1 - s.beta1),
+      .rest2 = as_float(1 - s.beta2),
+      .eps = as_float(s.eps),
+      .step_size = as_float(lr / (1 - std::pow(s.beta1, update))),
+      .root_correction = as_float(1 / std::sqrt(1 - std::pow(s.beta2, update))),
+      .grad_scale = as_float(s.clip > 0 ? std::min(1.0, s.clip / (gradient_norm + 1e-6)) : 1)};
+  for (Bucket& bucket : weights_.buckets()) {
     if (bucket.frozen) continue;
     for (const Bucket::Span& span : bucket.spans()) {
-      const auto part = [&](const Tensor& shard) {
-        return shard.slice_cols(span.offset, span.size);
-      };
-      rule.keep = narrow(span.decays ? 1 - lr * s.weight_decay : 1);
-      backend_.run(
-          ops::AdamW{rule, part(bucket.master), part(bucket.grad_shard), part(bucket.mean),
-                     part(bucket.variance),
-                     bucket.rounded.dtype == DType::kF32 ? Tensor() : part(bucket.rounded)});
+      rule.keep = as_float(span.decays ? 1 - lr * s.weight_decay : 1);
+      backend_.run(ops::AdamW{
+          rule, span.of(bucket.master()), span.of(bucket.grad_shard),
+          span.of(bucket.state.at(kMean)), span.of(bucket.state.at(kVariance)),
+          bucket.value_shard.dtype == DType::kF32 ? Tensor() : span.of(bucket.value_shard)});
     }
-    store_.share(bucket);
+    weights_.all_gather(bucket);
   }
 }
 
 void Optimizer::discard_gradients() {
-  for (const Bucket& bucket : store_.buckets()) {
+  for (const Bucket& bucket : weights_.buckets()) {
     if (!bucket.frozen) backend_.run(ops::Fill{bucket.grad_shard});
   }
 }

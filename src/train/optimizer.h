@@ -1,6 +1,6 @@
 #pragma once
 
-#include "weights/parameter_store.h"
+#include "weights/weights.h"
 
 namespace weft {
 
@@ -13,8 +13,7 @@ struct OptimizerSettings {
 // AdamW over each rank's shards.
 class Optimizer {
  public:
-  Optimizer(Backend& backend, const Groups& groups, ParameterStore& store,
-            const OptimizerSettings& settings);
+  Optimizer(Weights& weights, const OptimizerSettings& settings);
 
   // Over all ranks. Waits for the device.
   double gradient_norm();
@@ -23,9 +22,8 @@ class Optimizer {
   void discard_gradients();
 
  private:
+  Weights& weights_;
   Backend& backend_;
-  const Groups& groups_;
-  ParameterStore& store_;
   OptimizerSettings settings_;
   Tensor squares_;  // fp32 [1, 1]
 };

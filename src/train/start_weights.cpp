@@ -3,22 +3,34 @@
 #include "pretrained/rounding.h"
 
 namespace weft {
+namespace {
 
-void set_start_weights(ParameterStore& store, const RegionSource& stored, uint64_t seed) {
-  store.randomize({seed}, [&](const Parameter& parameter) {
-    return !stored.has(parameter.pieces[0].weight.name);
-  });
+// The values depend on the seed, the weight's name and their place in it, and not on the layout.
+void randomize(Backend& backend, const Bucket::Owned& owned, const Tensor& out, RandomKey key) {
+  const Parameter& parameter = *owned.parameter;
+  if (parameter.stddev == 0) return backend.run(ops::Fill{out, parameter.mean});
+  const int64_t pitch = owned.weight->cols;
+  backend.run(ops::FillNormal{out, key.with(owned.region.name), parameter.stddev,
+                              owned.region.row * pitch + owned.region.col, pitch});
+}
+
+}  // namespace
+
+void set_start_weights(Weights& weights, const RegionSource& stored, uint64_t seed) {
   // A frozen weight has no fp32 copy, so the rounding here must keep what a fine-tune put into it.
-  std::vector<Weight> narrowed;
-  for (const Bucket& bucket : store.buckets()) {
-    if (bucket.master.dtype == DType::kF32) continue;
+  std::vector<Weight> to_round;
+  for (const Bucket& bucket : weights.buckets()) {
     for (const Bucket::Owned& owned : bucket.owned()) {
       const std::string& name = owned.region.name;
-      if (stored.has(name) && stored.dtype_of(name) == DType::kF32)
-        narrowed.push_back(*owned.weight);
+      if (!stored.has(name)) {
+        randomize(weights.backend(), owned, owned.of(bucket.master()), {seed});
+      } else if (bucket.master().dtype != DType::kF32 && stored.dtype_of(name) == DType::kF32) {
+        to_round.push_back(*owned.weight);
+      }
     }
   }
-  store.load(rounded_keeping_updates(stored, narrowed, DType::kBF16, 0));
+  weights.load(rounded_keeping_updates(stored, to_round, DType::kBF16, 0), kMasterWeights);
+  weights.cast_master();
 }
 
 RegionSource start_weights(const TrainerSettings& settings, const RegionSource& stored,

@@ -6,8 +6,8 @@
 
 namespace weft {
 
-// Gives each weight its stored value, or a random one where it has none. publish() must follow.
-void set_start_weights(ParameterStore& store, const RegionSource& stored, uint64_t seed);
+// Gives each weight its stored value, or a random one where it has none.
+void set_start_weights(Weights& weights, const RegionSource& stored, uint64_t seed);
 
 // The same values on the host, for the weights that the run trains.
 RegionSource start_weights(const TrainerSettings& settings, const RegionSource& stored,

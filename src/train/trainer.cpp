@@ -3,35 +3,29 @@
 #include <utility>
 
 namespace weft {
-namespace {
 
 // One micro-batch in one chunk, from its forward pass to its backward.
-struct InFlight {
-  std::optional<Inputs> inputs;
-  Decoder::Saved saved;
+struct Trainer::InFlight {
+  std::optional<Pass> pass;
   Tensor carried;  // What the next action takes: an input, or a result to send.
   std::unique_ptr<Communicator::Request> arriving;
 };
 
-}  // namespace
+std::unique_ptr<Model> make_model(Backend& backend, const Groups& groups,
+                                  const TrainerSettings& settings, int64_t arena_bytes) {
+  return std::make_unique<Model>(backend, groups, settings.model, settings.lora,
+                                 Model::Options{settings.dtype, settings.learns, arena_bytes});
+}
 
-Trainer::Trainer(Backend& backend, const Groups& groups, TrainerSettings settings,
-                 int64_t arena_bytes)
-    : backend_(backend),
-      groups_(groups),
-      settings_(std::move(settings)),
-      arena_(backend.allocate(arena_bytes), arena_bytes),
-      model_(settings_.model, settings_.lora, groups.place, settings_.learns) {
+Trainer::Trainer(Model& model, TrainerSettings settings)
+    : model_(model), groups_(model.weights.groups()), settings_(std::move(settings)) {
   const TrainerSettings& s = settings_;
-  model_.allocate(backend, groups, s.dtype, s.row_tokens);
-  if (s.objective == Objective::kDpo) {
-    loss_ = std::make_unique<PreferenceLoss>(backend, s.accum, s.capacity(), s.dpo_beta);
-  } else {
-    loss_ = std::make_unique<TokenLoss>(backend, s.accum);
-  }
+  Backend& backend = model.weights.backend();
+  rope_tables_ = model.decoder.rope_tables(backend, s.row_tokens);
+  loss_ = s.objective->make_loss(backend, {s.accum, s.capacity(), s.beta});
   if (!s.learns) return;
-  optimizer_.emplace(backend, groups, model_.store(), s.optimizer);
-  if (s.model.sparse_layers() > 0) balancer_.emplace(backend, groups, s.model, s.accum, s.balance);
+  optimizer_.emplace(model.weights, s.optimizer);
+  if (s.model.sparse_layers() > 0) balancer_.emplace(backend, groups_, s.model, s.accum, s.balance);
 }
 
 StepResult Trainer::differentiate(std::span<const MicroBatch> micros) {
@@ -42,7 +36,7 @@ StepResult Trainer::differentiate(std::span<const MicroBatch> micros) {
     balancer_->close_counts();
   }
   sweep(micros, result.totals, Purpose::kLearn);
-  model_.store().finish_gradients();
+  model_.weights.finish_gradients();
 
   result.gradient_norm = optimizer_->gradient_norm();
   collect(micros, result.totals);
@@ -80,20 +74,22 @@ Totals Trainer::count(std::span<const MicroBatch> micros) const {
   for (const MicroBatch& micro : micros) {
     counts[0] += micro.batch.size();
     counts[1] += micro.batch.supervised();
-    counts[2] += micro.batch.sides() / 2.0;
+    counts[2] += loss_->count(micro.batch);
   }
   groups_.dp->sum_on_host(counts);
-  return {.tokens = counts[0], .supervised = counts[1], .pairs = counts[2]};
+  return {.tokens = counts[0], .supervised = counts[1], .items = counts[2]};
 }
 
 void Trainer::collect(std::span<const MicroBatch> micros, Totals& totals) {
-  Totals own;
-  loss_->collect(micros, own);
+  Totals own = loss_->collect(micros);
+  std::vector<double> sums = {own.loss};
+  for (const auto& [name, sum] : own.metrics) sums.push_back(sum);
   const MeshCoordinate& place = groups_.place;
-  if (place.tp() != 0 || place.pp() != place.layout.pp - 1) own = {};
-  double sums[] = {own.loss, own.margin, own.correct};
+  if (place.tp() != 0 || place.pp() != place.layout.pp - 1) std::ranges::fill(sums, 0);
   groups_.world.sum_on_host(sums);
-  totals += {.loss = sums[0], .margin = sums[1], .correct = sums[2]};
+  own.loss = sums[0];
+  for (size_t i = 0; i < own.metrics.size(); ++i) own.metrics[i].second = sums[i + 1];
+  totals += own;
 }
 
 void Trainer::follow_schedule(bool with_backward, const Perform& perform) {
@@ -106,6 +102,32 @@ void Trainer::follow_schedule(bool with_backward, const Perform& perform) {
   for (const Action& action : schedule) perform(action);
 }
 
+void Trainer::forward(const Action& action, const MicroBatch& micro, const Totals& all,
+                      Purpose purpose, InFlight& flight) {
+  const bool learning = purpose == Purpose::kLearn;
+  const Rows tokens = model_.weights.token_rows(micro.batch.size(), settings_.capacity());
+  Pass& pass = flight.pass.emplace(Pass{
+      .tokens = tokens,
+      .weights = model_.weights,
+      .inputs =
+          upload_inputs(tokens, groups_.place, settings_.model,
+                        {.batch = micro.batch, .trained_tokens = settings_.lora.embedding_tokens}),
+      .rope_tables = rope_tables_,
+      .recompute = settings_.recompute,
+      .is_last_micro_batch = action.micro_batch + 1 == settings_.accum,
+      .tape = Tape(learning)});
+  if (balancer_ && purpose != Purpose::kEvaluate)
+    pass.balance = balancer_->for_forward(action.micro_batch);
+  flight.carried = model_.decoder.forward(pass, action.chunk, std::move(flight.carried));
+
+  if (action.chunk + 1 < groups_.place.layout.chunks() || purpose == Purpose::kCountRouting) return;
+  // When learning, the head turns its input into that input's gradient.
+  loss_->score({action.micro_batch, micro, pass.inputs, pass.supervised(), all.items, learning,
+                [&](const Tensor& weights) {
+                  return model_.decoder.losses(pass, flight.carried, weights);
+                }});
+}
+
 void Trainer::sweep(std::span<const MicroBatch> micros, const Totals& all, Purpose purpose) {
   const Layout& layout = groups_.place.layout;
   const bool learning = purpose == Purpose::kLearn;
@@ -114,21 +136,12 @@ void Trainer::sweep(std::span<const MicroBatch> micros, const Totals& all, Purpo
 
   schedule_hook_(learning, [&](const Action& action) {
     const MicroBatch& micro = micros[action.micro_batch];
-    const bool complete = action.micro_batch + 1 == settings_.accum;
-    const bool at_head = action.chunk + 1 == layout.chunks();
     InFlight& flight = flights[{action.micro_batch, action.chunk}];
-    Step step{.backend = backend_,
-              .arena = arena_,
-              .groups = groups_,
-              .dtype = storage_type(settings_.dtype),
-              .tokens = micro.batch.size(),
-              .capacity = settings_.capacity(),
-              .training = learning,
-              .recompute = settings_.recompute};
     const int peer = action.peer_chunk() % layout.pp;
 
     if (action.kind == Action::Kind::kReceive) {
-      flight.carried = step.stream().rows(settings_.model.width);
+      const Rows tokens = model_.weights.token_rows(micro.batch.size(), settings_.capacity());
+      flight.carried = stream_rows(tokens, groups_.place).matrix(settings_.model.width);
       flight.arriving = groups_.pp->start(comm::Exchange{.receives = {{peer, flight.carried}}});
       return;
     }
@@ -141,26 +154,16 @@ void Trainer::sweep(std::span<const MicroBatch> micros, const Totals& all, Purpo
     }
     if (const auto arriving = std::move(flight.arriving)) arriving->wait();
     if (action.backward) {
-      step.inputs = &*flight.inputs;
-      if (balancer_) step.balance = balancer_->for_backward(action.micro_batch, step.tokens);
-      flight.carried = model_.backward(step, action.chunk, std::move(flight.carried),
-                                       std::move(flight.saved), complete);
+      if (balancer_)
+        flight.pass->balance = balancer_->for_backward(action.micro_batch, micro.batch.size());
+      flight.carried = Decoder::backward(*flight.pass, std::move(flight.carried));
     } else {
-      step.inputs = &flight.inputs.emplace(step, settings_.model, micro.batch,
-                                           Inputs::CachePlaces(), settings_.lora.embedding_tokens);
-      if (balancer_ && purpose != Purpose::kEvaluate)
-        step.balance = balancer_->for_forward(action.micro_batch);
-      flight.carried = model_.forward(step, action.chunk, std::move(flight.carried), flight.saved);
-      if (at_head && purpose != Purpose::kCountRouting) {
-        loss_->score(step, model_, flight.carried,
-                     {action.micro_batch, micro, all, learning, complete});
-      }
+      forward(action, micro, all, purpose, flight);
+      if (learning) return;
     }
-    if (action.backward || !learning) {
-      flight.inputs.reset();
-      flight.saved = {};
-      if (action.backward ? action.chunk == 0 : at_head) flight.carried = {};  // No one is sent it.
-    }
+    flight.pass.reset();
+    if (action.chunk == (action.backward ? 0 : layout.chunks() - 1))
+      flight.carried = {};  // No one is sent it.
   });
   for (const auto& request : leaving) {
     if (request) request->wait();

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "data/dataset.h"
+#include "model/model.h"
 #include "parallel/schedule.h"
 #include "train/balance.h"
-#include "train/losses.h"
+#include "train/objective.h"
 #include "train/optimizer.h"
 
 namespace weft {
@@ -12,23 +12,23 @@ namespace weft {
 struct TrainerSettings {
   ModelConfig model;
   Lora lora;
-  DType dtype = DType::kF32;  // Of the products. See storage_type().
+  DType dtype = DType::kF32;  // Of the matmuls. See storage_type().
   int64_t batch = 1, row_tokens = 0, accum = 1;
   Recompute recompute = Recompute::kNone;
   bool learns = true;  // False for evaluation alone, which needs no gradients.
-  Objective objective = Objective::kPretrain;
-  double dpo_beta = 0.1;
+  const Objective* objective = &objective_for(DataKind::kStream);
+  double beta = LossSettings().beta;
   BalanceScope balance = BalanceScope::kStep;
   OptimizerSettings optimizer;
 
   int64_t capacity() const { return batch * row_tokens; }
 
   // For a plan made without the data: both sides of a pair may have --seq tokens.
-  int64_t sequences_in_row() const { return objective == Objective::kDpo ? 2 : 1; }
+  int64_t sequences_in_row() const { return objective->data == DataKind::kPairs ? 2 : 1; }
   int64_t seq() const { return row_tokens / sequences_in_row(); }
-  void expect(Objective wanted) {
+  void expect(const Objective& wanted) {
     row_tokens = seq();
-    objective = wanted;
+    objective = &wanted;
     row_tokens *= sequences_in_row();
   }
 };
@@ -40,11 +40,15 @@ struct StepResult {
   std::optional<ExpertLoad> experts;
 };
 
+// The model that such a trainer needs. `arena_bytes` comes from plan_memory().
+std::unique_ptr<Model> make_model(Backend& backend, const Groups& groups,
+                                  const TrainerSettings& settings, int64_t arena_bytes);
+
 // One rank's share of the training step, under any layout and on any back end.
 class Trainer {
  public:
-  // `arena_bytes` comes from plan_memory(). The weights are then set through model().store().
-  Trainer(Backend& backend, const Groups& groups, TrainerSettings settings, int64_t arena_bytes);
+  // It borrows `model`, and adds the optimizer's state to its weights.
+  Trainer(Model& model, TrainerSettings settings);
 
   // Each takes this rank's `accum` micro-batches, some perhaps empty, and every rank calls it.
   // `update` counts from 1.
@@ -58,26 +62,27 @@ class Trainer {
   using ScheduleHook = std::function<void(bool with_backward, const Perform&)>;
   void trace(std::span<const MicroBatch> micros, ScheduleHook schedule_hook);
 
-  Decoder& model() { return model_; }
   const Loss& loss() const { return *loss_; }
   const TrainerSettings& settings() const { return settings_; }
   const Groups& groups() const { return groups_; }
-  const Arena& arena() const { return arena_; }
 
  private:
   enum class Purpose : uint8_t { kCountRouting, kEvaluate, kLearn };
+
+  struct InFlight;
 
   StepResult differentiate(std::span<const MicroBatch> micros);
   void follow_schedule(bool with_backward, const Perform& perform);
   Totals count(std::span<const MicroBatch> micros) const;
   void sweep(std::span<const MicroBatch> micros, const Totals& all, Purpose purpose);
+  void forward(const Action& action, const MicroBatch& micro, const Totals& all, Purpose purpose,
+               InFlight& flight);
   void collect(std::span<const MicroBatch> micros, Totals& totals);
 
-  Backend& backend_;
+  Model& model_;
   const Groups& groups_;
   TrainerSettings settings_;
-  Arena arena_;
-  Decoder model_;
+  std::vector<Tensor> rope_tables_;
   std::unique_ptr<Loss> loss_;
   std::optional<Optimizer> optimizer_;
   std::optional<Balancer> balancer_;

@@ -8,19 +8,29 @@ namespace {
 constexpr int64_t kAlignment = 128;  // Elements: 256 bytes of bf16, which cuBLAS likes best.
 
 auto treatment(const Parameter* parameter) {
-  return std::pair(parameter->spread, parameter->decays());
+  return std::pair(parameter->placement, parameter->decays());
+}
+
+Tensor place_in(const Tensor& whole, const Bucket::Member& member) {
+  const Parameter& p = *member.parameter;
+  return whole ? whole.slice_cols(member.offset, p.size()).reshape(p.rows, p.cols) : Tensor();
 }
 
 }  // namespace
 
-Bucket::Bucket(std::vector<Parameter*> parameters, const Unit& owner, Communicator& group,
-               bool sharded)
-    : unit(&owner), replicas(&group), frozen(parameters.front()->frozen) {
+Bucket::Bucket(std::vector<const Parameter*> parameters, const Unit& owner, Communicator& group,
+               Format how, Homes where)
+    : unit(&owner),
+      replicas(&group),
+      format(how),
+      homes(where),
+      frozen(parameters.front()->frozen) {
   std::ranges::stable_sort(parameters, {}, treatment);
-  for (Parameter* parameter : parameters) {
+  for (const Parameter* parameter : parameters) {
     members.push_back({parameter, size});
     size += round_up(parameter->size(), kAlignment);
   }
+  const bool sharded = homes.state == Home::kSharded;
   const int shards = sharded ? group.size() : 1;
   size = round_up(size, shards * kAlignment);
   shard_size = size / shards;
@@ -29,14 +39,14 @@ Bucket::Bucket(std::vector<Parameter*> parameters, const Unit& owner, Communicat
 
 std::vector<Bucket::Span> Bucket::spans() const {
   std::vector<Span> result;
-  for (const auto& [parameter, offset] : members) {
+  for (const auto& [parameter, offset, held] : members) {
     const int64_t begin = std::max<int64_t>(offset - shard_start, 0);
     const int64_t end =
         std::min(offset + round_up(parameter->size(), kAlignment) - shard_start, shard_size);
     if (begin >= end) continue;
     if (result.empty() ||
-        std::pair(result.back().spread, result.back().decays) != treatment(parameter)) {
-      result.push_back({begin, 0, parameter->decays(), parameter->spread});
+        std::pair(result.back().placement, result.back().decays) != treatment(parameter)) {
+      result.push_back({begin, 0, parameter->decays(), parameter->placement});
     }
     result.back().size += end - begin;
   }
@@ -45,7 +55,7 @@ std::vector<Bucket::Span> Bucket::spans() const {
 
 std::vector<Bucket::Owned> Bucket::owned() const {
   std::vector<Owned> result;
-  for (const auto& [parameter, offset] : members) {
+  for (const auto& [parameter, offset, held] : members) {
     int64_t start = offset - shard_start;
     for (const Piece& piece : parameter->pieces) {
       // A shard may begin and end in the middle of a row.
@@ -67,13 +77,14 @@ std::vector<Bucket::Owned> Bucket::owned() const {
   return result;
 }
 
-void Bucket::bind(Tensor Parameter::* field, const Tensor& whole) const {
-  for (const auto& [parameter, offset] : members) {
-    parameter->*field =
-        whole
-            ? whole.slice_cols(offset, parameter->size()).reshape(parameter->rows, parameter->cols)
-            : Tensor();
-  }
+void Bucket::set_values(const Tensor& whole) {
+  values = whole;
+  for (Member& member : members) member.held->value = place_in(whole, member);
+}
+
+void Bucket::set_grads(const Tensor& whole) {
+  grads = whole;
+  for (Member& member : members) member.held->grad = place_in(whole, member);
 }
 
 }  // namespace weft

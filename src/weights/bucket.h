@@ -1,22 +1,45 @@
 #pragma once
 
+#include <map>
+
 #include "comm/communicator.h"
-#include "weights/parameter.h"
+#include "weights/format.h"
 
 namespace weft {
 
-// The parameters of a unit that are stored alike, laid out in one flat run. Under ZeRO each of the
-// replicas owns an equal shard of the run; otherwise the shard is all of it.
+// Where one kind of a bucket's tensors lives between uses.
+enum class Home : uint8_t {
+  kEveryReplica,  // Whole, on each data-parallel rank's device.
+  kSharded,       // An equal shard on each.
+};
+
+struct Homes {
+  Home state, grads, values;
+
+  // ZeRO shards the optimizer's state from stage 1, the gradients from 2, and the values at 3.
+  static Homes under_zero(int stage) {
+    const auto from = [&](int first) {
+      return stage >= first ? Home::kSharded : Home::kEveryReplica;
+    };
+    return {from(1), from(2), from(3)};
+  }
+};
+
+// The parameters of a unit that are stored alike, laid out in one flat run. If the state is
+// sharded, each replica owns an equal shard of the run. Otherwise the shard is all of it.
 struct Bucket {
   struct Member {
-    Parameter* parameter;
+    const Parameter* parameter;
     int64_t offset;
+    std::unique_ptr<DeviceParameter> held;
   };
   // A stretch of the shard that the optimizer treats alike. Offsets count from the shard's start.
   struct Span {
     int64_t offset, size;
     bool decays;
-    Spread spread;
+    Placement placement;
+
+    Tensor of(const Tensor& shard) const { return shard.slice_cols(offset, size); }
   };
   // A rectangle of a weight that lies, row after row, in the shard.
   struct Owned {
@@ -24,29 +47,43 @@ struct Bucket {
     int64_t offset;
     const Parameter* parameter;
     const Weight* weight;
+
+    Tensor of(const Tensor& shard) const {
+      return shard.slice_cols(offset, region.size()).reshape(region.rows, region.cols);
+    }
   };
 
-  Bucket(std::vector<Parameter*> parameters, const Unit& owner, Communicator& group, bool sharded);
+  // Lays the parameters out, and allocates nothing.
+  Bucket(std::vector<const Parameter*> parameters, const Unit& owner, Communicator& group,
+         Format how, Homes where);
 
   std::vector<Span> spans() const;
   std::vector<Owned> owned() const;
   Tensor shard_of(const Tensor& whole) const { return whole.slice_cols(shard_start, shard_size); }
-  // Points the parameters' `field` into `whole`, or at nothing.
-  void bind(Tensor Parameter::* field, const Tensor& whole) const;
+  const Tensor& master() const { return state.at(kMasterWeights); }
+  // Each points the members into a whole run, or at nothing.
+  void set_values(const Tensor& whole);
+  void set_grads(const Tensor& whole);
 
   const Unit* unit;
   Communicator* replicas;
+  Format format;
+  Homes homes;
   bool frozen;
   std::vector<Member> members;
   int64_t size = 0;
   int64_t shard_start = 0, shard_size = 0;
 
-  // [1, size]. Absent between uses under ZeRO-3 (values) and from ZeRO-2 (grads).
+  // [1, size]. One whose home is sharded is absent between uses.
   Tensor values, grads;
-  // [1, shard_size]. `master` is `rounded` itself in fp32, and in a frozen bucket.
-  Tensor rounded, master, grad_shard, mean, variance;
+  // [1, shard_size]
+  Tensor value_shard, grad_shard;
+  // [1, shard_size] each, by name: the master weights, and what the optimizer has declared. In fp32
+  // and in a frozen bucket, the master weights are `value_shard` itself.
+  std::map<std::string, Tensor> state;
+
   std::unique_ptr<Communicator::Request> gathering;
-  bool is_quantized = false;  // Its parameters' fp8 copies are up to date.
+  bool is_prepared = false;  // The members have seen the current values.
 };
 
 }  // namespace weft

@@ -1,23 +1,38 @@
 #pragma once
 
+// What a model's layers declare. Their values are elsewhere, in Weights.
+
 #include <deque>
 
-#include "ops/quantize.h"
 #include "weights/regions.h"
 
 namespace weft {
 
+// The name, in buckets and in checkpoints, of the copy of the weights that the optimizer updates.
+inline constexpr char kMasterWeights[] = "master";
+
 // A tensor of the whole model, as its files name it.
 struct Weight {
+  // How files hold the [rows, cols] matrix.
+  enum class Form : uint8_t {
+    kMatrix,
+    kVector,      // [cols]
+    kTransposed,  // [cols, rows], as GPT-2's linear layers are.
+    kDepthwise,   // [rows, 1, cols]: a convolution with one filter for each channel.
+  };
+
   std::string name;
   int64_t rows = 1, cols = 0;
-  bool is_vector = false;
-  bool transposed = false;  // Files hold it as [inputs, outputs], as GPT-2's do.
+  Form form = Form::kMatrix;
+  bool stays_fp32 = false;  // Whatever the job's precision, on the device and in files.
 
+  bool is_vector() const { return form == Form::kVector; }
+  bool is_transposed() const { return form == Form::kTransposed; }
   Region whole() const { return {name, 0, 0, rows, cols}; }
   std::vector<int64_t> stored_shape() const {
-    if (is_vector) return {cols};
-    return transposed ? std::vector{cols, rows} : std::vector{rows, cols};
+    if (is_vector()) return {cols};
+    if (form == Form::kDepthwise) return {rows, 1, cols};
+    return is_transposed() ? std::vector{cols, rows} : std::vector{rows, cols};
   }
 };
 
@@ -27,14 +42,15 @@ struct Piece {
   int64_t row = 0, col = 0;
   int64_t rows = 0, cols = 0;
 
+  static Piece all_of(const Weight& weight) { return {weight, 0, 0, weight.rows, weight.cols}; }
   Region region() const { return {weight.name, row, col, rows, cols}; }
 };
 
 // What the tensor-parallel ranks hold of a parameter.
-enum class Spread : uint8_t {
-  kSplit,    // Each its own part.
-  kCopied,   // The same values, and the same gradient.
-  kPartial,  // The same values, and gradients that must be summed.
+enum class Placement : uint8_t {
+  kSplit,       // Each its own part.
+  kReplicated,  // The same values, and the same gradient.
+  kPartial,     // The same values, and gradients that must be summed.
 };
 
 // A matrix or vector that a layer computes with: its pieces end to end, such as q, k and v, and
@@ -43,24 +59,19 @@ struct Parameter {
   int64_t rows = 1, cols = 0;
   std::vector<Piece> pieces;
   float mean = 0, stddev = 0;  // Of its random start.
-  Spread spread = Spread::kCopied;
+  Placement placement = Placement::kReplicated;
   bool frozen = false;
   bool is_adapter = false;
   bool is_expert = false;
-  bool suits_fp8 = false;
-
-  // Set by the ParameterStore, while the parameter's unit is open. A frozen one has no gradient.
-  Tensor value, grad;
-  // In an fp8 job: the value again, and ops::Quantize's guesses for it, for its inputs and for
-  // their results' gradients.
-  ops::Quantized fp8;
-  Tensor guess, input_guess, gradient_guess;
+  bool is_projection =
+      false;  // A dense linear layer's matrix, which a format may hold in its own way.
 
   int64_t size() const { return rows * cols; }
-  bool decays() const { return !pieces.front().weight.is_vector; }
+  bool decays() const { return !pieces.front().weight.is_vector(); }
 };
 
-// Parameters that are used together, and so are gathered and reduced together: a block, or a table.
+// Parameters that are used together, and so are gathered and reduced together, as in FSDP: a
+// block's, or a table.
 struct Unit {
   std::deque<Parameter> parameters;
   // For a tied embedding that both ends of a pipeline hold.

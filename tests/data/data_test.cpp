@@ -230,7 +230,7 @@ TEST_F(Data, OverlongExamplesAreCounted) {
 TEST_F(Data, PairsStayWhole) {
   add("a.csv", "prompt,chosen,rejected\na,b,\nc,d,e\nf,g,h\n");
   const auto data = open_dataset(options);
-  EXPECT_EQ(data->objective(), Objective::kDpo);
+  EXPECT_EQ(data->kind(), DataKind::kPairs);
   EXPECT_EQ(data->row_tokens(), 6);
   Batch batch;
   data->append_row(0, batch);

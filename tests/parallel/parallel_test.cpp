@@ -80,25 +80,25 @@ TEST(Bucket, ShardsOfAnyNumberJoinIntoThePieces) {
   const Weight a{"a", 40, 37};
   const Weight b{"b", 9, 37};
   const Weight c{"c", 21, 50};
-  const Weight d{"d", 1, 90, true};
+  const Weight d{"d", 1, 90, Weight::Form::kVector};
   Unit unit;
   unit.add({.rows = 32, .cols = 37, .pieces = {{a, 20, 0, 20, 37}, {b, 0, 0, 9, 37}}});  // Padded.
-  unit.add({.rows = 21, .cols = 25, .pieces = {{c, 0, 25, 21, 25}}, .spread = Spread::kSplit});
+  unit.add(
+      {.rows = 21, .cols = 25, .pieces = {{c, 0, 25, 21, 25}}, .placement = Placement::kSplit});
   unit.add({.rows = 1, .cols = 90, .pieces = {{d, 0, 0, 1, 90}}});
-  std::vector<Parameter*> parameters;
+  std::vector<const Parameter*> parameters;
   parameters.reserve(unit.parameters.size());
-  for (Parameter& parameter : unit.parameters) parameters.push_back(&parameter);
+  for (const Parameter& parameter : unit.parameters) parameters.push_back(&parameter);
 
   for (const int ranks : {1, 2, 3, 7, 32}) {
     RegionSource source;
     int64_t owned_in_all = 0;
     for (int rank = 0; rank < ranks; ++rank) {
       SilentCommunicator group(rank, ranks);
-      const Bucket bucket(parameters, unit, group, true);
+      const Bucket bucket(parameters, unit, group, format_for(DType::kF32), Homes::under_zero(1));
       const Tensor whole = Tensor::on_host(DType::kF32, 1, bucket.size);
-      bucket.bind(&Parameter::value, whole);
-      for (const Parameter* parameter : parameters) {
-        auto* to = parameter->value.data<float>();
+      for (const auto& [parameter, offset, held] : bucket.members) {
+        auto* to = whole.data<float>() + offset;
         for (const Piece& piece : parameter->pieces) {
           for (int64_t i = 0; i < piece.region().size(); ++i) *to++ = value_at(piece.region(), i);
         }

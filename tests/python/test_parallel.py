@@ -173,7 +173,7 @@ def test_evaluation(weft, odd, jobs):
     [
         (1, "tp=2", "it takes 2 ranks, and the job has 1", "dp=1"),
         (1, "vpp=2", "vpp needs a pipeline", "dp=1"),
-        (4, "tp=4", "tp=4 doesn't divide the model's 2 key and value heads", "dp=2,tp=2"),
+        (4, "tp=4", "tp=4 doesn't divide the model's 2 KV heads", "dp=2,tp=2"),
         (2, "pp=2,vpp=2", "vpp needs --accum to be a multiple of pp=2", "pp=2"),
         (2, "ep=2", "ep needs experts", "dp=2"),
     ],

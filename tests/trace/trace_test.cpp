@@ -45,10 +45,10 @@ class Dumps : public testing::Test {
                                    .row_tokens = 12};
     SilentCommunicator world;
     const Groups groups(world, Layout::parse("", 1));
-    Trainer trainer(*backend, groups, settings,
-                    plan_memory(settings, groups.place, backend->info()).arena);
-    set_start_weights(trainer.model().store(), {}, 0);
-    trainer.model().store().publish();
+    const auto model = make_model(*backend, groups, settings,
+                                  plan_memory(settings, groups.place, backend->info()).arena);
+    Trainer trainer(*model, settings);
+    set_start_weights(model->weights, {}, 0);
     const Scope scope(*backend, "step 1");
     trainer.step(random_batches(settings, settings.batch, {}), 1, 1e-5);
     return out;

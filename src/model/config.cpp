@@ -1,0 +1,81 @@
+#include "model/config.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "model/builder.h"
+#include "model/tape/var.h"
+
+namespace weft {
+
+// families/NAME.cpp defines read_NAME(), for the model_type NAME. The build lists those files.
+#define WEFT_ENTRY(name) ModelConfig read_##name(const Settings& json);
+#include "families.inc"
+#undef WEFT_ENTRY
+
+namespace {
+
+struct Family {
+  std::string_view name;
+  ModelConfig (*read)(const Settings&);
+};
+
+constexpr Family kFamilies[] = {
+#define WEFT_ENTRY(name) {#name, read_##name},
+#include "families.inc"
+#undef WEFT_ENTRY
+};
+
+bool has_experts(const LayerSpec& layer) { return layer.description().routing.has_value(); }
+
+}  // namespace
+
+Layer LayerSpec::build(const Builder& builder) const { return held_->build(builder); }
+
+// A layer is described by building it, once for each that differs.
+void ModelConfig::append(const LayerSpec& layer, int64_t count) {
+  const auto alike = std::ranges::find(layers, layer);
+  if (alike == layers.end()) {
+    Unit unit;
+    layer.build({*this, Lora(), {}, false, unit, layer.held_->description});
+  }
+  layers.insert(layers.end(), count, LayerSpec(alike != layers.end() ? *alike : layer));
+}
+
+int64_t ModelConfig::positions() const {
+  std::optional<int64_t> least;
+  for (const LayerSpec& layer : layers) {
+    for (const RopeConfig& rope : layer.description().ropes)
+      least = std::min(least.value_or(INT64_MAX), rope.positions(max_positions));
+  }
+  return least.value_or(max_positions);
+}
+
+int64_t ModelConfig::sparse_layers() const { return std::ranges::count_if(layers, has_experts); }
+
+Routing ModelConfig::routing() const {
+  const auto sparse = std::ranges::find_if(layers, has_experts);
+  return sparse != layers.end() ? sparse->description().routing.value_or(Routing()) : Routing();
+}
+
+ModelConfig read_config(const Settings& json) {
+  const Family* family = std::ranges::find(kFamilies, json.text("model_type"), &Family::name);
+  if (family == std::end(kFamilies)) {
+    std::string known;
+    for (const Family& each : kFamilies) known += fmt::format(" {},", each.name);
+    json.reject("model_type",
+                fmt::format("and weft implements{} and no other architecture", known));
+  }
+  if (!json.flag("is_causal", true)) json.reject("is_causal", "and weft's attention is causal");
+  if (json.is_set("quantization_config")) {
+    json.reject("quantization_config",
+                "and weft reads fp32, fp16 and bf16. Use the unquantized model");
+  }
+  ModelConfig config = family->read(json);
+  config.family = family->name;
+  config.end_tokens = json.integers("eos_token_id");
+  return config;
+}
+
+}  // namespace weft

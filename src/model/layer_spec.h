@@ -1,0 +1,91 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "model/rope_config.h"
+
+namespace weft {
+
+class Var;
+struct Builder;
+
+// A block, or a part of one. It maps the residual stream, or its norm, to [tokens, width].
+using Layer = std::function<Var(Var)>;
+
+struct Routing {
+  int64_t experts = 0, chosen = 0;
+  double balance = 0;  // The coefficient of the balance loss.
+
+  bool operator==(const Routing&) const = default;
+};
+
+// What layers say of themselves as they are built. It is all that the rest of weft knows of them.
+struct LayerDescription {
+  struct Split {
+    int64_t count;
+    const char* what;  // "KV heads"
+  };
+
+  double matmul_weights = 0;  // That one token is multiplied by, which is a measure of its time.
+  std::vector<Split> splits;  // What tensor parallelism must divide evenly.
+  std::optional<Routing> routing;
+  std::vector<RopeConfig> ropes;
+  std::vector<int64_t>
+      cache_widths;  // Of the tensors that generation keeps a row of for each token.
+};
+
+// One block's settings, of any family. A family's own struct has them, with
+//   Layer build(const Builder&) const;
+//   bool operator==(const Spec&) const = default;
+class LayerSpec {
+ public:
+  template <class Spec>
+  static LayerSpec of(const Spec& spec) {
+    return LayerSpec(std::make_shared<Held<Spec>>(spec));
+  }
+
+  Layer build(const Builder& builder) const;
+  const LayerDescription& description() const { return held_->description; }
+  // Null if it is another family's.
+  template <class Spec>
+  const Spec* as() const {
+    const auto* held = dynamic_cast<const Held<Spec>*>(held_.get());
+    return held != nullptr ? &held->spec : nullptr;
+  }
+  bool operator==(const LayerSpec& other) const {
+    return held_ == other.held_ || held_->equals(other);
+  }
+
+ private:
+  friend struct ModelConfig;  // Which sets the description.
+
+  struct Any {
+    virtual ~Any() = default;
+    virtual Layer build(const Builder& builder) const = 0;
+    virtual bool equals(const LayerSpec& other) const = 0;
+
+    LayerDescription description;
+  };
+  template <class Spec>
+  struct Held : Any {
+    explicit Held(Spec given) : spec(std::move(given)) {}
+    auto build(const Builder& builder) const
+        -> decltype(std::declval<Spec>().build(builder)) override {
+      return spec.build(builder);
+    }
+    bool equals(const LayerSpec& other) const override {
+      const Spec* theirs = other.as<Spec>();
+      return theirs != nullptr && *theirs == spec;
+    }
+
+    Spec spec;
+  };
+
+  explicit LayerSpec(std::shared_ptr<Any> held) : held_(std::move(held)) {}
+
+  std::shared_ptr<Any> held_;
+};
+
+}  // namespace weft

@@ -1,0 +1,123 @@
+#include "model/layers/linear.h"
+
+#include "model/tape/shapes.h"
+
+namespace weft {
+
+Linear::Linear(const Builder& builder, const LinearSpec& spec)
+    : adapters_(builder, spec),
+      adds_bias_(spec.split != LinearSpec::Split::kInputs || builder.place.tp() == 0),
+      fp32_output_(spec.fp32_output) {
+  using enum LinearSpec::Split;
+  const ModelConfig& config = builder.config;
+  const Weight::Form form = config.transposed ? Weight::Form::kTransposed : Weight::Form::kMatrix;
+  Parameter weight{.rows = 0,
+                   .stddev = spec.split == kInputs ? config.output_init_stddev : config.init_stddev,
+                   .placement = spec.split == kNone ? Placement::kPartial : Placement::kSplit,
+                   .is_expert = spec.routing.experts > 0,
+                   .is_projection = spec.is_projection()};
+  // After a row-parallel layer, every rank has the whole gradient.
+  Parameter bias{.placement = spec.split == kInputs ? Placement::kReplicated : weight.placement};
+  for (const LinearSpec::Module& module : spec.modules) {
+    const std::string name = builder.prefix + module.name;
+    const ModuleShare share(spec, module, builder.place);
+    share.add_rows(weight, {name + ".weight", share.all_outputs, spec.inputs, form},
+                   share.first_input, share.inputs);
+    if (!spec.bias) continue;
+    for (const auto& [first, count] : share.output_runs) {
+      bias.pieces.push_back(
+          {{name + ".bias", 1, share.all_outputs, Weight::Form::kVector}, 0, first, 1, count});
+      bias.cols += count;
+    }
+  }
+  outputs_ = weight.is_expert ? weight.rows / (spec.routing.experts / builder.place.layout.ep)
+                              : weight.rows;
+  builder.description.matmul_weights +=
+      static_cast<double>(outputs_) * static_cast<double>(weight.cols) *
+      static_cast<double>(weight.is_expert ? spec.routing.chosen : 1);
+  weight_ = builder.add(std::move(weight));
+  if (spec.bias) bias_ = builder.add(std::move(bias));
+}
+
+Var Linear::operator()(const Var& input) const {
+  const Var x = contiguous(input);
+  const Rows& rows = x.rows();
+  LinearCall call(*this, x);
+  Var y = x.with(rows.matrix(outputs_, fp32_output_ ? DType::kF32 : rows.dtype));
+  call.multiply(call.prepare(x.value()), y.value());
+  y.gradient()->wants_column_sums = learns_bias();
+  y.on_backward(Saves::kValues, [call, rows, saved = call.needs_input() ? x.value() : Tensor(),
+                                 to_x = x.gradient()](Gradient grad) mutable {
+    if (grad.values.dtype != rows.dtype) grad.values = rows.copy_of(grad.values, rows.dtype);
+    call.add_input_gradient(grad.values, *to_x);
+    call.parameter_gradients(grad, saved);
+  });
+  return y;
+}
+
+LinearCall::LinearCall(const Linear& linear, const Var& x, Tensor groups)
+    : linear_(&linear), pass_(&x.pass()), rows_(x.rows()), groups_(std::move(groups)) {}
+
+void LinearCall::run(ops::FusedMatmul op) const {
+  op.matmul.groups = groups_;
+  const bool is_plain = !op.lora_a && std::holds_alternative<std::monostate>(op.epilogue);
+  rows_.run(is_plain ? ops::Op(std::move(op.matmul)) : ops::Op(std::move(op)));
+}
+
+ops::Matmul LinearCall::prepare(const Tensor& x, const ops::Pointwise& prologue) {
+  Operand operand{x};
+  ops::Matmul matmul = weight().forward(rows_, operand,
+                                        {.prologue = prologue,
+                                         .keeps_values = linear_->is_adapted(),
+                                         .for_weight_gradient = learns() && pass_->tape.records()});
+  if (learns()) converted_x_ = operand.converted;
+  if (linear_->is_adapted()) low_rank_ = linear_->adapters_.project(pass_->weights, rows_, x);
+  return matmul;
+}
+
+void LinearCall::multiply(ops::Matmul matmul, const Tensor& out,
+                            const ops::Pointwise& epilogue) const {
+  const Adapters& adapters = linear_->adapters_;
+  matmul.out = out;
+  if (linear_->adds_bias_) matmul.bias = pass_->weights.value(linear_->bias_);
+  run({matmul, low_rank_, adapters ? adapters.joined_b(pass_->weights, rows_) : Tensor(),
+       epilogue});
+}
+
+Tensor LinearCall::input_gradient(const Tensor& grad, const InputGradient& how) {
+  const Adapters& adapters = linear_->adapters_;
+  Operand operand{grad};
+  ops::Matmul matmul = weight().input_gradient(rows_, operand,
+                                               {.prologue = how.prologue,
+                                                .keeps_values = adapters || linear_->learns_bias(),
+                                                .for_weight_gradient = learns()});
+  if (learns()) converted_grad_ = operand.converted;
+  matmul.out = how.out ? how.out : rows_.matrix(linear_->weight_->cols);
+  matmul.accumulate = how.accumulate;
+  adapters.backward_b(pass_->weights, rows_, grad, low_rank_);
+  run({matmul, low_rank_, pass_->weights.value(adapters.a()), how.epilogue, ops::MatmulForm::kAB});
+  return matmul.out;
+}
+
+void LinearCall::add_input_gradient(const Tensor& grad, GradientSlot& to_x,
+                                    const ops::Pointwise& prologue) {
+  const Tensor so_far = to_x.take_to_add_to();
+  to_x.add({input_gradient(grad, {so_far, static_cast<bool>(so_far), prologue})});
+}
+
+void LinearCall::parameter_gradients(const Gradient& grad, const Tensor& x) const {
+  if (learns()) {
+    ops::Matmul matmul =
+        weight().weight_gradient({grad.values, converted_grad_}, {x, converted_x_});
+    matmul.out = weight().grad;
+    matmul.accumulate = true;
+    run({matmul});
+  }
+  if (linear_->is_adapted()) linear_->adapters_.backward_a(pass_->weights, rows_, low_rank_, x);
+  if (!linear_->learns_bias()) return;
+  const Tensor grad_bias = pass_->weights.grad(linear_->bias_);
+  rows_.run(grad.column_sums ? ops::Op(ops::Copy{grad.column_sums, grad_bias, true})
+                             : ops::Op(ops::ColumnSum{grad.values, grad_bias}));
+}
+
+}  // namespace weft

@@ -1,0 +1,98 @@
+#include "model/layers/router.h"
+
+namespace weft {
+
+Router::Router(const Builder& builder, const RouterSpec& spec)
+    : spec_(spec),
+      score_(builder, {.modules = {{spec.name, {spec.routing.experts}}},
+                       .inputs = builder.config.width,
+                       .is_router = true,
+                       .fp32_output = spec.fp32_logits}) {
+  builder.description.routing = spec.routing;
+  if (spec.bias_name.empty()) return;
+  // It gets no gradient, and a vector doesn't decay, so the optimizer leaves it as it is.
+  const Weight bias{builder.prefix + spec.bias_name, 1, spec.routing.experts, Weight::Form::kVector,
+                    true};
+  bias_ = builder.add({.cols = bias.cols, .pieces = {Piece::all_of(bias)}});
+}
+
+Routes Router::operator()(const Var& x) const {
+  using enum DType;
+  const Pass& pass = x.pass();
+  const Rows& rows = x.rows();
+  const auto [experts, k, balance] = spec_.routing;
+  const Var logits = score_(x);
+  const ops::Route op{.normalize = spec_.normalize,
+                      .logits = logits.value(),
+                      .probabilities = rows.matrix(experts, kF32),
+                      .choices = rows.matrix(k, kI32),
+                      .weights = rows.matrix(k, kF32),
+                      .places = rows.matrix(k, kI32),
+                      .sources = rows.times(k).list(kI32),
+                      .groups = rows.fixed(kI32, 1, experts + 1),
+                      .load = pass.balance.counting ? pass.balance.load : Tensor(),
+                      .scoring = spec_.scoring,
+                      .scale = spec_.scale,
+                      .bias = pass.weights.value(bias_),
+                      .expert_groups = spec_.expert_groups,
+                      .chosen_groups = spec_.chosen_groups};
+  rows.run(op);
+
+  Routes routes{x.with(op.weights), op.places, op.sources, op.groups};
+  routes.weights.on_backward(
+      Saves::kValues, [this, &pass, rows, probabilities = op.probabilities, choices = op.choices,
+                       room = op.logits, to_logits = logits.gradient()](const Gradient& grad) {
+        // The ranks' gradients here are partial, so each takes its share of the balance loss.
+        rows.run(ops::RouteBackward{.normalize = spec_.normalize,
+                                    .balance = pass.balance.scale / pass.groups().tp->size(),
+                                    .probabilities = probabilities,
+                                    .choices = choices,
+                                    .grad_weights = grad.values,
+                                    .load = pass.balance.load,
+                                    .grad_logits = room,
+                                    .scoring = spec_.scoring,
+                                    .scale = spec_.scale});
+        to_logits->add({room});
+      });
+  return routes;
+}
+
+Var copies_by_expert(const Var& x, const Routes& routes) {
+  const Rows copies = x.rows().times(routes.places.cols);
+  Var y(x.pass(), copies, copies.matrix(x.cols()));
+  copies.run(ops::GatherRows{x.value(), routes.sources, y.value()});
+  y.on_backward(Saves::kValues, [rows = x.rows(), places = routes.places,
+                                 to_x = x.gradient()](const Gradient& grad) {
+    const Tensor so_far = to_x->take_to_add_to();
+    const ops::Combine op{.in = grad.values,
+                          .places = places,
+                          .out = so_far ? so_far : rows.matrix(grad.values.cols),
+                          .accumulate = static_cast<bool>(so_far)};
+    rows.run(op);
+    to_x->add({op.out});
+  });
+  return y;
+}
+
+Var combine(const Var& copies, const Var& weights, const Tensor& places,
+            const std::optional<Var>& onto) {
+  const Rows& rows = weights.rows();
+  ops::Combine op{copies.value(), places, weights.value(), {}, onto.has_value()};
+  if (weights.pass().tape.needs_result(Saves::kValues)) {
+    op.out = onto ? onto->value() : rows.matrix(copies.cols());
+    rows.run(op);
+  }
+  Var y = weights.with(std::exchange(op.out, {}));
+  y.on_backward(Saves::kValues, [op, rows, to_copies = copies.gradient(),
+                                 to_weights = weights.gradient(),
+                                 to_onto = onto ? onto->gradient() : nullptr](Gradient grad) {
+    const Tensor grad_weights = to_weights->room();
+    rows.run(ops::CombineBackward{op.in, op.places, op.weights, grad.values, op.in, grad_weights});
+    to_copies->add({op.in});
+    to_weights->add({grad_weights});
+    if (to_onto) to_onto->add(std::move(grad));
+  });
+  return y;
+}
+
+}  // namespace weft

@@ -1,0 +1,48 @@
+#pragma once
+
+#include "model/layers/linear.h"
+
+namespace weft {
+
+struct RouterSpec {
+  Routing routing;
+  ops::Scoring scoring = ops::Scoring::kSoftmax;
+  bool normalize = false;  // A token's weights sum to 1,
+  float scale = 1;         // and are then multiplied by this.
+  // Experts come in groups, and a token's are all from its best few.
+  int64_t expert_groups = 1, chosen_groups = 1;
+  bool fp32_logits = false;
+  std::string name = "mlp.gate";
+  std::string bias_name;  // If not empty, of a vector that is added to the scores only to choose.
+
+  bool operator==(const RouterSpec&) const = default;
+};
+
+// Where a router has sent the tokens. Each has k copies, which are sorted by expert.
+struct Routes {
+  Var weights;                     // fp32 [tokens, k]
+  Tensor places, sources, groups;  // As ops::Route has them.
+};
+
+class Router {
+ public:
+  Router(const Builder& builder, const RouterSpec& spec);
+
+  // x: [tokens, width]
+  Routes operator()(const Var& x) const;
+
+ private:
+  RouterSpec spec_;
+  Linear score_;
+  const Parameter* bias_ = nullptr;
+};
+
+// [tokens, width] -> [tokens * k, width], in the sorted order.
+Var copies_by_expert(const Var& x, const Routes& routes);
+
+// Each token's weighted sum of its rows of `copies`, which `places` gives if they are sorted. The
+// backward overwrites `copies`. With `onto`, the sums are added to that, in place.
+Var combine(const Var& copies, const Var& weights, const Tensor& places,
+            const std::optional<Var>& onto = {});
+
+}  // namespace weft

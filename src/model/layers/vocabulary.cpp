@@ -1,0 +1,129 @@
+#include "model/layers/vocabulary.h"
+
+#include <algorithm>
+
+#include "core/units.h"
+
+namespace weft {
+namespace {
+
+// Enough rows that the three matmuls are bound by arithmetic, not by reading the table.
+constexpr int64_t kMostRows = 8192;
+constexpr int64_t kMostLogitBytes = 1280 * kMiB;
+
+}  // namespace
+
+Vocabulary::Vocabulary(const Builder& builder, const Weight& table,
+                       std::span<const int32_t> trained_tokens)
+    : unit_(builder.unit), shard_(table.rows, builder.place) {
+  table_ = builder.add({.rows = shard_.padded,
+                        .cols = table.cols,
+                        .pieces = {{table, shard_.first, 0, shard_.count, table.cols}},
+                        .stddev = builder.config.init_stddev,
+                        .placement = Placement::kSplit});
+  if (trained_tokens.empty()) return;
+  const Weight rows{Lora::rows_name(table.name), std::ssize(trained_tokens), table.cols};
+  trained_ = builder.add({.rows = rows.rows,
+                          .cols = rows.cols,
+                          .pieces = {Piece::all_of(rows)},
+                          .placement = Placement::kPartial,
+                          .is_adapter = true});
+  for (int64_t i = 0; i < rows.rows; ++i) {
+    const int32_t row = shard_.row_of(trained_tokens[i]);
+    if (row < 0) continue;
+    if (row == 0 || i == 0 || trained_tokens[i] != trained_tokens[i - 1] + 1)
+      runs_.push_back({row, i, 0});
+    ++runs_.back().count;
+  }
+}
+
+Tensor Vocabulary::table(const Weights& weights, const Rows& rows) const {
+  Tensor whole = weights.value(table_);
+  for (const Run& run : runs_) {
+    rows.run(ops::Copy{weights.value(trained_).slice_rows(run.in_trained, run.count),
+                       whole.slice_rows(run.in_table, run.count)});
+  }
+  return whole;
+}
+
+Tensor Vocabulary::look_up(const Pass& pass) const {
+  Tensor x = pass.tokens.matrix(table_->cols);
+  pass.tokens.run(ops::GatherRows{table(pass.weights, pass.tokens), pass.inputs.rows, x});
+  return x;
+}
+
+void Vocabulary::look_up_backward(const Pass& pass, const Tensor& grad) const {
+  pass.tokens.run(ops::ScatterRows{grad, pass.inputs.trained_rows, pass.weights.grad(learner())});
+}
+
+Tensor Vocabulary::logits(const Pass& pass, const Tensor& hidden) const {
+  const Rows rows = pass.supervised();
+  Tensor result = rows.matrix(shard_.padded, DType::kF32);
+  rows.run(ops::Matmul{.a = hidden, .b = table(pass.weights, rows), .out = result});
+  return result;
+}
+
+// The trained tokens' columns of the logits' gradient are gathered into `room`, for one matmul.
+void Vocabulary::add_trained_gradients(const Pass& pass, const Tensor& grad_logits,
+                                       const Tensor& hidden, const Tensor& room) const {
+  const Rows rows = pass.supervised();
+  const Tensor columns = room.slice_rows(0, hidden.rows).slice_cols(0, trained_->rows);
+  rows.run(ops::Fill{room});
+  for (const Run& run : runs_) {
+    rows.run(ops::Copy{grad_logits.slice_cols(run.in_table, run.count),
+                       columns.slice_cols(run.in_trained, run.count)});
+  }
+  rows.run(ops::Matmul{.form = ops::MatmulForm::kAtB,
+                       .a = columns,
+                       .b = hidden,
+                       .out = pass.weights.grad(trained_),
+                       .accumulate = true});
+}
+
+Tensor Vocabulary::losses(const Pass& pass, const Tensor& hidden, const Tensor& weights) const {
+  const Rows rows = pass.supervised();
+  Communicator& tp = *pass.groups().tp;
+  // Each chunk also reads and writes the whole gradient, unless the table is frozen.
+  const int64_t fitting =
+      kMostLogitBytes / (table_->frozen ? 2 : 1) / (shard_.padded * size_of(rows.dtype));
+  const int64_t chunks =
+      ceil_div(rows.capacity, std::clamp<int64_t>(fitting / 256 * 256, 256, kMostRows));
+  const int64_t chunk = std::min(rows.capacity, round_up(ceil_div(rows.capacity, chunks), 256));
+  const Tensor logit_room = rows.fixed(rows.dtype, chunk, shard_.padded);
+  const Tensor shard_room = rows.fixed(DType::kF32, tp.size() * chunk, 2);
+  const Tensor trained_room =
+      trained_ != nullptr ? rows.fixed(rows.dtype, chunk, round_up(trained_->rows, 8)) : Tensor();
+  const Tensor head = table(pass.weights, rows);
+  Tensor result = rows.list(DType::kF32);
+
+  for (int64_t first = 0; first < rows.count; first += chunk) {
+    const int64_t count = std::min(chunk, rows.count - first);
+    const Tensor x = hidden.slice_rows(first, count);
+    ops::CrossEntropy loss{.vocab = shard_.count,
+                           .logits = logit_room.slice_rows(0, count),
+                           .targets = pass.inputs.targets.slice_cols(first, count),
+                           .weights = weights ? weights.slice_cols(first, count) : Tensor(),
+                           .losses = result.slice_cols(first, count)};
+    rows.run(ops::Matmul{.a = x, .b = head, .out = loss.logits});
+    if (tp.size() > 1) {
+      loss.shards = shard_room.slice_rows(0, tp.size() * count);
+      const Tensor own = loss.shards.slice_rows(tp.rank() * count, count);
+      rows.run(ops::ShardLoss{shard_.count, loss.logits, loss.targets, own});
+      tp.run(comm::AllGather{own, loss.shards});
+    }
+    rows.run(loss);
+    if (!weights) continue;
+    if (trained_ != nullptr) add_trained_gradients(pass, loss.logits, x, trained_room);
+    if (!table_->frozen) {
+      rows.run(ops::Matmul{.form = ops::MatmulForm::kAtB,
+                           .a = loss.logits,
+                           .b = x,
+                           .out = pass.weights.grad(table_),
+                           .accumulate = true});
+    }
+    rows.run(ops::Matmul{.form = ops::MatmulForm::kAB, .a = loss.logits, .b = head, .out = x});
+  }
+  return result;
+}
+
+}  // namespace weft

@@ -1,0 +1,78 @@
+#pragma once
+
+#include "model/inputs.h"
+#include "model/tape/gradient.h"
+#include "model/tape/tape.h"
+#include "weights/weights.h"
+
+namespace weft {
+
+// Gradient checkpointing: what the backward pass computes again, to keep fewer activations.
+enum class Recompute : uint8_t {
+  kNone,
+  kSelective,  // Each MLP's first matmul.
+  kFull,       // Each block, of which only the input is kept.
+};
+
+std::string_view name_of(Recompute recompute);
+
+// What layers keep of earlier tokens during generation.
+struct KvCache {
+  int64_t capacity = 0;  // Positions in a slot.
+  // [slots * capacity, width], for each of Decoder::cache_widths().
+  std::vector<Tensor> tensors;
+};
+
+// How the routers of a mixture of experts take part in the balance loss.
+struct Balance {
+  Tensor load;  // As ops::Route has it, summed over layers.
+  bool counting = false;
+  float scale = 0;
+};
+
+// One micro-batch's way through one chunk of the model, forward and then perhaps backward: all that
+// the layers need beside their input. The tape refers to it, so it must not move.
+struct Pass {
+  Rows tokens;  // From Weights::token_rows().
+  Weights& weights;
+  Inputs inputs;
+  std::span<const Tensor> rope_tables;  // From Decoder::rope_tables().
+  const KvCache* cache = nullptr;
+  Recompute recompute = Recompute::kNone;
+  bool is_last_micro_batch = false;  // Its backward completes the step's gradients.
+  Balance balance;
+  Tape tape;
+  Slot input, output;  // The gradients at the chunk's two ends.
+
+  const Groups& groups() const { return weights.groups(); }
+  // The tokens that have a target, which are all that the head sees.
+  Rows supervised() const { return tokens.resized(inputs.selected.cols, tokens.capacity); }
+
+  // Calls `function` with `other` in the place of the tape.
+  template <class Function>
+  auto on_tape(Tape& other, const Function& function) {
+    std::swap(tape, other);
+    auto result = function();
+    std::swap(tape, other);
+    return result;
+  }
+};
+
+// This rank's rows of the residual stream: all the tokens, or its part under sequence parallelism.
+Rows stream_rows(const Rows& tokens, const MeshCoordinate& place);
+
+// Names the operations that follow, and their backward, for dumps and profiles.
+class TapeScope {
+ public:
+  // `name` must outlive the pass.
+  TapeScope(Pass& pass, std::string_view name);
+  TapeScope(const TapeScope&) = delete;
+  TapeScope& operator=(const TapeScope&) = delete;
+  ~TapeScope();
+
+ private:
+  Pass& pass_;
+  std::string_view name_;
+};
+
+}  // namespace weft

@@ -1,0 +1,140 @@
+#include "model/rope_config.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "core/log.h"
+
+namespace weft {
+namespace {
+
+// Each kind of scaling divides a frequency by `factor`, keeps it, or blends the two.
+float blend(float frequency, double factor, double kept) {
+  kept = std::clamp(kept, 0.0, 1.0);
+  return static_cast<float>(frequency * kept + frequency / factor * (1 - kept));
+}
+
+void scale_as_llama3(const Settings& scaling, double trained_positions, RopeConfig& rope) {
+  const double low = scaling.positive("low_freq_factor");
+  const double high = scaling.positive("high_freq_factor");
+  if (high <= low) scaling.reject("high_freq_factor", "and should exceed low_freq_factor");
+  for (float& frequency : rope.frequencies) {
+    const double turns = trained_positions * frequency / (2 * std::numbers::pi);
+    frequency = blend(frequency, scaling.positive("factor"), (turns - low) / (high - low));
+  }
+}
+
+void scale_as_yarn(const Settings& scaling, double theta, double trained_positions, double factor,
+                   RopeConfig& rope) {
+  const auto magnitude = [&](double weight) {
+    return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1;
+  };
+  const bool weighted = scaling.is_set("mscale") && scaling.is_set("mscale_all_dim");
+  rope.magnitude = static_cast<float>(scaling.positive(
+      "attention_factor",
+      weighted ? magnitude(scaling.number("mscale")) / magnitude(scaling.number("mscale_all_dim"))
+               : magnitude(1)));
+
+  const auto pairs = static_cast<double>(rope.frequencies.size());
+  const auto pair_that_turns = [&](double turns) {
+    return pairs * std::log(trained_positions / (turns * 2 * std::numbers::pi)) / std::log(theta);
+  };
+  double low = pair_that_turns(scaling.positive("beta_fast", 32));
+  double high = pair_that_turns(scaling.positive("beta_slow", 1));
+  if (scaling.flag("truncate", true)) {
+    low = std::floor(low);
+    high = std::ceil(high);
+  }
+  low = std::max(low, 0.0);
+  high = std::min(high, 2 * pairs - 1);
+  rope.is_usual_yarn = rope.magnitude == static_cast<float>(magnitude(1)) &&
+                       low == std::max(std::floor(pair_that_turns(32)), 0.0) &&
+                       high == std::min(std::ceil(pair_that_turns(1)), 2 * pairs - 1);
+  const double ramp = high == low ? 0.001 : high - low;
+  for (size_t i = 0; i < rope.frequencies.size(); ++i) {
+    rope.frequencies[i] = blend(rope.frequencies[i], factor, 1 - (i - low) / ramp);
+  }
+}
+
+}  // namespace
+
+int64_t RopeConfig::positions(int64_t max_positions) const {
+  if (scaling != "linear" && scaling != "yarn") return max_positions;
+  const auto unscaled =
+      static_cast<double>(scaling == "linear" ? max_positions : trained_positions);
+  return std::max(max_positions,
+                  static_cast<int64_t>(std::min<double>(INT32_MAX, unscaled * factor)));
+}
+
+Settings rope_parameters(const Settings& config) {
+  return config.section(config.is_set("rope_scaling") ? "rope_scaling" : "rope_parameters");
+}
+
+RopeConfig read_rope(const Settings& config, int64_t features, int64_t max_positions,
+                     double default_theta) {
+  const Settings scaling = rope_parameters(config);
+  for (const char* kind : {"full_attention", "sliding_attention"}) {
+    if (scaling.has(kind)) scaling.reject(kind, "and this family has one rotation for all layers");
+  }
+  const double theta = scaling.positive(
+      "rope_theta",
+      config.positive("rope_theta",
+                      config.section("rope_parameters").positive("rope_theta", default_theta)));
+  if (theta != default_theta && !scaling.has("rope_theta") && !config.has("rope_theta")) {
+    note_once(
+        "warning: config.json's rope_scaling has no rope_theta. Weft takes that of "
+        "rope_parameters, and Transformers its default. Copy it into rope_scaling.");
+  }
+  return read_rope(config, scaling, features, max_positions, theta);
+}
+
+RopeConfig read_rope(const Settings& config, const Settings& scaling, int64_t features,
+                     int64_t max_positions, double theta) {
+  for (const Settings* place : {&config, &scaling}) {
+    if (place->number("partial_rotary_factor", 1) != 1)
+      place->reject("partial_rotary_factor", "which weft lacks for this family");
+  }
+  if (config.is_set("rope_interleaved")) config.reject("rope_interleaved", "which weft lacks");
+  RopeConfig rope;
+  for (int64_t i = 0; i < features; i += 2) {  // In fp32, as the models were trained.
+    const float exponent = static_cast<float>(i) / static_cast<float>(features);
+    rope.frequencies.push_back(1 / std::pow(static_cast<float>(theta), exponent));
+  }
+
+  const std::string kind_key = scaling.has("rope_type") ? "rope_type" : "type";
+  const std::string kind = scaling.text(kind_key, "default");
+  const char* trained_key = "original_max_position_embeddings";
+  const double trained = config.positive(trained_key, scaling.positive(trained_key, max_positions));
+  const double factor = scaling.positive("factor", max_positions / trained);
+  rope.scaling = kind;
+  rope.theta = static_cast<float>(theta);
+  rope.factor = static_cast<float>(factor);
+  rope.trained_positions = std::llround(trained);
+  if (kind == "linear") {
+    for (float& f : rope.frequencies) f = blend(f, scaling.positive("factor"), 0);
+  } else if (kind == "llama3") {
+    scale_as_llama3(scaling, trained, rope);
+  } else if (kind == "yarn") {
+    scale_as_yarn(scaling, theta, trained, factor, rope);
+  } else if (kind != "default") {
+    scaling.reject(kind_key, "and weft implements default, linear, llama3 and yarn");
+  }
+  return rope;
+}
+
+Tensor rope_angles(const RopeConfig& rope, int64_t positions) {
+  const int64_t half = std::ssize(rope.frequencies);
+  Tensor table = Tensor::on_host(DType::kF32, positions, 2 * half);
+  for (int64_t position = 0; position < positions; ++position) {
+    float* row = table.row<float>(position);
+    for (int64_t i = 0; i < half; ++i) {
+      const float angle = static_cast<float>(position) * rope.frequencies[i];
+      row[i] = rope.magnitude * std::cos(angle);
+      row[half + i] = rope.magnitude * std::sin(angle);
+    }
+  }
+  return table;
+}
+
+}  // namespace weft

@@ -1,0 +1,43 @@
+#include "model/tape/arithmetic.h"
+
+namespace weft {
+
+Var operator+(const Var& x, const Var& update) {
+  Var sum = x.pass().tape.needs_result(Saves::kNothing) ? Var::pending_sum(x, update) : x.with({});
+  sum.gradient()->wants_column_sums = update.gradient()->wants_column_sums;
+  sum.on_backward(Saves::kNothing,
+                  [to_x = x.gradient(), to_update = update.gradient()](Gradient grad) {
+                    grad.is_shared = true;
+                    to_x->add({.values = grad.values, .is_shared = true});
+                    to_update->add(std::move(grad));
+                  });
+  return sum;
+}
+
+Var scaled(const Var& x, float factor) {
+  const auto scale = [rows = x.rows(), factor](Tensor values) {
+    rows.run(ops::Copy{.in = values, .out = values, .scale = factor});
+    return values;
+  };
+  Var y = x.with(x.pass().tape.needs_result(Saves::kNothing) ? scale(x.value()) : Tensor());
+  y.on_backward(Saves::kNothing,
+                [scale, rows = x.rows(), to_x = x.gradient()](const Gradient& grad) {
+                  to_x->add({scale(grad.to_overwrite(rows))});
+                });
+  return y;
+}
+
+Var activated(ops::Nonlinearity kind, const Var& x) {
+  const Rows& rows = x.rows();
+  const Tensor& in = x.value();
+  Var y = x.with(rows.matrix(in.cols, in.dtype));
+  rows.run(ops::Activation{kind, in, y.value()});
+  y.on_backward(Saves::kValues, [kind, rows, in, to_x = x.gradient()](const Gradient& grad) {
+    Tensor result = rows.matrix(in.cols, in.dtype);
+    rows.run(ops::ActivationBackward{kind, in, grad.values, result});
+    to_x->add({std::move(result)});
+  });
+  return y;
+}
+
+}  // namespace weft

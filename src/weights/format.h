@@ -1,0 +1,66 @@
+#pragma once
+
+// A format says how parameters are held on a device, and how a linear layer multiplies by one.
+
+#include "ops/arena_rows.h"
+#include "weights/parameter.h"
+
+namespace weft {
+
+// What a weight is multiplied with: a linear layer's input, or its output's gradient.
+struct Operand {
+  Tensor values;
+  ops::Quantized converted;  // What the format has kept of it for the weight's gradient.
+};
+
+// For a format that converts its operands.
+struct Conversion {
+  ops::Pointwise prologue;  // Computes the operand's values, in the same pass over memory.
+  bool keeps_values;        // Something else reads them, so the prologue must write them out.
+  bool for_weight_gradient;
+};
+
+// One parameter on the device. This class holds it plainly, and formats derive from it.
+class DeviceParameter {
+ public:
+  virtual ~DeviceParameter() = default;
+
+  // Both are set while the parameter's unit is open. A frozen one has no gradient.
+  Tensor value, grad;
+
+  // Called before the first use of a new `value`, and when `value` has been given up.
+  virtual void prepare(Backend& /*backend*/, Arena& /*arena*/) {}
+  virtual void release() {}
+  // Held between steps, beside `value`.
+  virtual int64_t extra_bytes() const { return 0; }
+
+  // A linear layer's three matmuls, for the caller to give an output and run: x Wᵀ, grad W, and
+  // gradᵀ x. If the format converts its operands, the first two do that, and the third reads only
+  // what they kept.
+  virtual bool converts_operands() const { return false; }
+  virtual ops::Matmul forward(const Rows& /*rows*/, Operand& x, const Conversion& /*how*/) const {
+    return {.a = x.values, .b = value};
+  }
+  virtual ops::Matmul input_gradient(const Rows& /*rows*/, Operand& grad_out,
+                                     const Conversion& /*how*/) const {
+    return {.form = ops::MatmulForm::kAB, .a = grad_out.values, .b = value};
+  }
+  virtual ops::Matmul weight_gradient(const Operand& grad_out, const Operand& x) const {
+    return {.form = ops::MatmulForm::kAtB, .a = grad_out.values, .b = x.values};
+  }
+};
+
+struct Format {
+  struct Use {
+    bool is_resident;   // `value` stays on the device between uses.
+    bool has_backward;  // Gradients flow through it, though it may be frozen.
+  };
+
+  DType storage;  // Of `value`.
+  std::unique_ptr<DeviceParameter> (*hold)(const Parameter& parameter, Backend& backend, Use use);
+};
+
+// The format of a job with this --precision.
+Format format_for(DType precision);
+
+}  // namespace weft

@@ -1,0 +1,93 @@
+#include "weights/fp8.h"
+
+namespace weft {
+namespace {
+
+constexpr int64_t kDepthStep = ops::Quantized::kDepthStep;
+
+class Fp8Parameter : public DeviceParameter {
+ public:
+  Fp8Parameter(const Parameter& parameter, Backend& backend, Format::Use use)
+      : parameter_(parameter),
+        has_backward_(use.has_backward),
+        last_scales_(backend.zeros(DType::kF32, 1, kScales)) {
+    if (use.is_resident) allocate([&](int64_t bytes) { return backend.allocate(bytes); });
+  }
+
+  void prepare(Backend& backend, Arena& arena) override {
+    if (!weight_.values) allocate([&](int64_t bytes) { return arena.take(bytes); });
+    backend.run(ops::Quantize{.in = value, .last_scale = last_scale(kWeight), .out = weight_});
+  }
+  void release() override { weight_ = {}; }
+  int64_t extra_bytes() const override {
+    return weight_.values.bytes() + weight_.transposed.bytes();
+  }
+
+  bool converts_operands() const override { return true; }
+  ops::Matmul forward(const Rows& rows, Operand& x, const Conversion& how) const override {
+    const Tensor rounded = quantize(rows, x, how, DType::kE4M3, kInput);
+    return {
+        .a = rounded, .b = weight_.values, .a_scale = x.converted.scale, .b_scale = weight_.scale};
+  }
+  ops::Matmul input_gradient(const Rows& rows, Operand& grad_out,
+                             const Conversion& how) const override {
+    const Tensor rounded = quantize(rows, grad_out, how, DType::kE5M2, kGradient);
+    return {.a = rounded,
+            .b = weight_.transposed,
+            .a_scale = grad_out.converted.scale,
+            .b_scale = weight_.scale};
+  }
+  ops::Matmul weight_gradient(const Operand& grad_out, const Operand& x) const override {
+    return {.a = grad_out.converted.transposed,
+            .b = x.converted.transposed,
+            .a_scale = grad_out.converted.scale,
+            .b_scale = x.converted.scale};
+  }
+
+ private:
+  enum Scale : uint8_t { kWeight, kInput, kGradient, kScales };
+  Tensor last_scale(Scale of) const { return last_scales_.slice_cols(of, 1); }
+
+  // An fp8 matmul has only the form a bᵀ, so the backward pass needs the transpose too.
+  void allocate(const std::function<Memory(int64_t)>& take) {
+    const Parameter& p = parameter_;
+    weight_.values = Tensor::over(take(p.size()), DType::kE4M3, p.rows, p.cols);
+    if (has_backward_)
+      weight_.transposed = Tensor::over(take(p.size()), DType::kE4M3, p.cols, p.rows);
+    weight_.scale = Tensor::over(take(sizeof(float)), DType::kF32, 1, 1);
+  }
+
+  // Returns the operand in `type`, and leaves its scale and any transpose in `operand.converted`.
+  Tensor quantize(const Rows& rows, Operand& operand, const Conversion& how, DType type,
+                  Scale of) const {
+    const int64_t cols = operand.values.cols;
+    ops::Quantize op{.prologue = how.prologue, .in = operand.values, .last_scale = last_scale(of)};
+    op.keeps_in = how.keeps_values || op.is_plain();
+    if (how.for_weight_gradient) {
+      const Tensor room = rows.fixed(type, cols, round_up(rows.capacity, kDepthStep));
+      op.out.transposed = Tensor::over(room.memory, type, cols, round_up(rows.count, kDepthStep));
+    }
+    op.out.scale = rows.fixed(DType::kF32, 1, 1);
+    op.out.values = rows.matrix(cols, type);
+    rows.run(op);
+    operand.converted = {.transposed = op.out.transposed, .scale = op.out.scale};
+    return op.out.values;
+  }
+
+  const Parameter& parameter_;
+  bool has_backward_;
+  Tensor last_scales_;  // fp32 [1, kScales]: see ops::Quantize::last_scale.
+  ops::Quantized weight_;
+};
+
+}  // namespace
+
+std::unique_ptr<DeviceParameter> hold_with_fp8_copy(const Parameter& parameter, Backend& backend,
+                                                    Format::Use use) {
+  if (parameter.is_projection && parameter.rows % kDepthStep == 0 &&
+      parameter.cols % kDepthStep == 0)
+    return std::make_unique<Fp8Parameter>(parameter, backend, use);
+  return std::make_unique<DeviceParameter>();
+}
+
+}  // namespace weft

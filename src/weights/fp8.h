@@ -1,0 +1,12 @@
+#pragma once
+
+#include "weights/format.h"
+
+namespace weft {
+
+// The fp8 format. Values stay in bf16, and a projection also has a copy in e4m3 to multiply with.
+// Its inputs are rounded to e4m3 as they come, and its gradients to e5m2.
+std::unique_ptr<DeviceParameter> hold_with_fp8_copy(const Parameter& parameter, Backend& backend,
+                                                    Format::Use use);
+
+}  // namespace weft

@@ -1,0 +1,91 @@
+// Allocating and loading the weights. What happens during a step is in data_parallel.cpp.
+
+#include "weights/weights.h"
+
+#include <algorithm>
+
+namespace weft {
+
+Weights::Weights(Backend& backend, Arena& arena, const Groups& groups, DType precision,
+                 const std::deque<Unit>& units)
+    : backend_(backend), arena_(arena), groups_(groups), activation_type_(storage_type(precision)) {
+  const bool has_backward = std::ranges::any_of(units, [](const Unit& unit) {
+    return !std::ranges::all_of(unit.parameters, &Parameter::frozen);
+  });
+  const Layout& layout = groups.place.layout;
+  for (const Unit& unit : units) {
+    std::map<std::tuple<bool, bool, DType>, std::vector<const Parameter*>> alike;
+    for (const Parameter& p : unit.parameters) {
+      alike[{p.frozen, p.is_expert && layout.ep > 1,
+             p.pieces.front().weight.stays_fp32 ? DType::kF32 : precision}]
+          .push_back(&p);
+    }
+    std::vector<Bucket*>& own = buckets_of_[&unit];
+    for (const auto& [kind, parameters] : alike) {
+      const auto [frozen, is_expert_parallel, type] = kind;
+      Communicator& replicas = is_expert_parallel ? *groups.expert_dp : *groups.dp;
+      // A frozen bucket has only its values to shard.
+      const bool sharded = replicas.size() > 1 && (!frozen || layout.zero == 3);
+      own.push_back(&buckets_.emplace_back(parameters, unit, replicas, format_for(type),
+                                           Homes::under_zero(sharded ? layout.zero : 0)));
+      allocate(buckets_.back(), has_backward);
+    }
+  }
+}
+
+void Weights::allocate(Bucket& b, bool has_backward) {
+  const bool is_resident = b.homes.values != Home::kSharded;
+  for (Bucket::Member& member : b.members) {
+    member.held = b.format.hold(*member.parameter, backend_, {is_resident, has_backward});
+    held_[member.parameter] = member.held.get();
+  }
+  const DType dtype = b.format.storage;
+  if (is_resident) b.set_values(backend_.zeros(dtype, 1, b.size));
+  b.value_shard = b.values ? b.shard_of(b.values) : backend_.zeros(dtype, 1, b.shard_size);
+
+  const auto floats = [&](int64_t size) { return backend_.zeros(DType::kF32, 1, size); };
+  b.state[kMasterWeights] = b.frozen || dtype == DType::kF32 ? b.value_shard : floats(b.shard_size);
+  if (b.frozen) return;
+  if (b.homes.grads != Home::kSharded) b.set_grads(floats(b.size));
+  b.grad_shard = b.grads ? b.shard_of(b.grads) : floats(b.shard_size);
+}
+
+// Under sequence parallelism the ranks' parts are equal, so there is room for a few more rows.
+Rows Weights::token_rows(int64_t count, int64_t capacity) const {
+  const int64_t parts = groups_.place.splits_tokens() ? groups_.tp->size() : 1;
+  return {&backend_, &arena_, activation_type_, count, round_up(capacity, parts)};
+}
+
+bool Weights::is_primary(const Bucket& bucket, Placement placement) const {
+  return (bucket.homes.state == Home::kSharded || bucket.replicas->rank() == 0) &&
+         (placement == Placement::kSplit || groups_.place.tp() == 0) &&
+         bucket.unit->tie != Unit::Tie::kCopy;
+}
+
+void Weights::declare_state(const std::string& name) {
+  if (std::ranges::count(state_names_, name) > 0) return;
+  state_names_.push_back(name);
+  for (Bucket& bucket : buckets_) {
+    if (!bucket.frozen) bucket.state[name] = backend_.zeros(DType::kF32, 1, bucket.shard_size);
+  }
+}
+
+void Weights::load(const RegionSource& source, const std::string& state) {
+  for (const Bucket& bucket : buckets_) {
+    for (const Bucket::Owned& owned : bucket.owned()) {
+      if (!source.has(owned.region.name)) continue;
+      const Tensor to = owned.of(bucket.state.at(state));
+      backend_.upload(source.read(owned.region, to.dtype), to);
+    }
+  }
+}
+
+void Weights::cast_master() {
+  for (Bucket& bucket : buckets_) {
+    if (bucket.master().dtype != bucket.value_shard.dtype)
+      backend_.run(ops::Copy{bucket.master(), bucket.value_shard});
+    all_gather(bucket);
+  }
+}
+
+}  // namespace weft

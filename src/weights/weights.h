@@ -1,0 +1,83 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "parallel/groups.h"
+#include "weights/bucket.h"
+
+namespace weft {
+
+// One rank's values of a model's parameters, with their gradients and the optimizer's state. It
+// does data parallelism's communication: a unit is opened before it is used, and closed after.
+class Weights {
+ public:
+  // All values are zero at first. `units` must outlive this. What is sharded is gathered into
+  // `arena`.
+  Weights(Backend& backend, Arena& arena, const Groups& groups, DType precision,
+          const std::deque<Unit>& units);
+
+  Backend& backend() const { return backend_; }
+  const Groups& groups() const { return groups_; }
+  DType activation_type() const { return activation_type_; }
+  // The rows of a micro-batch of `count` tokens, in a job whose largest has `capacity`.
+  Rows token_rows(int64_t count, int64_t capacity) const;
+
+  const DeviceParameter& operator[](const Parameter* parameter) const {
+    return *held_.at(parameter);
+  }
+  // Both are absent for a null parameter, which is how a layer leaves out its bias.
+  Tensor value(const Parameter* p) const { return p != nullptr ? (*this)[p].value : Tensor(); }
+  Tensor grad(const Parameter* p) const { return p != nullptr ? (*this)[p].grad : Tensor(); }
+
+  std::deque<Bucket>& buckets() { return buckets_; }
+  const std::deque<Bucket>& buckets() const { return buckets_; }
+  // Whether this rank is the one, among those that hold the same values, to count and save them.
+  bool is_primary(const Bucket& bucket, Placement placement) const;
+
+  // Gives each trained value an fp32 number of this name, which starts at zero and is saved in
+  // checkpoints.
+  void declare_state(const std::string& name);
+  // Of all the state of a trained value, the master weights first.
+  const std::vector<std::string>& state_names() const { return state_names_; }
+  // Sets that state wherever `source` has the weight. For the master weights, cast_master() must
+  // follow.
+  void load(const RegionSource& source, const std::string& state);
+  // Makes the values from the master weights, on every replica.
+  void cast_master();
+  // The second half of that alone, after an update that has written this rank's shard of the
+  // values.
+  void all_gather(Bucket& bucket);
+
+  // Starts gathering a unit's values, so that open() finds them there.
+  void prefetch(const Unit& unit);
+  void open(const Unit& unit, bool with_gradients);
+  // `complete` says that nothing more will be added to the unit's gradients in this step.
+  void close(const Unit& unit, bool with_gradients, bool complete = false);
+  // Waits for the reductions whose memory is the arena's. Comes after each backward pass.
+  void wait_for_reductions();
+  // After this, each grad_shard holds its sum over all ranks.
+  void finish_gradients();
+
+ private:
+  void allocate(Bucket& bucket, bool has_backward);
+  void reduce(Bucket& bucket, bool complete);
+
+  Backend& backend_;
+  Arena& arena_;
+  const Groups& groups_;
+  DType activation_type_;
+  std::deque<Bucket> buckets_;
+  std::unordered_map<const Unit*, std::vector<Bucket*>> buckets_of_;
+  std::unordered_map<const Parameter*, const DeviceParameter*> held_;
+  std::vector<std::string> state_names_ = {kMasterWeights};
+
+  struct Reduction {
+    Bucket* bucket;
+    Tensor part;
+    std::unique_ptr<Communicator::Request> request;
+  };
+  std::vector<Reduction> transient_;  // Of gradients in the arena.
+  std::vector<Reduction> lasting_;
+};
+
+}  // namespace weft
