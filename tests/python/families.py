@@ -29,6 +29,17 @@ def rope(kind, **parameters):
 
 
 TRAINED_ON_32 = {"factor": 4.0, "original_max_position_embeddings": 32}
+GEMMA3 = {
+    **LLAMA,
+    "head_dim": 32,
+    "query_pre_attn_scalar": 20,
+    "sliding_window": 9,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "rope_theta": 500.0, "factor": 2.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+    },
+}
 FAMILIES = {
     "gpt2": ("gpt2", {**GPT2, **NO_DROPOUT}),
     "llama": ("llama", {**LLAMA, "tie_word_embeddings": True, "pad_token_id": 7}),
@@ -54,6 +65,7 @@ FAMILIES = {
         {**QWEN_EXPERTS, "shared_expert_intermediate_size": 40, "mlp_only_layers": [1]},
     ),
     "qwen3-moe": ("qwen3_moe", {**QWEN_EXPERTS, "norm_topk_prob": True, "head_dim": 16}),
+    "gemma3": ("gemma3_text", GEMMA3),
 }
 
 

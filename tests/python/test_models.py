@@ -79,7 +79,7 @@ def test_ten_steps_and_the_saved_model(train, tiny, family):
 
 
 # A mixture is left out: rounding changes which experts a token gets, in PyTorch too.
-@pytest.mark.parametrize("family", ["gpt2", "llama", "llama3", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "llama3", "mistral", "qwen2", "qwen3", "gemma3"])
 def test_bf16_errs_at_most_twice_as_much_as_autocast(train, tiny, tmp_path, device, family):
     out = train(family, *SHAPE, *GRADIENT_STEP, precision="bf16")
     exact = torch_gradients(tiny(family), tmp_path / "exact")
@@ -108,7 +108,7 @@ def test_greedy_generation(weft, tiny, device, family):
     assert actual["ids"] == expected[0, len(ids) :].tolist()
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen3", "qwen2-moe"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen3", "qwen2-moe", "gemma3"])
 @pytest.mark.parametrize("recompute", ["selective", "full"])
 def test_accumulation_and_recomputation_change_nothing(train, tiny, tmp_path, family, recompute):
     shape = ["--batch", 1, "--accum", BATCH, "--seq", SEQ, "--recompute", recompute]
@@ -139,6 +139,16 @@ def test_the_spellings_of_transformers_4(weft, tiny, shard, tmp_path, family):
     config.update(rope_theta=scaling.pop("rope_theta"), rope_scaling=scaling)
     (old / "config.json").write_text(json.dumps(config))
     assert evaluate(weft, old, shard) == evaluate(weft, tiny(family), shard)
+
+
+def test_gemma_3_as_it_was_published(weft, tiny, shard, tmp_path):
+    old = shutil.copytree(tiny("gemma3"), tmp_path / "old")
+    config = json.loads((old / "config.json").read_text())
+    del config["rope_parameters"], config["layer_types"]
+    config.update(rope_theta=500, rope_local_base_freq=50, sliding_window_pattern=2)
+    config["rope_scaling"] = {"rope_type": "linear", "factor": 2.0}
+    (old / "config.json").write_text(json.dumps(config))
+    assert evaluate(weft, old, shard) == evaluate(weft, tiny("gemma3"), shard)
 
 
 def test_rotary_angles_keep_their_precision_far_out(weft, tmp_path):
@@ -204,7 +214,7 @@ def test_export_goes_by_the_name_and_keeps_weights_finite(weft, tmp_path):
     assert families.load(tmp_path / "old").transformer.wpe.weight[3, 4] == 1e5
 
 
-def test_joined_experts_are_refused_with_the_mend(weft, tiny, tmp_path):
+def test_joined_experts_are_refused_with_the_fix(weft, tiny, tmp_path):
     families.load(tiny("qwen3-moe")).save_pretrained(tmp_path, save_original_format=False)
     call = ["export", "--model", tmp_path, "--out", tmp_path / "out"]
     assert "save_original_format=True" in weft.refusal(*call)
