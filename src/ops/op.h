@@ -6,9 +6,11 @@
 #include "ops/adamw.h"
 #include "ops/attention.h"
 #include "ops/combine.h"
+#include "ops/convolve.h"
 #include "ops/cross_entropy.h"
 #include "ops/fused_matmul.h"
 #include "ops/matmul.h"
+#include "ops/multiply.h"
 #include "ops/norm.h"
 #include "ops/preference.h"
 #include "ops/quantize.h"
@@ -22,11 +24,11 @@ namespace weft::ops {
 
 // All that a back end can be asked to compute. An operation's header has its struct, its signature
 // and its portable kernel.
-using Op =
-    std::variant<Fill, FillNormal, Copy, GatherRows, ScatterRows, ColumnSum, Sum, Matmul, Norm,
-                 NormBackward, Activation, ActivationBackward, Rope, RopeBackward, Attention,
-                 AttentionBackward, CachedAttention, Route, RouteBackward, Combine, CombineBackward,
-                 ShardLoss, CrossEntropy, Preference, Sample, AdamW, FusedMatmul, Quantize>;
+using Op = std::variant<Fill, FillNormal, Copy, GatherRows, ScatterRows, ColumnSum, Sum, Matmul,
+                        Norm, NormBackward, Activation, ActivationBackward, Rope, RopeBackward,
+                        Attention, AttentionBackward, CachedAttention, Route, RouteBackward,
+                        Combine, CombineBackward, ShardLoss, CrossEntropy, Preference, Sample,
+                        AdamW, FusedMatmul, Quantize, Multiply, Convolve, ConvolveBackward>;
 
 // Its arguments point into `op`.
 Signature signature_of(Op& op);

@@ -22,18 +22,20 @@ void add_rows(DType dtype, Cases& cases) {
     const Tensor index = c.random_integers(rows, -1, 9);  // Both ends lie outside the table.
     const Tensor table = c.random(9, cols);
     const Tensor scaled = c.random(rows, cols);
-    c.ops = {ops::Fill{c.output(rows, cols), 1.5F},
-             ops::Fill{c.output(rows, cols)},
-             ops::FillNormal{c.output(rows, cols), {5}, 0.02F, int64_t{1} << 33, cols + 3},
-             ops::Copy{in, c.output(kF32, rows, cols)},
-             ops::Copy{c.random(kF32, rows, cols), c.output(rows, cols)},
-             ops::Copy{in, c.random(rows, 2 * cols).slice_cols(cols, cols), true},
-             ops::Copy{in, c.random(kF32, rows, cols), true, -0.3F},
-             ops::Copy{scaled, scaled, false, 27.7F},
-             ops::GatherRows{table, index, c.output(rows, cols)},
-             ops::GatherRows{table, index, c.random(rows, cols), true},
-             ops::ScatterRows{in, index, c.random(kF32, 9, cols)},
-             ops::ColumnSum{in, c.random(kF32, 1, cols)}};
+    c.ops = {
+        ops::Fill{c.output(rows, cols), 1.5F},
+        ops::Fill{c.output(rows, cols)},
+        ops::FillNormal{c.output(rows, cols), {5}, 0.02F, int64_t{1} << 33, cols + 3},
+        ops::Copy{in, c.output(kF32, rows, cols)},
+        ops::Copy{c.random(kF32, rows, cols), c.output(rows, cols)},
+        ops::Copy{in, c.random(rows, 2 * cols).slice_cols(cols, cols), true},
+        ops::Copy{in, c.random(kF32, rows, cols), true, -0.3F},
+        ops::Copy{scaled, scaled, false, 27.7F},
+        ops::Multiply{in, c.random(rows, 2 * cols).slice_cols(cols, cols), c.output(rows, cols)},
+        ops::GatherRows{table, index, c.output(rows, cols)},
+        ops::GatherRows{table, index, c.random(rows, cols), true},
+        ops::ScatterRows{in, index, c.random(kF32, 9, cols)},
+        ops::ColumnSum{in, c.random(kF32, 1, cols)}};
   }
   for (const int64_t count : {1, 1000, 300001, 300008}) {
     Case& c = cases.emplace_back(fmt::format("sum of {}", count), dtype);
@@ -575,6 +577,43 @@ void add_sample(DType dtype, Cases& cases) {
   }
 }
 
+void add_convolve(DType dtype, Cases& cases) {
+  for (const auto& [channels, taps] : {Shape{1, 1}, {13, 3}, {2048, 4}}) {
+    Case& c = cases.emplace_back(fmt::format("{} channels, {} taps", channels, taps), dtype);
+    const Tensor positions = c.integers({0, 1, 2, 3, 4, 5, 0, 0, 1, 2});
+    const int64_t tokens = c.terms = positions.cols;
+    const ops::Convolve forward{c.random(tokens, channels), positions, c.random(channels, taps),
+                                c.random(1, channels), c.output(tokens, channels)};
+    const ops::ConvolveBackward backward{forward.in,
+                                         positions,
+                                         forward.filters,
+                                         c.random(tokens, channels),
+                                         c.output(tokens, channels),
+                                         c.output(kF32, channels, taps)};
+    // Three sequences in slots of their own, and then one more token for two of them.
+    const Tensor cache = c.random(3 * 8, channels);
+    c.ops = {forward, ops::Fill{backward.grad_filters}, backward,
+             ops::Convolve{c.random(tokens, channels),
+                           positions,
+                           forward.filters,
+                           {},
+                           c.output(tokens, channels),
+                           8,
+                           c.integers({2, 2, 2, 2, 2, 2, 0, 1, 1, 1}),
+                           cache},
+             ops::Convolve{c.random(2, channels),
+                           c.integers({1, 6}),
+                           forward.filters,
+                           {},
+                           c.output(2, channels),
+                           8,
+                           c.integers({0, 2}),
+                           cache}};
+    c.results = {{forward.out, backward.grad_out}};
+    c.gradients = {{forward.in, backward.grad_in}, {forward.filters, backward.grad_filters}};
+  }
+}
+
 void add_adamw(DType dtype, Cases& cases) {
   for (const int64_t count : {1, 37, 100000}) {
     Case& c = cases.emplace_back(fmt::format("{} weights", count), dtype);
@@ -602,6 +641,7 @@ const std::vector<CaseFamily>& case_families() {
                                                     {"rope", add_rope},
                                                     {"attention", add_attention},
                                                     {"cached_attention", add_cached_attention},
+                                                    {"convolve", add_convolve},
                                                     {"experts", add_experts},
                                                     {"losses", add_losses},
                                                     {"sample", add_sample},

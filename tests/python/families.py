@@ -40,6 +40,13 @@ GEMMA3 = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
     },
 }
+LFM2 = {
+    **LLAMA,
+    "full_attn_idxs": [2],
+    "conv_bias": True,
+    "block_multiple_of": 16,
+    "block_ffn_dim_multiplier": 1.3,
+}
 FAMILIES = {
     "gpt2": ("gpt2", {**GPT2, **NO_DROPOUT}),
     "llama": ("llama", {**LLAMA, "tie_word_embeddings": True, "pad_token_id": 7}),
@@ -66,6 +73,7 @@ FAMILIES = {
     ),
     "qwen3-moe": ("qwen3_moe", {**QWEN_EXPERTS, "norm_topk_prob": True, "head_dim": 16}),
     "gemma3": ("gemma3_text", GEMMA3),
+    "lfm2": ("lfm2", LFM2),
 }
 
 

@@ -114,7 +114,7 @@ def write_adapter(base, folder, targets, **settings):
     return folder
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "qwen3-moe"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mistral", "qwen3-moe", "lfm2"])
 @pytest.mark.parametrize("shape", [PACKED, UNPACKED, ONE_BY_ONE], ids=["packed", "8", "8x1"])
 def test_sft_however_the_step_is_divided(train, sequences, tiny, family, shape):
     out = train(tiny(family), CHATS, *shape, *GRADIENT_STEP)
@@ -174,6 +174,7 @@ def test_lora_goes_on_from_pefts_adapter(
     [
         ("gpt2", "all", 16),
         ("llama", "all", 28),
+        ("lfm2", "all", 22),
         ("llama", "q_proj,down_proj", 8),
         ("mixtral", "all", 16),
         ("qwen2-moe", "all", 28),

@@ -14,6 +14,21 @@ Var operator+(const Var& x, const Var& update) {
   return sum;
 }
 
+Var operator*(const Var& a, const Var& b) {
+  const Rows& rows = a.rows();
+  Var y = a.with(rows.matrix(a.cols()));
+  rows.run(ops::Multiply{a.value(), b.value(), y.value()});
+  y.on_backward(Saves::kValues, [rows, of_a = a.value(), of_b = b.value(), to_a = a.gradient(),
+                                 to_b = b.gradient()](const Gradient& grad) {
+    for (const auto& [slot, other] : {std::pair(to_a, of_b), std::pair(to_b, of_a)}) {
+      Tensor result = slot->room();
+      rows.run(ops::Multiply{grad.values, other, result});
+      slot->add({std::move(result)});
+    }
+  });
+  return y;
+}
+
 Var scaled(const Var& x, float factor) {
   const auto scale = [rows = x.rows(), factor](Tensor values) {
     rows.run(ops::Copy{.in = values, .out = values, .scale = factor});

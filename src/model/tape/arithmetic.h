@@ -8,6 +8,7 @@ namespace weft {
 
 // The sum is left pending, for the next norm to compute.
 Var operator+(const Var& x, const Var& update);
+Var operator*(const Var& a, const Var& b);
 // Overwrites x, so nothing else may read it.
 Var scaled(const Var& x, float factor);
 Var activated(ops::Nonlinearity kind, const Var& x);
