@@ -27,9 +27,7 @@ void scale_as_llama3(const Settings& scaling, double trained_positions, RopeConf
 
 void scale_as_yarn(const Settings& scaling, double theta, double trained_positions, double factor,
                    RopeConfig& rope) {
-  const auto magnitude = [&](double weight) {
-    return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1;
-  };
+  const auto magnitude = [&](double weight) { return yarn_magnitude(factor, weight); };
   const bool weighted = scaling.is_set("mscale") && scaling.is_set("mscale_all_dim");
   rope.magnitude = static_cast<float>(scaling.positive(
       "attention_factor",
@@ -58,6 +56,10 @@ void scale_as_yarn(const Settings& scaling, double theta, double trained_positio
 }
 
 }  // namespace
+
+double yarn_magnitude(double factor, double weight) {
+  return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1;
+}
 
 int64_t RopeConfig::positions(int64_t max_positions) const {
   if (scaling != "linear" && scaling != "yarn") return max_positions;

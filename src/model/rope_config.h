@@ -23,6 +23,9 @@ struct RopeConfig {
   }
 };
 
+// How much YaRN enlarges q and k when it stretches positions by `factor`.
+double yarn_magnitude(double factor, double weight);
+
 // The section of config.json with the rotation's parameters: Transformers 5's rope_parameters, or
 // 4's rope_scaling.
 Settings rope_parameters(const Settings& config);

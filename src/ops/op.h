@@ -14,6 +14,7 @@
 #include "ops/norm.h"
 #include "ops/preference.h"
 #include "ops/quantize.h"
+#include "ops/repeat_rows.h"
 #include "ops/rope.h"
 #include "ops/route.h"
 #include "ops/rows.h"
@@ -24,11 +25,12 @@ namespace weft::ops {
 
 // All that a back end can be asked to compute. An operation's header has its struct, its signature
 // and its portable kernel.
-using Op = std::variant<Fill, FillNormal, Copy, GatherRows, ScatterRows, ColumnSum, Sum, Matmul,
-                        Norm, NormBackward, Activation, ActivationBackward, Rope, RopeBackward,
-                        Attention, AttentionBackward, CachedAttention, Route, RouteBackward,
-                        Combine, CombineBackward, ShardLoss, CrossEntropy, Preference, Sample,
-                        AdamW, FusedMatmul, Quantize, Multiply, Convolve, ConvolveBackward>;
+using Op =
+    std::variant<Fill, FillNormal, Copy, GatherRows, ScatterRows, ColumnSum, Sum, Matmul, Norm,
+                 NormBackward, Activation, ActivationBackward, Rope, RopeBackward, Attention,
+                 AttentionBackward, CachedAttention, Route, RouteBackward, Combine, CombineBackward,
+                 ShardLoss, CrossEntropy, Preference, Sample, AdamW, FusedMatmul, Quantize,
+                 Multiply, Convolve, ConvolveBackward, RepeatRows>;
 
 // Its arguments point into `op`.
 Signature signature_of(Op& op);

@@ -32,6 +32,7 @@ void add_rows(DType dtype, Cases& cases) {
         ops::Copy{in, c.random(kF32, rows, cols), true, -0.3F},
         ops::Copy{scaled, scaled, false, 27.7F},
         ops::Multiply{in, c.random(rows, 2 * cols).slice_cols(cols, cols), c.output(rows, cols)},
+        ops::RepeatRows{c.random(rows, 2 * cols).slice_cols(cols, cols), c.output(3 * rows, cols)},
         ops::GatherRows{table, index, c.output(rows, cols)},
         ops::GatherRows{table, index, c.random(rows, cols), true},
         ops::ScatterRows{in, index, c.random(kF32, 9, cols)},

@@ -47,6 +47,23 @@ LFM2 = {
     "block_multiple_of": 16,
     "block_ffn_dim_multiplier": 1.3,
 }
+DEEPSEEK = {
+    **LLAMA,
+    **rope("yarn", **TRAINED_ON_32, mscale=1.0, mscale_all_dim=0.7),
+    "num_key_value_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 24,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 24,
+    "n_shared_experts": 2,
+}
 FAMILIES = {
     "gpt2": ("gpt2", {**GPT2, **NO_DROPOUT}),
     "llama": ("llama", {**LLAMA, "tie_word_embeddings": True, "pad_token_id": 7}),
@@ -74,7 +91,13 @@ FAMILIES = {
     "qwen3-moe": ("qwen3_moe", {**QWEN_EXPERTS, "norm_topk_prob": True, "head_dim": 16}),
     "gemma3": ("gemma3_text", GEMMA3),
     "lfm2": ("lfm2", LFM2),
+    "deepseek-v3": ("deepseek_v3", DEEPSEEK),
 }
+
+
+def selection_biases(model):
+    """DeepSeek's, which are stored with the weights and get no gradient."""
+    return [tensor for name, tensor in model.named_buffers() if name.endswith("correction_bias")]
 
 
 def make_model(folder, family, **changes):
@@ -87,7 +110,7 @@ def make_model(folder, family, **changes):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
-        for parameter in model.parameters():
+        for parameter in [*model.parameters(), *selection_biases(model)]:
             if parameter.dim() == 1:
                 parameter += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)
@@ -187,6 +210,8 @@ def stored_gradients(model, folder):
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.copy_(parameter.grad)
+        for bias in selection_biases(model):
+            bias.zero_()
     model.save_pretrained(folder)
     return weights(folder)
 

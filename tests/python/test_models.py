@@ -79,7 +79,9 @@ def test_ten_steps_and_the_saved_model(train, tiny, family):
 
 
 # A mixture is left out: rounding changes which experts a token gets, in PyTorch too.
-@pytest.mark.parametrize("family", ["gpt2", "llama", "llama3", "mistral", "qwen2", "qwen3", "gemma3", "lfm2"])
+@pytest.mark.parametrize(
+    "family", ["gpt2", "llama", "llama3", "mistral", "qwen2", "qwen3", "gemma3", "lfm2"]
+)
 def test_bf16_errs_at_most_twice_as_much_as_autocast(train, tiny, tmp_path, device, family):
     out = train(family, *SHAPE, *GRADIENT_STEP, precision="bf16")
     exact = torch_gradients(tiny(family), tmp_path / "exact")
@@ -108,7 +110,7 @@ def test_greedy_generation(weft, tiny, device, family):
     assert actual["ids"] == expected[0, len(ids) :].tolist()
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen3", "qwen2-moe", "gemma3", "lfm2"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen3", "qwen2-moe", "gemma3", "lfm2", "deepseek-v3"])
 @pytest.mark.parametrize("recompute", ["selective", "full"])
 def test_accumulation_and_recomputation_change_nothing(train, tiny, tmp_path, family, recompute):
     shape = ["--batch", 1, "--accum", BATCH, "--seq", SEQ, "--recompute", recompute]
@@ -149,6 +151,25 @@ def test_gemma_3_as_it_was_published(weft, tiny, shard, tmp_path):
     config["rope_scaling"] = {"rope_type": "linear", "factor": 2.0}
     (old / "config.json").write_text(json.dumps(config))
     assert evaluate(weft, old, shard) == evaluate(weft, tiny("gemma3"), shard)
+
+
+def test_latent_attention_in_its_other_forms(weft, shard, tmp_path):
+    other = {"q_lora_rank": None, "rope_interleave": False, "v_head_dim": 32, "n_group": 1}
+    other |= {"topk_group": 1, "norm_topk_prob": False, "attention_bias": True}
+    model = families.make_model(tmp_path / "model", "deepseek-v3", **other)
+    job = ["--model", model, "--data", shard, "--no-shuffle", "--precision", "fp32", *SHAPE]
+    weft("train", *job, *GRADIENT_STEP, "--out", tmp_path / "out")
+    actual = families.gradients_from(model, tmp_path / "out")
+    families.assert_close(actual, torch_gradients(model, tmp_path / "torch"))
+
+
+def test_a_routers_selection_bias_keeps_every_bit(train, tiny):
+    """In bf16 it would send tokens to other experts."""
+    out = train("deepseek-v3", *SHAPE, "--steps", 2, "--weight-decay", 0.1, precision="bf16")
+    before, after = families.weights(tiny("deepseek-v3")), families.weights(out)
+    biases = [name for name in before if name.endswith("e_score_correction_bias")]
+    assert len(biases) == 3
+    assert all(torch.equal(before[name], after[name]) for name in biases)
 
 
 def test_rotary_angles_keep_their_precision_far_out(weft, tmp_path):

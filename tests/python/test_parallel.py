@@ -113,6 +113,8 @@ def assert_same_run(actual, expected):
         ("dp=2,tp=2,pp=2,zero=1", "gpt2", "sft", "none"),
         ("tp=2,sp=1,pp=2", "gemma3", "sft", "selective"),
         ("dp=2,tp=2,sp=1,zero=3", "lfm2", "sft", "full"),
+        ("dp=2,ep=2,tp=2,sp=1,zero=3", "deepseek-v3", "sft", "none"),
+        ("tp=2", "deepseek-v3", "lora", "full"),
     ],
 )
 def test_a_layout_matches_one_rank(train, alone, layout, family, job, recompute):

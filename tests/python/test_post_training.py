@@ -175,6 +175,7 @@ def test_lora_goes_on_from_pefts_adapter(
         ("gpt2", "all", 16),
         ("llama", "all", 28),
         ("lfm2", "all", 22),
+        ("deepseek-v3", "all", 32),
         ("llama", "q_proj,down_proj", 8),
         ("mixtral", "all", 16),
         ("qwen2-moe", "all", 28),

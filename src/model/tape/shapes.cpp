@@ -83,4 +83,16 @@ Var resize_columns(const Var& x, int64_t cols) {
   return y;
 }
 
+Var repeat_rows(const Var& x, int64_t times) {
+  const Rows& rows = x.rows();
+  Var y(x.pass(), rows.times(times), rows.times(times).matrix(x.cols()));
+  rows.run(ops::RepeatRows{x.value(), y.value()});
+  y.on_backward(Saves::kValues, [rows, to_x = x.gradient()](const Gradient& grad) {
+    Tensor sums = rows.matrix(grad.values.cols);
+    rows.run(ops::Combine{.in = grad.values, .out = sums});
+    to_x->add({std::move(sums)});
+  });
+  return y;
+}
+
 }  // namespace weft

@@ -17,5 +17,7 @@ Var contiguous(const Var& x);
 Var reshape(const Var& x, int64_t cols);
 // Cut off after `cols` columns, or padded with zeros up to them.
 Var resize_columns(const Var& x, int64_t cols);
+// Each row `times` times over, before the next.
+Var repeat_rows(const Var& x, int64_t times);
 
 }  // namespace weft
