@@ -27,6 +27,7 @@ struct DataOptions {
   bool shuffle = true;
   bool keep_tail = false;            // For evaluation: a stream's last, shorter row is kept.
   std::optional<int32_t> end_token;  // From config.json, for a tokenizer that names none.
+  std::optional<int32_t> row_start;  // Takes the place of the first input in each row of a stream.
   Path model_folder;                 // Read only if the data needs a tokenizer or a template.
 
   std::vector<std::string> columns;             // Each is FIELD=COLUMN.

@@ -71,6 +71,7 @@ class StreamRows : public Dataset {
     batch.targets.resize(batch.size());
     stream_->read(first, std::span(batch.tokens).subspan(start));
     stream_->read(first + 1, std::span(batch.targets).subspan(start));
+    batch.tokens[start] = stream_->row_start().value_or(batch.tokens[start]);
     batch.starts.push_back(static_cast<int32_t>(batch.size()));
   }
 
@@ -133,7 +134,7 @@ void tokenize_corpus(Corpus& corpus, const Take& take,
 }
 
 TokenStream::TokenStream(Corpus& corpus, const RecordFilter& wanted)
-    : vocab_size_(corpus.options().vocab_size) {
+    : vocab_size_(corpus.options().vocab_size), row_start_(corpus.options().row_start) {
   Checksum sum;
   std::optional<Spool<int32_t>> spool;  // What was tokenized since the last shard.
   const auto end_spool = [&] {

@@ -25,6 +25,7 @@ class TokenStream {
   int64_t size() const { return size_; }
   uint64_t fingerprint() const { return fingerprint_; }
   uint64_t shards_checksum() const;
+  std::optional<int32_t> row_start() const { return row_start_; }
   // Refuses an id past the vocabulary.
   void read(int64_t first, std::span<int32_t> out) const;
 
@@ -39,6 +40,7 @@ class TokenStream {
   std::vector<Part> parts_;
   int64_t size_ = 0;
   int64_t vocab_size_;
+  std::optional<int32_t> row_start_;
   uint64_t fingerprint_ = 0;
 };
 

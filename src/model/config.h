@@ -39,6 +39,7 @@ struct Architecture {
   bool tied = false;
   bool transposed = false;               // Files hold linear layers' matrices as [inputs, outputs].
   std::optional<int32_t> untrained_row;  // Transformers gives the pad token's look-up no gradient.
+  std::optional<int32_t> sequence_start;  // For a model that predicts badly without its BOS.
 
   bool operator==(const Architecture&) const = default;
 };

@@ -84,6 +84,7 @@ TrainerSettings trainer_settings(const JobConfig& config, ModelFiles& files, DTy
 void fit_data_to(const ModelFiles& files, DataOptions& data) {
   data.max_positions = files.config.positions();
   data.vocab_size = files.config.vocab;
+  data.row_start = files.config.sequence_start;
   data.model_folder = files.tokenizer_folder;
   if (!files.config.end_tokens.empty()) data.end_token = files.config.end_tokens.front();
 }

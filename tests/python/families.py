@@ -32,6 +32,7 @@ TRAINED_ON_32 = {"factor": 4.0, "original_max_position_embeddings": 32}
 GEMMA3 = {
     **LLAMA,
     "head_dim": 32,
+    "bos_token_id": None,  # With one, rows would not be the shard's tokens as they are.
     "query_pre_attn_scalar": 20,
     "sliding_window": 9,
     "layer_types": ["sliding_attention", "full_attention"] * 2,

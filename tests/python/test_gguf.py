@@ -19,6 +19,8 @@ from safetensors.torch import save_file
 from test_chat_turns import TOOL, assistant, call, prompt_of, read, result, user
 from transformers import AutoTokenizer
 
+REFUSED = ["gemma3", "lfm2", "deepseek-v3"]
+WRITTEN = [family for family in families.FAMILIES if family not in REFUSED]
 # llama.cpp has no sliding window for these, and no dense layers among experts.
 CHANGES = {
     "mistral": {"sliding_window": 100},
@@ -92,7 +94,13 @@ def llama_cpp(program, *arguments):
     return done.stdout
 
 
-@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize("family", REFUSED)
+def test_other_blocks_are_refused(weft, tiny, tmp_path, family):
+    message = weft.refusal("export", "--model", tiny(family), "--out", tmp_path / "model.gguf")
+    assert "writes no GGUF" in message
+
+
+@pytest.mark.parametrize("family", WRITTEN)
 def test_every_tensor_and_size(export, model, family):
     fields, tensors = export(model)
     architecture = fields["general.architecture"]
@@ -174,7 +182,7 @@ def test_what_llama_cpp_would_get_wrong_is_refused(weft, tiny, tmp_path):
     assert not list(tmp_path.glob("*.gguf*"))
 
 
-@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize("family", WRITTEN)
 def test_llama_cpp_gives_the_same_logits(export, model, tmp_path, family):
     export(model)
     exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1]

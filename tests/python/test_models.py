@@ -153,6 +153,15 @@ def test_gemma_3_as_it_was_published(weft, tiny, shard, tmp_path):
     assert evaluate(weft, old, shard) == evaluate(weft, tiny("gemma3"), shard)
 
 
+def test_gemma_sees_its_bos_at_the_start_of_each_row(weft, shard, tmp_path):
+    model = families.make_model(tmp_path, "gemma3", bos_token_id=5)
+    rows = ROWS.clone()
+    rows[:, 0] = 5
+    expected = families.token_loss(families.load(model), rows)[0].item()
+    assert abs(expected - families.token_loss(families.load(model), ROWS)[0].item()) > 1e-3
+    assert evaluate(weft, model, shard)["loss"] == pytest.approx(expected, abs=1e-4)
+
+
 def test_latent_attention_in_its_other_forms(weft, shard, tmp_path):
     other = {"q_lora_rank": None, "rope_interleave": False, "v_head_dim": 32, "n_group": 1}
     other |= {"topk_group": 1, "norm_topk_prob": False, "attention_bias": True}

@@ -42,6 +42,8 @@ ModelConfig read_gemma3_text(const Settings& json) {
   ModelConfig config = read_llama_frame(json, defaults);
   config.final_norm.weight_offset = 1;
   config.embedding_scale = static_cast<float>(std::sqrt(config.width));
+  if (!json.is_null("bos_token_id"))
+    config.sequence_start = json.integer("bos_token_id", 2, 0, config.vocab - 1);
 
   GemmaBlock full{config.final_norm,
                   read_heads(json, config, defaults),
