@@ -32,23 +32,29 @@ constexpr TinyFamily kTinyFamilies[] = {
     {"gpt2"},
     {"llama"},
     {"mistral", R"({"sliding_window": 5})"},
+    {"lfm2", R"({"full_attn_idxs": [1], "block_multiple_of": 8})"},
     {"qwen3_moe", R"({"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16})"}};
 
 void PrintTo(const TinyFamily& family, std::ostream* out) { *out << family.model_type; }
 
-// Every generator of a family gets the same random weights.
-std::unique_ptr<Generator> make_generator(Backend& backend, const TinyFamily& family,
-                                          int64_t slots) {
+ModelConfig config_of(const TinyFamily& family) {
   Json config = parse_json(kCommonConfig, "config");
   config.update(parse_json(family.more_config, "config"));
   config["model_type"] = family.model_type;
-  auto generator =
-      std::make_unique<Generator>(backend, read_config(Settings(config, "config")), Lora{},
-                                  GeneratorSettings{.slots = slots, .capacity = kCapacity});
-  set_start_weights(generator->model().store(), {}, 0);
-  generator->model().store().publish();
-  return generator;
+  return read_config(Settings(config, "config"));
 }
+
+// Every one of a family gets the same random weights.
+struct TinyGenerator {
+  TinyGenerator(Backend& backend, const TinyFamily& family, int64_t slots)
+      : model(make_model(backend, config_of(family), {}, DType::kF32, {slots, kCapacity})),
+        generator(*model, {slots, kCapacity}) {
+    set_start_weights(model->weights, {}, 0);
+  }
+
+  std::unique_ptr<Model> model;
+  Generator generator;
+};
 
 class FlopCounter : public trace::Wrapper {
  public:
@@ -98,8 +104,8 @@ class Generation : public testing::TestWithParam<TinyFamily> {
     std::vector<Tokens> replies;
     replies.reserve(prompts.size());
     for (size_t i = 0; i < prompts.size(); ++i) {
-      const auto generator = make_generator(backend_, GetParam(), 1);
-      replies.push_back(replies_to(*generator, {prompts[i]}, {counts[i]}, sampling)[0]);
+      TinyGenerator tiny(backend_, GetParam(), 1);
+      replies.push_back(replies_to(tiny.generator, {prompts[i]}, {counts[i]}, sampling)[0]);
     }
     return replies;
   }
@@ -114,8 +120,8 @@ TEST_P(Generation, EachSlotGivesWhatItsPromptGivesAlone) {
   const std::vector<int64_t> counts = {12, 4, 9};
   for (const float penalty : {1.0F, 1.5F}) {
     const ops::Sampling sampling{.repetition_penalty = penalty};
-    const auto generator = make_generator(backend_, GetParam(), 3);
-    const std::vector<Tokens> replies = replies_to(*generator, prompts, counts, sampling);
+    TinyGenerator tiny(backend_, GetParam(), 3);
+    const std::vector<Tokens> replies = replies_to(tiny.generator, prompts, counts, sampling);
     EXPECT_EQ(replies, alone(prompts, counts, sampling)) << penalty;
     std::set<Tokens> openings;
     for (const Tokens& reply : replies) openings.emplace(reply.begin(), reply.begin() + 4);
@@ -125,8 +131,8 @@ TEST_P(Generation, EachSlotGivesWhatItsPromptGivesAlone) {
 
 TEST_P(Generation, AFullSlotStopsAndTheOthersGoOn) {
   const std::vector<Tokens> prompts = {random_tokens(kCapacity - 2, 1), random_tokens(3, 2)};
-  const auto generator = make_generator(backend_, GetParam(), 2);
-  const std::vector<Tokens> replies = replies_to(*generator, prompts, {10, 10});
+  TinyGenerator tiny(backend_, GetParam(), 2);
+  const std::vector<Tokens> replies = replies_to(tiny.generator, prompts, {10, 10});
   EXPECT_EQ(replies[0].size(), 3);  // The last token is given, and needs no place in the cache.
   EXPECT_EQ(replies, alone(prompts, {3, 10}));
 }
@@ -134,8 +140,8 @@ TEST_P(Generation, AFullSlotStopsAndTheOthersGoOn) {
 TEST_P(Generation, AReusedCacheGivesWhatANewOneGives) {
   const std::vector<Tokens> first = {random_tokens(14, 1), random_tokens(14, 2),
                                      random_tokens(14, 3), random_tokens(14, 4)};
-  const auto generator = make_generator(backend_, GetParam(), 4);
-  const std::vector<Tokens> replies = replies_to(*generator, first, {3, 8, 5, 6});
+  TinyGenerator tiny(backend_, GetParam(), 4);
+  const std::vector<Tokens> replies = replies_to(tiny.generator, first, {3, 8, 5, 6});
 
   // A chat's next turn, an edit in the middle, the same prompt again, and nothing in common.
   const std::vector<Tokens> second = {
@@ -143,17 +149,33 @@ TEST_P(Generation, AReusedCacheGivesWhatANewOneGives) {
       joined({first[1].begin(), first[1].begin() + 9}, random_tokens(3, 6)), first[2],
       random_tokens(6, 7)};
   const std::vector<int64_t> counts(4, 8);
-  EXPECT_EQ(replies_to(*generator, second, counts), alone(second, counts));
+  EXPECT_EQ(replies_to(tiny.generator, second, counts), alone(second, counts));
 }
 
 TEST_P(Generation, TheNextTurnDoesNotComputeTheEarlierOnesAgain) {
   const Tokens opening = random_tokens(36, 1);
-  const auto generator = make_generator(backend_, GetParam(), 1);
+  TinyGenerator tiny(backend_, GetParam(), 1);
   backend_.take();
-  const Tokens reply = replies_to(*generator, {opening}, {1})[0];
+  const Tokens reply = replies_to(tiny.generator, {opening}, {1})[0];
   const double first_turn = backend_.take();
-  replies_to(*generator, {joined(joined(opening, reply), {1, 2})}, {1});
+  replies_to(tiny.generator, {joined(joined(opening, reply), {1, 2})}, {1});
   EXPECT_LT(backend_.take(), first_turn / 2);  // It has 3 new tokens, and the first had 36.
+}
+
+TEST_P(Generation, ItSeesWhatATrainerDoesToTheModelThatTheyShare) {
+  const Tokens text = random_tokens(9, 1), prompt = {text[0], text[1]},
+               rest(text.begin() + 2, text.end());
+  const TrainerSettings settings{.model = config_of(GetParam()), .row_tokens = 8};
+  const auto model = make_model(backend_, Groups::alone(), settings, 16 << 20);
+  set_start_weights(model->weights, {}, 0);
+  Trainer trainer(*model, settings);
+  Generator generator(*model, {1, kCapacity});
+  EXPECT_NE(replies_to(generator, {prompt}, {7})[0], rest);
+
+  const MicroBatch micro{{{text.begin(), text.end() - 1}, {text.begin() + 1, text.end()}, {0, 8}}};
+  for (int64_t step = 1; step <= 40; ++step) trainer.step({&micro, 1}, step, 0.02);
+  generator.forget();
+  EXPECT_EQ(replies_to(generator, {prompt}, {7})[0], rest);
 }
 
 INSTANTIATE_TEST_SUITE_P(, Generation, testing::ValuesIn(kTinyFamilies),

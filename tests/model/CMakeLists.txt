@@ -1,0 +1,1 @@
+weft_test(model weft_train weft_backends)
