@@ -144,7 +144,8 @@ TEST_P(PortableKernels, MatchReference) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, PortableKernels,
-                         testing::Values("norm", "activation", "rope", "losses", "sample", "adamw"),
+                         testing::Values("rows", "norm", "activation", "rope", "experts", "losses",
+                                         "sample", "adamw"),
                          [](const auto& test) { return test.param; });
 
 TEST(Cpu, ResultsAreTheSameBytesOnAnyNumberOfThreads) {
