@@ -233,7 +233,7 @@ def master_weights(out, like):
     transposed = json.loads((out / "config.json").read_text())["model_type"] == "gpt2"
     result = {name: torch.full_like(tensor, torch.nan) for name, tensor in like.items()}
     for r in json.loads((checkpoint / "shard-00000.json").read_text())["regions"]:
-        whole = torch.atleast_2d(result[r["name"]])
+        whole = torch.atleast_2d(result[r["name"]]).flatten(1)
         if transposed and ".h." in r["name"] and like[r["name"]].dim() == 2:
             whole = whole.T
         part = whole[r["row"] : r["row"] + r["rows"], r["col"] : r["col"] + r["cols"]]
