@@ -1,6 +1,7 @@
 #include "cluster/step_trace.h"
 
 #include <map>
+#include <unordered_map>
 #include <utility>
 
 #include "backends/dry/dry.h"
@@ -10,6 +11,12 @@
 
 namespace weft {
 namespace {
+
+struct WorkHash {
+  size_t operator()(const Work& work) const {
+    return std::hash<double>()(work.amount + work.shape[1]);
+  }
+};
 
 class Recorder : public DryBackend {
  public:
@@ -66,7 +73,7 @@ class Recorder : public DryBackend {
   StepTrace& trace_;
   bool replays_forward_;
   StepTrace::Events events_;
-  std::map<Work, int> works_;
+  std::unordered_map<Work, int, WorkHash> works_;
   std::vector<std::pair<std::string, size_t>> scopes_;  // Each with its first event.
   size_t recompute_depth_ = 0;
   std::map<std::string, StepTrace::Events> forwards_;
@@ -177,7 +184,7 @@ StepTrace trace_step(const Setup& setup, int stage, const Software& software) {
       for (int turn = layout.vpp; with_backward && turn-- > 0;) pass(micro, turn, true);
     }
   };
-  trainer.trace(random_batches(brief, brief.batch, {}), direct);
+  trainer.trace(blank_batches(brief, brief.batch), direct);
   result.after = recorder.cut();
   return result;
 }

@@ -71,24 +71,33 @@ std::vector<Alternative> shorter_rows(const TrainerSettings& given, const MeshCo
 
 }  // namespace
 
+std::vector<MicroBatch> blank_batches(const TrainerSettings& settings, int64_t rows) {
+  const int64_t length = settings.row_tokens;
+  const bool pairs = settings.objective->data == DataKind::kPairs;
+  MicroBatch micro;
+  Batch& batch = micro.batch;
+  batch.tokens.resize(rows * length);
+  batch.targets.resize(rows * length);
+  for (int64_t row = 0; row < rows; ++row) {
+    if (pairs) batch.starts.push_back(static_cast<int32_t>(row * length + length / 2));
+    batch.starts.push_back(static_cast<int32_t>((row + 1) * length));
+  }
+  if (pairs) batch.side_starts = batch.starts;
+  micro.reference.resize(batch.sides());
+  std::vector<MicroBatch> micros(settings.accum, micro);
+  return micros;
+}
+
 std::vector<MicroBatch> random_batches(const TrainerSettings& settings, int64_t rows,
                                        RandomKey key) {
-  const bool pairs = settings.objective->data == DataKind::kPairs;
-  std::vector<MicroBatch> micros(settings.accum);
+  std::vector<MicroBatch> micros = blank_batches(settings, rows);
   uint64_t drawn = 0;
   const auto draw = [&] { return static_cast<int32_t>(key.bits(drawn++) % settings.model.vocab); };
-  for (auto& [batch, reference] : micros) {
-    for (int64_t row = 0; row < rows; ++row) {
-      if (pairs)
-        batch.starts.push_back(static_cast<int32_t>(batch.size() + settings.row_tokens / 2));
-      for (int64_t t = 0; t < settings.row_tokens; ++t) {
-        batch.tokens.push_back(draw());
-        batch.targets.push_back(draw());
-      }
-      batch.starts.push_back(static_cast<int32_t>(batch.size()));
+  for (MicroBatch& micro : micros) {
+    for (int64_t t = 0; t < micro.batch.size(); ++t) {
+      micro.batch.tokens[t] = draw();
+      micro.batch.targets[t] = draw();
     }
-    if (pairs) batch.side_starts = batch.starts;
-    reference.resize(batch.sides());
   }
   return micros;
 }
@@ -120,7 +129,7 @@ MemoryPlan plan_memory(const TrainerSettings& settings, const MeshCoordinate& pl
   const std::unique_ptr<Model> model = make_model(dry, groups, brief, Arena::kUnlimited);
   std::optional<Trainer> trainer(std::in_place, *model, brief);
   brief.row_tokens = std::min<int64_t>(settings.row_tokens, 8);
-  const std::vector<MicroBatch> micros = random_batches(brief, 1, {});
+  const std::vector<MicroBatch> micros = blank_batches(brief, 1);
   trainer->evaluate(micros);
   if (settings.learns) trainer->step(micros, 1, 0);
   // A trainer keeps sums for each micro-batch, so the whole one is measured in this one's place.

@@ -33,7 +33,9 @@ MemoryPlan plan_memory(const TrainerSettings& settings, const MeshCoordinate& pl
 MemoryPlan require_memory(const TrainerSettings& settings, const MeshCoordinate& place,
                           const DeviceInfo& device);
 
-// `accum` micro-batches of `rows` full rows of random tokens, for dry runs and benchmarks.
+// `accum` micro-batches of `rows` full rows: of zeros for dry runs, and of random tokens for
+// benchmarks.
+std::vector<MicroBatch> blank_batches(const TrainerSettings& settings, int64_t rows);
 std::vector<MicroBatch> random_batches(const TrainerSettings& settings, int64_t rows,
                                        RandomKey key);
 

@@ -29,12 +29,13 @@ class Dispatch {
     Rows rows;
     std::vector<Run> runs;
   };
-  Var carry(const Var& x, const Side& from, const Side& to) const;
+  using SharedSide = std::shared_ptr<Side>;  // The backward pass keeps both.
+  Var carry(const Var& x, const SharedSide& from, const SharedSide& to) const;
   static Tensor exchange(Communicator& ep, const Tensor& values, const Side& from, const Side& to);
 
   Communicator& ep_;
   Tensor groups_;
-  Side routed_, received_;
+  SharedSide routed_, received_;
 };
 
 }  // namespace weft

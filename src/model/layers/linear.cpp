@@ -18,6 +18,7 @@ Linear::Linear(const Builder& builder, const LinearSpec& spec)
                    .is_projection = spec.is_projection()};
   // After a row-parallel layer, every rank has the whole gradient.
   Parameter bias{.placement = spec.split == kInputs ? Placement::kReplicated : weight.placement};
+  weight.pieces.reserve(spec.modules.size());
   for (const LinearSpec::Module& module : spec.modules) {
     const std::string name = builder.prefix + module.name;
     const ModuleShare share(spec, module, builder.place);
@@ -76,7 +77,7 @@ ops::Matmul LinearCall::prepare(const Tensor& x, const ops::Pointwise& prologue)
 }
 
 void LinearCall::multiply(ops::Matmul matmul, const Tensor& out,
-                            const ops::Pointwise& epilogue) const {
+                          const ops::Pointwise& epilogue) const {
   const Adapters& adapters = linear_->adapters_;
   matmul.out = out;
   if (linear_->adds_bias_) matmul.bias = pass_->weights.value(linear_->bias_);

@@ -9,6 +9,7 @@ namespace {
 std::vector<LinearSpec::Module> modules_of(const std::vector<std::string>& prefixes,
                                            const std::vector<std::string>& names, int64_t outputs) {
   std::vector<LinearSpec::Module> result;
+  result.reserve(prefixes.size() * names.size());
   for (const std::string& prefix : prefixes) {
     for (const std::string& name : names) result.push_back({prefix + name, {outputs}});
   }
