@@ -126,6 +126,15 @@ class Data : public Command {
     config_.data.max_positions =
         number("max_position_embeddings").value_or(number("n_positions").value_or(INT32_MAX));
     config_.data.end_token = number("eos_token_id");
+    config_.data.kind = wanted_kind(config_);
+    // Data can be inspected for any model, but weft knows more about one that it can train.
+    try {
+      const ModelConfig known = weft::read_config(Settings(config, file));
+      config_.data.max_positions = known.positions();
+      config_.data.row_start = known.sequence_start;
+    } catch (const InputError&) {
+      return;
+    }
   }
 
   Json as_json(const DataReport& report) const {

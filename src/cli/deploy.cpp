@@ -45,7 +45,9 @@ std::optional<MemoryPlan> plan_rank(const JobConfig& train, const ClusterJob& jo
       .fastest = kind_of_device(job.device).is_host ? DType::kF32 : DType::kBF16};
   TrainerSettings settings =
       trainer_settings(train, files, train.device.precision.value_or(device.fastest));
-  settings.expect(objective_of(train, foresee_kind(train.data).value_or(DataKind::kStream)));
+  DataOptions data = train.data;
+  data.kind = wanted_kind(train);
+  settings.expect(objective_of(train, foresee_kind(data).value_or(DataKind::kStream)));
   if (automatic) return best_plan(train.layout, settings, ranks, *machine).memory;
   check_layout(files.config, layout, settings.accum, ranks);
   // A pipeline's first stage holds the most activations, and its last the logits.

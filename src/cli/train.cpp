@@ -30,8 +30,8 @@ class Train : public RankedCommand {
  private:
   Outcome train(Rendezvous* rendezvous) const {
     Session session(config_, {standard_error_sink(), StopSignals::requested}, rendezvous);
-    const StopSignals
-        signals;  // Until here there is nothing to save, so a signal ends the process.
+    // Until here there is nothing to save, so a signal ends the process.
+    const StopSignals signals;
     while (!session.done()) session.step();
     return session.finish();
   }

@@ -164,7 +164,7 @@ void inspect_stream(Corpus& corpus, int64_t shown) {
   for (int64_t row = 0; row < std::min(shown, std::max<int64_t>(report.rows, 1)); ++row) {
     Sequence sequence;
     sequence.ids.resize(std::min(seq + 1, stream.size()));
-    stream.read(row * seq, sequence.ids);
+    stream.read_inputs(row * seq, sequence.ids);
     for (size_t i = 0; i < sequence.ids.size(); ++i) {
       sequence.learned.push_back(i > 0 && report.rows > 0 ? 1 : 0);
     }

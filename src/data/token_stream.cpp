@@ -69,9 +69,8 @@ class StreamRows : public Dataset {
     const int64_t first = cut_.begin + row * cut_.seq, start = batch.size();
     batch.tokens.resize(start + inputs_in(row));
     batch.targets.resize(batch.size());
-    stream_->read(first, std::span(batch.tokens).subspan(start));
+    stream_->read_inputs(first, std::span(batch.tokens).subspan(start));
     stream_->read(first + 1, std::span(batch.targets).subspan(start));
-    batch.tokens[start] = stream_->row_start().value_or(batch.tokens[start]);
     batch.starts.push_back(static_cast<int32_t>(batch.size()));
   }
 
@@ -199,6 +198,11 @@ void TokenStream::read(int64_t first, std::span<int32_t> out) const {
     first += std::ssize(piece);
     out = out.subspan(piece.size());
   }
+}
+
+void TokenStream::read_inputs(int64_t first, std::span<int32_t> out) const {
+  read(first, out);
+  if (row_start_ && !out.empty()) out[0] = *row_start_;
 }
 
 int64_t StreamCut::rows() const {

@@ -25,9 +25,10 @@ class TokenStream {
   int64_t size() const { return size_; }
   uint64_t fingerprint() const { return fingerprint_; }
   uint64_t shards_checksum() const;
-  std::optional<int32_t> row_start() const { return row_start_; }
   // Refuses an id past the vocabulary.
   void read(int64_t first, std::span<int32_t> out) const;
+  // The same for a row's inputs, which begin with DataOptions::row_start if there is one.
+  void read_inputs(int64_t first, std::span<int32_t> out) const;
 
  private:
   struct Part {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/error.h"
 #include "model/config.h"
 #include "model/lora.h"
 #include "parallel/layout.h"
@@ -8,6 +9,9 @@ namespace weft {
 
 // What a layer is built with. Through it, the layer declares its parameters and describes itself.
 struct Builder {
+  static constexpr double kMostValues =
+      0x1p44;  // In one parameter. DeepSeek-V3's experts have 2^33.
+
   const ModelConfig& config;
   const Lora& lora;
   MeshCoordinate place;
@@ -18,6 +22,12 @@ struct Builder {
   int64_t layer = 0;
 
   const Parameter* add(Parameter parameter) const {
+    if (static_cast<double>(parameter.rows) * static_cast<double>(parameter.cols) > kMostValues) {
+      refuse("config.json makes `{}` too large: {} × {}. Check its sizes.",
+             parameter.pieces.front().weight.name, parameter.rows, parameter.cols);
+    }
+    // On one rank the placements are alike, and the optimizer then takes more at a time.
+    if (place.layout.tp == 1) parameter.placement = Placement::kReplicated;
     parameter.frozen |= !trainable || (lora.rank > 0 && !parameter.is_adapter);
     return unit.add(std::move(parameter));
   }

@@ -32,8 +32,8 @@ struct LayerDescription {
   std::vector<Split> splits;  // What tensor parallelism must divide evenly.
   std::optional<Routing> routing;
   std::vector<RopeConfig> ropes;
-  std::vector<int64_t>
-      cache_widths;  // Of the tensors that generation keeps a row of for each token.
+  // Of the tensors in which generation keeps a row for each token.
+  std::vector<int64_t> cache_widths;
 };
 
 // One block's settings, of any family. A family's own struct has them, with

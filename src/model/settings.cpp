@@ -6,6 +6,11 @@
 #include "core/error.h"
 
 namespace weft {
+namespace {
+
+constexpr double kLargestNumber = 1e30;
+
+}  // namespace
 
 Settings::Settings(const Path& file) : Settings(read_json_object(file), file) {}
 
@@ -50,12 +55,14 @@ double Settings::number(const std::string& key, std::optional<double> fallback) 
   const Json* value = find(key, !fallback);
   if (value == nullptr) return *fallback;
   if (!value->is_number() || *value < 0) reject(key, "and should be a number, 0 or more");
+  if (*value > kLargestNumber) reject(key, "which is too large for fp32");
   return *value;
 }
 
 double Settings::positive(const std::string& key, std::optional<double> fallback) const {
   const double value = number(key, fallback);
   if (value <= 0) reject(key, "and should be above 0");
+  if (value < 1 / kLargestNumber) reject(key, "which is too small for fp32");
   return value;
 }
 

@@ -12,8 +12,7 @@ namespace weft::ops {
 
 struct Heads {
   int64_t query_heads = 0;
-  int64_t kv_heads =
-      0;  // Divides `query_heads`: query head h reads key and value head h / group().
+  int64_t kv_heads = 0;  // Divides `query_heads`. Query head h reads KV head h / group().
   int64_t dim = 0;
   int64_t window = 0;  // A token sees this many, itself included. 0 is all before it.
   float scale = 1;     // Of the scores.

@@ -19,7 +19,7 @@ Evaluation evaluate_model(JobConfig config, LogSink sink, Rendezvous* rendezvous
   worker.make_groups(given_layout(config, files.config, worker.world().size()));
   TrainerSettings settings = trainer_settings(config, files, worker.precision());
 
-  fit_data_to(files, config.data);
+  fit_data_to(files, config);
   config.data.split = Split::kTest;
   config.data.shuffle = false;
   config.data.keep_tail = true;

@@ -93,7 +93,7 @@ struct JobConfig {
   DeviceOptions device;
   RankOptions ranks;
   const Objective* objective = nullptr;  // By default, the one that the data calls for.
-  DataOptions data;
+  DataOptions data;  // The job fills in what other options and the model decide: see fit_data_to().
   bool no_shuffle = false;
   StepOptions step;
   LayoutChoice layout;
@@ -106,6 +106,11 @@ struct JobConfig {
   CheckpointOptions checkpoints;
   GenerationOptions generation;
 };
+
+// The kind of rows that --objective needs, if it was given.
+inline std::optional<DataKind> wanted_kind(const JobConfig& config) {
+  return config.objective != nullptr ? std::optional(config.objective->data) : std::nullopt;
+}
 
 inline const Objective& objective_of(const JobConfig& config, DataKind data) {
   return config.objective != nullptr ? *config.objective : objective_for(data);

@@ -8,19 +8,11 @@
 namespace weft {
 namespace {
 
-// Naming an objective also says what kind of rows to make of the data.
-Choice objective_choice(JobConfig& config) {
-  const std::span<const Objective> all = all_objectives();
-  Choice choice{.words = {"auto"}};
-  for (const Objective& objective : all) choice.words.emplace_back(objective.name);
-  choice.get = [&config, all] {
-    return config.objective != nullptr ? config.objective - all.data() + 1 : 0;
-  };
-  choice.set = [&config, all](size_t word) {
-    config.objective = word > 0 ? &all[word - 1] : nullptr;
-    config.data.kind = word > 0 ? std::optional(all[word - 1].data) : std::nullopt;
-  };
-  return choice;
+std::vector<std::pair<std::string, const Objective*>> objective_words() {
+  std::vector<std::pair<std::string, const Objective*>> words = {{"auto", nullptr}};
+  for (const Objective& objective : all_objectives())
+    words.emplace_back(objective.name, &objective);
+  return words;
 }
 
 }  // namespace
@@ -58,7 +50,8 @@ Options job_options(JobConfig& config) {
       .required()
       .recorded()
       .per_rank();
-  t.add("--objective", objective_choice(config), "What to learn; auto follows the data's shape")
+  t.choice("--objective", &config.objective, objective_words(),
+           "What to learn; auto follows the data's shape")
       .recorded();
   t.add("--columns", &data.columns, "Other column names, as in question=problem,answer=solution")
       .comma_separated();

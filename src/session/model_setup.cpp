@@ -81,7 +81,11 @@ TrainerSettings trainer_settings(const JobConfig& config, ModelFiles& files, DTy
           .optimizer = config.optimizer};
 }
 
-void fit_data_to(const ModelFiles& files, DataOptions& data) {
+void fit_data_to(const ModelFiles& files, JobConfig& config) {
+  DataOptions& data = config.data;
+  data.kind = wanted_kind(config);
+  data.seed = config.model.seed.value_or(0);
+  data.shuffle = !config.no_shuffle;
   data.max_positions = files.config.positions();
   data.vocab_size = files.config.vocab;
   data.row_start = files.config.sequence_start;

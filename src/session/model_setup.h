@@ -15,8 +15,8 @@ ModelFiles open_model(const ModelOptions& options);
 // `files` the adapter that --lora asks for.
 TrainerSettings trainer_settings(const JobConfig& config, ModelFiles& files, DType precision);
 
-// Tells `data` what it needs to know of the model.
-void fit_data_to(const ModelFiles& files, DataOptions& data);
+// Tells `config.data` what it needs to know of the model, the objective and the seed.
+void fit_data_to(const ModelFiles& files, JobConfig& config);
 
 // The weights in the model's files, which stay mapped while the result lives. There are none under
 // --from-scratch.

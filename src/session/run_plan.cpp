@@ -77,10 +77,8 @@ Choices choices_of_version_1(const JobConfig& config, const ModelConfig& model, 
 // Here and below, `kept` has what a resumed run chose, and `ranks` counts data-parallel ranks.
 void complete_data_options(JobConfig& config, const ModelFiles& model,
                            const std::optional<Choices>& kept, int ranks, Communicator& world) {
+  fit_data_to(model, config);
   DataOptions& data = config.data;
-  fit_data_to(model, data);
-  data.seed = config.model.seed.value_or(0);
-  data.shuffle = !config.no_shuffle;
   data.clock = first_ranks_text(world, clock_at(std::time(nullptr)));
   data.step_rows = config.step.batch.value_or(1) * config.step.accum.value_or(1) * ranks;
   if (config.step.batch) data.row_length = data.seq;
@@ -212,6 +210,10 @@ void announce(const RunPlan& plan, const JobConfig& config, const Worker& worker
        worker.device().name, worker.device().description,
        worker.world().size() > 1 ? ", " + worker.groups().place.layout.text() : "",
        format_bytes(plan.memory.total()));
+  if (t.lora.rank == 0 && t.model.sparse_layers() > 0 && t.model.routing().balance == 0)
+    note(
+        "warning: this model has no balance loss, so nothing keeps its experts evenly used. Watch "
+        "expert_load in the metrics.");
   if (const std::string chosen = describe_choices(plan, config); !chosen.empty())
     note("chosen for this job: {}", chosen);
   note("{} rows of up to {} tokens, {} a step, for {} steps{}", plan.data->rows(),

@@ -8,8 +8,8 @@
 namespace weft {
 
 void require_agreement(Communicator& world, const Description& own) {
-  constexpr size_t kMostAspects =
-      128;  // A fixed size, since even the number of aspects may differ.
+  // A fixed size, since even the number of aspects may differ.
+  constexpr size_t kMostAspects = 128;
   if (own.size() > kMostAspects) fail("a job's description has {} aspects", own.size());
   std::vector<double> hashes;
   for (const auto& [what, value] : own)

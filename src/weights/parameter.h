@@ -63,8 +63,8 @@ struct Parameter {
   bool frozen = false;
   bool is_adapter = false;
   bool is_expert = false;
-  bool is_projection =
-      false;  // A dense linear layer's matrix, which a format may hold in its own way.
+  // A dense linear layer's matrix, which a format may hold in its own way.
+  bool is_projection = false;
 
   int64_t size() const { return rows * cols; }
   bool decays() const { return !pieces.front().weight.is_vector(); }

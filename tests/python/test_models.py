@@ -160,6 +160,8 @@ def test_gemma_sees_its_bos_at_the_start_of_each_row(weft, shard, tmp_path):
     expected = families.token_loss(families.load(model), rows)[0].item()
     assert abs(expected - families.token_loss(families.load(model), ROWS)[0].item()) > 1e-3
     assert evaluate(weft, model, shard)["loss"] == pytest.approx(expected, abs=1e-4)
+    shown = weft("data", "--model", model, "--data", shard, "--seq", SEQ, "--show", 2)["shown"]
+    assert [row["ids"][0] for row in shown] == [5, 5]
 
 
 def test_latent_attention_in_its_other_forms(weft, shard, tmp_path):
@@ -211,6 +213,22 @@ def test_a_bad_configuration_is_named(weft, tiny, shard, tmp_path, change, words
     (model / "config.json").write_text(json.dumps({**config, **change}))
     message = weft.refusal("eval", "--model", model, "--data", shard)
     assert all(word in message for word in words), message
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"scoring_func": "softmax"}, "scoring_func"),
+        ({"topk_method": "greedy"}, "topk_method"),
+        ({"moe_layer_freq": 2}, "moe_layer_freq"),
+        ({"routed_scaling_factor": 1e300}, "routed_scaling_factor"),
+        ({"q_lora_rank": 2**24, "qk_nope_head_dim": 2**24}, "q_b_proj"),
+    ],
+)
+def test_what_weft_lacks_of_deepseek_is_named(weft, tiny, shard, tmp_path, change, named):
+    config = json.loads((tiny("deepseek-v3") / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({**config, **change}))
+    assert named in weft.refusal("eval", "--model", tmp_path, "--data", shard)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -86,6 +86,15 @@ TEST_F(TinyJob, TheCallerTakesEachStep) {
   EXPECT_TRUE(test::refuses([&] { session.save(); }, {"can't follow finish()"}));
 }
 
+TEST_F(TinyJob, TheObjectiveDecidesWhatIsMadeOfTheData) {
+  const Path pairs =
+      folder_.write("pairs.jsonl", R"({"prompt": "a", "chosen": "bc", "rejected": "defg"})");
+  JobConfig job = config("out", 1);
+  job.data.files = {pairs};
+  job.objective = &objective_for(DataKind::kExamples);
+  EXPECT_EQ(run_to_end(job).metrics["supervised_tokens"], 3);  // The chosen reply, and its end.
+}
+
 TEST_F(TinyJob, MessagesGoToTheCallbacksAlone) {
   JobConfig job = config("out", 2);
   job.device.trace.dump = folder_.path() / "dump";  // It gives its note as the device is closed.

@@ -36,8 +36,8 @@ class FastPaths {
 
   Device& device_;
   std::map<std::string, bool> verdicts_;
-  double
-      short_length_;  // Up to this mean length of a token's sequence, our attention beats cuDNN's.
+  // Up to this mean length of a token's sequence, our attention beats cuDNN's.
+  double short_length_;
   // For the tests, from WEFT_CUDA_FAULT: the operation whose fast kernel is to get a row wrong.
   std::string faulty_;
 };

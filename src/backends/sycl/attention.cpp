@@ -25,7 +25,8 @@ struct Backward {
 void find_query_gradients(Device& device, const ops::AttentionBackward& op, const Backward& in) {
   const View grad_q = op.grad_q;
   for_each_tile(
-      device, op.sequences, {op.heads.query_heads, op.heads.dim, 5, 1}, [=](Tile tile, Place at) {
+      device, op.sequences, {op.heads.query_heads, op.heads.dim, 5, 1},
+      [=](Tile tile, TilePosition at) {
         float *q = tile.take_rows(), *grad_out = tile.take_rows(), *sum = tile.take_rows();
         float *k = tile.take_rows(), *v = tile.take_rows(), *grad_scores = tile.take_square();
         const int64_t query = at.first + tile.lane, key_head = at.head / in.heads.group();
@@ -57,7 +58,7 @@ void find_query_gradients(Device& device, const ops::AttentionBackward& op, cons
 void find_key_gradients(Device& device, const ops::AttentionBackward& op, const Backward& in) {
   const View grad_k = op.grad_k, grad_v = op.grad_v;
   for_each_tile(device, op.sequences, {op.heads.kv_heads, op.heads.dim, 6, 2},
-                [=](Tile tile, Place at) {
+                [=](Tile tile, TilePosition at) {
                   float *k = tile.take_rows(), *v = tile.take_rows(), *k_sum = tile.take_rows(),
                         *v_sum = tile.take_rows();
                   float *q = tile.take_rows(), *grad_out = tile.take_rows();
@@ -104,7 +105,7 @@ void execute(Device& device, const ops::Attention& op) {
   float* lse = op.lse.data<float>();
   const ops::Heads heads = op.heads;
   for_each_tile(device, op.sequences, {heads.query_heads, heads.dim, 4, 2},
-                [=](Tile tile, Place at) {
+                [=](Tile tile, TilePosition at) {
                   float *q = tile.take_rows(), *sum = tile.take_rows(), *k = tile.take_rows(),
                         *v = tile.take_rows();
                   float *scores = tile.take_square(), *weights = tile.take_square();

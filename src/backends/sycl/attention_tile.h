@@ -112,7 +112,7 @@ class Tile {
 };
 
 // Where a work-group stands: its tokens are [first, first + side) of the sequence [begin, end).
-struct Place {
+struct TilePosition {
   int64_t head, begin, end, first;
 
   WEFT_SCALAR bool sees(int64_t query, int64_t key, int64_t window) const {
@@ -149,8 +149,8 @@ void for_each_tile(Device& device, const ops::Sequences& sequences, TileNeeds ne
     const sycl::local_accessor<float> memory(words(side), handler);
     handler.parallel_for(sycl::nd_range(groups * local, local), [=](sycl::nd_item<3> item) {
       const int32_t* bounds = starts + item.get_group(0);
-      const Place place{static_cast<int64_t>(item.get_group(1)), bounds[0], bounds[1],
-                        bounds[0] + static_cast<int64_t>(item.get_group(2)) * side};
+      const TilePosition place{static_cast<int64_t>(item.get_group(1)), bounds[0], bounds[1],
+                               bounds[0] + static_cast<int64_t>(item.get_group(2)) * side};
       if (place.first < place.end) visit(Tile(item, needs.dim, &memory[0]), place);
     });
   });

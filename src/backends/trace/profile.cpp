@@ -42,7 +42,7 @@ class Profile : public Wrapper {
   ~Profile() override {
     if (std::uncaught_exceptions() > 0) return;
     try {
-      settle();
+      collect_times();
       summarize();
       if (timeline_) timeline_->commit();
     } catch (const std::exception& error) {
@@ -85,11 +85,11 @@ class Profile : public Wrapper {
     points_.push_back({mark(), std::move(span)});
     inner().execute(op);
     points_.push_back({mark()});
-    if (points_.size() >= 8192) settle();
+    if (points_.size() >= 8192) collect_times();
   }
 
   // Waits for the device, and reads the marks.
-  void settle() {
+  void collect_times() {
     for (Point& point : points_) {
       now_ += point.mark->seconds_since(*last_);
       last_ = std::move(point.mark);

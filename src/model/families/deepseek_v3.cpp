@@ -109,11 +109,18 @@ LatentAttention read_latent_attention(const Settings& json, int64_t max_position
 }
 
 ExpertsSpec read_deepseek_experts(const Settings& json) {
+  // DeepSeek's own code has other routers under these keys, and Transformers passes over them.
+  for (const auto& [key, only] :
+       {std::pair("scoring_func", "sigmoid"), {"topk_method", "noaux_tc"}}) {
+    if (json.text(key, only) != only) json.reject(key, fmt::format("and weft implements {}", only));
+  }
+  if (json.size("moe_layer_freq", 1) != 1) json.reject("moe_layer_freq", "and weft implements 1");
   const int64_t count = json.integer("n_routed_experts", 256, 1, kMostExperts);
-  const int64_t groups = json.integer("n_group", 8, 1, count);
+  const int64_t groups = json.is_null("n_group") ? 1 : json.integer("n_group", 8, 1, count);
   if (count % groups != 0 || count / groups < 2)
     json.reject("n_group", "and should divide n_routed_experts into groups of two or more");
-  const int64_t chosen_groups = json.integer("topk_group", 4, 1, groups);
+  const int64_t chosen_groups =
+      json.is_null("topk_group") ? groups : json.integer("topk_group", 4, 1, groups);
   ExpertsSpec spec{
       .router = {.routing = {count, json.integer("num_experts_per_tok", 8, 1,
                                                  count / groups * chosen_groups)},

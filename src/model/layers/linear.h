@@ -47,8 +47,7 @@ class LinearCall {
 
   // The forward: all that is done to x first, and then the matmul that this returns.
   ops::Matmul prepare(const Tensor& x, const ops::Pointwise& prologue = {});
-  void multiply(ops::Matmul matmul, const Tensor& out,
-                  const ops::Pointwise& epilogue = {}) const;
+  void multiply(ops::Matmul matmul, const Tensor& out, const ops::Pointwise& epilogue = {}) const;
 
   // The backward, in this order.
   struct InputGradient {
