@@ -71,6 +71,7 @@ class LayerSpec {
   template <class Spec>
   struct Held : Any {
     explicit Held(Spec given) : spec(std::move(given)) {}
+    // It returns a Layer. Written so, it needs Var only where a family instantiates it.
     auto build(const Builder& builder) const
         -> decltype(std::declval<Spec>().build(builder)) override {
       return spec.build(builder);
