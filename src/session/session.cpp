@@ -8,6 +8,7 @@
 #include "session/layout_choice.h"
 #include "session/model_setup.h"
 #include "session/resume.h"
+#include "train/agreement.h"
 #include "train/start_weights.h"
 
 namespace weft {
@@ -45,7 +46,7 @@ Session::Session(JobConfig config, Callbacks callbacks, Rendezvous* rendezvous)
   if (worker_.leads())
     folder_.emplace(config_.out, config_.checkpoints.resume, config_.checkpoints.overwrite);
   // Rank 0 may still be tidying --out, so the others wait before they look for checkpoints in it.
-  any_rank(false);
+  any_rank(worker_.world(), false);
 
   state_ = starting_state(config_, checkpoints_);
   saved_step_ = state_.step;
@@ -112,7 +113,7 @@ Json Session::step() {
   give_up_if_diverged();
 
   const bool is_last = state_.step == total_steps();
-  stopped_ = any_rank(should_stop_ && should_stop_()) && !is_last;
+  stopped_ = any_rank(worker_.world(), should_stop_ && should_stop_()) && !is_last;
   const int64_t every = config_.checkpoints.every;
   const bool is_best = config_.validation.keep_best && state_.best_step == state_.step;
   const bool is_due = is_best || (every > 0 && state_.step % every == 0);
@@ -156,13 +157,6 @@ void Session::give_up_if_diverged() {
       state_.step,
       saved_step_ > 0 ? fmt::format("the checkpoint of step {} stands", saved_step_)
                       : "nothing was saved");
-}
-
-// Whether `own` is true on any rank. It is also a barrier.
-bool Session::any_rank(bool own) {
-  double ranks = own ? 1 : 0;
-  worker_.world().sum_on_host({&ranks, 1});
-  return ranks > 0;
 }
 
 Json Session::evaluate() {

@@ -63,7 +63,6 @@ class Session {
   void require_usable(std::string_view call) const;
   Json train_and_validate();
   void give_up_if_diverged();
-  bool any_rank(bool own);
   void save_checkpoint(bool waits);
   void write_model(int64_t step);
 

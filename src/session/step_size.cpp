@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "data/row_length.h"
+#include "train/agreement.h"
 
 namespace weft {
 namespace {
@@ -62,14 +63,11 @@ void fit_to_memory(TrainerSettings& settings, const StepOptions& given, const Gr
       settings.batch = batch;
       settings.accum = given.accum ? accum : accum * rows / batch;
       if (recompute == kinds.back() && batch == batches.back()) return;
-      double misfits =
+      const bool too_large =
           settings.capacity() > kMostMicroBatchTokens ||
-                  static_cast<double>(plan_memory(settings, groups.place, device).total()) >
-                      kUsableMemory * static_cast<double>(device.memory)
-              ? 1
-              : 0;
-      groups.world.sum_on_host({&misfits, 1});
-      if (misfits == 0) return;
+          static_cast<double>(plan_memory(settings, groups.place, device).total()) >
+              kUsableMemory * static_cast<double>(device.memory);
+      if (!any_rank(groups.world, too_large)) return;
     }
   }
 }

@@ -31,6 +31,12 @@ void require_agreement(Communicator& world, const Description& own) {
   }
 }
 
+bool any_rank(Communicator& group, bool own) {
+  double ranks = own ? 1 : 0;
+  group.sum_on_host({&ranks, 1});
+  return ranks > 0;
+}
+
 std::string first_ranks_text(Communicator& world, const std::string& text) {
   constexpr size_t kMostBytes = 128;
   if (text.size() >= kMostBytes) fail("`{}` is too long to share among ranks", text);

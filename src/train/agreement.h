@@ -13,6 +13,9 @@ using Description = std::map<std::string, std::string>;
 // Refuses on every rank, naming a rank and the aspect, unless all ranks' descriptions are the same.
 void require_agreement(Communicator& world, const Description& own);
 
+// Whether `own` is true on any rank of `group`. Each of them calls it, so it is also a barrier.
+bool any_rank(Communicator& group, bool own);
+
 // Broadcasts rank 0's `text`, which must be short. Every rank calls it.
 std::string first_ranks_text(Communicator& world, const std::string& text);
 

@@ -53,13 +53,6 @@ void remove_checkpoint(const Path& path) {
   fs::remove_all(with_suffix(path, ".partial"));
 }
 
-// Also a barrier.
-bool any_rank(Communicator& world, bool own) {
-  double count = own ? 1 : 0;
-  world.sum_on_host({&count, 1});
-  return count > 0;
-}
-
 Tensor require_finite(Tensor values) {
   const std::span all(values.data<float>(), values.size());
   if (!std::ranges::all_of(all, [](float value) { return std::isfinite(value); })) {

@@ -1,6 +1,7 @@
 #include "train/feed.h"
 
 #include "core/log.h"
+#include "train/agreement.h"
 
 namespace weft {
 
@@ -52,11 +53,10 @@ void Feed::score_reference(int64_t begin, int64_t end) {
   if (!trainer_.settings().objective->needs_reference) return;
   ProgressLine progress;
   for (int64_t position = begin; position < end; position += rows_per_step()) {
-    double unscored = 0;
+    bool unscored = false;
     for_own_rows(position, end,
-                 [&](int64_t, int64_t row) { unscored += reference_.contains(row) ? 0 : 1; });
-    trainer_.groups().dp->sum_on_host({&unscored, 1});
-    if (unscored == 0) continue;
+                 [&](int64_t, int64_t row) { unscored |= !reference_.contains(row); });
+    if (!any_rank(*trainer_.groups().dp, unscored)) continue;
     std::vector<MicroBatch> micros = step_at(position, end);
     for (MicroBatch& micro : micros) micro.reference.clear();
     trainer_.evaluate(micros);

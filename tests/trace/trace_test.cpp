@@ -43,8 +43,7 @@ class Dumps : public testing::Test {
     const TrainerSettings settings{.model = ModelFiles::open(folder_.path(), Need::kConfig).config,
                                    .batch = 2,
                                    .row_tokens = 12};
-    SilentCommunicator world;
-    const Groups groups(world, Layout::parse("", 1));
+    const Groups& groups = Groups::alone();
     const auto model = make_model(*backend, groups, settings,
                                   plan_memory(settings, groups.place, backend->info()).arena);
     Trainer trainer(*model, settings);
