@@ -221,6 +221,7 @@ def test_a_bad_configuration_is_named(weft, tiny, shard, tmp_path, change, words
         ({"scoring_func": "softmax"}, "scoring_func"),
         ({"topk_method": "greedy"}, "topk_method"),
         ({"moe_layer_freq": 2}, "moe_layer_freq"),
+        ({"n_routed_experts": 256, "n_group": 128}, "n_group"),
         ({"routed_scaling_factor": 1e300}, "routed_scaling_factor"),
         ({"q_lora_rank": 2**24, "qk_nope_head_dim": 2**24}, "q_b_proj"),
     ],

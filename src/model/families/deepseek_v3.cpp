@@ -116,7 +116,7 @@ ExpertsSpec read_deepseek_experts(const Settings& json) {
   }
   if (json.size("moe_layer_freq", 1) != 1) json.reject("moe_layer_freq", "and weft implements 1");
   const int64_t count = json.integer("n_routed_experts", 256, 1, kMostExperts);
-  const int64_t groups = json.is_null("n_group") ? 1 : json.integer("n_group", 8, 1, count);
+  const int64_t groups = json.is_null("n_group") ? 1 : json.integer("n_group", 8, 1, 64);
   if (count % groups != 0 || count / groups < 2)
     json.reject("n_group", "and should divide n_routed_experts into groups of two or more");
   const int64_t chosen_groups =
