@@ -34,6 +34,7 @@ struct Architecture {
   int64_t vocab = 0, width = 0;
   int64_t position_rows = 0;  // Of a table of learned positions.
   float embedding_scale = 1;
+  float logit_cap = 0;  // Unless it is 0, logits become cap * tanh(logit / cap).
   std::vector<LayerSpec> layers;
   NormSpec final_norm;
   bool tied = false;

@@ -32,7 +32,8 @@ ops::Nonlinearity read_activation(const Settings& json, const char* key, const c
   if (name == "gelu_new" || name == "gelu_pytorch_tanh" || name == "gelu_fast") return kGeluTanh;
   if (name == "gelu") return kGelu;
   if (name == "relu") return kRelu;
-  json.reject(key, "and weft implements silu, gelu, gelu_new and relu");
+  if (name == "relu2") return kRelu2;
+  json.reject(key, "and weft implements silu, gelu, gelu_new, relu and relu2");
 }
 
 AttentionSpec read_heads(const Settings& json, const ModelConfig& config,

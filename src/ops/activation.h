@@ -12,7 +12,15 @@
 namespace weft::ops {
 
 // Their numbers go into checkpoints, so a new one comes last.
-enum class Nonlinearity : uint8_t { kGeluTanh, kGelu, kSilu, kRelu, kSigmoid };
+enum class Nonlinearity : uint8_t {
+  kGeluTanh,
+  kGelu,
+  kSilu,
+  kRelu,
+  kSigmoid,
+  kRelu2,          // relu(x)^2
+  kClampedSwiglu,  // gpt-oss's, always gated: g * sigmoid(1.702 g) * (u + 1), of clamped g and u.
+};
 
 // Calls visit(kind) with the kind as a compile-time constant.
 template <class Visitor>
@@ -23,6 +31,8 @@ void with_nonlinearity(Nonlinearity kind, const Visitor& visit) {
   if (kind == N::kSilu) visit(std::integral_constant<N, N::kSilu>());
   if (kind == N::kRelu) visit(std::integral_constant<N, N::kRelu>());
   if (kind == N::kSigmoid) visit(std::integral_constant<N, N::kSigmoid>());
+  if (kind == N::kRelu2) visit(std::integral_constant<N, N::kRelu2>());
+  if (kind == N::kClampedSwiglu) visit(std::integral_constant<N, N::kClampedSwiglu>());
 }
 
 template <class T>
@@ -34,10 +44,20 @@ WEFT_SCALAR T sigmoid(T x) {
 constexpr double kGeluLinear = 1.5957691216057308;  // 2 * sqrt(2 / pi)
 constexpr double kGeluCubic = kGeluLinear * 0.044715;
 
+// The clamped SwiGLU limits its gate from above, and `up` on both sides. As in torch.clamp, a value
+// at the limit still has a gradient, and a NaN stays one.
+constexpr double kSwigluLimit = 7, kSwigluSharpness = 1.702;
+
+template <class T>
+WEFT_SCALAR T below_limit(T x) {
+  return x > T(kSwigluLimit) ? T(kSwigluLimit) : x;
+}
+
 // Most nonlinearities are built on gate = sigmoid(gate_argument(x)). That is the costly part, so
 // each back end computes it in its own way, and passes it to the two functions that follow.
 template <class T>
 WEFT_SCALAR T gate_argument(Nonlinearity kind, T x) {
+  if (kind == Nonlinearity::kClampedSwiglu) return T(kSwigluSharpness) * below_limit(x);
   return kind == Nonlinearity::kGeluTanh ? x * (T(kGeluLinear) + T(kGeluCubic) * x * x) : x;
 }
 
@@ -50,6 +70,8 @@ template <class T>
 WEFT_SCALAR T activation_value(Nonlinearity kind, T x, T gate) {
   if (kind == Nonlinearity::kGelu) return x * normal_cdf(x);
   if (kind == Nonlinearity::kRelu) return x < 0 ? T(0) : x;
+  if (kind == Nonlinearity::kRelu2) return x < 0 ? T(0) : x * x;
+  if (kind == Nonlinearity::kClampedSwiglu) return below_limit(x) * gate;
   return kind == Nonlinearity::kSigmoid ? gate : x * gate;
 }
 
@@ -59,12 +81,28 @@ WEFT_SCALAR T activation_slope(Nonlinearity kind, T x, T gate) {
     return normal_cdf(x) + x * T(0.3989422804014327) * std::exp(-x * x / 2);
   }
   if (kind == Nonlinearity::kRelu) return x > 0 ? T(1) : T(0);
+  if (kind == Nonlinearity::kRelu2) return x > 0 ? 2 * x : T(0);
   if (kind == Nonlinearity::kSigmoid) return gate * (1 - gate);
+  if (kind == Nonlinearity::kClampedSwiglu)
+    return x > T(kSwigluLimit) ? T(0) : gate + x * gate * (1 - gate) * T(kSwigluSharpness);
   const T inner = kind == Nonlinearity::kSilu ? T(1) : T(kGeluLinear) + T(3 * kGeluCubic) * x * x;
   return gate + x * gate * (1 - gate) * inner;
 }
 
-// out = f(in). If `in` is twice as wide as `out`, it is [gate | up], and out = f(gate) * up.
+// What a gated activation multiplies f(gate) by, and its slope.
+template <class T>
+WEFT_SCALAR T up_value(Nonlinearity kind, T up) {
+  if (kind != Nonlinearity::kClampedSwiglu) return up;
+  return (up < -T(kSwigluLimit) ? -T(kSwigluLimit) : below_limit(up)) + 1;
+}
+
+template <class T>
+WEFT_SCALAR T up_slope(Nonlinearity kind, T up) {
+  return kind == Nonlinearity::kClampedSwiglu && std::fabs(up) > T(kSwigluLimit) ? T(0) : T(1);
+}
+
+// out = f(in). If `in` is twice as wide as `out`, it is [gate | up], and out = f(gate) *
+// up_value(up).
 struct Activation {
   Nonlinearity kind = Nonlinearity::kSilu;
   Tensor in, out;
@@ -137,6 +175,16 @@ WEFT_DEVICE ValuesAndSlopes<N> activate(ops::Nonlinearity kind, const Floats<N>&
   return f;
 }
 
+template <int N>
+WEFT_DEVICE ValuesAndSlopes<N> up_factors(ops::Nonlinearity kind, const Floats<N>& up) {
+  ValuesAndSlopes<N> u;
+  for (int i = 0; i < N; ++i) {
+    u.values[i] = ops::up_value(kind, up[i]);
+    u.slopes[i] = ops::up_slope(kind, up[i]);
+  }
+  return u;
+}
+
 template <class Launcher>
 void launch(Launcher& launcher, const ops::Activation& op) {
   const ops::Nonlinearity kind = op.kind;
@@ -144,8 +192,9 @@ void launch(Launcher& launcher, const ops::Activation& op) {
   const bool gated = op.gated();
   for_each_pack(launcher, op.out.rows, width, {op.in, op.out},
                 [=] WEFT_DEVICE(int64_t r, int64_t c, auto in, auto out) {
-                  const auto values = activate(kind, in.load(r, c)).values;
-                  out.store(r, c, gated ? values * in.load(r, width + c) : values);
+                  auto values = activate(kind, in.load(r, c)).values;
+                  if (gated) values = values * up_factors(kind, in.load(r, width + c)).values;
+                  out.store(r, c, values);
                 });
 }
 
@@ -160,18 +209,19 @@ void launch(Launcher& launcher, const ops::ActivationBackward& op) {
                     const int64_t c = col < width ? col : col - width;
                     const auto f = activate(kind, in.load(r, c));
                     const auto grad = grad_out.load(r, c);
-                    if (col >= width) return grad * f.values;
-                    return (gated ? grad * in.load(r, width + c) : grad) * f.slopes;
+                    if (!gated) return grad * f.slopes;
+                    const auto up = up_factors(kind, in.load(r, width + c));
+                    return col < width ? grad * up.values * f.slopes : grad * f.values * up.slopes;
                   });
   for_each_pack(
       launcher, op.in.rows, width, {op.in, op.grad_out, op.grad_in, op.out},
       [=] WEFT_DEVICE(int64_t r, int64_t c, auto in, auto grad_out, auto grad_in, auto out) {
         const auto x = in.load(r, c), grad = grad_out.load(r, c);
-        const auto up = gated ? in.load(r, width + c) : x;
+        const auto up = up_factors(kind, gated ? in.load(r, width + c) : x);
         const auto f = activate(kind, x);
-        grad_in.store(r, c, (gated ? grad * up : grad) * f.slopes);
-        if (gated) grad_in.store(r, width + c, grad * f.values);
-        if (out) out.store(r, c, gated ? f.values * up : f.values);
+        grad_in.store(r, c, (gated ? grad * up.values : grad) * f.slopes);
+        if (gated) grad_in.store(r, width + c, grad * f.values * up.slopes);
+        if (out) out.store(r, c, gated ? f.values * up.values : f.values);
       });
 }
 

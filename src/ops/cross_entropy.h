@@ -7,12 +7,33 @@
 
 namespace weft::ops {
 
+// A soft cap keeps logits within ±cap. A cap of 0 is none.
+WEFT_SCALAR float capped_logit(float cap, float logit) {
+  return cap > 0 ? cap * tanhf(logit / cap) : logit;
+}
+
+// The cap's slope where its result is `capped`.
+WEFT_SCALAR float logit_cap_slope(float cap, float capped) {
+  return cap > 0 ? 1 - (capped / cap) * (capped / cap) : 1;
+}
+
+// Caps the logits in place, for generation. The losses apply a cap as they read.
+struct CapLogits {
+  float cap = 0;
+  Tensor logits;
+
+  Signature signature() {
+    return {"cap_logits", {like("logits", logits, kUpdate, logits)}, elements(logits)};
+  }
+};
+
 // One rank's part of a loss whose vocabulary is split: stats[i] = the log of the summed
 // exponentials of logits[i], and the target's logit, or 0 if targets[i] is negative.
 struct ShardLoss {
   int64_t vocab = 0;
   Tensor logits, targets;
-  Tensor stats;  // fp32 [rows, 2]
+  Tensor stats;   // fp32 [rows, 2]
+  float cap = 0;  // As in CrossEntropy.
 
   Signature signature() {
     return {
@@ -35,6 +56,7 @@ struct CrossEntropy {
   // Optional, fp32 [ranks * rows, 2]: each rank's ShardLoss in turn. The softmax is then over all
   // their logits, and a target that another rank holds is negative.
   Tensor shards;
+  float cap = 0;  // The softmax is of the capped logits, and the gradient that of the given ones.
 
   Signature signature() {
     return {"cross_entropy",
@@ -71,10 +93,29 @@ WEFT_SCALAR LossTerms join_shards(const float* shards, int64_t all_rows, int64_t
 
 namespace weft::kernels {
 
+template <class Launcher>
+void launch(Launcher& launcher, const ops::CapLogits& op) {
+  const View logits = op.logits;
+  const float cap = op.cap;
+  for_each_element(launcher, op.logits.rows, op.logits.cols, [=] WEFT_DEVICE(int64_t r, int64_t c) {
+    logits.put(r, c, ops::capped_logit(cap, logits(r, c)));
+  });
+}
+
+// Reads logits through their cap.
+struct CappedView {
+  View stored;
+  float cap;
+
+  WEFT_DEVICE float operator()(int64_t row, int64_t col) const {
+    return ops::capped_logit(cap, stored(row, col));
+  }
+};
+
 // A negative target has the logit 0.
 template <class Team>
-WEFT_DEVICE ops::LossTerms loss_terms(const Team& team, const View& logits, int64_t row, int vocab,
-                                      int target) {
+WEFT_DEVICE ops::LossTerms loss_terms(const Team& team, const CappedView& logits, int64_t row,
+                                      int vocab, int target) {
   const float target_logit = target >= 0 ? logits(row, target) : 0;
   const float peak = team.largest(vocab, [&](int id) { return logits(row, id); });
   const float total = team.sum(vocab, [&](int id) { return expf(logits(row, id) - peak); });
@@ -83,7 +124,7 @@ WEFT_DEVICE ops::LossTerms loss_terms(const Team& team, const View& logits, int6
 
 template <class Launcher>
 void launch(Launcher& launcher, const ops::ShardLoss& op) {
-  const View logits = op.logits;
+  const CappedView logits{op.logits, op.cap};
   const TypedView<int32_t> targets = op.targets;
   const TypedView<float> stats = op.stats;
   const int vocab = op.vocab;
@@ -97,7 +138,7 @@ void launch(Launcher& launcher, const ops::ShardLoss& op) {
 
 template <class Launcher>
 void launch(Launcher& launcher, const ops::CrossEntropy& op) {
-  const View logits = op.logits;
+  const CappedView logits{op.logits, op.cap};
   const TypedView<int32_t> targets = op.targets;
   const TypedView<float> weights = op.weights, shards = op.shards, losses = op.losses;
   const int64_t rows = op.logits.rows, shard_rows = op.shards.rows;
@@ -111,8 +152,10 @@ void launch(Launcher& launcher, const ops::CrossEntropy& op) {
     const float weight = weights[r];
     team.barrier();  // All have read the target's logit.
     team.each(padded, [&](int id) {
-      const float grad = expf(logits(r, id) - terms.logsumexp) - (id == target ? 1.0F : 0.0F);
-      logits.put(r, id, id < vocab ? grad * weight : 0);
+      const float logit = logits(r, id);
+      const float grad = expf(logit - terms.logsumexp) - (id == target ? 1.0F : 0.0F);
+      logits.stored.put(r, id,
+                        id < vocab ? grad * weight * ops::logit_cap_slope(logits.cap, logit) : 0);
     });
   });
 }

@@ -16,15 +16,15 @@ enum class MatmulForm : uint8_t {
 // out [m, n] (+)= scale * a · b + bias, summed in fp32. `out` has the inputs' type, or is fp32.
 //
 // With `groups`, the rows of `a` are cut into runs, some perhaps empty, and each run has a weight
-// of its own. The weights are stacked by rows: in `b`, or for kAtB in `out`. There is no bias,
-// and `out` is fp32 for kAtB alone.
+// and a bias of its own. The weights are stacked by rows: in `b`, or for kAtB in `out`, which is
+// fp32 for that form alone.
 //
 // In fp8, `b` is e4m3 and `a` either type, each with its scale. The form is kABt, k and n are
 // multiples of 16, and `out` is bf16 or fp32.
 struct Matmul {
   MatmulForm form = MatmulForm::kABt;
   Tensor a, b, out;
-  Tensor bias;    // Optional, [1, n] in out's type.
+  Tensor bias;    // Optional, in out's type: [1, n], or a row for each group.
   Tensor groups;  // Optional, int32 [1, count + 1]: from 0 to a.rows.
   float scale = 1;
   bool accumulate = false;
@@ -43,6 +43,7 @@ struct Matmul {
             .a = own_rows(a),
             .b = of_weights ? own_rows(b) : own_weight(b),
             .out = of_weights ? own_weight(out) : own_rows(out),
+            .bias = bias ? bias.slice_rows(index, 1) : Tensor(),
             .scale = scale,
             .accumulate = accumulate};
   }
@@ -60,7 +61,7 @@ struct Matmul {
             {strided(like("a", a, kRead, a)),
              strided(shaped("b", b, kRead, in_fp8 ? kE4M3 : a.dtype, b_rows,
                             form == MatmulForm::kABt ? k : n)),
-             optional(shaped("bias", bias, kRead, out_type, groups ? 0 : 1, n)),
+             optional(shaped("bias", bias, kRead, out_type, group_count(), n)),
              optional(indices("groups", groups, groups.cols)),
              optional(shaped("a_scale", a_scale, kRead, kF32, 1, 1), in_fp8),
              optional(shaped("b_scale", b_scale, kRead, kF32, 1, 1), in_fp8),

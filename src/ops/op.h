@@ -29,8 +29,8 @@ using Op =
     std::variant<Fill, FillNormal, Copy, GatherRows, ScatterRows, ColumnSum, Sum, Matmul, Norm,
                  NormBackward, Activation, ActivationBackward, Rope, RopeBackward, Attention,
                  AttentionBackward, CachedAttention, Route, RouteBackward, Combine, CombineBackward,
-                 ShardLoss, CrossEntropy, Preference, Sample, AdamW, FusedMatmul, Quantize,
-                 Multiply, Convolve, ConvolveBackward, RepeatRows>;
+                 CapLogits, ShardLoss, CrossEntropy, Preference, Sample, AdamW, FusedMatmul,
+                 Quantize, Multiply, Convolve, ConvolveBackward, RepeatRows>;
 
 // Its arguments point into `op`.
 Signature signature_of(Op& op);

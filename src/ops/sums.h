@@ -7,14 +7,16 @@
 
 namespace weft::ops {
 
-// out[c] += the sum of in's column c.
+// out[c] += the sum of in's column c. With `groups`, each run of rows has its own row of `out`.
 struct ColumnSum {
   Tensor in;
-  Tensor out;  // fp32 [1, in.cols]
+  Tensor out;     // fp32 [1, in.cols], or [count, in.cols]
+  Tensor groups;  // Optional, as in Matmul: int32 [1, count + 1].
 
   Signature signature() {
     return {"column_sum",
-            {like("in", in, kRead, in), shaped("out", out, kUpdate, kF32, 1, in.cols)},
+            {like("in", in, kRead, in), optional(indices("groups", groups, groups.cols)),
+             shaped("out", out, kUpdate, kF32, groups ? groups.cols - 1 : 1, in.cols)},
             elements(in)};
   }
 };
@@ -38,8 +40,17 @@ namespace weft::kernels {
 
 template <class Launcher>
 void launch(Launcher& launcher, const ops::ColumnSum& op) {
-  add_column_sums(launcher, op.in.rows, op.out, {op.in},
-                  [] WEFT_DEVICE(int64_t r, int64_t c, auto in) { return in.load(r, c); });
+  if (!op.groups) {
+    return add_column_sums(launcher, op.in.rows, op.out, {op.in},
+                           [] WEFT_DEVICE(int64_t r, int64_t c, auto in) { return in.load(r, c); });
+  }
+  const TypedView<int32_t> starts = op.groups;
+  for_each_pack(launcher, op.out.rows, op.out.cols, {op.in, op.out},
+                [=] WEFT_DEVICE(int64_t group, int64_t c, auto in, auto out) {
+                  typename decltype(in)::Pack sums = {};
+                  for (int r = starts[group]; r < starts[group + 1]; ++r) sums += in.load(r, c);
+                  out.store(group, c, sums += out.load(group, c));
+                });
 }
 
 // Pieces are summed side by side, and then one team joins them, so the order is fixed.

@@ -95,6 +95,8 @@ void add_matmul(DType dtype, Cases& cases) {
     const Tensor grad_weight = c.random(kF32, 5 * n, k);
     c.ops = {ops::Matmul{.a = x, .b = weight, .out = y, .groups = groups},
              ops::Matmul{kABt, x, weight, c.random(301, n), {}, groups, 0.5F, true},
+             ops::Matmul{kABt, x, weight, c.output(301, n), c.random(5, n, 10), groups},
+             ops::ColumnSum{grad_y, c.random(kF32, 5, n), groups},
              ops::Matmul{kAB, grad_y, weight, grad_x, {}, groups},
              ops::Matmul{kAtB, grad_y, x, c.output(kF32, 5 * n, k), {}, groups},
              ops::Matmul{kAtB, grad_y, x, grad_weight, {}, groups, 1, true}};
@@ -151,7 +153,7 @@ void add_norm(DType dtype, Cases& cases) {
 
 void add_activation(DType dtype, Cases& cases) {
   using enum ops::Nonlinearity;
-  for (const auto kind : {kGeluTanh, kGelu, kSilu, kRelu, kSigmoid}) {
+  for (const auto kind : {kGeluTanh, kGelu, kSilu, kRelu, kSigmoid, kRelu2, kClampedSwiglu}) {
     for (const int64_t parts : {1, 2}) {
       for (const auto& [rows, cols] : {Shape{3, 1}, {5, 37}, {70, 520}}) {
         Case& c = cases.emplace_back(
@@ -169,7 +171,7 @@ void add_activation(DType dtype, Cases& cases) {
                  ops::ActivationBackward{kind, in, grad_out, grad_in},
                  ops::ActivationBackward{kind, far_in, reused, far_in, reused,
                                          c.random(kF32, 1, parts * cols)}};
-        if (kind == kRelu) continue;  // Differences fail at its corner.
+        if (kind == kRelu || kind == kClampedSwiglu) continue;  // Differences fail at corners.
         c.results = {{out, grad_out}};
         c.gradients = {{in, grad_in}};
       }
@@ -521,25 +523,38 @@ void add_experts(DType dtype, Cases& cases) {
 }
 
 void add_losses(DType dtype, Cases& cases) {
-  for (const auto& [vocab, padded] :
-       {Shape{2, 2}, {37, 37}, {1001, 1024}, {50257, 50304}, {151936, 151936}}) {
-    Case& c = cases.emplace_back(fmt::format("vocabulary {}", vocab), dtype);
+  struct Head {
+    int64_t vocab, padded;
+    float cap = 0;
+  };
+  for (const auto& [vocab, padded, cap] : {Head{2, 2},
+                                           {37, 37},
+                                           {1001, 1024},
+                                           {50257, 50304},
+                                           {151936, 151936},
+                                           {37, 37, 4},
+                                           {1001, 1024, 4},
+                                           {262144, 262144, 30}}) {
+    Case& c = cases.emplace_back(fmt::format("vocabulary {}, cap {}", vocab, cap), dtype);
     c.terms = vocab;
     const Tensor logits = c.random(5, padded, 3);
     const Tensor grad = c.output(5, padded);
     const Tensor targets = c.random_integers(5, 0, static_cast<int32_t>(vocab - 1));
     const Tensor weights = c.random(kF32, 1, 5);
     const Tensor losses = c.output(kF32, 1, 5);
-    c.ops = {ops::CrossEntropy{vocab, c.random(5, padded, 100), targets, {}, c.output(kF32, 1, 5)},
-             ops::Copy{logits, grad}, ops::CrossEntropy{vocab, grad, targets, weights, losses}};
+    c.ops = {ops::CrossEntropy{
+                 vocab, c.random(5, padded, 100), targets, {}, c.output(kF32, 1, 5), {}, cap},
+             ops::CapLogits{cap, c.random(2, padded, 30)}, ops::Copy{logits, grad},
+             ops::CrossEntropy{vocab, grad, targets, weights, losses, {}, cap}};
     const Tensor shards = c.output(kF32, 10, 2);
     const Tensor shard = c.random(5, padded, 3);
     const Tensor own_targets = c.integers({0, -1, 1, -1, 1});
     c.ops.insert(
         c.ops.end(),
-        {ops::ShardLoss{vocab, logits, c.integers({-1, 1, -1, 0, -1}), shards.slice_rows(0, 5)},
-         ops::ShardLoss{vocab, shard, own_targets, shards.slice_rows(5, 5)},
-         ops::CrossEntropy{vocab, shard, own_targets, weights, c.output(kF32, 1, 5), shards}});
+        {ops::ShardLoss{vocab, logits, c.integers({-1, 1, -1, 0, -1}), shards.slice_rows(0, 5),
+                        cap},
+         ops::ShardLoss{vocab, shard, own_targets, shards.slice_rows(5, 5), cap},
+         ops::CrossEntropy{vocab, shard, own_targets, weights, c.output(kF32, 1, 5), shards, cap}});
     c.results = {{losses, weights}};
     c.gradients = {{logits, grad}};
   }

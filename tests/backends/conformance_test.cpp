@@ -420,6 +420,21 @@ TEST(Reference, RoutingByGroupsChoosesWithTheBiasAndWeighsWithout) {
   for (int j = 0; j < 3; ++j) EXPECT_NEAR(route.weights.data<float>()[j], expected[j], 1e-6);
 }
 
+// Beyond a limit there is no gradient, and at it there is, as in torch.clamp.
+TEST(Reference, TheClampedSwigluHasNoGradientBeyondItsLimits) {
+  std::vector<float> in = {-9, 1, 7, 8, /* up */ 7, -8, -7, 2}, out = {1, 1, 1, 1}, grad(8);
+  open_device("reference")
+      ->run(ops::ActivationBackward{ops::Nonlinearity::kClampedSwiglu, Tensor::borrow(in),
+                                    Tensor::borrow(out), Tensor::borrow(grad),
+                                    Tensor::borrow(out)});
+  const auto f = [](double g) { return g / (1 + std::exp(-1.702 * g)); };
+  const auto slope = [&](double g) { return (f(g + 1e-5) - f(g - 1e-5)) / 2e-5; };
+  const double results[] = {8 * f(-9), -6 * f(1), -6 * f(7), 3 * f(7)};
+  const double gradients[] = {8 * slope(-9), -6 * slope(1), -6 * slope(7), 0, f(-9), 0, f(7), f(7)};
+  for (int i = 0; i < 4; ++i) EXPECT_FLOAT_EQ(out[i], static_cast<float>(results[i])) << i;
+  for (int i = 0; i < 8; ++i) EXPECT_FLOAT_EQ(grad[i], static_cast<float>(gradients[i])) << i;
+}
+
 // A quarter turn takes the pair (a, b) to (-b, a).
 TEST(Reference, PartOfAHeadIsRotated) {
   const std::vector<float> angles = {0, 0, 1, 1};

@@ -111,15 +111,20 @@ void execute(const ops::NormBackward& op) {
 }
 
 void execute(const ops::Activation& op) {
+  const Vectors& v = vectors();
   const int64_t n = op.out.cols;
   parallel_rows(op.out, [&](int64_t begin, int64_t end) {
     RowBuffer in(op.in);
     RowBuffer out(op.out);
+    Floats up(op.in.cols - n);
     for (int64_t r = begin; r < end; ++r) {
       const float* x = in.load(r);
       float* y = out.blank(r);
-      vectors().activate(op.kind, x, y, nullptr, n);
-      if (op.gated()) vectors().multiply(y, x + n, y, n);
+      v.activate(op.kind, x, y, nullptr, n);
+      if (op.gated()) {
+        v.up_factors(op.kind, x + n, up.data(), nullptr, n);
+        v.multiply(y, up.data(), y, n);
+      }
       out.store(r);
     }
   });
@@ -134,6 +139,7 @@ void execute(const ops::ActivationBackward& op) {
     RowBuffer grad_in(op.grad_in);
     RowBuffer out(op.out);
     Floats values(n);
+    Floats up(op.in.cols - n);
     Floats grad(op.in.cols);
     for (int64_t r = begin; r < end; ++r) {
       const float* x = in.load(r);
@@ -141,9 +147,12 @@ void execute(const ops::ActivationBackward& op) {
       v.activate(op.kind, x, values.data(), grad.data(), n);
       v.multiply(grad.data(), dy, grad.data(), n);
       if (op.gated()) {
-        v.multiply(grad.data(), x + n, grad.data(), n);
-        v.multiply(values.data(), dy, grad.data() + n, n);
-        v.multiply(values.data(), x + n, values.data(), n);
+        float* grad_up = grad.data() + n;
+        v.up_factors(op.kind, x + n, up.data(), grad_up, n);
+        v.multiply(grad.data(), up.data(), grad.data(), n);
+        v.multiply(grad_up, dy, grad_up, n);
+        v.multiply(grad_up, values.data(), grad_up, n);
+        v.multiply(values.data(), up.data(), values.data(), n);
       }
       add_to(sums[0], grad.data());
       grad_in.store(r, grad.data());

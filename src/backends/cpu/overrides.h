@@ -66,7 +66,7 @@ void execute(const ops::ActivationBackward& op);
 bool execute(const ops::Rope& op);
 bool execute(const ops::RopeBackward& op);
 void execute(const ops::Sum& op);
-void execute(const ops::ColumnSum& op);
+bool execute(const ops::ColumnSum& op);
 void execute(const ops::CombineBackward& op);
 void execute(const ops::CrossEntropy& op);
 void execute(const ops::Sample& op);

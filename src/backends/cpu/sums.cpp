@@ -18,13 +18,15 @@ void execute(const ops::Sum& op) {
   total = static_cast<float>(std::accumulate(sums.begin(), sums.end(), double{total}));
 }
 
-void execute(const ops::ColumnSum& op) {
+bool execute(const ops::ColumnSum& op) {
+  if (op.groups) return false;
   parallel_rows_summing(op.in, {op.out}, [&](int64_t begin, int64_t end, auto& sums) {
     RowBuffer in(op.in);
     for (int64_t r = begin; r < end; ++r) {
       vectors().add_scaled(in.load(r), 1, sums[0].data(), op.in.cols);
     }
   });
+  return true;
 }
 
 void execute(const ops::CombineBackward& op) {

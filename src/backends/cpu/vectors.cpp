@@ -141,6 +141,23 @@ void activate(ops::Nonlinearity kind, const float* x, float* values, float* slop
   ops::with_nonlinearity(kind, [&](auto known) { activate_as<known.value>(x, values, slopes, n); });
 }
 
+void up_factors(ops::Nonlinearity kind, const float* up, float* values, float* slopes, int64_t n) {
+#pragma omp simd
+  for (int64_t i = 0; i < n; ++i) values[i] = ops::up_value(kind, up[i]);
+  if (slopes == nullptr) return;
+#pragma omp simd
+  for (int64_t i = 0; i < n; ++i) slopes[i] = ops::up_slope(kind, up[i]);
+}
+
+void soft_cap(float cap, const float* x, float* values, float* slopes, int64_t n) {
+  for_each_vector(n, [&](auto d, int64_t i) HWY_ATTR {
+    const auto ratio = hn::Div(hn::LoadU(d, x + i), hn::Set(d, cap));
+    const auto unit = hn::IfThenElse(hn::IsNaN(ratio), ratio, hn::Tanh(d, ratio));
+    hn::StoreU(hn::Mul(unit, hn::Set(d, cap)), d, values + i);
+    hn::StoreU(hn::NegMulAdd(unit, unit, hn::Set(d, 1.0F)), d, slopes + i);
+  });
+}
+
 void adamw(const ops::AdamWRule& rule, float* grad, float* weights, float* mean, float* variance,
            int64_t n) {
   const ops::AdamWRule local = rule;
@@ -166,6 +183,8 @@ Vectors table() {
           add_product,
           exponentials,
           activate,
+          up_factors,
+          soft_cap,
           adamw};
 }
 

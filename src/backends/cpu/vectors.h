@@ -27,6 +27,11 @@ struct Vectors {
   float (*exponentials)(const float* x, float shift, float* out, int64_t n);
   // `slopes` may be null.
   void (*activate)(ops::Nonlinearity kind, const float* x, float* values, float* slopes, int64_t n);
+  // The same for what a gated activation makes of `up`.
+  void (*up_factors)(ops::Nonlinearity kind, const float* up, float* values, float* slopes,
+                     int64_t n);
+  // values = cap * tanh(x / cap), which may overwrite x.
+  void (*soft_cap)(float cap, const float* x, float* values, float* slopes, int64_t n);
   void (*adamw)(const ops::AdamWRule& rule, float* grad, float* weights, float* mean,
                 float* variance, int64_t n);
 };

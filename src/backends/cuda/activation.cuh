@@ -8,6 +8,12 @@ namespace weft::cuda {
 
 using ops::Nonlinearity;
 
+__device__ inline float fast_sigmoid(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + fast_exp(-x)));
+  return result;
+}
+
 template <int N>
 struct ActivationGradients {
   Floats<N> result, grad_x, grad_up;
@@ -16,19 +22,14 @@ struct ActivationGradients {
 // f(x), times `up` if it is gated.
 template <Nonlinearity kKind>
 struct Activator {
-  __device__ float gate(float x) const {
-    float result;
-    asm("rcp.approx.ftz.f32 %0, %1;"
-        : "=f"(result)
-        : "f"(1 + fast_exp(-ops::gate_argument(kKind, x))));
-    return result;
-  }
+  __device__ float gate(float x) const { return fast_sigmoid(ops::gate_argument(kKind, x)); }
 
   template <int N>
   __device__ Floats<N> forward(bool gated, Floats<N> x, const Floats<N>& up) const {
 #pragma unroll
     for (int i = 0; i < N; ++i)
-      x[i] = ops::activation_value(kKind, x[i], gate(x[i])) * (gated ? up[i] : 1);
+      x[i] = ops::activation_value(kKind, x[i], gate(x[i])) *
+             (gated ? ops::up_value(kKind, up[i]) : 1);
     return x;
   }
 
@@ -38,11 +39,11 @@ struct Activator {
     ActivationGradients<N> all;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const float own_gate = gate(x[i]), factor = gated ? up[i] : 1;
+      const float own_gate = gate(x[i]), factor = gated ? ops::up_value(kKind, up[i]) : 1;
       const float value = ops::activation_value(kKind, x[i], own_gate);
       all.result[i] = value * factor;
       all.grad_x[i] = grad[i] * factor * ops::activation_slope(kKind, x[i], own_gate);
-      all.grad_up[i] = grad[i] * value;
+      all.grad_up[i] = grad[i] * value * ops::up_slope(kKind, up[i]);
     }
     return all;
   }

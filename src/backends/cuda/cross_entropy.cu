@@ -2,7 +2,7 @@
 
 #include <cfloat>
 
-#include "backends/cuda/kernel.cuh"
+#include "backends/cuda/activation.cuh"
 
 namespace weft::cuda {
 namespace {
@@ -19,11 +19,20 @@ struct Loss {
   int64_t shard_rows;
   float *losses, *stats;  // One of the two: for CrossEntropy, or for ShardLoss.
   int kept;               // Columns that stay in shared memory between the two passes.
+  float cap;
 };
 
 template <class T>
 __device__ float exp_for(float x) {
   return std::is_same_v<T, float> ? expf(x) : fast_exp(x);
+}
+
+// For bf16, tanh(y) is 2 sigmoid(2y) - 1 in two instructions. Its error is a few of fp32's steps at
+// 1, where that of tanh.approx would be 2^-11.
+template <class T>
+__device__ float capped_for(float cap, float inverse_cap, float x) {
+  if constexpr (std::is_same_v<T, float>) return ops::capped_logit(cap, x);
+  return 2 * cap * fast_sigmoid(2 * inverse_cap * x) - cap;
 }
 
 template <class T, int N>
@@ -34,7 +43,8 @@ __global__ void __launch_bounds__(kThreads) loss_kernel(Loss<T, N> a) {
   const int apart = blockDim.x * N;
   const int64_t row = blockIdx.x;
   const int target = a.targets[row];
-  // visit(col, the values as loaded, the same as floats with the padding at -infinity)
+  const float inverse_cap = 1 / a.cap;
+  // visit(col, the values as loaded, the same as capped floats with the padding at -infinity)
   const auto for_own_packs = [&](int end, const auto& load, const auto& visit) {
     for (int first = threadIdx.x * N; first < end; first += kInFlight * apart) {
       Packed<T, N> packs[kInFlight];
@@ -46,6 +56,9 @@ __global__ void __launch_bounds__(kThreads) loss_kernel(Loss<T, N> a) {
         const int col = first + j * apart;
         if (col >= end) break;
         Floats<N> x = unpack(packs[j]);
+        if (a.cap > 0) {
+          for (int i = 0; i < N; ++i) x[i] = capped_for<T>(a.cap, inverse_cap, x[i]);
+        }
         if (col + N > a.vocab) {
           for (int i = 0; i < N; ++i) x[i] = col + i < a.vocab ? x[i] : -INFINITY;
         }
@@ -55,6 +68,8 @@ __global__ void __launch_bounds__(kThreads) loss_kernel(Loss<T, N> a) {
   };
 
   ops::LossTerms terms{0, target >= 0 ? static_cast<float>(a.logits(row, target)) : 0};
+  if (a.cap > 0 && target >= 0)
+    terms.target_logit = capped_for<T>(a.cap, inverse_cap, terms.target_logit);
   if (a.shards != nullptr) {
     terms = ops::join_shards(a.shards, a.shard_rows, gridDim.x, row);
   } else {
@@ -84,12 +99,17 @@ __global__ void __launch_bounds__(kThreads) loss_kernel(Loss<T, N> a) {
         const Raw raw = kept[col / N];
         return reinterpret_cast<const Packed<T, N>&>(raw);
       },
-      [&](int col, const Packed<T, N>&, Floats<N> x) {
-        for (int i = 0; i < N; ++i) x[i] = exp_for<T>(x[i] - terms.logsumexp) * weight;
+      [&](int col, const Packed<T, N>&, const Floats<N>& x) {
+        Floats<N> grad;
+        for (int i = 0; i < N; ++i) grad[i] = exp_for<T>(x[i] - terms.logsumexp) * weight;
         if (target >= col && target < col + N) {
-          for (int i = 0; i < N; ++i) x[i] -= col + i == target ? weight : 0;
+          for (int i = 0; i < N; ++i) grad[i] -= col + i == target ? weight : 0;
         }
-        a.logits.store(row, col, x);
+        if (a.cap > 0) {  // The maximum keeps the padding's slope finite.
+          for (int i = 0; i < N; ++i)
+            grad[i] *= fmaxf(0, 1 - (x[i] * inverse_cap) * (x[i] * inverse_cap));
+        }
+        a.logits.store(row, col, grad);
       });
 }
 
@@ -103,14 +123,16 @@ void launch_loss(Device& device, const ops::CrossEntropy& op, const Tensor& stat
     loss_kernel<T, N><<<op.logits.rows, threads, kept * sizeof(T), device.stream()>>>(
         {op.logits, static_cast<int>(op.vocab), static_cast<int>(op.logits.cols),
          op.targets.data<int32_t>(), op.weights.data<float>(), op.shards.data<float>(),
-         op.shards.rows, op.losses.data<float>(), stats.data<float>(), kept});
+         op.shards.rows, op.losses.data<float>(), stats.data<float>(), kept, op.cap});
   });
 }
 
 }  // namespace
 
 void execute(Device& device, const ops::ShardLoss& op) {
-  launch_loss(device, {op.vocab, op.logits, op.targets}, op.stats);
+  launch_loss(device,
+              {.vocab = op.vocab, .logits = op.logits, .targets = op.targets, .cap = op.cap},
+              op.stats);
 }
 
 void execute(Device& device, const ops::CrossEntropy& op) { launch_loss(device, op, {}); }

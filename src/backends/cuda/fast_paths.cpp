@@ -85,6 +85,7 @@ ops::Matmul small_input(SmallTensors& make, const ops::Matmul& op) {
           .a = make.random(kRows, kWidth),
           .b = make.random(of_weights ? kRows : kGroups * kWidth, kWidth),
           .out = make.random(of_weights ? kGroups * kWidth : kRows, kWidth, op.out.dtype),
+          .bias = of_weights ? Tensor() : make.random(kGroups, kWidth, op.out.dtype),
           .groups = make.integers(kUnevenStarts),
           .accumulate = true};
 }

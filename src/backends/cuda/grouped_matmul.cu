@@ -36,7 +36,7 @@ Window<T> window_of(const Tensor& t) {
 template <class In, class Out>
 struct Problem {
   Window<In> a, b;
-  Window<Out> out;
+  Window<Out> out, bias;  // The bias may have no data.
   const int32_t* starts;
   int groups;
   float scale;
@@ -58,6 +58,7 @@ struct Problem {
       if (g == groups) return false;
     }
     const int first = starts[g], count = starts[g + 1] - first, row = down * tile;
+    if (bias.data != nullptr) bias = bias.from(g, col);
     if constexpr (kForm == MatmulForm::kAtB) {
       out = out.rows_of(int64_t{g} * a.cols, a.cols).from(row, col);
       a = a.rows_of(first, count).from(0, row);
@@ -102,9 +103,11 @@ __global__ void __launch_bounds__(kThreads) plain_kernel(Problem<In, Out> p) {
   }
   for (int j = 0; j < 4; ++j) {
     const int r = y + j / 2 * 16, c = x + j % 2 * 16;
-    if (p.out.has(r, c))
-      *p.out.at(r, c) =
-          p.scale * sums[j / 2][j % 2] + (p.accumulate ? static_cast<float>(*p.out.at(r, c)) : 0);
+    if (!p.out.has(r, c)) continue;
+    float result = p.scale * sums[j / 2][j % 2];
+    if (p.bias.data != nullptr) result += static_cast<float>(*p.bias.at(0, c));
+    if (p.accumulate) result += static_cast<float>(*p.out.at(r, c));
+    *p.out.at(r, c) = result;
   }
 }
 
@@ -203,6 +206,8 @@ __global__ void __launch_bounds__(kThreads, 2) tensor_kernel(Problem<Bf16, Out> 
     auto* out = reinterpret_cast<Packed<Out, N>*>(p.out.at(r, c));
     Floats<N> values = unpack(*reinterpret_cast<Packed<float, N>*>(result + r * kPitch + c));
     for (int j = 0; j < N; ++j) values[j] *= p.scale;
+    if (p.bias.data != nullptr)
+      values += unpack(*reinterpret_cast<Packed<Out, N>*>(p.bias.at(0, c)));
     if (p.accumulate) values += unpack(*out);
     *out = pack<Out>(values);
   }
@@ -217,7 +222,8 @@ void with_problem(const ops::Matmul& op, int tile, const Launch& launch) {
         kForm == MatmulForm::kAtB ? groups * ceil_div(op.a.cols, tile) : op.a.rows / tile + groups;
     launch.template operator()<Out, kForm>(
         Problem<In, Out>{window_of<In>(op.a), window_of<In>(op.b), window_of<Out>(op.out),
-                         op.groups.data<int32_t>(), groups, op.scale, op.accumulate},
+                         window_of<Out>(op.bias), op.groups.data<int32_t>(), groups, op.scale,
+                         op.accumulate},
         down * ceil_div(op.out.cols, tile));
   };
   if (op.form == MatmulForm::kABt) with.template operator()<In, MatmulForm::kABt>();
@@ -228,7 +234,7 @@ void with_problem(const ops::Matmul& op, int tile, const Launch& launch) {
 }  // namespace
 
 bool run_tensor_core_kernel(Device& device, const ops::Matmul& op) {
-  if (!can_pack({op.a, op.b, op.out}, 8)) return false;
+  if (!can_pack({op.a, op.b, op.out, op.bias}, 8)) return false;
   const int stages =
       std::min<int64_t>(kMostStages, device.generation().shared_memory / kStageBytes);
   with_problem<Bf16>(op, kTile,

@@ -110,7 +110,7 @@ inline void execute(const ops::NormBackward& op) {
 inline void execute(const ops::Activation& op) {
   for (int64_t r = 0; r < op.out.rows; ++r) {
     for (int64_t c = 0; c < op.out.cols; ++c) {
-      const double up = op.gated() ? get(op.in, r, op.out.cols + c) : 1;
+      const double up = op.gated() ? ops::up_value(op.kind, get(op.in, r, op.out.cols + c)) : 1;
       put(op.out, r, c, activate(op.kind, get(op.in, r, c)).first * up);
     }
   }
@@ -123,10 +123,11 @@ inline void execute(const ops::ActivationBackward& op) {
     Vector grad_in(op.in.cols);
     for (int64_t c = 0; c < width; ++c) {
       const auto [value, slope] = activate(op.kind, get(op.in, r, c));
-      const double up = op.gated() ? get(op.in, r, width + c) : 1;
+      const double up = op.gated() ? ops::up_value(op.kind, get(op.in, r, width + c)) : 1;
       const double grad = get(op.grad_out, r, c);
       grad_in[c] = grad * up * slope;
-      if (op.gated()) grad_in[width + c] = grad * value;
+      if (op.gated())
+        grad_in[width + c] = grad * value * ops::up_slope(op.kind, get(op.in, r, width + c));
       if (op.out) put(op.out, r, c, value * up);
     }
     put_row(op.grad_in, r, grad_in);

@@ -25,18 +25,24 @@ inline double lowest_kept(Vector logits, const ops::Sampling& sampling) {
   return logits.back();
 }
 
+inline Vector capped_logits(Vector logits, double cap) {
+  for (double& logit : logits) logit = cap > 0 ? cap * std::tanh(logit / cap) : logit;
+  return logits;
+}
+
 inline void execute(const ops::ShardLoss& op) {
   for (int64_t r = 0; r < op.logits.rows; ++r) {
     const int32_t target = index_at(op.targets, 0, r);
-    Vector logits = get_row(op.logits, r, 0, op.vocab);
-    put_row(op.stats, r, {softmax(logits), target >= 0 ? get(op.logits, r, target) : 0});
+    Vector logits = capped_logits(get_row(op.logits, r, 0, op.vocab), op.cap);
+    const double target_logit = target >= 0 ? logits[target] : 0;
+    put_row(op.stats, r, {softmax(logits), target_logit});
   }
 }
 
 inline void execute(const ops::CrossEntropy& op) {
   for (int64_t r = 0; r < op.logits.rows; ++r) {
     const int32_t target = index_at(op.targets, 0, r);
-    Vector grad = get_row(op.logits, r, 0, op.vocab);
+    Vector grad = capped_logits(get_row(op.logits, r, 0, op.vocab), op.cap);
     Vector log_terms = op.shards ? Vector() : grad;
     double target_logit = op.shards ? 0 : grad[target];
     for (int64_t shard = r; shard < op.shards.rows; shard += op.logits.rows) {
@@ -48,6 +54,7 @@ inline void execute(const ops::CrossEntropy& op) {
     if (!op.weights) continue;
     for (int64_t id = 0; id < op.vocab; ++id) {
       grad[id] = (std::exp(grad[id] - logsumexp) - (id == target ? 1 : 0)) * get(op.weights, 0, r);
+      if (op.cap > 0) grad[id] /= std::pow(std::cosh(get(op.logits, r, id) / op.cap), 2);
     }
     grad.resize(op.logits.cols);
     put_row(op.logits, r, grad);

@@ -56,9 +56,11 @@ inline void execute(const ops::ScatterRows& op) {
 }
 
 inline void execute(const ops::ColumnSum& op) {
-  assign(op.out, true, [&](int64_t, int64_t c) {
+  assign(op.out, true, [&](int64_t group, int64_t c) {
+    const int64_t begin = op.groups ? index_at(op.groups, 0, group) : 0;
+    const int64_t end = op.groups ? index_at(op.groups, 0, group + 1) : op.in.rows;
     double sum = 0;
-    for (int64_t r = 0; r < op.in.rows; ++r) sum += get(op.in, r, c);
+    for (int64_t r = begin; r < end; ++r) sum += get(op.in, r, c);
     return sum;
   });
 }

@@ -8,9 +8,12 @@ namespace {
 constexpr int kEach = 4;    // A work-item holds kEach × kEach sums.
 constexpr int kDepth = 16;  // The terms that pass through local memory at a time.
 
-// Restricts a matmul to the rows [begin, end) of A as stored: one group of a Matmul.
+// Restricts a matmul to one group of a Matmul: its rows of A as stored, and its bias.
 template <class Gemm>
-WEFT_SCALAR void keep_rows(Gemm& one, int64_t begin, int64_t end) {
+WEFT_SCALAR void keep_group(Gemm& one, const int32_t* groups, int64_t index) {
+  const int64_t begin = groups[index], end = groups[index + 1];
+  if (one.bias != nullptr)
+    one.bias = static_cast<const typename Gemm::Out*>(one.bias) + index * one.n;
   one.a.first = static_cast<typename Gemm::In*>(one.a.first) + begin * one.a.ld;
   if (one.a.transposed) {
     one.b.first = static_cast<typename Gemm::In*>(one.b.first) + begin * one.b.ld;
@@ -84,7 +87,7 @@ void multiply_tiled(Device& device, const Gemm& gemm, const int32_t* groups) {
     handler.parallel_for(sycl::nd_range(tiles * local, local), [=](sycl::nd_item<3> item) {
       const int64_t index = item.get_group(0);
       Gemm one = gemm.single(index);
-      if (groups != nullptr) keep_rows(one, groups[index], groups[index + 1]);
+      if (groups != nullptr) keep_group(one, groups, index);
       for (int64_t top = item.get_group(1) * tile; top < one.m;
            top += item.get_group_range(1) * tile) {
         multiply_tile(item, one, top, item.get_group(2) * tile, &a[0], &b[0]);

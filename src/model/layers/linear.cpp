@@ -17,7 +17,8 @@ Linear::Linear(const Builder& builder, const LinearSpec& spec)
                    .is_expert = spec.routing.experts > 0,
                    .is_projection = spec.is_projection()};
   // After a row-parallel layer, every rank has the whole gradient.
-  Parameter bias{.placement = spec.split == kInputs ? Placement::kReplicated : weight.placement};
+  Parameter bias{.placement = spec.split == kInputs ? Placement::kReplicated : weight.placement,
+                 .is_expert = weight.is_expert};
   weight.pieces.reserve(spec.modules.size());
   for (const LinearSpec::Module& module : spec.modules) {
     const std::string name = builder.prefix + module.name;
@@ -28,7 +29,6 @@ Linear::Linear(const Builder& builder, const LinearSpec& spec)
     for (const auto& [first, count] : share.output_runs) {
       bias.pieces.push_back(
           {{name + ".bias", 1, share.all_outputs, Weight::Form::kVector}, 0, first, 1, count});
-      bias.cols += count;
     }
   }
   outputs_ = weight.is_expert ? weight.rows / (spec.routing.experts / builder.place.layout.ep)
@@ -37,6 +37,8 @@ Linear::Linear(const Builder& builder, const LinearSpec& spec)
       static_cast<double>(outputs_) * static_cast<double>(weight.cols) *
       static_cast<double>(weight.is_expert ? spec.routing.chosen : 1);
   weight_ = builder.add(std::move(weight));
+  bias.rows = weight.rows / outputs_;  // One for each expert.
+  bias.cols = outputs_;
   if (spec.bias) bias_ = builder.add(std::move(bias));
 }
 
@@ -118,7 +120,7 @@ void LinearCall::parameter_gradients(const Gradient& grad, const Tensor& x) cons
   if (!linear_->learns_bias()) return;
   const Tensor grad_bias = pass_->weights.grad(linear_->bias_);
   rows_.run(grad.column_sums ? ops::Op(ops::Copy{grad.column_sums, grad_bias, true})
-                             : ops::Op(ops::ColumnSum{grad.values, grad_bias}));
+                             : ops::Op(ops::ColumnSum{grad.values, grad_bias, groups_}));
 }
 
 }  // namespace weft

@@ -44,6 +44,8 @@ class LinearCall {
   // Whether parameter_gradients() reads x, and whether it reads what prepare() made of x.
   bool needs_input() const { return linear_->is_adapted() || (learns() && !takes_prologue()); }
   bool needs_preparing() const { return linear_->is_adapted() || (learns() && takes_prologue()); }
+  // Whether it can use Gradient::column_sums. Experts' biases need a sum for each group instead.
+  bool wants_column_sums() const { return linear_->learns_bias() && !groups_; }
 
   // The forward: all that is done to x first, and then the matmul that this returns.
   ops::Matmul prepare(const Tensor& x, const ops::Pointwise& prologue = {});

@@ -7,13 +7,18 @@ namespace weft {
 namespace {
 
 std::vector<LinearSpec::Module> modules_of(const std::vector<std::string>& prefixes,
-                                           const std::vector<std::string>& names, int64_t outputs) {
+                                           const std::vector<std::string>& names,
+                                           const std::vector<int64_t>& parts) {
   std::vector<LinearSpec::Module> result;
   result.reserve(prefixes.size() * names.size());
   for (const std::string& prefix : prefixes) {
-    for (const std::string& name : names) result.push_back({prefix + name, {outputs}});
+    for (const std::string& name : names) result.push_back({prefix + name, parts});
   }
   return result;
+}
+
+int64_t outer_width(const MlpSpec& spec, const ModelConfig& config) {
+  return spec.width > 0 ? spec.width : config.width;
 }
 
 // An activation between two matmuls is the prologue of the second if that takes one, and otherwise
@@ -37,9 +42,10 @@ Mlp::Mlp(const Builder& builder, const MlpSpec& spec, const std::vector<std::str
     : activation_(spec.activation),
       intermediate_(builder.share_of(spec.intermediate,
                                      routing.experts > 0 ? "columns of an expert" : "MLP columns")),
-      up_(builder, {modules_of(prefixes, spec.names.up, spec.intermediate), builder.config.width,
-                    LinearSpec::Split::kOutputs, spec.bias, routing}),
-      down_(builder, {modules_of(prefixes, {spec.names.down}, builder.config.width),
+      up_(builder,
+          {modules_of(prefixes, spec.names.up, std::vector(spec.joined ? 2 : 1, spec.intermediate)),
+           outer_width(spec, builder.config), LinearSpec::Split::kOutputs, spec.bias, routing}),
+      down_(builder, {modules_of(prefixes, {spec.names.down}, {outer_width(spec, builder.config)}),
                       spec.intermediate, LinearSpec::Split::kInputs, spec.bias, routing}) {}
 
 Var Mlp::operator()(const Var& x) const {
@@ -70,7 +76,7 @@ Var Mlp::apply(const Var& x, SavedValue input, const Tensor& groups) const {
   }
 
   Var y = x.with(std::move(result));
-  y.gradient()->wants_column_sums = down_.learns_bias();
+  y.gradient()->wants_column_sums = down.wants_column_sums();
   if (!up.needs_input()) input = nullptr;
   y.on_backward(Saves::kValues, [=, this, to_x = x.gradient()](const Gradient& grad) mutable {
     backward(rows, up, down, grad, preactivation, input, *to_x);
@@ -82,8 +88,9 @@ Var Mlp::apply(const Var& x, SavedValue input, const Tensor& groups) const {
 // hidden values, which the weight's gradient needs.
 void Mlp::backward(const Rows& rows, LinearCall& up, LinearCall& down, const Gradient& grad,
                    const Tensor& preactivation, const SavedValue& input, GradientSlot& to_x) const {
-  const Gradient grad_up{preactivation, column_sums_if(up_.learns_bias() && !up.takes_prologue(),
-                                                       rows, preactivation.cols)};
+  const Gradient grad_up{
+      preactivation,
+      column_sums_if(up.wants_column_sums() && !up.takes_prologue(), rows, preactivation.cols)};
   {
     const Tensor hidden = rows.matrix(intermediate_);
     const Fusion fusion(ops::ActivationBackward{.kind = activation_,

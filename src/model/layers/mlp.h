@@ -6,7 +6,7 @@ namespace weft {
 
 struct MlpSpec {
   struct Names {
-    std::vector<std::string> up;  // {gate, up}, or one name where there is no gate.
+    std::vector<std::string> up;  // {gate, up}, or one name if they are joined or there is no gate.
     std::string down;
 
     // As Llama has them.
@@ -20,6 +20,8 @@ struct MlpSpec {
   ops::Nonlinearity activation = ops::Nonlinearity::kSilu;
   bool bias = false;
   Names names = Names::under("mlp.");
+  bool joined = false;  // The one module of names.up has the outputs [gate | up].
+  int64_t width = 0;    // Of its inputs and outputs, or 0 for the model's width.
 
   bool operator==(const MlpSpec&) const = default;
 };

@@ -15,7 +15,7 @@ constexpr int64_t kMostLogitBytes = 1280 * kMiB;
 
 Vocabulary::Vocabulary(const Builder& builder, const Weight& table,
                        std::span<const int32_t> trained_tokens)
-    : unit_(builder.unit), shard_(table.rows, builder.place) {
+    : unit_(builder.unit), shard_(table.rows, builder.place), logit_cap_(builder.config.logit_cap) {
   table_ = builder.add({.rows = shard_.padded,
                         .cols = table.cols,
                         .pieces = {{table, shard_.first, 0, shard_.count, table.cols}},
@@ -60,6 +60,7 @@ Tensor Vocabulary::logits(const Pass& pass, const Tensor& hidden) const {
   const Rows rows = pass.supervised();
   Tensor result = rows.matrix(shard_.padded, DType::kF32);
   rows.run(ops::Matmul{.a = hidden, .b = table(pass.weights, rows), .out = result});
+  if (logit_cap_ > 0) rows.run(ops::CapLogits{logit_cap_, result});
   return result;
 }
 
@@ -103,12 +104,13 @@ Tensor Vocabulary::losses(const Pass& pass, const Tensor& hidden, const Tensor& 
                            .logits = logit_room.slice_rows(0, count),
                            .targets = pass.inputs.targets.slice_cols(first, count),
                            .weights = weights ? weights.slice_cols(first, count) : Tensor(),
-                           .losses = result.slice_cols(first, count)};
+                           .losses = result.slice_cols(first, count),
+                           .cap = logit_cap_};
     rows.run(ops::Matmul{.a = x, .b = head, .out = loss.logits});
     if (tp.size() > 1) {
       loss.shards = shard_room.slice_rows(0, tp.size() * count);
       const Tensor own = loss.shards.slice_rows(tp.rank() * count, count);
-      rows.run(ops::ShardLoss{shard_.count, loss.logits, loss.targets, own});
+      rows.run(ops::ShardLoss{shard_.count, loss.logits, loss.targets, own, logit_cap_});
       tp.run(comm::AllGather{own, loss.shards});
     }
     rows.run(loss);

@@ -40,6 +40,7 @@ class Vocabulary {
 
   const Unit& unit_;
   VocabularyShard shard_;
+  float logit_cap_;
   const Parameter* table_;
   const Parameter* trained_ = nullptr;  // [trained tokens, width], whole on every rank.
   std::vector<Run> runs_;

@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kSide, 2) gradients_kernel(const __grid_consta
 
 bool multiply_down_groups(Device& device, const ops::Matmul& op) {
   if (!device.info().fuses || op.form != ops::MatmulForm::kAtB || op.a.dtype != DType::kBF16 ||
-      op.scale != 1 || !can_pack({op.a, op.b, op.out}, 8))
+      op.scale != 1 || op.bias || !can_pack({op.a, op.b, op.out}, 8))
     return false;
   const Gradients problem{map_of(op.a, kDepth),
                           map_of(op.b, kDepth),

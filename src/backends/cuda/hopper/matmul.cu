@@ -202,7 +202,7 @@ __device__ void finish_tiles(const Problem& p, const Epilogue& epilogue, Shared<
     };
     Floats<8> sums = {}, bias[kParts];
     for (int part = 0; part < kParts && kBiased && rows > 0; ++part)
-      bias[part] = p.bias.load(0, part * p.width + col);
+      bias[part] = p.bias.load(tile.group, part * p.width + col);
     prefetch_round(start);
     shared.result_filled().wait(parity);
     parity ^= 1;
