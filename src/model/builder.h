@@ -56,7 +56,13 @@ struct Builder {
   }
 
   // Has generation keep `width` values for each token. Returns the index in KvCache::tensors.
-  int64_t add_cache(int64_t width) const {
+  // Layers that give the same name get the same tensor.
+  int64_t add_cache(int64_t width, const std::string& shared_name = "") const {
+    if (!shared_name.empty()) {
+      const auto [entry, is_new] =
+          description.shared_caches.try_emplace(shared_name, std::ssize(description.cache_widths));
+      if (!is_new) return entry->second;
+    }
     description.cache_widths.push_back(width);
     return std::ssize(description.cache_widths) - 1;
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 
@@ -34,6 +35,7 @@ struct LayerDescription {
   std::vector<RopeConfig> ropes;
   // Of the tensors in which generation keeps a row for each token.
   std::vector<int64_t> cache_widths;
+  std::map<std::string, int64_t> shared_caches;  // The indices of those that have names.
 };
 
 // One block's settings, of any family. A family's own struct has them, with

@@ -366,13 +366,14 @@ struct Qkv {
   Qkv(const Tensor& all, const ops::Heads& heads)
       : q(all.slice_cols(0, heads.query_width())),
         k(all.slice_cols(q.cols, heads.kv_width())),
-        v(all.slice_cols(q.cols + k.cols, k.cols)) {}
+        v(all.slice_cols(q.cols + k.cols, heads.value_width())) {}
   Tensor q, k, v;
 };
 
 Case& add_case_for(const ops::Heads& heads, DType dtype, Cases& cases) {
-  return cases.emplace_back(fmt::format("#{}: {}/{} heads of {}, window {}", cases.size(),
-                                        heads.query_heads, heads.kv_heads, heads.dim, heads.window),
+  return cases.emplace_back(fmt::format("#{}: {}/{} heads of {} and {}, window {}, cap {}",
+                                        cases.size(), heads.query_heads, heads.kv_heads, heads.dim,
+                                        heads.v_dim(), heads.window, heads.cap),
                             dtype);
 }
 
@@ -381,6 +382,7 @@ void add_attention(DType dtype, Cases& cases) {
     ops::Heads heads;
     std::vector<int32_t> lengths;
     bool normed = false;  // After their norm, q and k have another stride than their gradients.
+    bool has_sinks = false;
   };
   const Batch shapes[] = {
       {{1, 1, 2, 0, 0.7F}, {3}},
@@ -394,12 +396,22 @@ void add_attention(DType dtype, Cases& cases) {
       {{4, 2, 128, 0, 0.09F}, {64, 64, 64}, true},
       {{4, 2, 24, 0, 0.2F}, {30, 41}, true},
       {{2, 2, 260, 0, 0.06F}, {40, 7}},
+      {{2, 1, 5, 0, 0.9F, 1.5F}, {7, 3}},
+      {{2, 2, 5, 4, 0.5F, 0, 3}, {9, 2}},
+      {{4, 2, 3, 5, 0.6F, 2, 7}, {1, 12}, false, true},
+      {{8, 1, 64, 20, 0.125F}, {64, 64}, false, true},
+      {{4, 2, 64, 0, 0.125F}, {1, 90, 33}, true, true},
+      {{2, 1, 256, 40, 0.0625F, 2}, {70, 31}},
+      {{2, 2, 192, 0, 0.07F, 0, 128}, {66, 17}},
+      {{2, 2, 192, 0, 0.07F, 0, 128}, {64}},
+      {{2, 1, 512, 0, 0.04F}, {5, 67}, true},
+      {{2, 2, 96, 0, 0.1F}, {64}},
       {{1, 1, 16, 500, 0.25F}, {600}}};  // Queries 512 to 524 see none of the CPU's second tile.
-  for (const auto& [heads, lengths, normed] : shapes) {
+  for (const auto& [heads, lengths, normed, has_sinks] : shapes) {
     Case& c = add_case_for(heads, dtype, cases);
     const ops::Sequences sequences = c.sequences(lengths);
     const int64_t tokens = sequences.host.back();
-    const int64_t width = heads.query_width() + 2 * heads.kv_width();
+    const int64_t width = heads.query_width() + heads.cache_width();
     c.terms = std::max(heads.dim, sequences.longest());
     c.roundings =
         3;  // The probabilities, the output that the backward reads, the scores' gradient.
@@ -410,16 +422,21 @@ void add_attention(DType dtype, Cases& cases) {
       in.k = both.slice_cols(in.q.cols, in.k.cols);
     }
     const Qkv grad(c.output(tokens, width), heads);
-    const Tensor out = c.output(tokens, in.q.cols);
-    const Tensor grad_out = c.random(tokens, in.q.cols);
+    const Tensor out = c.output(tokens, heads.out_width());
+    const Tensor grad_out = c.random(tokens, out.cols);
     const Tensor lse = c.output(kF32, tokens, heads.query_heads);
-    c.ops = {ops::Attention{heads, sequences, in.q, in.k, in.v, out, lse},
-             ops::Attention{heads, sequences, in.q, in.k, in.v, c.output(tokens, in.q.cols)},
-             ops::AttentionBackward{heads, sequences, in.q, in.k, in.v, out, lse, grad_out, grad.q,
-                                    grad.k, grad.v}};
+    const Tensor sinks = has_sinks ? c.random(1, heads.query_heads, 2) : Tensor();
+    const Tensor grad_sinks =
+        has_sinks ? c.floats(std::vector<float>(heads.query_heads)) : Tensor();
+    c.ops = {
+        ops::Attention{heads, sequences, in.q, in.k, in.v, out, lse, sinks},
+        ops::Attention{heads, sequences, in.q, in.k, in.v, c.output(tokens, out.cols), {}, sinks},
+        ops::AttentionBackward{heads, sequences, in.q, in.k, in.v, out, lse, grad_out, grad.q,
+                               grad.k, grad.v, sinks, grad_sinks}};
     if (tokens > 50) continue;
     c.results = {{out, grad_out}};
     c.gradients = {{in.q, grad.q}, {in.k, grad.k}, {in.v, grad.v}};
+    if (has_sinks) c.gradients.push_back({sinks, grad_sinks});
   }
 }
 
@@ -427,19 +444,23 @@ void add_cached_attention(DType dtype, Cases& cases) {
   for (const ops::Heads& heads : {ops::Heads{3, 1, 6, 0, 0.4F},
                                   {4, 4, 64, 20, 0.125F},
                                   {12, 2, 128, 0, 0.09F},
-                                  {2, 1, 260, 0, 0.06F}}) {
+                                  {2, 1, 260, 0, 0.06F},
+                                  {4, 2, 5, 9, 0.5F, 1.5F, 7},
+                                  {2, 2, 192, 0, 0.07F, 0, 128},
+                                  {4, 1, 512, 40, 0.04F, 3}}) {
     Case& c = add_case_for(heads, dtype, cases);
     constexpr int32_t kCapacity = 300;
     c.terms = kCapacity;
     c.roundings = 1;
-    const Tensor cache = c.output(3 * kCapacity, 2 * heads.kv_width());
+    const Tensor cache = c.output(3 * kCapacity, heads.cache_width());
+    const Tensor sinks = heads.window > 0 ? c.random(1, heads.query_heads, 2) : Tensor();
     const auto feed = [&](const std::vector<int32_t>& slots,
                           const std::vector<int32_t>& positions) {
       const int64_t tokens = std::ssize(slots);
-      const Qkv in(c.random(tokens, heads.query_width() + 2 * heads.kv_width()), heads);
+      const Qkv in(c.random(tokens, heads.query_width() + heads.cache_width()), heads);
       c.ops.emplace_back(ops::CachedAttention{heads, kCapacity, in.q, in.k, in.v, c.integers(slots),
                                               c.integers(positions), cache,
-                                              c.output(tokens, in.q.cols)});
+                                              c.output(tokens, heads.out_width()), sinks});
     };
     std::vector<int32_t> prompt(kCapacity - 2);
     std::iota(prompt.begin(), prompt.end(), 0);

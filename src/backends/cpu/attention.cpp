@@ -24,17 +24,27 @@ struct Slab {
   int64_t start, length, key_head;
 
   int64_t query_head(int64_t i) const { return key_head * heads.group() + i; }
-  Tensor view(const Tensor& rows, int64_t head) const {
-    return rows.slice_rows(start, length).slice_cols(head * heads.dim, heads.dim);
+  // This sequence's part of a tensor that has query heads, or one that has KV heads.
+  Tensor of_head(const Tensor& rows, int64_t head) const {
+    return view(rows, head, heads.query_heads);
   }
-  // Copies are contiguous fp32, [length, dim].
-  Floats load(const Tensor& rows, int64_t head) const { return floats_of(view(rows, head)); }
-  void store(const Floats& values, const Tensor& rows, int64_t head) const {
-    const Tensor to = view(rows, head);
-    RowBuffer out(to);
-    for (int64_t t = 0; t < length; ++t) out.store(t, &values[t * heads.dim]);
+  Tensor of_key_head(const Tensor& rows) const { return view(rows, key_head, heads.kv_heads); }
+  Tensor view(const Tensor& rows, int64_t head, int64_t count) const {
+    const int64_t dim = rows.cols / count;
+    return rows.slice_rows(start, length).slice_cols(head * dim, dim);
   }
 };
+
+// The reverse of floats_of.
+void store_floats(const Floats& values, const Tensor& to) {
+  RowBuffer out(to);
+  for (int64_t t = 0; t < to.rows; ++t) out.store(t, &values[t * to.cols]);
+}
+
+// A head without a sink has one of -inf.
+Floats sinks_of(const Tensor& sinks, const ops::Heads& heads) {
+  return sinks ? floats_of(sinks) : Floats(heads.query_heads, -HUGE_VALF);
+}
 
 void for_each_slab(const ops::Heads& heads, const ops::Sequences& sequences,
                    const std::function<void(const Slab&)>& work) {
@@ -49,10 +59,17 @@ struct Tile {
   int64_t first_query, queries, first_key, keys;
 
   Tensor of_queries(const Floats& all) const {
-    return matrix(all, slab.length, slab.heads.dim).slice_rows(first_query, queries);
+    return matrix(all, slab.length, std::ssize(all) / slab.length).slice_rows(first_query, queries);
   }
   Tensor of_keys(const Floats& all) const {
-    return matrix(all, slab.length, slab.heads.dim).slice_rows(first_key, keys);
+    return matrix(all, slab.length, std::ssize(all) / slab.length).slice_rows(first_key, keys);
+  }
+  // Writes the scores of all its pairs.
+  void score(const Floats& q, const Floats& k, const Tensor& scores) const {
+    const ops::Heads& heads = slab.heads;
+    multiply(kABt, heads.cap > 0 ? 1 : heads.scale, of_queries(q), of_keys(k), 0, scores);
+    if (heads.cap == 0) return;
+    for (float& x : std::span(scores.data<float>(), scores.size())) x = heads.score(x);
   }
   // Query `t`'s scores, with -inf for the keys that it may not see. Going over those too is faster
   // than the single values that would end a shorter row.
@@ -81,20 +98,21 @@ void for_each_tile(const Slab& slab, const std::function<void(const Tile&)>& wor
 
 void execute(const ops::Attention& op) {
   const Vectors& vec = vectors();
-  const int64_t dim = op.heads.dim;
+  const int64_t dim = op.heads.v_dim();
+  const Floats sinks = sinks_of(op.sinks, op.heads);
   for_each_slab(op.heads, op.sequences, [&](const Slab& slab) {
-    const Floats k = slab.load(op.k, slab.key_head);
-    const Floats v = slab.load(op.v, slab.key_head);
+    const Floats k = floats_of(slab.of_key_head(op.k));
+    const Floats v = floats_of(slab.of_key_head(op.v));
     const Floats room(kQueryTile * std::min(kKeyTile, slab.length));
     for (int64_t i = 0; i < op.heads.group(); ++i) {
       const int64_t head = slab.query_head(i);
-      const Floats q = slab.load(op.q, head);
-      Floats out(q.size());
-      Floats peaks(slab.length, -HUGE_VALF);
-      Floats totals(slab.length);
+      const Floats q = floats_of(slab.of_head(op.q, head));
+      Floats out(slab.length * dim);
+      Floats peaks(slab.length, sinks[head]);
+      Floats totals(slab.length, 1);
       for_each_tile(slab, [&](const Tile& tile) {
         const Tensor scores = matrix(room, tile.queries, tile.keys);
-        multiply(kABt, op.heads.scale, tile.of_queries(q), tile.of_keys(k), 0, scores);
+        tile.score(q, k, scores);
         for (int64_t t = tile.first_query; t < tile.first_query + tile.queries; ++t) {
           float* row = tile.masked_row(scores, t);
           const float peak = std::max(peaks[t], vec.largest(row, tile.keys));
@@ -109,60 +127,80 @@ void execute(const ops::Attention& op) {
         vec.affine(&out[t * dim], 1 / totals[t], 0, &out[t * dim], dim);
         if (op.lse) op.lse.row<float>(slab.start + t)[head] = peaks[t] + std::log(totals[t]);
       }
-      slab.store(out, op.out, head);
+      store_floats(out, slab.of_head(op.out, head));
     }
   });
 }
 
 void execute(const ops::AttentionBackward& op) {
   const Vectors& vec = vectors();
-  const int64_t dim = op.heads.dim;
+  const int64_t dim = op.heads.v_dim();
+  const Floats sinks = sinks_of(op.sinks, op.heads);
+  const int64_t heads = op.heads.query_heads;
+  const float scale = op.heads.cap > 0 ? 1 : op.heads.scale;  // A cap's slope has it already.
+  Floats expected(op.q.rows * heads);  // out · grad_out, for each token and head.
   for_each_slab(op.heads, op.sequences, [&](const Slab& slab) {
-    const Floats k = slab.load(op.k, slab.key_head);
-    const Floats v = slab.load(op.v, slab.key_head);
+    const Floats k = floats_of(slab.of_key_head(op.k));
+    const Floats v = floats_of(slab.of_key_head(op.v));
     const Floats grad_k(k.size());
     const Floats grad_v(v.size());
     const Floats room(kQueryTile * std::min(kKeyTile, slab.length));
     const Floats grad_room(room.size());
     for (int64_t i = 0; i < op.heads.group(); ++i) {
       const int64_t head = slab.query_head(i);
-      const Floats q = slab.load(op.q, head);
-      const Floats out = slab.load(op.out, head);
-      const Floats grad_out = slab.load(op.grad_out, head);
+      const Floats q = floats_of(slab.of_head(op.q, head));
+      const Floats out = floats_of(slab.of_head(op.out, head));
+      const Floats grad_out = floats_of(slab.of_head(op.grad_out, head));
       const Floats grad_q(q.size());
+      for (int64_t t = 0; t < slab.length; ++t)
+        expected[(slab.start + t) * heads + head] = vec.dot(&out[t * dim], &grad_out[t * dim], dim);
       for_each_tile(slab, [&](const Tile& tile) {
         const Tensor weights = matrix(room, tile.queries, tile.keys);
-        const Tensor grad_scores = matrix(grad_room, tile.queries, tile.keys);
-        multiply(kABt, op.heads.scale, tile.of_queries(q), tile.of_keys(k), 0, weights);
-        multiply(kABt, 1, tile.of_queries(grad_out), tile.of_keys(v), 0, grad_scores);
+        const Tensor grad_dots = matrix(grad_room, tile.queries, tile.keys);
+        tile.score(q, k, weights);
+        multiply(kABt, 1, tile.of_queries(grad_out), tile.of_keys(v), 0, grad_dots);
         for (int64_t t = tile.first_query; t < tile.first_query + tile.queries; ++t) {
+          float* grad = grad_dots.row<float>(t - tile.first_query);
+          const float shift = expected[(slab.start + t) * heads + head];
+          if (op.heads.cap > 0) {
+            const float* scores = weights.row<float>(t - tile.first_query);
+            for (int64_t j = 0; j < tile.keys; ++j)
+              grad[j] = (grad[j] - shift) * op.heads.slope(scores[j]);
+          } else {
+            vec.affine(grad, 1, -shift, grad, tile.keys);
+          }
           float* row = tile.masked_row(weights, t);
-          const float logsumexp = op.lse.row<float>(slab.start + t)[head];
-          vec.exponentials(row, logsumexp, row, tile.keys);
-          float* grad = grad_scores.row<float>(t - tile.first_query);
-          vec.affine(grad, 1, -vec.dot(&out[t * dim], &grad_out[t * dim], dim), grad, tile.keys);
+          vec.exponentials(row, op.lse.row<float>(slab.start + t)[head], row, tile.keys);
           vec.multiply(grad, row, grad, tile.keys);
         }
         multiply(kAtB, 1, weights, tile.of_queries(grad_out), 1, tile.of_keys(grad_v));
-        multiply(kAtB, op.heads.scale, grad_scores, tile.of_queries(q), 1, tile.of_keys(grad_k));
-        multiply(kAB, op.heads.scale, grad_scores, tile.of_keys(k), 1, tile.of_queries(grad_q));
+        multiply(kAtB, scale, grad_dots, tile.of_queries(q), 1, tile.of_keys(grad_k));
+        multiply(kAB, scale, grad_dots, tile.of_keys(k), 1, tile.of_queries(grad_q));
       });
-      slab.store(grad_q, op.grad_q, head);
+      store_floats(grad_q, slab.of_head(op.grad_q, head));
     }
-    slab.store(grad_k, op.grad_k, slab.key_head);
-    slab.store(grad_v, op.grad_v, slab.key_head);
+    store_floats(grad_k, slab.of_key_head(op.grad_k));
+    store_floats(grad_v, slab.of_key_head(op.grad_v));
   });
+  if (!op.grad_sinks) return;
+  for (int64_t head = 0; head < heads; ++head) {
+    double sum = 0;
+    for (int64_t t = 0; t < op.q.rows; ++t)
+      sum += std::exp(sinks[head] - op.lse.row<float>(t)[head]) * expected[t * heads + head];
+    op.grad_sinks.data<float>()[head] -= static_cast<float>(sum);
+  }
 }
 
 void execute(const ops::CachedAttention& op) {
   const Vectors& vec = vectors();
   const ops::Heads& heads = op.heads;
+  const Floats sinks = sinks_of(op.sinks, heads);
   const int32_t* positions = op.positions.data<int32_t>();
   const auto slot_start = [&](int64_t t) { return op.slots.data<int32_t>()[t] * op.capacity; };
   for (int64_t t = 0; t < op.q.rows; ++t) {
     const Tensor row = op.cache.slice_rows(slot_start(t) + positions[t], 1);
     convert_on_host(op.k.slice_rows(t, 1), row.slice_cols(0, op.k.cols));
-    convert_on_host(op.v.slice_rows(t, 1), row.slice_cols(op.k.cols, op.k.cols));
+    convert_on_host(op.v.slice_rows(t, 1), row.slice_cols(op.k.cols, op.v.cols));
   }
   parallel_for(op.q.rows * heads.query_heads, 1, [&](int64_t i, int64_t) {
     const int64_t t = i / heads.query_heads;
@@ -171,22 +209,22 @@ void execute(const ops::CachedAttention& op) {
     const int64_t count = positions[t] + 1 - first;
     const Slab query{heads, t, 1, head / heads.group()};
     const Slab seen{heads, slot_start(t) + first, count, query.key_head};
-    const Tensor key_rows = seen.view(op.cache, seen.key_head);
-    const Tensor value_rows = seen.view(op.cache, heads.kv_heads + seen.key_head);
+    const Tensor key_rows = seen.of_key_head(op.cache.slice_cols(0, op.k.cols));
+    const Tensor value_rows = seen.of_key_head(op.cache.slice_cols(op.k.cols, op.v.cols));
     RowBuffer keys(key_rows);
     RowBuffer values(value_rows);
-    const Floats q = query.load(op.q, head);
-    Floats scores(count);
+    const Floats q = floats_of(query.of_head(op.q, head));
+    Floats scores(count + 1, sinks[head]);
     for (int64_t j = 0; j < count; ++j) {
-      scores[j] = heads.scale * vec.dot(q.data(), keys.load(j), heads.dim);
+      scores[j] = heads.score(vec.dot(q.data(), keys.load(j), heads.dim));
     }
-    const float peak = vec.largest(scores.data(), count);
-    const float total = vec.exponentials(scores.data(), peak, scores.data(), count);
-    Floats out(heads.dim);
+    const float peak = vec.largest(scores.data(), count + 1);
+    const float total = vec.exponentials(scores.data(), peak, scores.data(), count + 1);
+    Floats out(heads.v_dim());
     for (int64_t j = 0; j < count; ++j) {
-      vec.add_scaled(values.load(j), scores[j] / total, out.data(), heads.dim);
+      vec.add_scaled(values.load(j), scores[j] / total, out.data(), heads.v_dim());
     }
-    query.store(out, op.out, head);
+    store_floats(out, query.of_head(op.out, head));
   });
 }
 

@@ -14,6 +14,21 @@ inline bool is_dense(const ops::Sequences& sequences) {
   return longest % 64 == 0 && longest * sequences.count() == sequences.host.back();
 }
 
+// A value for each token and query head, laid out as lse is.
+struct Statistics {
+  Statistics(float* values, const ops::Heads& of, const ops::Sequences& sequences)
+      : data(values),
+        heads(static_cast<int>(of.query_heads)),
+        length(is_dense(sequences) ? static_cast<int>(sequences.longest()) : 1) {}
+
+  WEFT_SCALAR float& operator()(int token, int head) const {
+    return data[(int64_t{token / length} * heads + head) * length + token % length];
+  }
+
+  float* data;
+  int heads, length;
+};
+
 // For cuDNN's ragged batches, padded with empty sequences to `count`: lengths is int32 [count], and
 // offsets int64 [strides.size(), pitch], each row the sequences' starts times one stride.
 struct RaggedTables {

@@ -15,10 +15,10 @@ template <class T, int N>
 struct Problem {
   ops::Heads heads;
   Matrix<T, N> q, cache;
-  Matrix<T> out;
+  Matrix<T> out, sinks;
   const int32_t *slots, *positions;
   int64_t capacity;
-  float* partials;  // [tokens, heads, splits, dim + 2]: sums, then their peak and total.
+  float* partials;  // [tokens, heads, splits, value dim + 2]: sums, then their peak and total.
 };
 
 template <class T, int N>
@@ -26,12 +26,13 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(Problem<T, N> p) {
   __shared__ float query[kMostDim], weights[kThreads],
       joined[kThreads * N > kMostDim ? kThreads * N : kMostDim];
   const int64_t token = blockIdx.x;
-  const int head = blockIdx.y, dim = p.heads.dim;
-  const int64_t key_col = head / p.heads.group() * dim, value_col = p.heads.kv_width() + key_col;
+  const int head = blockIdx.y, key_dim = p.heads.dim, dim = p.heads.v_dim();
+  const int64_t key_head = head / p.heads.group();
+  const int64_t key_col = key_head * key_dim, value_col = p.heads.kv_width() + key_head * dim;
   const int64_t base = p.slots[token] * p.capacity;
   const int end = p.positions[token] + 1;
-  for (int i = threadIdx.x; i < dim; i += kThreads)
-    query[i] = p.heads.scale * static_cast<float>(p.q(token, head * dim + i));
+  for (int i = threadIdx.x; i < key_dim; i += kThreads)
+    query[i] = static_cast<float>(p.q(token, head * key_dim + i));
   __syncthreads();
 
   // For the values, teams of threads lie across a head, and take turns at the keys.
@@ -39,7 +40,8 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(Problem<T, N> p) {
   const int across = min(dim / N, kThreads), teams = kThreads / across, team = threadIdx.x / across;
   const int own_col = threadIdx.x % across * N;
   Floats<N> sums[kOwn] = {};
-  float peak = -FLT_MAX, total = 0;
+  const bool has_sink = p.sinks && blockIdx.z == 0;
+  float peak = has_sink ? static_cast<float>(p.sinks(0, head)) : -FLT_MAX, total = has_sink ? 1 : 0;
   for (int first = ops::first_visible(end - 1, p.heads.window) + blockIdx.z * kThreads; first < end;
        first += gridDim.z * kThreads) {
     const int count = min(kThreads, end - first);
@@ -47,10 +49,11 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(Problem<T, N> p) {
     if (threadIdx.x < count) {
       score = 0;
 #pragma unroll 8
-      for (int c = 0; c < dim; c += N) {
+      for (int c = 0; c < key_dim; c += N) {
         const Floats<N> key = p.cache.load(base + first + threadIdx.x, key_col + c);
         for (int i = 0; i < N; ++i) score += key[i] * query[c + i];
       }
+      score = p.heads.score(score);
     }
     const float before = peak;
     peak = fmaxf(peak, across_row<Larger>(score));
@@ -91,7 +94,7 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(Problem<T, N> p) {
 template <class T, int N>
 void attend(Device& device, const ops::CachedAttention& op) {
   const Matrix<T, N> k = op.k, v = op.v;
-  const int64_t pairs = op.q.rows * op.heads.query_heads, dim = op.heads.dim, width = op.k.cols;
+  const int64_t pairs = op.q.rows * op.heads.query_heads, dim = op.heads.v_dim(), width = op.k.cols;
   // Joining splits is one more launch, which two rounds of keys don't repay.
   const int64_t rounds = ceil_div(op.capacity, kThreads);
   const int64_t splits =
@@ -101,11 +104,12 @@ void attend(Device& device, const ops::CachedAttention& op) {
       op.q,
       op.cache,
       op.out,
+      op.sinks,
       op.slots.data<int32_t>(),
       op.positions.data<int32_t>(),
       op.capacity,
       reinterpret_cast<float*>(device.workspace(splits > 1 ? pairs * splits * (dim + 2) * 4 : 0))};
-  for_each_pack<N>(device, op.k.rows, 2 * width, [=] __device__(int64_t t, int64_t c) {
+  for_each_pack<N>(device, op.k.rows, op.heads.cache_width(), [=] __device__(int64_t t, int64_t c) {
     p.cache.store_packed(p.slots[t] * p.capacity + p.positions[t], c,
                          c < width ? k.load_packed(t, c) : v.load_packed(t, c - width));
   });
@@ -126,8 +130,9 @@ void attend(Device& device, const ops::CachedAttention& op) {
 }  // namespace
 
 void execute(Device& device, const ops::CachedAttention& op) {
-  require_at_most(op.heads.dim, kMostDim, "the width of a head");
-  with_packs({op.q, op.k, op.v, op.cache, op.q.slice_cols(0, op.heads.dim)},
+  require_at_most(std::max(op.heads.dim, op.heads.v_dim()), kMostDim, "the width of a head");
+  with_packs({op.q, op.k, op.v, op.cache, op.q.slice_cols(0, op.heads.dim),
+              op.v.slice_cols(0, op.heads.v_dim())},
              [&]<class T, int N>() { attend<T, N>(device, op); });
 }
 

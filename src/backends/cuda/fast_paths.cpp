@@ -196,7 +196,8 @@ bool FastPaths::attempt(Kernel<Op> kernel, const Op& op) {
 
 template <class Op>
 void FastPaths::run_attention(const Op& op) {
-  if (op.q.dtype == DType::kBF16) {
+  if (op.q.dtype == DType::kBF16 && !op.sinks && op.heads.cap == 0 &&
+      op.heads.v_dim() == op.heads.dim) {
     const bool is_short = !is_dense(op.sequences) && mean_length(op.sequences) <= short_length_;
     if (is_short && attempt<Op>({"attention for short sequences", run_short_attention}, op)) return;
     if (attempt<Op>({"cuDNN's attention", run_cudnn}, op)) return;
@@ -206,7 +207,10 @@ void FastPaths::run_attention(const Op& op) {
 
 void FastPaths::attend(const ops::Attention& op) { run_attention(op); }
 
-void FastPaths::attend(const ops::AttentionBackward& op) { run_attention(op); }
+void FastPaths::attend(const ops::AttentionBackward& op) {
+  run_attention(op);
+  if (op.grad_sinks) add_sink_gradients(device_, op);
+}
 
 void FastPaths::multiply_groups(const ops::Matmul& op) {
   if (op.a.dtype == DType::kBF16 &&

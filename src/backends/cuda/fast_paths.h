@@ -49,6 +49,8 @@ void run_plain_kernel(Device& device, const ops::AttentionBackward& op);
 void run_plain_kernel(Device& device, const ops::Matmul& op);
 bool run_short_attention(Device& device, const ops::Attention& op);  // Not for a dense batch.
 bool run_short_attention(Device& device, const ops::AttentionBackward& op);
+// The rest of the backward needs no change for sinks, since lse has them.
+void add_sink_gradients(Device& device, const ops::AttentionBackward& op);
 bool run_tensor_core_kernel(Device& device, const ops::Matmul& op);
 
 }  // namespace weft::cuda

@@ -12,28 +12,37 @@ struct Query {
   const ops::Heads& heads;
   int64_t token, head, first, last;
 
-  int64_t key_column() const { return head / heads.group() * heads.dim; }
-  Vector own(const Tensor& rows) const { return get_row(rows, token, head * heads.dim, heads.dim); }
+  // These take q, k or v, or a tensor like one of them, whose width gives that of a head.
+  int64_t own_column(const Tensor& rows) const { return head * (rows.cols / heads.query_heads); }
+  int64_t seen_column(const Tensor& rows) const {
+    return head / heads.group() * (rows.cols / heads.kv_heads);
+  }
+  Vector own(const Tensor& rows) const {
+    return get_row(rows, token, own_column(rows), rows.cols / heads.query_heads);
+  }
   Vector seen(const Tensor& rows, int64_t j) const {
-    return get_row(rows, j, key_column(), heads.dim);
+    return get_row(rows, j, seen_column(rows), rows.cols / heads.kv_heads);
   }
 
-  Vector probabilities(const Tensor& q, const Tensor& k) const {
+  // One for each key, and then the sink's.
+  Vector scores(const Tensor& q, const Tensor& k, const Tensor& sinks) const {
     const Vector query = own(q);
-    Vector scores;
-    for (int64_t j = first; j <= last; ++j) scores.push_back(heads.scale * dot(query, seen(k, j)));
-    softmax(scores);
-    return scores;
+    Vector result;
+    for (int64_t j = first; j <= last; ++j) result.push_back(heads.score(dot(query, seen(k, j))));
+    result.push_back(sinks ? get(sinks, 0, head) : -HUGE_VAL);
+    return result;
   }
 
-  void attend(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out) const {
-    const Vector weights = probabilities(q, k);
-    Vector result(heads.dim);
+  template <class Op>
+  void attend(const Op& op, const Tensor& k, const Tensor& v) const {
+    Vector weights = scores(op.q, k, op.sinks);
+    softmax(weights);
+    Vector result(heads.v_dim());
     for (int64_t j = first; j <= last; ++j) {
       const Vector value = seen(v, j);
-      for (int64_t i = 0; i < heads.dim; ++i) result[i] += weights[j - first] * value[i];
+      for (size_t i = 0; i < value.size(); ++i) result[i] += weights[j - first] * value[i];
     }
-    put_row(out, token, result, head * heads.dim);
+    put_row(op.out, token, result, own_column(op.out));
   }
 };
 
@@ -52,36 +61,42 @@ inline void for_each_query(const ops::Heads& heads, std::span<const int32_t> sta
 
 inline void execute(const ops::Attention& op) {
   for_each_query(op.heads, op.sequences.host,
-                 [&](const Query& query) { query.attend(op.q, op.k, op.v, op.out); });
+                 [&](const Query& query) { query.attend(op, op.k, op.v); });
 }
 
 inline void execute(const ops::AttentionBackward& op) {
-  const int64_t dim = op.heads.dim;
   std::vector<Vector> grad_k(op.k.rows, Vector(op.k.cols));
-  std::vector<Vector> grad_v = grad_k;
+  std::vector<Vector> grad_v(op.v.rows, Vector(op.v.cols));
+  Vector grad_sinks(op.heads.query_heads);
   for_each_query(op.heads, op.sequences.host, [&](const Query& query) {
     const Vector q = query.own(op.q);
     const Vector grad_out = query.own(op.grad_out);
-    const Vector weights = query.probabilities(op.q, op.k);
+    const Vector scores = query.scores(op.q, op.k, op.sinks);
+    Vector weights = scores;
+    softmax(weights);
     Vector grad_weights;
     for (int64_t j = query.first; j <= query.last; ++j) {
       grad_weights.push_back(dot(grad_out, query.seen(op.v, j)));
     }
+    grad_weights.push_back(0);  // The sink has no value.
     const double expected = dot(weights, grad_weights);
-    Vector grad_q(dim);
+    grad_sinks[query.head] -= weights.back() * expected;
+    Vector grad_q(q.size());
+    const int64_t key_column = query.seen_column(op.k), value_column = query.seen_column(op.v);
     for (int64_t j = query.first; j <= query.last; ++j) {
-      const double weight = weights[j - query.first];
-      const double grad_score =
-          op.heads.scale * weight * (grad_weights[j - query.first] - expected);
+      const int64_t n = j - query.first;
+      const double grad_dot = op.heads.slope(scores[n]) * weights[n] * (grad_weights[n] - expected);
       const Vector key = query.seen(op.k, j);
-      for (int64_t i = 0; i < dim; ++i) {
-        grad_q[i] += grad_score * key[i];
-        grad_k[j][query.key_column() + i] += grad_score * q[i];
-        grad_v[j][query.key_column() + i] += weight * grad_out[i];
+      for (size_t i = 0; i < q.size(); ++i) {
+        grad_q[i] += grad_dot * key[i];
+        grad_k[j][key_column + i] += grad_dot * q[i];
       }
+      for (size_t i = 0; i < grad_out.size(); ++i)
+        grad_v[j][value_column + i] += weights[n] * grad_out[i];
     }
-    put_row(op.grad_q, query.token, grad_q, query.head * dim);
+    put_row(op.grad_q, query.token, grad_q, query.own_column(op.q));
   });
+  add_to(op.grad_sinks, grad_sinks);
   for (int64_t t = 0; t < op.k.rows; ++t) {
     put_row(op.grad_k, t, grad_k[t]);
     put_row(op.grad_v, t, grad_v[t]);
@@ -90,7 +105,7 @@ inline void execute(const ops::AttentionBackward& op) {
 
 inline void execute(const ops::CachedAttention& op) {
   const Tensor keys = op.cache.slice_cols(0, op.k.cols);
-  const Tensor values = op.cache.slice_cols(op.k.cols, op.k.cols);
+  const Tensor values = op.cache.slice_cols(op.k.cols, op.v.cols);
   const auto slot_start = [&](int64_t t) { return index_at(op.slots, 0, t) * op.capacity; };
   for (int64_t t = 0; t < op.q.rows; ++t) {
     put_row(keys, slot_start(t) + index_at(op.positions, 0, t), get_row(op.k, t));
@@ -100,7 +115,7 @@ inline void execute(const ops::CachedAttention& op) {
     const int64_t position = index_at(op.positions, 0, t);
     const int64_t first = slot_start(t) + ops::first_visible(position, op.heads.window);
     for (int64_t h = 0; h < op.heads.query_heads; ++h) {
-      Query{op.heads, t, h, first, slot_start(t) + position}.attend(op.q, keys, values, op.out);
+      Query{op.heads, t, h, first, slot_start(t) + position}.attend(op, keys, values);
     }
   }
 }

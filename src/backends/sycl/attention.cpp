@@ -17,51 +17,55 @@ struct Backward {
   WEFT_SCALAR sycl::float2 pair(int64_t query, int64_t head, float q_dot_k,
                                 float grad_dot_v) const {
     const int64_t at = query * heads.query_heads + head;
-    const float probability = sycl::exp(heads.scale * q_dot_k - lse[at]);
-    return {probability, heads.scale * probability * (grad_dot_v - expected[at])};
+    const float score = heads.score(q_dot_k), probability = sycl::exp(score - lse[at]);
+    return {probability, heads.slope(score) * probability * (grad_dot_v - expected[at])};
   }
 };
 
 void find_query_gradients(Device& device, const ops::AttentionBackward& op, const Backward& in) {
   const View grad_q = op.grad_q;
-  for_each_tile(
-      device, op.sequences, {op.heads.query_heads, op.heads.dim, 5, 1},
-      [=](Tile tile, TilePosition at) {
-        float *q = tile.take_rows(), *grad_out = tile.take_rows(), *sum = tile.take_rows();
-        float *k = tile.take_rows(), *v = tile.take_rows(), *grad_scores = tile.take_square();
-        const int64_t query = at.first + tile.lane, key_head = at.head / in.heads.group();
-        tile.load_own(q, in.q, query, at.head, query < at.end);
-        tile.load_own(grad_out, in.grad_out, query, at.head, query < at.end);
-        tile.clear(sum);
-        for (int64_t first = at.first_key(in.heads.window); first < at.first + tile.side;
-             first += tile.side) {
-          tile.load_others(k, in.k, first, at.end, key_head);
-          tile.load_others(v, in.v, first, at.end, key_head);
-          tile.barrier();
-          const Run scores = tile.dots(q, k), grads = tile.dots(grad_out, v);
+  for_each_tile(device, op.heads, op.sequences, {op.heads.query_heads, 3, 2, 1},
+                [=](Tile tile, TilePosition at) {
+                  const int64_t dim = in.heads.dim, v_dim = in.heads.v_dim();
+                  const HeadRows q = tile.take_rows(dim), k = tile.take_rows(dim),
+                                 sum = tile.take_rows(dim);
+                  const HeadRows v = tile.take_rows(v_dim), grad_out = tile.take_rows(v_dim);
+                  float* grad_scores = tile.take_square();
+                  const int64_t query = at.first + tile.lane, key_head = at.head / in.heads.group();
+                  tile.load_own(q, in.q, query, at.head, query < at.end);
+                  tile.load_own(grad_out, in.grad_out, query, at.head, query < at.end);
+                  tile.clear(sum);
+                  for (int64_t first = at.first_key(in.heads.window); first < at.first + tile.side;
+                       first += tile.side) {
+                    tile.load_others(k, in.k, first, at.end, key_head);
+                    tile.load_others(v, in.v, first, at.end, key_head);
+                    tile.barrier();
+                    const Run scores = tile.dots(q, k), grads = tile.dots(grad_out, v);
 #pragma unroll
-          for (int j = 0; j < kRun; ++j) {
-            const float grad =
-                in.pair(sycl::min(query, at.end - 1), at.head, scores[j], grads[j])[1];
-            tile.entry(grad_scores, j) =
-                at.sees(query, first + tile.part * kRun + j, in.heads.window) ? grad : 0;
-          }
-          tile.barrier();
-          tile.add_weighted(sum, 1, grad_scores, k);
-          tile.barrier();
-        }
-        if (query < at.end) tile.store_own(sum, 1, grad_q, query, at.head);
-      });
+                    for (int j = 0; j < kRun; ++j) {
+                      const float grad =
+                          in.pair(sycl::min(query, at.end - 1), at.head, scores[j], grads[j])[1];
+                      tile.entry(grad_scores, j) =
+                          at.sees(query, first + tile.part * kRun + j, in.heads.window) ? grad : 0;
+                    }
+                    tile.barrier();
+                    tile.add_weighted(sum, 1, grad_scores, k);
+                    tile.barrier();
+                  }
+                  if (query < at.end) tile.store_own(sum, 1, grad_q, query, at.head);
+                });
 }
 
 // Here a work-group owns keys, and meets the queries of every head that shares them.
 void find_key_gradients(Device& device, const ops::AttentionBackward& op, const Backward& in) {
   const View grad_k = op.grad_k, grad_v = op.grad_v;
-  for_each_tile(device, op.sequences, {op.heads.kv_heads, op.heads.dim, 6, 2},
+  for_each_tile(device, op.heads, op.sequences, {op.heads.kv_heads, 3, 3, 2},
                 [=](Tile tile, TilePosition at) {
-                  float *k = tile.take_rows(), *v = tile.take_rows(), *k_sum = tile.take_rows(),
-                        *v_sum = tile.take_rows();
-                  float *q = tile.take_rows(), *grad_out = tile.take_rows();
+                  const int64_t dim = in.heads.dim, v_dim = in.heads.v_dim();
+                  const HeadRows q = tile.take_rows(dim), k = tile.take_rows(dim),
+                                 k_sum = tile.take_rows(dim);
+                  const HeadRows v = tile.take_rows(v_dim), grad_out = tile.take_rows(v_dim),
+                                 v_sum = tile.take_rows(v_dim);
                   float *probabilities = tile.take_square(), *grad_scores = tile.take_square();
                   const int64_t key = at.first + tile.lane, window = in.heads.window,
                                 group = in.heads.group();
@@ -101,56 +105,55 @@ void find_key_gradients(Device& device, const ops::AttentionBackward& op, const 
 
 // The softmax is formed as the keys go by: when the largest score rises, the sums so far shrink.
 void execute(Device& device, const ops::Attention& op) {
-  const View all_q = op.q, all_k = op.k, all_v = op.v, out = op.out;
+  const View all_q = op.q, all_k = op.k, all_v = op.v, out = op.out, sinks = op.sinks;
   float* lse = op.lse.data<float>();
   const ops::Heads heads = op.heads;
-  for_each_tile(device, op.sequences, {heads.query_heads, heads.dim, 4, 2},
-                [=](Tile tile, TilePosition at) {
-                  float *q = tile.take_rows(), *sum = tile.take_rows(), *k = tile.take_rows(),
-                        *v = tile.take_rows();
-                  float *scores = tile.take_square(), *weights = tile.take_square();
-                  const int64_t query = at.first + tile.lane, key_head = at.head / heads.group();
-                  tile.load_own(q, all_q, query, at.head, query < at.end);
-                  tile.clear(sum);
-                  float peak = kHidden;
-                  float total = 0;
-                  for (int64_t first = at.first_key(heads.window); first < at.first + tile.side;
-                       first += tile.side) {
-                    tile.load_others(k, all_k, first, at.end, key_head);
-                    tile.load_others(v, all_v, first, at.end, key_head);
-                    tile.barrier();
-                    const Run dots = tile.dots(q, k);
+  for_each_tile(
+      device, heads, op.sequences, {heads.query_heads, 2, 2, 2}, [=](Tile tile, TilePosition at) {
+        const HeadRows q = tile.take_rows(heads.dim), k = tile.take_rows(heads.dim);
+        const HeadRows v = tile.take_rows(heads.v_dim()), sum = tile.take_rows(heads.v_dim());
+        float *scores = tile.take_square(), *weights = tile.take_square();
+        const int64_t query = at.first + tile.lane, key_head = at.head / heads.group();
+        tile.load_own(q, all_q, query, at.head, query < at.end);
+        tile.clear(sum);
+        float peak = sinks ? sinks(0, at.head) : kHidden;
+        float total = sinks ? 1 : 0;
+        for (int64_t first = at.first_key(heads.window); first < at.first + tile.side;
+             first += tile.side) {
+          tile.load_others(k, all_k, first, at.end, key_head);
+          tile.load_others(v, all_v, first, at.end, key_head);
+          tile.barrier();
+          const Run dots = tile.dots(q, k);
 #pragma unroll
-                    for (int j = 0; j < kRun; ++j) {
-                      const bool seen = at.sees(query, first + tile.part * kRun + j, heads.window);
-                      tile.entry(scores, j) = seen ? heads.scale * dots[j] : kHidden;
-                    }
-                    tile.barrier();
-                    const float old_peak = peak;
-                    for (int64_t j = 0; j < tile.side; ++j)
-                      peak = sycl::max(peak, scores[j * tile.side + tile.lane]);
-                    for (int j = 0; j < kRun; ++j) {
-                      const float score = tile.entry(scores, j);
-                      tile.entry(weights, j) = score == kHidden ? 0 : sycl::exp(score - peak);
-                    }
-                    tile.barrier();
-                    const float keep = sycl::exp(old_peak - peak);
-                    total *= keep;
-                    for (int64_t j = 0; j < tile.side; ++j)
-                      total += weights[j * tile.side + tile.lane];
-                    tile.add_weighted(sum, keep, weights, v);
-                    tile.barrier();
-                  }
-                  if (query >= at.end) return;
-                  tile.store_own(sum, 1 / total, out, query, at.head);
-                  if (lse != nullptr && tile.part == 0)
-                    lse[query * heads.query_heads + at.head] = peak + sycl::log(total);
-                });
+          for (int j = 0; j < kRun; ++j) {
+            const bool seen = at.sees(query, first + tile.part * kRun + j, heads.window);
+            tile.entry(scores, j) = seen ? heads.score(dots[j]) : kHidden;
+          }
+          tile.barrier();
+          const float old_peak = peak;
+          for (int64_t j = 0; j < tile.side; ++j)
+            peak = sycl::max(peak, scores[j * tile.side + tile.lane]);
+          for (int j = 0; j < kRun; ++j) {
+            const float score = tile.entry(scores, j);
+            tile.entry(weights, j) = score == kHidden ? 0 : sycl::exp(score - peak);
+          }
+          tile.barrier();
+          const float keep = sycl::exp(old_peak - peak);
+          total *= keep;
+          for (int64_t j = 0; j < tile.side; ++j) total += weights[j * tile.side + tile.lane];
+          tile.add_weighted(sum, keep, weights, v);
+          tile.barrier();
+        }
+        if (query >= at.end) return;
+        tile.store_own(sum, 1 / total, out, query, at.head);
+        if (lse != nullptr && tile.part == 0)
+          lse[query * heads.query_heads + at.head] = peak + sycl::log(total);
+      });
 }
 
 void execute(Device& device, const ops::AttentionBackward& op) {
   const View out = op.out, grad_out = op.grad_out;
-  const int64_t queries = op.heads.query_heads, dim = op.heads.dim;
+  const int64_t queries = op.heads.query_heads, dim = op.heads.v_dim();
   float* expected = device.workspace(op.q.rows * queries);
   Launcher{device}.for_each_row(op.q.rows * queries, dim, [=](auto team, int64_t row) {
     const int64_t t = row / queries, first = row % queries * dim;
@@ -161,55 +164,65 @@ void execute(Device& device, const ops::AttentionBackward& op) {
   const Backward in{op.heads, op.q, op.k, op.v, op.grad_out, op.lse.data<float>(), expected};
   find_query_gradients(device, op, in);
   find_key_gradients(device, op, in);
+  if (!op.grad_sinks) return;
+  const View sinks = op.sinks;
+  float* grad_sinks = op.grad_sinks.data<float>();
+  const int64_t tokens = op.q.rows;
+  Launcher{device}.for_each_row(queries, tokens, [=](auto team, int64_t head) {
+    const float sum = team.sum(tokens, [&](int64_t t) {
+      return sycl::exp(sinks(0, head) - in.lse[t * queries + head]) * expected[t * queries + head];
+    });
+    if (team.leads()) grad_sinks[head] -= sum;
+  });
 }
 
 // A work-group for each token and head. Its work-items take a key each to score, and then an
 // element each of the result.
 void execute(Device& device, const ops::CachedAttention& op) {
-  const View q = op.q, k = op.k, v = op.v, cache = op.cache, out = op.out;
+  const View q = op.q, k = op.k, v = op.v, cache = op.cache, out = op.out, sinks = op.sinks;
   const TypedView<int32_t> slots = op.slots, positions = op.positions;
   const ops::Heads heads = op.heads;
-  const int64_t capacity = op.capacity, width = heads.kv_width(), dim = heads.dim;
-  Launcher{device}.for_each_pack<1>(op.q.rows, width, [=](int64_t t, int64_t c) {
-    cache.put(slots[t] * capacity + positions[t], c, k(t, c));
-    cache.put(slots[t] * capacity + positions[t], width + c, v(t, c));
+  const int64_t capacity = op.capacity, width = heads.kv_width(), dim = heads.dim,
+                v_dim = heads.v_dim();
+  Launcher{device}.for_each_pack<1>(op.q.rows, heads.cache_width(), [=](int64_t t, int64_t c) {
+    cache.put(slots[t] * capacity + positions[t], c, c < width ? k(t, c) : v(t, c - width));
   });
   const int64_t size = device.limits.team_size;
   device.queue.submit([&](sycl::handler& handler) {
-    const sycl::local_accessor<float> weights(size, handler), sum(dim, handler);
+    const sycl::local_accessor<float> weights(size, handler), sum(v_dim, handler);
     handler.parallel_for(
         sycl::nd_range<1>(op.q.rows * heads.query_heads * size, size), [=](sycl::nd_item<1> item) {
           const WorkGroup team{{item.get_group()}};
           const int64_t t = item.get_group(0) / heads.query_heads,
                         head = item.get_group(0) % heads.query_heads;
-          const int64_t lane = item.get_local_id(0), column = head / heads.group() * dim;
+          const int64_t lane = item.get_local_id(0), key_head = head / heads.group();
           const int64_t slot = slots[t] * capacity, end = slot + positions[t] + 1;
-          team.each(dim, [&](int64_t d) { sum[d] = 0; });
-          float peak = kHidden;
-          float total = 0;
+          team.each(v_dim, [&](int64_t d) { sum[d] = 0; });
+          float peak = sinks ? sinks(0, head) : kHidden;
+          float total = sinks ? 1 : 0;
           for (int64_t first = slot + ops::first_visible(positions[t], heads.window); first < end;
                first += size) {
             const int64_t count = sycl::min(size, end - first),
                           key = sycl::min(first + lane, end - 1);
             float score = 0;
             for (int64_t d = 0; d < dim; ++d)
-              score += q(t, head * dim + d) * cache(key, column + d);
-            score *= heads.scale;
+              score += q(t, head * dim + d) * cache(key, key_head * dim + d);
+            score = heads.score(score);
             const float old_peak = peak;
             peak = sycl::max(peak, team.maximum(score));
             const float keep = sycl::exp(old_peak - peak);
             weights[lane] = lane < count ? sycl::exp(score - peak) : 0;
             total = total * keep + team.total(weights[lane]);
             team.barrier();
-            team.each(dim, [&](int64_t d) {
+            team.each(v_dim, [&](int64_t d) {
               float value = keep * sum[d];
               for (int64_t j = 0; j < count; ++j)
-                value += weights[j] * cache(first + j, width + column + d);
+                value += weights[j] * cache(first + j, width + key_head * v_dim + d);
               sum[d] = value;
             });
             team.barrier();
           }
-          team.each(dim, [&](int64_t d) { out.put(t, head * dim + d, sum[d] / total); });
+          team.each(v_dim, [&](int64_t d) { out.put(t, head * v_dim + d, sum[d] / total); });
         });
   });
 }

@@ -16,59 +16,68 @@ namespace weft::sycl_backend {
 constexpr int kRun = 8;
 using Run = std::array<float, kRun>;
 
+// Local memory for `side` rows of a head, each padded to whole runs.
+struct HeadRows {
+  float* data;
+  int64_t dim, width;
+
+  WEFT_SCALAR float& operator[](int64_t index) const { return data[index]; }
+};
+
 class Tile {
  public:
-  Tile(const sycl::nd_item<3>& item, int64_t dim, float* local)
+  Tile(const sycl::nd_item<3>& item, float* local)
       : side(static_cast<int64_t>(item.get_local_range(2))),
         part(static_cast<int64_t>(item.get_local_id(1))),
         lane(static_cast<int64_t>(item.get_local_id(2))),
         group_(item.get_group()),
-        dim_(dim),
-        width_(round_up(dim, kRun)),
         free_(local) {}
 
-  // Local memory for `side` rows of a head, and for a square of scores.
-  float* take_rows() { return std::exchange(free_, free_ + side * width_); }
+  HeadRows take_rows(int64_t dim) {
+    const int64_t width = round_up(dim, kRun);
+    return {std::exchange(free_, free_ + side * width), dim, width};
+  }
+  // Local memory for a square of scores.
   float* take_square() { return std::exchange(free_, free_ + side * side); }
   void barrier() const { sycl::group_barrier(group_); }
 
   // The owned token's row, or zeros if it isn't `present`.
-  WEFT_SCALAR void load_own(float* own, const View& from, int64_t token, int64_t head,
+  WEFT_SCALAR void load_own(const HeadRows& own, const View& from, int64_t token, int64_t head,
                             bool present) const {
-    each_element([&](int64_t d) {
-      own[d * side + lane] = present && d < dim_ ? from(token, head * dim_ + d) : 0;
+    each_element(own, [&](int64_t d) {
+      own[d * side + lane] = present && d < own.dim ? from(token, head * own.dim + d) : 0;
     });
   }
-  WEFT_SCALAR void clear(float* own) const {
-    each_element([&](int64_t d) { own[d * side + lane] = 0; });
+  WEFT_SCALAR void clear(const HeadRows& own) const {
+    each_element(own, [&](int64_t d) { own[d * side + lane] = 0; });
   }
-  WEFT_SCALAR void store_own(const float* own, float scale, const View& to, int64_t token,
+  WEFT_SCALAR void store_own(const HeadRows& own, float scale, const View& to, int64_t token,
                              int64_t head) const {
-    each_element([&](int64_t d) {
-      if (d < dim_) to.put(token, head * dim_ + d, scale * own[d * side + lane]);
+    each_element(own, [&](int64_t d) {
+      if (d < own.dim) to.put(token, head * own.dim + d, scale * own[d * side + lane]);
     });
   }
   // The rows from `first` on, with zeros from `end` on.
-  WEFT_SCALAR void load_others(float* others, const View& from, int64_t first, int64_t end,
+  WEFT_SCALAR void load_others(const HeadRows& others, const View& from, int64_t first, int64_t end,
                                int64_t head) const {
     for (int64_t j = part * kRun; j < (part + 1) * kRun; ++j) {
-      for (int64_t start = 0; start < width_; start += side) {
+      for (int64_t start = 0; start < others.width; start += side) {
         const int64_t d = start + lane;
-        if (d < width_)
-          others[j * width_ + d] =
-              first + j < end && d < dim_ ? from(first + j, head * dim_ + d) : 0;
+        if (d < others.width)
+          others[j * others.width + d] =
+              first + j < end && d < others.dim ? from(first + j, head * others.dim + d) : 0;
       }
     }
   }
 
   // The owned row's dot products with this part's run of the others.
-  WEFT_SCALAR Run dots(const float* own, const float* others) const {
+  WEFT_SCALAR Run dots(const HeadRows& own, const HeadRows& others) const {
     Run sums{};
-    const float* run = others + part * kRun * width_;
-    for (int64_t d = 0; d < dim_; ++d) {
+    const float* run = others.data + part * kRun * others.width;
+    for (int64_t d = 0; d < others.dim; ++d) {
       const float x = own[d * side + lane];
 #pragma unroll
-      for (int j = 0; j < kRun; ++j) sums[j] = sycl::fma(x, run[j * width_ + d], sums[j]);
+      for (int j = 0; j < kRun; ++j) sums[j] = sycl::fma(x, run[j * others.width + d], sums[j]);
     }
     return sums;
   }
@@ -78,9 +87,9 @@ class Tile {
   }
 
   // own = keep * own + the others' rows, weighted by the square.
-  WEFT_SCALAR void add_weighted(float* own, float keep, const float* square,
-                                const float* others) const {
-    for (int64_t first = part * kRun; first < width_; first += side) {
+  WEFT_SCALAR void add_weighted(const HeadRows& own, float keep, const float* square,
+                                const HeadRows& others) const {
+    for (int64_t first = part * kRun; first < own.width; first += side) {
       Run sums;
 #pragma unroll
       for (int i = 0; i < kRun; ++i) sums[i] = keep * own[(first + i) * side + lane];
@@ -88,7 +97,7 @@ class Tile {
         const float weight = square[j * side + lane];
 #pragma unroll
         for (int i = 0; i < kRun; ++i)
-          sums[i] = sycl::fma(weight, others[j * width_ + first + i], sums[i]);
+          sums[i] = sycl::fma(weight, others[j * own.width + first + i], sums[i]);
       }
 #pragma unroll
       for (int i = 0; i < kRun; ++i) own[(first + i) * side + lane] = sums[i];
@@ -100,14 +109,13 @@ class Tile {
  private:
   // The elements of the owned row that are this work-item's.
   template <class Visit>
-  WEFT_SCALAR void each_element(const Visit& visit) const {
-    for (int64_t first = part * kRun; first < width_; first += side) {
+  WEFT_SCALAR void each_element(const HeadRows& own, const Visit& visit) const {
+    for (int64_t first = part * kRun; first < own.width; first += side) {
       for (int i = 0; i < kRun; ++i) visit(first + i);
     }
   }
 
   sycl::group<3> group_;
-  int64_t dim_, width_;
   float* free_;
 };
 
@@ -124,22 +132,25 @@ struct TilePosition {
 };
 
 struct TileNeeds {
-  int64_t heads, dim;
-  int64_t rows, squares;  // The calls of take_rows and take_square.
+  int64_t heads;
+  int64_t key_rows, value_rows,
+      squares;  // The calls of take_rows, with each width, and of take_square.
 };
 
 // visit(tile, place) for each tile of each sequence and head, with the largest tiles that fit.
 template <class Visit>
-void for_each_tile(Device& device, const ops::Sequences& sequences, TileNeeds needs, Visit visit) {
+void for_each_tile(Device& device, const ops::Heads& heads, const ops::Sequences& sequences,
+                   TileNeeds needs, Visit visit) {
   const auto words = [&](int64_t side) {
-    return side * (needs.rows * round_up(needs.dim, kRun) + needs.squares * side);
+    return side * (needs.key_rows * round_up(heads.dim, kRun) +
+                   needs.value_rows * round_up(heads.v_dim(), kRun) + needs.squares * side);
   };
   int64_t side = 32;
   while (words(side) * 4 > device.limits.local_bytes ||
          side * side / kRun > device.limits.group_size) {
     side /= 2;
     if (side < kRun)
-      refuse("heads of {} don't fit in the local memory of {}. Use --device cpu.", needs.dim,
+      refuse("heads of {} don't fit in the local memory of {}. Use --device cpu.", heads.dim,
              device.info().name);
   }
   const int32_t* starts = sequences.starts.data<int32_t>();
@@ -151,7 +162,7 @@ void for_each_tile(Device& device, const ops::Sequences& sequences, TileNeeds ne
       const int32_t* bounds = starts + item.get_group(0);
       const TilePosition place{static_cast<int64_t>(item.get_group(1)), bounds[0], bounds[1],
                                bounds[0] + static_cast<int64_t>(item.get_group(2)) * side};
-      if (place.first < place.end) visit(Tile(item, needs.dim, &memory[0]), place);
+      if (place.first < place.end) visit(Tile(item, &memory[0]), place);
     });
   });
 }

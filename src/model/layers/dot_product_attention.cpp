@@ -2,26 +2,49 @@
 
 namespace weft {
 
+DotProductAttention::DotProductAttention(const Builder& builder, const ops::Heads& heads,
+                                         const Options& options)
+    : heads_(heads), cache_(builder.add_cache(heads.cache_width(), options.shared_cache)) {
+  if (options.sinks.empty()) return;
+  const int64_t own = heads.query_heads;
+  const Weight all{builder.prefix + options.sinks, 1, own * builder.place.layout.tp,
+                   Weight::Form::kVector};
+  sinks_ = builder.add({.cols = own,
+                        .pieces = {{all, 0, builder.place.tp() * own, 1, own}},
+                        .placement = Placement::kSplit});
+}
+
 Var DotProductAttention::operator()(const Var& q, const Var& k, const Var& v) const {
   const Pass& pass = q.pass();
   const Rows& rows = q.rows();
-  Var y = q.with(rows.matrix(q.cols()));
+  Var y = q.with(rows.matrix(heads_.out_width()));
   if (pass.cache != nullptr) {
-    rows.run(ops::CachedAttention{heads_, pass.cache->capacity, q.value(), k.value(), v.value(),
-                                  pass.inputs.slots, pass.inputs.positions,
-                                  pass.cache->tensors[cache_], y.value()});
+    rows.run(ops::CachedAttention{
+        heads_, pass.cache->capacity, q.value(), k.value(), v.value(), pass.inputs.slots,
+        pass.inputs.positions, pass.cache->tensors[cache_], y.value(), pass.weights.value(sinks_)});
     return y;
   }
   const Tensor lse = pass.tape.records() ? rows.matrix(heads_.query_heads, DType::kF32) : Tensor();
-  const ops::Attention op{heads_, pass.inputs.sequences, q.value(), k.value(), v.value(), y.value(),
-                          lse};
+  ops::Attention op{heads_, pass.inputs.sequences,     q.value(), k.value(), v.value(), y.value(),
+                    lse,    pass.weights.value(sinks_)};
   rows.run(op);
+  op.sinks = {};  // Weights may move before the backward pass.
 
-  y.on_backward(Saves::kValues, [op, rows, to_q = q.gradient(), to_k = k.gradient(),
-                                 to_v = v.gradient()](const Gradient& grad) {
-    const ops::AttentionBackward backward{op.heads,     op.sequences, op.q,        op.k,
-                                          op.v,         op.out,       op.lse,      grad.values,
-                                          to_q->room(), to_k->room(), to_v->room()};
+  y.on_backward(Saves::kValues, [op, &pass, rows, sinks = sinks_, to_q = q.gradient(),
+                                 to_k = k.gradient(), to_v = v.gradient()](const Gradient& grad) {
+    const ops::AttentionBackward backward{op.heads,
+                                          op.sequences,
+                                          op.q,
+                                          op.k,
+                                          op.v,
+                                          op.out,
+                                          op.lse,
+                                          grad.values,
+                                          to_q->room(),
+                                          to_k->room(),
+                                          to_v->room(),
+                                          pass.weights.value(sinks),
+                                          pass.weights.grad(sinks)};
     rows.run(backward);
     to_q->add({backward.grad_q});
     to_k->add({backward.grad_k});

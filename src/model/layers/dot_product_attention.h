@@ -5,20 +5,31 @@
 
 namespace weft {
 
+struct DotProductOptions {
+  // The name, after the builder's prefix, of a learned logit for each query head of the whole
+  // model. It joins the softmax's denominator and carries no value. Empty if there is none.
+  std::string sinks;
+  // Layers that give the same name here have one KV cache. They must pass the same k and v.
+  std::string shared_cache;
+};
+
 // Causal softmax(q kᵀ) v within each sequence. In generation it also sees the KV cache.
 class DotProductAttention {
  public:
+  using Options = DotProductOptions;
+
   // `heads` are this rank's.
-  DotProductAttention(const Builder& builder, const ops::Heads& heads)
-      : heads_(heads), cache_(builder.add_cache(2 * heads.kv_width())) {}
+  DotProductAttention(const Builder& builder, const ops::Heads& heads, const Options& options = {});
 
   const ops::Heads& heads() const { return heads_; }
-  // q: [tokens, query heads * dim]; k and v: [tokens, KV heads * dim]. The result is like q.
+  // q: [tokens, query heads * dim]; k: [tokens, KV heads * dim]; v: [tokens, KV heads * value dim].
+  // Returns [tokens, query heads * value dim].
   Var operator()(const Var& q, const Var& k, const Var& v) const;
 
  private:
   ops::Heads heads_;
   int64_t cache_;
+  const Parameter* sinks_ = nullptr;
 };
 
 }  // namespace weft
