@@ -9,7 +9,9 @@ namespace weft::ops {
 // ActivationBackward leaves matmul.out undefined, unless that is also its `out`.
 struct FusedMatmul {
   Matmul matmul;
-  Tensor lora_a, lora_b;  // Optional, together, in out's type: the two sides of LoRA's matmul.
+  // Optional, together: the two sides of LoRA's matmul, in a's type, or bf16 if that is fp8. With
+  // groups, lora_b is stacked as `b` is.
+  Tensor lora_a, lora_b;
   Pointwise epilogue;
   MatmulForm lora_form = MatmulForm::kABt;
 
@@ -18,10 +20,12 @@ struct FusedMatmul {
     whole.name = "fused_matmul";
     const Tensor& out = matmul.out;
     const bool transposed = lora_form == MatmulForm::kABt;
+    const DType type = storage_type(matmul.a.dtype);
     whole.arguments.push_back(
-        optional(strided(shaped("lora_a", lora_a, kRead, out.dtype, out.rows, lora_a.cols))));
+        optional(strided(shaped("lora_a", lora_a, kRead, type, out.rows, lora_a.cols))));
     whole.arguments.push_back(
-        optional(shaped("lora_b", lora_b, kRead, out.dtype, transposed ? out.cols : lora_a.cols,
+        optional(shaped("lora_b", lora_b, kRead, type,
+                        matmul.group_count() * (transposed ? out.cols : lora_a.cols),
                         transposed ? lora_a.cols : out.cols),
                  present(lora_a)));
     whole.flops += 2 * elements(out) * static_cast<double>(lora_a.cols);
@@ -49,6 +53,7 @@ void launch(Launcher& /*launcher*/, const ops::FusedMatmul& op, const Run& run) 
                     .a = op.lora_a,
                     .b = op.lora_b,
                     .out = main.out,
+                    .groups = main.groups,
                     .accumulate = main.accumulate});
     main.accumulate = true;
   }

@@ -8,6 +8,8 @@
 #include "ops/combine.h"
 #include "ops/convolve.h"
 #include "ops/cross_entropy.h"
+#include "ops/dora.h"
+#include "ops/dropout.h"
 #include "ops/fused_matmul.h"
 #include "ops/matmul.h"
 #include "ops/multiply.h"
@@ -25,12 +27,12 @@ namespace weft::ops {
 
 // All that a back end can be asked to compute. An operation's header has its struct, its signature
 // and its portable kernel.
-using Op =
-    std::variant<Fill, FillNormal, Copy, GatherRows, ScatterRows, ColumnSum, Sum, Matmul, Norm,
-                 NormBackward, Activation, ActivationBackward, Rope, RopeBackward, Attention,
-                 AttentionBackward, CachedAttention, Route, RouteBackward, Combine, CombineBackward,
-                 CapLogits, ShardLoss, CrossEntropy, Preference, Sample, AdamW, FusedMatmul,
-                 Quantize, Multiply, Convolve, ConvolveBackward, RepeatRows>;
+using Op = std::variant<Fill, FillNormal, Copy, GatherRows, ScatterRows, ColumnSum, Sum, Matmul,
+                        Norm, NormBackward, Activation, ActivationBackward, Rope, RopeBackward,
+                        Attention, AttentionBackward, CachedAttention, Route, RouteBackward,
+                        Combine, CombineBackward, CapLogits, ShardLoss, CrossEntropy, Preference,
+                        Sample, AdamW, FusedMatmul, Quantize, Multiply, Convolve, ConvolveBackward,
+                        RepeatRows, Dropout, AdaptedNorms, DoraGains, ScaleColumns, ColumnDots>;
 
 // Its arguments point into `op`.
 Signature signature_of(Op& op);

@@ -543,6 +543,52 @@ void add_experts(DType dtype, Cases& cases) {
   }
 }
 
+// Adapters on experts, at a rank that packs and at one that doesn't.
+void add_experts_adapters(DType dtype, Cases& cases) {
+  using enum ops::MatmulForm;
+  constexpr int64_t kExperts = 5, kRows = 400, kInputs = 72, kOutputs = 48;
+  for (const int64_t rank : {3, 16}) {
+    Case& c = cases.emplace_back(fmt::format("rank {}", rank), dtype);
+    c.terms = 300;
+    c.roundings = 3;  // LoRA's matmul, the sum, and the sum with its bias.
+    const Tensor groups = c.integers({0, 0, 1, 301, 301, kRows});
+    const Tensor x = c.random(kRows, kInputs), grad = c.random(kRows, kOutputs);
+    const Tensor weight = c.random(kExperts * kOutputs, kInputs), low = c.random(kRows, rank);
+    const Tensor a = c.random(kExperts * rank, kInputs), b = c.random(kExperts * kOutputs, rank);
+    c.ops = {ops::Matmul{kABt, x, a, c.output(kRows, rank), {}, groups, 1.5F},
+             ops::Matmul{kAB, grad, b, c.output(kRows, rank), {}, groups, 1.5F},
+             ops::Matmul{kAtB, grad, low, c.random(kF32, b.rows, rank), {}, groups, 1, true},
+             ops::Matmul{kAtB, low, x, c.random(kF32, a.rows, kInputs), {}, groups, 1, true},
+             ops::FusedMatmul{
+                 {kABt, x, weight, c.output(kRows, kOutputs), c.random(kExperts, kOutputs), groups},
+                 low,
+                 b},
+             ops::FusedMatmul{
+                 {kAB, grad, weight, c.output(kRows, kInputs), {}, groups}, low, a, {}, kAB},
+             // A router's logits may be fp32.
+             ops::FusedMatmul{{kABt, x, weight, c.output(kF32, kRows, b.rows)}, low, b}};
+  }
+}
+
+void add_dropout_and_dora(DType dtype, Cases& cases) {
+  for (const auto& [rows, cols] : {Shape{1, 1}, {7, 13}, {300, 64}, {33, 2056}}) {
+    Case& c = cases.emplace_back(fmt::format("{}x{}", rows, cols), dtype);
+    c.terms = std::max(rows, cols);
+    const Tensor in = c.random(rows, cols), scales = c.random(kF32, 1, cols);
+    const Tensor slice = c.random(rows, 2 * cols).slice_cols(cols, cols);
+    const int64_t rank = std::min<int64_t>(cols, 40);
+    c.ops = {ops::Dropout{in, c.output(rows, cols), {5}, 0.3F, int64_t{1} << 33, cols + 3},
+             ops::Dropout{slice, c.random(rows, cols), {6}, 0.5F, 0, cols, true},
+             ops::AdaptedNorms{in, c.random(rows, rank, 0.1F), c.random(kF32, rows, rank),
+                               c.random(kF32, rank, rank), c.output(kF32, 1, rows), 1.5F},
+             ops::DoraGains{c.floats({2, -1, 3}), c.floats({5, 0.25F, 0}), c.output(kF32, 1, 3),
+                            c.output(kF32, 1, 3)},
+             ops::ScaleColumns{in, scales, c.random(1, cols), c.output(kF32, rows, cols), 1},
+             ops::ScaleColumns{in, scales, {}, c.random(rows, cols), 0, true},
+             ops::ColumnDots{in, slice, scales, c.random(kF32, 1, cols)}};
+  }
+}
+
 void add_losses(DType dtype, Cases& cases) {
   struct Head {
     int64_t vocab, padded;
@@ -680,6 +726,8 @@ const std::vector<CaseFamily>& case_families() {
                                                     {"cached_attention", add_cached_attention},
                                                     {"convolve", add_convolve},
                                                     {"experts", add_experts},
+                                                    {"experts_adapters", add_experts_adapters},
+                                                    {"dropout_and_dora", add_dropout_and_dora},
                                                     {"losses", add_losses},
                                                     {"sample", add_sample},
                                                     {"adamw", add_adamw}};
