@@ -7,6 +7,10 @@
 
 namespace weft {
 
+// A multimodal model's. Weft only hands them on.
+inline constexpr const char* kProcessorFiles[] = {
+    "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"};
+
 // Which files to download. Each level includes the ones before it. Optional files, such as the
 // tokenizer's, are fetched if they exist.
 enum class Need { kConfig, kTokenizer, kWeights };

@@ -86,10 +86,10 @@ bool takes_exactly(const StoredTensor& stored, int64_t bytes) {
   return bytes == (std::ranges::count(stored.shape, 0) > 0 ? 0 : (bits - 1) / 8 + 1);
 }
 
-int64_t bytes_in(const TensorToWrite& tensor) {
-  int64_t bytes = size_of(tensor.dtype);
-  for (const int64_t size : tensor.shape) bytes *= size;
-  return bytes;
+int64_t bytes_in(std::string_view dtype_name, const std::vector<int64_t>& shape) {
+  int64_t bits = bits_in(dtype_name);
+  for (const int64_t size : shape) bits *= size;
+  return bits / 8 + (bits % 8 != 0 ? 1 : 0);
 }
 
 std::string header_for(const std::vector<TensorToWrite>& tensors) {
@@ -97,12 +97,10 @@ std::string header_for(const std::vector<TensorToWrite>& tensors) {
   int64_t offset = 0;
   for (const TensorToWrite& tensor : tensors) {
     if (header.contains(tensor.name)) fail("two tensors are named {}", tensor.name);
-    const auto* dtype =
-        std::ranges::find(kDTypeNames, tensor.dtype, [](auto n) { return n.first; });
-    header[tensor.name] = {{"dtype", dtype->second},
+    header[tensor.name] = {{"dtype", tensor.dtype_name},
                            {"shape", tensor.shape},
-                           {"data_offsets", {offset, offset + bytes_in(tensor)}}};
-    offset += bytes_in(tensor);
+                           {"data_offsets", {offset, offset + tensor.bytes}}};
+    offset += tensor.bytes;
   }
   std::string text = header.dump();
   const int64_t length = round_up(std::ssize(text), 8);
@@ -137,6 +135,33 @@ Tensor StoredTensor::tensor() const {
   for (size_t i = 0; i + 1 < shape.size(); ++i) rows *= shape[i];
   return Tensor::over(memory, dtype->first, rows, shape.empty() ? 1 : shape.back());
 }
+
+Tensor StoredTensor::bytes() const {
+  return Tensor::over(memory, DType::kE4M3, 1, bytes_in(dtype_name, shape));
+}
+
+TensorToWrite::TensorToWrite(std::string key, DType type, std::vector<int64_t> sizes,
+                             std::function<Tensor()> values)
+    : TensorToWrite(std::move(key), type, std::move(sizes), 1,
+                    [whole = std::move(values)](int64_t /*part*/) { return whole(); }) {}
+
+TensorToWrite::TensorToWrite(std::string key, DType type, std::vector<int64_t> sizes, int64_t count,
+                             std::function<Tensor(int64_t part)> values)
+    : name(std::move(key)),
+      dtype_name(std::ranges::find(kDTypeNames, type, [](auto n) { return n.first; })->second),
+      shape(std::move(sizes)),
+      bytes(bytes_in(dtype_name, shape)),
+      parts(count),
+      dtype(type),
+      fetch(std::move(values)) {}
+
+TensorToWrite::TensorToWrite(std::string key, const StoredTensor& stored)
+    : name(std::move(key)),
+      dtype_name(stored.dtype_name),
+      shape(stored.shape),
+      bytes(stored.bytes().size()),
+      dtype(stored.bytes().dtype),
+      fetch([all = stored.bytes()](int64_t /*part*/) { return released_after_use(all); }) {}
 
 TensorMap read_safetensors(const Path& file) {
   const MappedFile mapped(file);
@@ -241,13 +266,15 @@ uint64_t write_safetensors(const Path& file, const std::vector<TensorToWrite>& t
   };
   put(header_for(tensors));
   for (const TensorToWrite& wanted : tensors) {
-    Tensor tensor = wanted.fetch();
-    if (tensor.size() * size_of(wanted.dtype) != bytes_in(wanted)) {
-      fail("{} should be [{}], and is {}", wanted.name, fmt::join(wanted.shape, ", "),
-           tensor.describe());
+    for (int64_t part = 0; part < wanted.parts; ++part) {
+      const Tensor tensor = wanted.fetch(part);
+      if (tensor.size() * size_of(wanted.dtype) * wanted.parts != wanted.bytes) {
+        fail("{} should be [{}], and is {}", wanted.name, fmt::join(wanted.shape, ", "),
+             tensor.describe());
+      }
+      const bool ready = tensor.dtype == wanted.dtype && tensor.contiguous();
+      put(bytes_of(ready ? tensor : converted(tensor, wanted.dtype)));
     }
-    const bool ready = tensor.dtype == wanted.dtype && tensor.contiguous();
-    put(bytes_of(ready ? tensor : converted(tensor, wanted.dtype)));
   }
   out.commit();
   return checksum.value();
@@ -258,13 +285,13 @@ void write_model_weights(const Path& folder, const std::vector<TensorToWrite>& t
   std::vector<std::vector<TensorToWrite>> shards(1);
   int64_t total = 0;
   for (int64_t filled = 0; const TensorToWrite& tensor : tensors) {
-    if (filled > 0 && filled + bytes_in(tensor) > shard_bytes) {
+    if (filled > 0 && filled + tensor.bytes > shard_bytes) {
       shards.emplace_back();
       filled = 0;
     }
     shards.back().push_back(tensor);
-    filled += bytes_in(tensor);
-    total += bytes_in(tensor);
+    filled += tensor.bytes;
+    total += tensor.bytes;
   }
 
   make_folder(folder);

@@ -24,6 +24,8 @@ struct StoredTensor {
   // A matrix view: all dimensions but the last become the rows. Refuses a dtype other than F32,
   // F16, BF16 and I32. A file may hold others, such as the masks in old GPT-2 files.
   Tensor tensor() const;
+  // One row of bytes, whatever its dtype. They are typed as e4m3.
+  Tensor bytes() const;
 };
 
 // The same view of a mapped file, whose pages leave this process's memory when its last copy is
@@ -48,12 +50,21 @@ std::vector<Path> weights_files_in(const Path& folder);
 [[noreturn]] void refuse_pickled_weights(std::string_view model);
 
 struct TensorToWrite {
-  std::string name;
-  DType dtype;
+  // `values` gives a host tensor with that many elements. It is called once, in the list's order,
+  // and the result is converted to `type` and dropped before the next call.
+  TensorToWrite(std::string key, DType type, std::vector<int64_t> sizes,
+                std::function<Tensor()> values);
+  // The same in `count` equal parts, for a tensor that is too large to hold.
+  TensorToWrite(std::string key, DType type, std::vector<int64_t> sizes, int64_t count,
+                std::function<Tensor(int64_t part)> values);
+  // A copy, byte for byte.
+  TensorToWrite(std::string key, const StoredTensor& stored);
+
+  std::string name, dtype_name;
   std::vector<int64_t> shape;
-  // Gives a host tensor with that many elements. It is called once, in the list's order, and the
-  // result is converted to `dtype` and dropped before the next call.
-  std::function<Tensor()> fetch;
+  int64_t bytes = 0, parts = 1;
+  DType dtype;  // What the parts are converted to.
+  std::function<Tensor(int64_t part)> fetch;
 };
 
 // Atomic and synced. The same tensors give the same bytes. Returns checksum_file(file).

@@ -6,6 +6,7 @@
 
 #include "model/builder.h"
 #include "model/tape/var.h"
+#include "model/wrappers.h"
 
 namespace weft {
 
@@ -59,22 +60,25 @@ Routing ModelConfig::routing() const {
   return sparse != layers.end() ? sparse->description().routing.value_or(Routing()) : Routing();
 }
 
-ModelConfig read_config(const Settings& json) {
+ModelConfig read_config(const Settings& file) {
+  const Settings json = text_settings(file);
   const Family* family = std::ranges::find(kFamilies, json.text("model_type"), &Family::name);
   if (family == std::end(kFamilies)) {
     std::string known;
     for (const Family& each : kFamilies) known += fmt::format(" {},", each.name);
+    for (const Wrapper& each : kWrappers) known += fmt::format(" {},", each.name);
     json.reject("model_type",
                 fmt::format("and weft implements{} and no other architecture", known));
   }
   if (!json.flag("is_causal", true)) json.reject("is_causal", "and weft's attention is causal");
-  if (json.is_set("quantization_config")) {
-    json.reject("quantization_config",
-                "and weft reads fp32, fp16 and bf16. Use the unquantized model");
-  }
   ModelConfig config = family->read(json);
   config.family = family->name;
   config.end_tokens = json.integers("eos_token_id");
+  if (const Wrapper* wrapper = wrapper_of(file)) {
+    config.wrapper = wrapper->name;
+    config.names.body = kWrappedBody;
+    config.published_body = wrapper->published_body;
+  }
   return config;
 }
 

@@ -29,7 +29,7 @@ struct NormSpec {
 // All that decides a model's arithmetic. Where two are equal, the same weights give the same losses
 // and gradients.
 struct Architecture {
-  std::string family;  // config.json's model_type.
+  std::string family;  // The text model's model_type.
   ModelNames names;
   int64_t vocab = 0, width = 0;
   int64_t position_rows = 0;  // Of a table of learned positions.
@@ -45,11 +45,23 @@ struct Architecture {
   bool operator==(const Architecture&) const = default;
 };
 
+// How files hold a layer's E experts, each I wide, in a model that is H wide.
+enum class ExpertLayout : uint8_t {
+  kSeparate,     // A tensor for each matrix of each expert.
+  kJoined,       // gate_up_proj [E, 2I, H] with the gate first, and down_proj [E, H, I].
+  kAlternating,  // The transposes of those, in which gate and up alternate, as gpt-oss has them.
+  kGranite,      // As kJoined, under the names input_linear and output_linear.
+};
+
 struct ModelConfig : Architecture {
   int64_t max_positions = 0;
   float init_stddev = 0;
   float output_init_stddev = 0;  // Of the matrices that write to the residual stream.
   std::vector<int32_t> end_tokens;
+  std::string wrapper;  // The model_type of the multimodal model that this one is part of, if any.
+  // How the family's class saves a model. Weft also reads the other ways.
+  ExpertLayout expert_layout = ExpertLayout::kSeparate;
+  std::optional<std::string> published_body;  // In place of names.body.
 
   // `width` must have been set.
   template <class Spec>
@@ -73,6 +85,6 @@ struct ModelConfig : Architecture {
 inline bool computes_alike(const Architecture& a, const Architecture& b) { return a == b; }
 
 // Refuses a family, or a setting that changes the arithmetic, which weft doesn't implement.
-ModelConfig read_config(const Settings& json);
+ModelConfig read_config(const Settings& file);
 
 }  // namespace weft

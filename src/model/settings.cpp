@@ -107,4 +107,12 @@ Settings Settings::section(const std::string& key) const {
   return inner;
 }
 
+Settings Settings::with(const Json& changes) const {
+  Json object = *object_;
+  object.update(changes);
+  Settings changed = *this;
+  changed.object_ = std::make_shared<Json>(std::move(object));
+  return changed;
+}
+
 }  // namespace weft

@@ -36,6 +36,7 @@ class Settings {
   std::vector<int32_t> integers(const std::string& key) const;  // One, a list, or none.
   std::vector<std::string> texts(const std::string& key) const;
   Settings section(const std::string& key) const;  // Empty when absent.
+  Settings with(const Json& changes) const;        // These keys are added or replaced.
 
   [[noreturn]] void reject(const std::string& key, std::string_view why) const;
 

@@ -8,6 +8,7 @@
 #include "core/log.h"
 #include "core/publish.h"
 #include "model/decoder.h"
+#include "model/wrappers.h"
 #include "pretrained/checkpoint_files.h"
 #include "pretrained/llmc.h"
 #include "pretrained/peft.h"
@@ -27,6 +28,22 @@ void read_generation_file(const Path& folder, ModelFiles& model) {
   if (generation.has("eos_token_id")) model.config.end_tokens = generation.integers("eos_token_id");
 }
 
+// The folder's config.json, which is made to say whether the head is tied if it leaves that open.
+Settings read_settings(const Path& folder) {
+  Settings json(folder / kModelConfigFile);
+  require_readable(quantization_of(json));
+  if (!files_decide_tying(json)) return json;
+  const auto tied_unless_among = [&](const auto& tensors) {
+    const auto is_head = [](const auto& entry) { return entry.first.ends_with("lm_head.weight"); };
+    return json.with({{"tie_word_embeddings", std::ranges::none_of(tensors, is_head)}});
+  };
+  if (fs::exists(folder / kWeightsFile))
+    return tied_unless_among(read_safetensors(folder / kWeightsFile));
+  if (fs::exists(folder / kWeightsIndexFile))
+    return tied_unless_among(read_weights_index(folder / kWeightsIndexFile));
+  return json;
+}
+
 ModelFiles open_base(const std::string& name, const Path& path) {
   const bool is_folder = fs::is_directory(path);
   if (is_folder && !fs::exists(path / kModelConfigFile)) {
@@ -35,13 +52,14 @@ ModelFiles open_base(const std::string& name, const Path& path) {
                ? "Its run is unfinished: give one of the folders in its checkpoints."
                : "Give a folder that Transformers or PEFT saved.");
   }
-  const Settings settings = is_folder ? Settings(path / kModelConfigFile) : read_llmc_config(path);
+  const Settings settings = is_folder ? read_settings(path) : read_llmc_config(path);
   ModelFiles model{.name = fs::exists(name) ? fs::canonical(name).string() : name,
                    .path = path,
                    .settings = settings,
                    .config = read_config(settings),
                    .tokenizer_folder = is_folder ? path : fs::absolute(path).parent_path()};
   model.stored_vocab = model.config.vocab;
+  model.inheritance.layout = FileLayout::usual(model.config);
   if (is_folder) read_generation_file(path, model);
   return model;
 }
@@ -168,6 +186,15 @@ void ModelFiles::add_tokens(const std::vector<std::string>& texts) {
   take_tokenizer(*scratch);
 }
 
+void ModelFiles::unwrap() {
+  if (config.wrapper.empty()) return;
+  const std::vector<int32_t> end_tokens = config.end_tokens;  // Perhaps generation_config.json's.
+  settings = text_settings(settings);
+  config = read_config(settings);
+  config.end_tokens = end_tokens;
+  inheritance.layout = FileLayout::usual(config);
+}
+
 void ModelFiles::adopt_tokenizers_tokens() {
   if (!fs::exists(tokenizer_folder / "tokenizer.json")) return;
   const Tokenizer tokenizer = Tokenizer::load(tokenizer_folder);
@@ -183,7 +210,7 @@ void ModelFiles::adopt_tokenizers_tokens() {
 
 void ModelFiles::require_tokenizer_fits() const {
   if (tokenizer_folder == path || !fs::exists(tokenizer_folder / "tokenizer.json") ||
-      keeps_its_stages(tokenizer_folder, config.family))
+      keeps_its_stages(tokenizer_folder, settings.text("model_type")))
     return;
   refuse(
       "in a {} model's folder, Transformers and weft would split text otherwise than the tokenizer "
@@ -208,15 +235,23 @@ std::vector<Weight> list_weights(const ModelConfig& config, const Lora& lora, bo
 
 std::vector<Path> tokenizer_files_in(const Path& folder) {
   std::vector<Path> names;
-  for (const char* name :
-       {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-        "vocab.json", "merges.txt", "tokenizer.model", "chat_template.jinja"}) {
+  for (const char* name : {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
+                           "added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model",
+                           "chat_template.jinja", "chat_template.json"}) {
     if (fs::exists(folder / name)) names.emplace_back(name);
   }
   const Path more = "additional_chat_templates";
   std::error_code absent;
   for (const Path& file : fs::directory_iterator(folder / more, absent)) {
     if (file.extension() == ".jinja") names.push_back(more / file.filename());
+  }
+  return names;
+}
+
+std::vector<Path> processor_files_in(const Path& folder) {
+  std::vector<Path> names;
+  for (const char* name : kProcessorFiles) {
+    if (fs::exists(folder / name)) names.emplace_back(name);
   }
   return names;
 }

@@ -4,7 +4,7 @@
 #include "formats/safetensors.h"
 #include "model/config.h"
 #include "model/lora.h"
-#include "weights/parameter.h"
+#include "pretrained/model_folder.h"
 
 namespace weft {
 
@@ -27,6 +27,8 @@ struct ModelFiles {
   // Both grow the vocabulary if the tokenizer has more tokens than the model has rows.
   void take_tokenizer(const Path& folder);
   void add_tokens(const std::vector<std::string>& texts);
+  // For a new model, which has no vision tower: leaves only the text model of a wrapper.
+  void unwrap();
   // For a new model: takes its first and last tokens from the tokenizer, not from the
   // configuration.
   void adopt_tokenizers_tokens();
@@ -54,6 +56,7 @@ struct ModelFiles {
   std::optional<Settings> known_base;  // What the adapter says of the base that it was trained on.
   bool base_was_given = false;
   mutable std::string known_checksum;   // base_checksum(), once it has been computed.
+  mutable Inheritance inheritance;      // The family's usual layout, until read_weights().
   std::shared_ptr<const Path> scratch;  // Holds the tokenizer after add_tokens().
 };
 
@@ -62,5 +65,7 @@ std::vector<Weight> list_weights(const ModelConfig& config, const Lora& lora, bo
 
 // The files in `folder` that make up its tokenizer and chat templates.
 std::vector<Path> tokenizer_files_in(const Path& folder);
+// Those that say how a multimodal model's images, sound and video are prepared.
+std::vector<Path> processor_files_in(const Path& folder);
 
 }  // namespace weft

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/publish.h"
+#include "model/wrappers.h"
 #include "pretrained/peft.h"
 #include "pretrained/rounding.h"
 #include "text/tokenizer_files.h"
@@ -30,8 +31,10 @@ void write_generation_file(const ModelFiles& model, const Path& out) {
     json = Settings(model.generation_file).json();
     json.erase("_from_model_config");  // With it, Transformers may prefer config.json's.
   } else {
-    for (const char* key : {"bos_token_id", "pad_token_id"}) {
-      if (model.settings.has(key)) json[key] = model.settings.json().at(key);
+    for (const Settings& level : {text_settings(model.settings), model.settings}) {
+      for (const char* key : {"bos_token_id", "pad_token_id"}) {
+        if (level.has(key)) json[key] = level.json().at(key);
+      }
     }
   }
   json["eos_token_id"] = ends;
@@ -40,23 +43,36 @@ void write_generation_file(const ModelFiles& model, const Path& out) {
 
 void write_text_files(const ModelFiles& model, const Path& out, bool leaves_its_config) {
   for (const Path& file : tokenizer_files_in(model.tokenizer_folder)) {
-    if (model.chat_template && file.extension() == ".jinja") continue;
+    const bool is_template = file.extension() == ".jinja" || file.stem() == "chat_template";
+    if (model.chat_template && is_template) continue;
     copy_if_present(model.tokenizer_folder / file, out / file);
   }
   if (model.chat_template) write_file(out / "chat_template.jinja", *model.chat_template);
   if (fs::exists(out / "tokenizer.json"))
     write_tokenizer_config(model.tokenizer_folder, out, leaves_its_config);
   write_generation_file(model, out / kGenerationFile);
+  if (model.config.wrapper.empty()) return;
+  for (const Path& file : processor_files_in(model.path))
+    copy_if_present(model.path / file, out / file);
 }
 
 void write_model_config(const Path& folder, const ModelFiles& model, DType dtype) {
-  Json json = model.settings.json();
+  Settings settings = model.settings;
+  if (model.config.vocab != model.stored_vocab)
+    settings = with_text_setting(settings, "vocab_size", model.config.vocab);
   const char* type = dtype == DType::kF32   ? "float32"
                      : dtype == DType::kF16 ? "float16"
                                             : "bfloat16";
-  if (json.contains("dtype")) json["dtype"] = type;
-  if (json.contains("torch_dtype") || !json.contains("dtype")) json["torch_dtype"] = type;
-  if (model.config.vocab != model.stored_vocab) json["vocab_size"] = model.config.vocab;
+  const auto describe_weights = [&](Json& level) {
+    level.erase("quantization_config");
+    for (const char* key : {"dtype", "torch_dtype"}) {
+      if (level.contains(key)) level[key] = type;
+    }
+  };
+  Json json = settings.json();
+  if (!json.contains("dtype")) json["torch_dtype"] = type;
+  describe_weights(json);
+  if (!model.config.wrapper.empty()) describe_weights(json["text_config"]);
   write_json(folder / kModelConfigFile, json);
 }
 
@@ -67,23 +83,7 @@ std::string lasting_name(const ModelFiles& model) {
   return model.name.substr(0, model.name.find('@')) + "@" + *commit;
 }
 
-std::vector<TensorToWrite> to_write(const std::vector<Weight>& weights, const RegionSource& source,
-                                    DType dtype) {
-  std::vector<TensorToWrite> tensors;
-  tensors.reserve(weights.size());
-  for (const Weight& weight : weights) {
-    const DType type = weight.stays_fp32 ? DType::kF32 : dtype;
-    tensors.push_back({weight.name, type, weight.stored_shape(), [weight, &source, type] {
-                         const Tensor values = source.read(weight.whole(), type);
-                         return weight.is_transposed() ? transposed(values, type) : values;
-                       }});
-  }
-  return tensors;
-}
-
-}  // namespace
-
-void write_description(const Path& folder, const ModelFiles& model, DType dtype) {
+void write_settings(const Path& folder, const ModelFiles& model, DType dtype) {
   make_folder(folder);
   const bool is_adapter = model.lora.rank > 0;
   write_text_files(model, folder, is_adapter || model.tokenizer_folder != model.path);
@@ -93,17 +93,27 @@ void write_description(const Path& folder, const ModelFiles& model, DType dtype)
   write_known_base(folder, model.settings, model.base_checksum());
 }
 
+}  // namespace
+
+void write_description(const Path& folder, const ModelFiles& model, DType dtype) {
+  write_settings(folder, model, dtype);
+  if (model.lora.rank == 0) model.inheritance.save(folder, model.config, dtype);
+}
+
 void publish_model(const Path& folder, const ModelFiles& model, const RegionSource& weights,
                    DType dtype, uint64_t seed) {
   const bool is_adapter = model.lora.rank > 0;
   const std::vector<Weight> list = list_weights(model.config, model.lora, is_adapter);
   Publication result(folder);
-  write_description(result.draft(), model, dtype);
+  write_settings(result.draft(), model, dtype);
   if (is_adapter) {
-    write_safetensors(result.draft() / kAdapterWeightsFile, to_write(list, weights, DType::kF32));
+    write_safetensors(result.draft() / kAdapterWeightsFile,
+                      to_write(weights, list, {}, DType::kF32));
   } else {
     const RegionSource rounded = rounded_keeping_updates(weights, list, dtype, seed);
-    write_model_weights(result.draft(), to_write(list, rounded, dtype));
+    std::vector<TensorToWrite> tensors = to_write(rounded, list, model.inheritance.layout, dtype);
+    std::ranges::move(model.inheritance.tensors_to_write(dtype), std::back_inserter(tensors));
+    write_model_weights(result.draft(), tensors);
   }
   result.publish(is_adapter ? kAdapterConfigFile : kModelConfigFile, model_files_in);
 }
@@ -116,6 +126,7 @@ std::vector<Path> model_files_in(const Path& folder) {
   }
   std::ranges::copy(weights_files_in(folder), std::back_inserter(names));
   std::ranges::copy(tokenizer_files_in(folder), std::back_inserter(names));
+  std::ranges::copy(processor_files_in(folder), std::back_inserter(names));
   return names;
 }
 

@@ -6,7 +6,8 @@
 
 namespace weft {
 
-// All but the weights: the configuration and the tokenizer, of the adapter if `model` has one.
+// All that a checkpoint needs beside its trained weights: the configuration and the tokenizer, and
+// a whole model's inheritance. They are the adapter's if `model` has one.
 void write_description(const Path& folder, const ModelFiles& model, DType dtype);
 
 // Replaces whatever model or adapter `folder` holds, at once. `seed` is for rounding to 16 bits.

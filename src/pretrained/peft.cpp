@@ -137,8 +137,9 @@ void write_known_base(const Path& folder, const Settings& config, const std::str
 
 void write_adapter_config(const Path& folder, const std::string& base, const Lora& lora,
                           const std::vector<Weight>& factors, const ModelConfig& config) {
-  // In a mixture, PEFT takes a bare gate_proj to mean the routed experts' too.
-  const bool in_full = config.sparse_layers() > 0;
+  // In a mixture, PEFT takes a bare gate_proj to mean the routed experts' too. In a wrapper,
+  // it would adapt the vision tower's.
+  const bool in_full = config.sparse_layers() > 0 || !config.wrapper.empty();
   std::set<std::string> targets;
   if (!in_full) targets.insert(lora.targets.begin(), lora.targets.end());
   for (const Weight& factor : factors) {

@@ -5,7 +5,6 @@
 #include <nlohmann/json.hpp>
 
 #include "core/log.h"
-#include "core/parallel.h"
 #include "formats/checksum.h"
 #include "pretrained/checkpoint_files.h"
 #include "pretrained/llmc.h"
@@ -18,76 +17,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Old files carry these, and Transformers passes over them too.
-bool is_buffer(const std::string& name) {
-  return name.ends_with(".attn.bias") || name.ends_with(".masked_bias") ||
-         name.ends_with(".inv_freq");
-}
-
-// Takes the weights out of `stored`.
-void add_weights(RegionSource& source, TensorMap& stored, const std::vector<Weight>& weights,
-                 const std::string& optional_prefix, const Path& place) {
-  for (const Weight& weight : weights) {
-    auto entry = stored.extract(weight.name);
-    if (!entry && weight.name.starts_with(optional_prefix)) {
-      entry = stored.extract(weight.name.substr(optional_prefix.size()));
-    }
-    if (!entry) {
-      const bool fused = std::ranges::any_of(
-          stored, [](const auto& other) { return other.first.ends_with("experts.gate_up_proj"); });
-      refuse("{} has no tensor `{}`, which its configuration calls for. {}", place.string(),
-             weight.name,
-             fused ? "Its experts are joined: save it again with Transformers' "
-                     "save_original_format=True."
-                   : "The two don't belong together.");
-    }
-    const StoredTensor& found = entry.mapped();
-    if (found.shape != weight.stored_shape()) {
-      refuse("{}: `{}` has the shape [{}], and the configuration calls for [{}].",
-             found.file.string(), found.name, fmt::join(found.shape, ", "),
-             fmt::join(weight.stored_shape(), ", "));
-    }
-    const Tensor values = found.tensor();
-    if (values.dtype == DType::kI32) {
-      refuse("{}: `{}` holds integers, and weights are fp32, fp16 or bf16.", found.file.string(),
-             found.name);
-    }
-    source.add(weight.whole(), [values, weight] {
-      const Tensor stored_values = released_after_use(values);
-      return weight.is_transposed() ? transposed(stored_values, values.dtype) : stored_values;
-    });
-  }
-}
-
-RegionSource read_folder(const Path& folder, const ModelConfig& config) {
-  TensorMap stored = read_model_weights(folder);
-  const ModelNames& names = config.names;
-  const std::string embedding = config.embedding().name;
-  if (auto head = config.tied ? stored.extract(names.head + ".weight") : TensorMap::node_type()) {
-    const auto twin = stored.contains(embedding) ? stored.find(embedding)
-                                                 : stored.find(names.embedding + ".weight");
-    if (twin == stored.end()) {
-      stored[embedding] = head.mapped();
-    } else if (bytes_of(released_after_use(twin->second.tensor())) !=
-               bytes_of(released_after_use(head.mapped().tensor()))) {
-      refuse(
-          "{}: the head differs from the embedding, and config.json ties them. Set "
-          "tie_word_embeddings to false.",
-          head.mapped().file.string());
-    }
-  }
-  RegionSource source;
-  add_weights(source, stored, list_weights(config, {}, false), names.body, folder);
-  std::erase_if(stored, [](const auto& entry) { return is_buffer(entry.first); });
-  if (!stored.empty()) {
-    note_once(fmt::format(
-        "warning: {} has {} tensors that its config.json doesn't call for, such as `{}`. They are "
-        "left out.",
-        folder.string(), stored.size(), stored.begin()->first));
-  }
-  return source;
-}
-
 RegionSource read_whole_checkpoint(const Path& checkpoint) {
   const int64_t shards = read_manifest(checkpoint)["shards"];
   for (int64_t i = 0; i < shards; ++i) verify_shard(checkpoint, i);
@@ -96,8 +25,8 @@ RegionSource read_whole_checkpoint(const Path& checkpoint) {
 
 void add_adapter_file(RegionSource& source, const Path& folder,
                       const std::vector<Weight>& weights) {
-  TensorMap stored = read_safetensors(folder / kAdapterWeightsFile);
-  add_weights(source, stored, weights, "", folder);
+  PlainTensors stored = as_plain(read_safetensors(folder / kAdapterWeightsFile));
+  take_weights(source, stored, weights, {}, folder);
   if (stored.empty()) return;
   refuse("{}: weft adapts the linear layers of attention and MLPs, and `{}` is none of those.",
          (folder / kAdapterWeightsFile).string(), stored.begin()->first);
@@ -136,24 +65,6 @@ void require_known_base(const ModelFiles& model) {
   note_once(fmt::format("warning: {} It is used all the same, since --base names it.", fault));
 }
 
-// Of the tensors and not the files, so that a copy in other shards is the same model.
-std::string checksum_of_folder(const Path& path) {
-  std::vector<Tensor> tensors;
-  for (const auto& [key, stored] : read_model_weights(path)) {
-    if (stored.dtype_name == "F32" || stored.dtype_name.ends_with("F16"))
-      tensors.push_back(stored.tensor());
-  }
-  std::vector<uint64_t> sums(tensors.size());
-  parallel_for(std::ssize(tensors), 1, [&](int64_t i, int64_t /*end*/) {
-    Checksum sum;
-    sum.add(bytes_of(released_after_use(tensors[i])));
-    sums[i] = sum.value();
-  });
-  Checksum sum;
-  sum.add(bytes_of(std::span(sums)));
-  return hex(sum.value());
-}
-
 std::string checksum_of_checkpoint(const Path& checkpoint) {
   return hex(checksum_file(shard_path(checkpoint, 0, "json")));
 }
@@ -168,8 +79,13 @@ RegionSource ModelFiles::read_weights() const {
   RegionSource source;
   if (!checkpoint.empty() && !has_adapter) {
     source = read_whole_checkpoint(checkpoint);
+    inheritance = Inheritance::load(checkpoint / kDescriptionFolder, stored);
+  } else if (fs::is_directory(path)) {
+    FolderWeights folder = read_folder(path, settings, stored);
+    source = std::move(folder.weights);
+    inheritance = std::move(folder.rest);
   } else {
-    source = fs::is_directory(path) ? read_folder(path, stored) : read_llmc_weights(path, stored);
+    source = read_llmc_weights(path, stored);
   }
   grow_table(source, stored.embedding(), config.vocab);
   if (!config.tied) grow_table(source, stored.head(), config.vocab);
@@ -195,7 +111,7 @@ const std::string& ModelFiles::base_checksum() const {
   if (!checkpoint.empty() && stored_lora.rank == 0)
     return known_checksum = checksum_of_checkpoint(checkpoint);
   return known_checksum =
-             fs::is_directory(path) ? checksum_of_folder(path) : hex(checksum_file(path));
+             fs::is_directory(path) ? checksum_of_folder(path, settings) : hex(checksum_file(path));
 }
 
 std::string ModelFiles::adapter_checksum() const {

@@ -55,6 +55,7 @@ ModelFiles open_model(const ModelOptions& options) {
   const Need need = options.from_scratch ? Need::kTokenizer : Need::kWeights;
   const std::string& tokenizer = options.tokenizer;
   ModelFiles files = ModelFiles::open(options.name, need, options.base);
+  if (options.from_scratch && files.lora.rank == 0) files.unwrap();
   if (!tokenizer.empty()) files.take_tokenizer(resolve_model(tokenizer, Need::kTokenizer));
   files.add_tokens(options.new_tokens);
   if (!tokenizer.empty() && options.from_scratch) files.adopt_tokenizers_tokens();

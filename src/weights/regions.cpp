@@ -22,6 +22,13 @@ Tensor part_of(const Tensor& values, const Region& whole, const Region& part) {
 }  // namespace
 
 void RegionSource::add(Region region, std::function<Tensor()> fetch) {
+  auto fetch_part = [region, fetch = std::move(fetch)](const Region& part) {
+    return part_of(fetch(), region, part);
+  };
+  add_in_parts(std::move(region), std::move(fetch_part));
+}
+
+void RegionSource::add_in_parts(Region region, std::function<Tensor(const Region& part)> fetch) {
   std::vector<Held>& pieces = held_[region.name];
   pieces.push_back({std::move(region), std::move(fetch)});
 }
@@ -33,6 +40,11 @@ std::vector<std::string> RegionSource::names() const {
   return all;
 }
 
+DType RegionSource::dtype_of(const std::string& name) const {
+  const Held& held = held_.at(name).front();
+  return held.fetch({name, held.region.row, held.region.col, 1, 1}).dtype;
+}
+
 Tensor RegionSource::read(const Region& wanted, DType dtype) const {
   if (!has(wanted.name)) refuse("the stored weights have no `{}`.", wanted.name);
   Tensor result;
@@ -40,7 +52,7 @@ Tensor RegionSource::read(const Region& wanted, DType dtype) const {
   for (const Held& held : held_.at(wanted.name)) {
     const Region shared = overlap(wanted, held.region);
     if (shared.size() == 0) continue;
-    Tensor values = part_of(held.fetch(), held.region, shared);
+    Tensor values = held.fetch(shared);
     const bool aligned = reinterpret_cast<uintptr_t>(values.data()) % size_of(values.dtype) == 0;
     if (shared.size() == wanted.size() && values.dtype == dtype && values.contiguous() && aligned) {
       return values;

@@ -24,11 +24,13 @@ class RegionSource {
  public:
   // `fetch` gives the region's values on the host. Regions of one name don't overlap.
   void add(Region region, std::function<Tensor()> fetch);
+  // For values that take work to get. `fetch` gives just the part that is being read.
+  void add_in_parts(Region region, std::function<Tensor(const Region& part)> fetch);
   void add_all(const RegionSource& other) { held_.insert(other.held_.begin(), other.held_.end()); }
   void remove(const std::string& name) { held_.erase(name); }
   bool has(const std::string& name) const { return held_.contains(name); }
   std::vector<std::string> names() const;
-  DType dtype_of(const std::string& name) const { return held_.at(name).front().fetch().dtype; }
+  DType dtype_of(const std::string& name) const;
 
   // Contiguous, and perhaps a view of what `fetch` gave. Fails unless all of it is held.
   Tensor read(const Region& wanted, DType dtype) const;
@@ -36,7 +38,7 @@ class RegionSource {
  private:
   struct Held {
     Region region;
-    std::function<Tensor()> fetch;
+    std::function<Tensor(const Region& part)> fetch;
   };
   std::map<std::string, std::vector<Held>> held_;
 };

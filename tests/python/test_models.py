@@ -263,12 +263,6 @@ def test_export_goes_by_the_name_and_keeps_weights_finite(weft, tmp_path):
     assert families.load(tmp_path / "old").transformer.wpe.weight[3, 4] == 1e5
 
 
-def test_joined_experts_are_refused_with_the_fix(weft, tiny, tmp_path):
-    families.load(tiny("qwen3-moe")).save_pretrained(tmp_path, save_original_format=False)
-    call = ["export", "--model", tmp_path, "--out", tmp_path / "out"]
-    assert "save_original_format=True" in weft.refusal(*call)
-
-
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 @pytest.mark.parametrize("arch", ["", "80"])
 def test_planned_memory_covers_packed_examples_on_a_gpu(weft, working, tmp_path, family, arch):
