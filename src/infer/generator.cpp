@@ -53,6 +53,8 @@ Generator::Generator(Model& model, const GeneratorSettings& settings)
     cache_.tensors.push_back(backend_.allocate(model.weights.activation_type(),
                                                settings.slots * settings.capacity, width));
   }
+  for (const auto& [values, dtype] : model.decoder.states())
+    cache_.states.push_back(backend_.allocate(dtype, settings.slots, values));
 }
 
 Inputs Generator::upload(const Rows& tokens, const InputSource& source) const {

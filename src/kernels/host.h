@@ -57,6 +57,16 @@ class HostLauncher {
     });
   }
 
+  static constexpr int kStrip = 16;
+  template <class Body>
+  void for_each_strip(int64_t rows, int64_t cols, const Body& body) {
+    const int64_t strips = ceil_div(cols, kStrip);
+    parallel_for(rows * strips, 1, [&](int64_t begin, int64_t end) {
+      const Body own = body;
+      for (int64_t i = begin; i < end; ++i) own(i / strips, i % strips * kStrip);
+    });
+  }
+
   template <int N, class Body>
   void add_column_sums(int64_t rows, int64_t cols, float* totals, const Body& body) {
     Tensor partial;

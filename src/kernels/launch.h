@@ -11,6 +11,8 @@
 //   for_each_pack<N>(rows, cols, body)           body(row, col) for every N-th column
 //   for_each_row(rows, cols, body)               body(team, row)
 //   add_column_sums<N>(rows, cols, totals, body) totals[col + i] += body(row, col)[i]
+//   for_each_strip(rows, cols, body)             body(row, col) for every kStrip-th column, where
+//                                                each call is long work, such as a whole scan
 //   scratch(bytes)
 
 #include <algorithm>

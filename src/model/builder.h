@@ -66,6 +66,12 @@ struct Builder {
     description.cache_widths.push_back(width);
     return std::ssize(description.cache_widths) - 1;
   }
+
+  // Has generation keep `values` for each slot. Returns the index in KvCache::states.
+  int64_t add_state(int64_t values, DType dtype) const {
+    description.states.push_back({values, dtype});
+    return std::ssize(description.states) - 1;
+  }
 };
 
 }  // namespace weft

@@ -22,6 +22,7 @@ class Decoder {
   // For Pass::rope_tables, and sequences of up to `positions` tokens.
   std::vector<Tensor> rope_tables(Backend& backend, int64_t positions) const;
   const std::vector<int64_t>& cache_widths() const { return description_.cache_widths; }
+  const std::vector<LayerDescription::State>& states() const { return description_.states; }
 
   // `in` is the residual stream from the chunk before, and absent for the first. Returns the stream
   // for the next, or from the last chunk the head's input: [supervised tokens, width].

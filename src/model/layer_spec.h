@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 
+#include "core/tensor.h"
 #include "model/rope_config.h"
 
 namespace weft {
@@ -28,6 +29,10 @@ struct LayerDescription {
     int64_t count;
     const char* what;  // "KV heads"
   };
+  struct State {
+    int64_t values;
+    DType dtype;
+  };
 
   double matmul_weights = 0;  // That one token is multiplied by, which is a measure of its time.
   std::vector<Split> splits;  // What tensor parallelism must divide evenly.
@@ -36,6 +41,7 @@ struct LayerDescription {
   // Of the tensors in which generation keeps a row for each token.
   std::vector<int64_t> cache_widths;
   std::map<std::string, int64_t> shared_caches;  // The indices of those that have names.
+  std::vector<State> states;  // What it keeps for each slot, however many tokens that has.
 };
 
 // One block's settings, of any family. A family's own struct has them, with

@@ -21,6 +21,7 @@ struct KvCache {
   int64_t capacity = 0;  // Positions in a slot.
   // [slots * capacity, width], for each of Decoder::cache_widths().
   std::vector<Tensor> tensors;
+  std::vector<Tensor> states;  // [slots, values], for each of Decoder::states().
 };
 
 // How the routers of a mixture of experts take part in the balance loss.

@@ -11,6 +11,7 @@
 #include "ops/dora.h"
 #include "ops/dropout.h"
 #include "ops/fused_matmul.h"
+#include "ops/linear_attention.h"
 #include "ops/matmul.h"
 #include "ops/multiply.h"
 #include "ops/norm.h"
@@ -29,10 +30,11 @@ namespace weft::ops {
 // and its portable kernel.
 using Op = std::variant<Fill, FillNormal, Copy, GatherRows, ScatterRows, ColumnSum, Sum, Matmul,
                         Norm, NormBackward, Activation, ActivationBackward, Rope, RopeBackward,
-                        Attention, AttentionBackward, CachedAttention, Route, RouteBackward,
-                        Combine, CombineBackward, CapLogits, ShardLoss, CrossEntropy, Preference,
-                        Sample, AdamW, FusedMatmul, Quantize, Multiply, Convolve, ConvolveBackward,
-                        RepeatRows, Dropout, AdaptedNorms, DoraGains, ScaleColumns, ColumnDots>;
+                        Attention, AttentionBackward, CachedAttention, LinearAttention,
+                        LinearAttentionBackward, Route, RouteBackward, Combine, CombineBackward,
+                        CapLogits, ShardLoss, CrossEntropy, Preference, Sample, AdamW, FusedMatmul,
+                        Quantize, Multiply, Convolve, ConvolveBackward, RepeatRows, Dropout,
+                        AdaptedNorms, DoraGains, ScaleColumns, ColumnDots>;
 
 // Its arguments point into `op`.
 Signature signature_of(Op& op);

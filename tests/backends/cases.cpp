@@ -660,6 +660,90 @@ void add_sample(DType dtype, Cases& cases) {
   }
 }
 
+// Inputs whose q, k and v are slices of one matrix, in sequences that begin at `first_positions`,
+// or at 0. From head to head, decays go from nearly none to below -50 in a token.
+ops::Recurrence recurrence(Case& c, const ops::RecurrentHeads& heads,
+                           const std::vector<int32_t>& lengths,
+                           const std::vector<int32_t>& first_positions = {}) {
+  std::vector<int32_t> positions;
+  for (size_t s = 0; s < lengths.size(); ++s) {
+    for (int32_t t = 0; t < lengths[s]; ++t)
+      positions.push_back(t + (first_positions.empty() ? 0 : first_positions[s]));
+  }
+  const int64_t tokens = std::ssize(positions), keys = heads.key_width();
+  constexpr std::array kRates = {0.004F, 0.2F, 60.0F, 2.0F};
+  std::vector<float> log_decay, beta;
+  for (int64_t i = 0; i < tokens * heads.value_heads; ++i) {
+    const float draw = RandomKey{c.tensors.size()}.uniform(i);
+    log_decay.push_back(-kRates[i % heads.value_heads % kRates.size()] * draw * draw);
+    beta.push_back(RandomKey{c.tensors.size() + 1}.uniform(i));
+  }
+  const Tensor qkv = c.random(tokens, 2 * keys + heads.value_width());
+  return {heads,
+          c.sequences(lengths),
+          c.integers(positions),
+          qkv.slice_cols(0, keys),
+          qkv.slice_cols(keys, keys),
+          qkv.slice_cols(2 * keys, heads.value_width()),
+          c.floats(log_decay).reshape(tokens, heads.value_heads),
+          c.floats(beta).reshape(tokens, heads.value_heads)};
+}
+
+void add_linear_attention(DType dtype, Cases& cases) {
+  struct Size {
+    ops::RecurrentHeads heads;
+    std::vector<int32_t> lengths;
+  };
+  const std::vector<Size> sizes = {{{1, 1, 1, 1, false}, {1}},
+                                   {{2, 4, 5, 3, true}, {7, 1, 12}},
+                                   {{1, 3, 18, 20, false}, {9, 2}},
+                                   {{1, 2, 4, 17, true}, {256, 30}},
+                                   {{1, 2, 6, 4, false}, {3, 520}}};
+  for (const auto& [heads, lengths] : sizes) {
+    Case& c = cases.emplace_back(
+        fmt::format("{} and {} heads of {}x{}{}", heads.key_heads, heads.value_heads, heads.key_dim,
+                    heads.value_dim, heads.delta_rule ? " with the delta rule" : ""),
+        dtype);
+    c.terms = (heads.key_dim + heads.value_dim) * std::ranges::max(lengths);
+    const auto forward = [&c](const ops::Recurrence& in) {
+      const int64_t size = ops::LinearAttention::workspace_size(in.heads, in.v.rows);
+      return ops::LinearAttention{in, c.output(in.v.rows, in.v.cols), c.output(kF32, 1, size)};
+    };
+    const ops::Recurrence in = recurrence(c, heads, lengths);
+    const int64_t tokens = in.q.rows, keys = in.q.cols;
+    const Tensor grads = c.output(tokens, 2 * keys + in.v.cols);
+    const ops::LinearAttention training = forward(in);
+    const ops::LinearAttentionBackward backward{
+        in,
+        c.random(tokens, in.v.cols),
+        grads.slice_cols(0, keys),
+        grads.slice_cols(keys, keys),
+        grads.slice_cols(2 * keys, in.v.cols),
+        c.output(kF32, tokens, heads.value_heads),
+        c.output(kF32, tokens, heads.value_heads),
+        c.output(kF32, 1, ops::LinearAttentionBackward::workspace_size(heads, tokens))};
+    c.ops = {training, backward};
+    c.results = {{training.out, backward.grad_out}};
+    c.gradients = {{in.q, backward.grad_q},
+                   {in.k, backward.grad_k},
+                   {in.v, backward.grad_v},
+                   {in.log_decay, backward.grad_log_decay},
+                   {in.beta, backward.grad_beta}};
+
+    // A prompt in two pieces, and then a token for its slot, for an empty one and for a third.
+    const Tensor states = c.random(kF32, 4, heads.state_size(), 0.1F);
+    const auto generate = [&](const ops::Recurrence& piece, const std::vector<int32_t>& slots) {
+      ops::LinearAttention op = forward(piece);
+      op.slots = c.integers(slots);
+      op.states = states;
+      c.ops.emplace_back(op);
+    };
+    generate(recurrence(c, heads, {9}), std::vector(9, 2));
+    generate(recurrence(c, heads, {67}, {9}), std::vector(67, 2));
+    generate(recurrence(c, heads, {1, 1, 1}, {76, 0, 5}), {2, 0, 3});
+  }
+}
+
 void add_convolve(DType dtype, Cases& cases) {
   for (const auto& [channels, taps] : {Shape{1, 1}, {13, 3}, {2048, 4}}) {
     Case& c = cases.emplace_back(fmt::format("{} channels, {} taps", channels, taps), dtype);
@@ -724,6 +808,7 @@ const std::vector<CaseFamily>& case_families() {
                                                     {"rope", add_rope},
                                                     {"attention", add_attention},
                                                     {"cached_attention", add_cached_attention},
+                                                    {"linear_attention", add_linear_attention},
                                                     {"convolve", add_convolve},
                                                     {"experts", add_experts},
                                                     {"experts_adapters", add_experts_adapters},

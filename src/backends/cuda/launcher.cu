@@ -93,6 +93,11 @@ struct Launcher {
       each_row_kernel<32, 8><<<ceil_div(rows, 8), dim3(32, 8), 0, device.stream()>>>(rows, body);
     }
   }
+  static constexpr int kStrip = 1;
+  template <class Body>
+  void for_each_strip(int64_t rows, int64_t cols, const Body& body) const {
+    for_each_pack<kStrip>(rows, cols, body);
+  }
   template <int N, class Body>
   void add_column_sums(int64_t rows, int64_t cols, float* totals, const Body& body) const {
     for_each_pack_summing<N>(device, rows, cols, totals, body);

@@ -6,6 +6,7 @@
 #include "backends/reference/attention.h"
 #include "backends/reference/experts.h"
 #include "backends/reference/layers.h"
+#include "backends/reference/linear_attention.h"
 #include "backends/reference/losses.h"
 #include "backends/reference/rows.h"
 #include "kernels/host.h"

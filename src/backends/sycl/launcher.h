@@ -86,6 +86,12 @@ struct Launcher {
     });
   }
 
+  static constexpr int kStrip = 1;
+  template <class Body>
+  void for_each_strip(int64_t rows, int64_t cols, const Body& body) const {
+    for_each_pack<kStrip>(rows, cols, body);
+  }
+
   template <int N, class Body>
   void add_column_sums(int64_t rows, int64_t cols, float* totals, const Body& body) const {
     kernels::add_column_sums_in_order<N>(*this, rows, cols, totals, body, [&](int64_t count) {
