@@ -116,8 +116,10 @@ class Data : public Command {
       tokenizer_ = Tokenizer::load(config_.data.model_folder);
     const Path file = config_.data.model_folder / "config.json";
     const Json config = std::filesystem::exists(file) ? read_json_object(file) : Json::object();
+    const Json text_config = config.value("text_config", Json());
     const auto number = [&](const char* key) -> std::optional<int32_t> {
-      const Json value = config.value(key, Json());
+      Json value = config.value(key, Json());
+      if (value.is_null() && text_config.contains(key)) value = text_config[key];
       const Json& first = value.is_array() && !value.empty() ? value.front() : value;
       return first.is_number_unsigned() ? std::optional(first.get<int32_t>()) : std::nullopt;
     };
@@ -130,6 +132,7 @@ class Data : public Command {
     // Data can be inspected for any model, but weft knows more about one that it can train.
     try {
       const ModelConfig known = weft::read_config(Settings(config, file));
+      config_.data.vocab_size = known.vocab;
       config_.data.max_positions = known.positions();
       config_.data.row_start = known.sequence_start;
     } catch (const InputError&) {

@@ -118,6 +118,7 @@ std::optional<Source> Corpus::next_source() {
 Json Corpus::fields_of(const Record& record) {
   Json parsed = record.parse();
   const Columns::Match match = columns_.match(parsed);
+  columns_.require_no_media(parsed, match);
   if (!options_.kind && match.shape->kind != report_.kind) {
     refuse("the record has the shape of {}, and those before it call for --objective {}.",
            match.shape->name, default_objective(report_.kind));

@@ -49,6 +49,25 @@ Json to_tool_call(const Json& quoted) {
   return call;
 }
 
+// A tool's result may be a list of parts, or any other JSON.
+bool is_part(const Json& item) {
+  if (!item.contains("type")) return false;
+  return item.contains("text") || item.contains("value") ||
+         (item["type"].is_string() && names_media(item["type"].get<std::string>()));
+}
+
+// `object` is a message, or a part of its content.
+void require_text_alone(const Json& object) {
+  for (const auto& [key, value] : object.items()) {
+    const bool is_type = key == "type" && value.is_string();
+    const std::string name = folded(is_type ? value.get<std::string>() : key);
+    if (is_type ? names_media(name) : holds_media(name, value)) {
+      refuse("a message has {}, which isn't text. Weft trains without images, audio or video.",
+             to_json_line(name));
+    }
+  }
+}
+
 // What a message says, gathered from its keys and from the parts of its content.
 struct Saying {
   std::string text, reasoning;
@@ -78,6 +97,7 @@ struct Saying {
   }
 
   void add_part(const Json& part) {
+    require_text_alone(part);
     const Json named = part.value("type", Json());
     const std::string type = named.is_string() ? folded(named.get<std::string>()) : "text";
     Json value;
@@ -118,6 +138,7 @@ Message to_message(const Json& given) {
     refuse("a message's role is {}, and not system, user, assistant or tool.",
            to_json_line(speaker.substr(0, 40)));
   }
+  require_text_alone(keys);
   Message message = message_from(kRoles.at(speaker), "");
   message.is_bare_call = speaker == "tool_call";
   const bool content_is_call = message.is_bare_call || speaker == "function_call";
@@ -131,8 +152,7 @@ Message to_message(const Json& given) {
     if (key == "tool_calls" || key == "function_call" || (key == "content" && content_is_call)) {
       saying.add_calls(value);
     } else if (key == "content") {
-      const bool is_parts = value.is_array() && !value.empty() && value[0].contains("type") &&
-                            (value[0].contains("text") || value[0].contains("value"));
+      const bool is_parts = value.is_array() && !value.empty() && is_part(value[0]);
       const bool is_result = message.json["role"] == "tool" && value.is_structured() && !is_parts;
       saying.add_content(is_result ? Json(spaced_json(value)) : value);
     } else if (replies && kReasoningNames.contains(key) &&

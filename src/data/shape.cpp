@@ -13,6 +13,8 @@ namespace {
 
 using Names = std::vector<std::string>;
 
+constexpr char kMedia[] = "media";
+
 // Each field, then the other names that it goes by, best first.
 const std::vector<Names> kFields = {
     {"messages", "conversations", "conversation"},
@@ -31,6 +33,7 @@ const std::vector<Names> kFields = {
     {"rejected", "rejected_response", "rejected_messages", "non_preferred_output"},
     {"label", "kto_tag"},
     {"text"},
+    {kMedia},  // No shape has it. It is here for `--columns media=`.
 };
 
 // The fields that can hold a prompt, best first, and those that are added to any prompt except
@@ -128,6 +131,21 @@ std::string folded(std::string_view name) {
   std::string result(name.substr(0, name.find_last_not_of(" \t") + 1));
   for (char& letter : result) letter = std::tolower(static_cast<unsigned char>(letter));
   return result;
+}
+
+bool names_media(std::string_view name) {
+  if (name.starts_with("input_")) name.remove_prefix(6);
+  if (name.ends_with('s')) name.remove_suffix(1);
+  for (const std::string_view ending : {"_url", "_path", "_file"}) {
+    if (name.ends_with(ending)) name.remove_suffix(ending.size());
+  }
+  return name == "image" || name == "audio" || name == "video";
+}
+
+// An empty object counts, since it stands for a Parquet column that hasn't been read.
+bool holds_media(std::string_view name, const Json& value) {
+  return names_media(name) && (value.is_object() || (value.is_array() && !value.empty()) ||
+                               (value.is_string() && value != "" && value != "[]"));
 }
 
 Columns::Columns(const Names& renames, std::optional<DataKind> kind, bool chat)
@@ -246,11 +264,24 @@ Columns::Match Columns::match(const Json& record) const {
          kind_ == DataKind::kStream ? "text=body" : "question=problem,answer=solution");
 }
 
+void Columns::require_no_media(const Json& record, const Match& match) const {
+  if (renames_.contains(kMedia)) return;
+  for (const auto& [name, value] : record.items()) {
+    if (!holds_media(folded(name), value)) continue;
+    const auto is_it = [&column = name](const auto& entry) { return entry.second == column; };
+    if (std::ranges::any_of(match.column_of, is_it)) continue;
+    refuse(
+        "the record has the column {}, and weft trains on text alone, without images, audio or "
+        "video. If the text makes sense without it, pass --columns media=.",
+        to_json_line(name));
+  }
+}
+
 bool Columns::might_use(const std::string& name) const {
   const std::string key = folded(name);
-  return field_called(key) != nullptr || std::ranges::any_of(renames_, [&](const auto& entry) {
-           return entry.second.column == key;
-         });
+  return (key != kMedia && field_called(key) != nullptr) ||
+         std::ranges::any_of(renames_,
+                             [&](const auto& entry) { return entry.second.column == key; });
 }
 
 Json take_fields(Json record, const Columns::Match& match) {

@@ -25,6 +25,11 @@ std::string_view default_objective(DataKind kind);
 // Without the spaces around it, and in lower case.
 std::string folded(std::string_view name);
 
+// Whether a folded() column, key or type of part stands for images, audio or video, and whether it
+// also has any.
+bool names_media(std::string_view name);
+bool holds_media(std::string_view name, const Json& value);
+
 class Columns {
  public:
   // `renames` are the FIELD=COLUMN of --columns. With a `kind`, only shapes that can serve it
@@ -40,6 +45,9 @@ class Columns {
   // Refuses a record of no known shape. A null counts as a missing column, but for `system` and
   // `tools` as an empty one.
   Match match(const Json& record) const;
+
+  // Refuses a record with images, audio or video, unless --columns leaves them unused.
+  void require_no_media(const Json& record, const Match& match) const;
 
   bool might_use(const std::string& name) const;
 

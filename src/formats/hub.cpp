@@ -92,6 +92,10 @@ bool back_off(const HttpResponse& answer, int failures) {
   return true;
 }
 
+bool wraps_text_model(const Path& config) {
+  return MappedFile(config).bytes().find("\"text_config\"") != std::string_view::npos;
+}
+
 // Calls `get` for every file that `need` covers; `get` returns whether the file is now in `folder`.
 // Returns the first required file that is missing, or "".
 std::string gather(Need need, const Path& folder,
@@ -103,6 +107,10 @@ std::string gather(Need need, const Path& folder,
   for (const char* file : {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
                            "chat_template.jinja", "additional_chat_templates/tool_use.jinja"}) {
     get(file);
+  }
+  if (!adapter && wraps_text_model(folder / kConfigFile)) {
+    get("chat_template.json");
+    for (const char* file : kProcessorFiles) get(file);
   }
   if (need == Need::kTokenizer) return "";
   const char* weights = adapter ? "adapter_model.safetensors" : kWeightsFile;

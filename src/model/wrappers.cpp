@@ -63,6 +63,7 @@ Settings text_settings(const Settings& json) {
   Json outer = Json::object();
   if (json.has(kTieKey)) outer[kTieKey] = json.flag(kTieKey, false);
   if (json.has("eos_token_id")) outer["eos_token_id"] = json.integers("eos_token_id");
+  if (wrapper->name == "gemma3") outer["final_logit_softcapping"] = nullptr;  // Its head has none.
   return inner_settings(json, *wrapper).with(outer);
 }
 

@@ -41,8 +41,9 @@ void take_weights(RegionSource& source, PlainTensors& tensors, const std::vector
 std::vector<TensorToWrite> to_write(const RegionSource& source, const std::vector<Weight>& weights,
                                     const FileLayout& layout, DType dtype);
 
-// What has stood for ModelNames::body, in one family's files and adapters or another's.
-inline constexpr std::string_view kKnownBodies[] = {
-    "model.language_model.", "language_model.model.", "language_model.", "backbone.", "model."};
+// The tensors of an adapter's file, named as `base` names its modules. The adapter may have been
+// trained on the text model alone, on its wrapper, or under older names. Leaves out the factors of
+// other modules, such as a vision tower's, if training has left them without effect.
+PlainTensors read_adapter_tensors(const Path& file, const ModelConfig& base);
 
 }  // namespace weft

@@ -89,13 +89,17 @@ void attach(ModelFiles& model, const Path& folder, const Lora& lora) {
   }
 }
 
-// `names` are those of the adapter's weights.
-ModelFiles open_adapter(const Path& folder, const std::vector<std::string>& names, Need need,
+// `names` are those of the adapter's weights, if they are in a checkpoint and not in its folder.
+ModelFiles open_adapter(const Path& folder, std::vector<std::string> names, Need need,
                         const std::string& base) {
   const Settings json(folder / kAdapterConfigFile);
-  Lora lora = read_lora(json, names);
   ModelFiles model = base.empty() ? open_base_of(folder, base_of(json), need)
                                   : open_base(base, resolve_model(base, need));
+  if (names.empty()) {
+    for (const auto& entry : read_adapter_tensors(folder / kAdapterWeightsFile, model.config))
+      names.push_back(entry.first);
+  }
+  Lora lora = read_lora(json, names);
   read_trained_tokens(json, model.config, lora);
   attach(model, folder, lora);
   model.base_was_given = !base.empty();
@@ -128,11 +132,8 @@ ModelFiles open_checkpoint(const Path& path, Need need, const std::string& base)
 
 ModelFiles open_folder(const std::string& name, const Path& path, Need need,
                        const std::string& base) {
-  if (!fs::exists(path / kAdapterConfigFile)) return open_base(name, path);
-  std::vector<std::string> names;
-  for (const auto& entry : read_safetensors(path / kAdapterWeightsFile))
-    names.push_back(entry.first);
-  return open_adapter(path, names, need, base);
+  return fs::exists(path / kAdapterConfigFile) ? open_adapter(path, {}, need, base)
+                                               : open_base(name, path);
 }
 
 std::shared_ptr<const Path> make_scratch_folder() {

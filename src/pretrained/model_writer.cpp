@@ -58,8 +58,11 @@ void write_text_files(const ModelFiles& model, const Path& out, bool leaves_its_
 
 void write_model_config(const Path& folder, const ModelFiles& model, DType dtype) {
   Settings settings = model.settings;
-  if (model.config.vocab != model.stored_vocab)
+  if (model.config.vocab != model.stored_vocab) {
     settings = with_text_setting(settings, "vocab_size", model.config.vocab);
+    if (model.config.family == "gemma4_text")
+      settings = with_text_setting(settings, "vocab_size_per_layer_input", model.config.vocab);
+  }
   const char* type = dtype == DType::kF32   ? "float32"
                      : dtype == DType::kF16 ? "float16"
                                             : "bfloat16";

@@ -23,24 +23,29 @@ RegionSource read_whole_checkpoint(const Path& checkpoint) {
   return read_checkpoint(checkpoint, kMasterWeights);
 }
 
-void add_adapter_file(RegionSource& source, const Path& folder,
+void add_adapter_file(RegionSource& source, const Path& folder, const ModelConfig& base,
                       const std::vector<Weight>& weights) {
-  PlainTensors stored = as_plain(read_safetensors(folder / kAdapterWeightsFile));
+  PlainTensors stored = read_adapter_tensors(folder / kAdapterWeightsFile, base);
   take_weights(source, stored, weights, {}, folder);
   if (stored.empty()) return;
   refuse("{}: weft adapts the linear layers of attention and MLPs, and `{}` is none of those.",
          (folder / kAdapterWeightsFile).string(), stored.begin()->first);
 }
 
-// `table` has the rows that are stored, and gets `vocab` in all. The new ones are the mean row, so
-// they change no prediction.
-void grow_table(RegionSource& source, const Weight& table, int64_t vocab) {
-  if (vocab == table.rows) return;
-  Tensor rows = mean_row(source, table);
-  rows.rows = vocab - table.rows;
-  rows.stride = 0;  // Each is that one row.
-  source.add({table.name, table.rows, 0, rows.rows, table.cols},
-             [all = converted(rows, DType::kF32)] { return all; });
+// Gives each weight that has a row for every token the rows of the new ones. They are the mean row,
+// so they change no prediction.
+void grow_tables(RegionSource& source, const ModelConfig& stored, const ModelConfig& grown) {
+  const std::vector<Weight> before = list_weights(stored, {}, false);
+  const std::vector<Weight> after = list_weights(grown, {}, false);
+  for (size_t i = 0; i < before.size(); ++i) {
+    const Weight& table = before[i];
+    if (after[i].rows == table.rows) continue;
+    Tensor rows = mean_row(source, table);
+    rows.rows = after[i].rows - table.rows;
+    rows.stride = 0;  // Each is that one row.
+    source.add({table.name, table.rows, 0, rows.rows, table.cols},
+               [all = converted(rows, DType::kF32)] { return all; });
+  }
 }
 
 // A trained row that the adapter doesn't have yet starts as the base's.
@@ -87,8 +92,7 @@ RegionSource ModelFiles::read_weights() const {
   } else {
     source = read_llmc_weights(path, stored);
   }
-  grow_table(source, stored.embedding(), config.vocab);
-  if (!config.tied) grow_table(source, stored.head(), config.vocab);
+  if (config.vocab != stored_vocab) grow_tables(source, stored, config);
   if (!blank_tokens.empty()) {
     const Tokenizer tokenizer = Tokenizer::load(tokenizer_folder);
     start_blank_rows(source, config.embedding(), tokenizer, blank_tokens);
@@ -96,7 +100,7 @@ RegionSource ModelFiles::read_weights() const {
   }
 
   if (has_adapter && checkpoint.empty()) {
-    add_adapter_file(source, adapter_folder, list_weights(config, stored_lora, true));
+    add_adapter_file(source, adapter_folder, config, list_weights(config, stored_lora, true));
   } else if (has_adapter) {
     source.add_all(read_whole_checkpoint(checkpoint));
   }

@@ -74,13 +74,21 @@ void require_room(const Path& out, const Path& checkpoints, const DiskNeed& need
 }  // namespace
 
 void require_disk_space(const JobConfig& config, const RunPlan& plan, int64_t step,
-                        const Checkpoints& checkpoints, const Weights& weights) {
+                        const Checkpoints& checkpoints, const Weights& weights,
+                        const ModelFiles& files) {
   const bool is_adapter = plan.trainer.lora.rank > 0;
   const int64_t trained = count_parameters(plan.trainer, is_adapter);
   DiskNeed need{.checkpoint = trained * size_of(DType::kF32) * std::ssize(weights.state_names()),
                 .model = trained * (is_adapter ? 4 : size_of(storage_type(plan.trainer.dtype))),
                 .shards = weights.groups().world.size(),
                 .to_keep = std::max<int64_t>(config.checkpoints.keep, 1)};
+  if (!is_adapter) {
+    for (const TensorToWrite& carried :
+         files.inheritance.tensors_to_write(storage_type(plan.trainer.dtype))) {
+      need.checkpoint += carried.bytes;
+      need.model += carried.bytes;
+    }
+  }
   const int64_t last = plan.rate.steps, every = config.checkpoints.every;
   if (step < last) need.to_save = 1 + (every > 0 ? (last - 1) / every - step / every : 0);
   for (const int64_t saved : checkpoints.steps()) {

@@ -72,7 +72,8 @@ void Session::load_model() {
     validation_->review_best(checkpoints_);
   }
   plan_schedule(plan_, config_, state_, feed_->rows_per_step());
-  if (folder_) require_disk_space(config_, plan_, state_.step, checkpoints_, model_->weights);
+  if (folder_)
+    require_disk_space(config_, plan_, state_.step, checkpoints_, model_->weights, files_);
   announce(plan_, config_, worker_, state_, feed_->rows_per_step());
 
   load_weights(*model_, stored, config_.model);

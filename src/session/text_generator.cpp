@@ -118,7 +118,7 @@ void TextGenerator::reserve(int64_t tokens) {
 }
 
 // A turn of a chat also stops where the template ends turns. It loses the space that follows its
-// header, because the template writes that again.
+// header, because the template writes that again, and has its reasoning in <think> tags.
 TextGenerator::Reply TextGenerator::generate(const Tokens& prompt, bool is_turn,
                                              const OnText& on_text) {
   const int64_t max_tokens = config_.generation.max_tokens;
@@ -129,6 +129,7 @@ TextGenerator::Reply TextGenerator::generate(const Tokens& prompt, bool is_turn,
   if (is_turn) std::ranges::copy(chat_template().end_of_turn_ids(), std::back_inserter(ends));
 
   StreamDecoder decoder(tokenizer_, prompt);
+  ThinkTagWriter writer(is_turn ? chat_template().reasoning_tags() : kThinkTags);
   const auto emit = [&](std::string text) {
     if (is_turn && reply.text.empty()) text.erase(0, text.find_first_not_of(' '));
     reply.text += text;
@@ -140,10 +141,10 @@ TextGenerator::Reply TextGenerator::generate(const Tokens& prompt, bool is_turn,
       reply.stop = "end";
       return false;
     }
-    emit(decoder.push(id));
+    emit(writer.push(decoder.push(id)));
     return std::ssize(reply.ids) < max_tokens;
   });
-  emit(decoder.finish());
+  emit(writer.push(decoder.finish(), true));
   if (reply.stop == "length" && std::ssize(reply.ids) < max_tokens) {
     // Streamed text leaves the terminal in the middle of a line.
     note("{}stopped: all {} positions are used", on_text ? "\n" : "", generator_->capacity());

@@ -115,7 +115,11 @@ bool has_word(const jinja::Text& text, std::string_view word) {
 
 AdaptedTemplate::AdaptedTemplate(const TemplateSource& source, const SortedJson& config,
                                  const std::tm& now)
-    : source_(source), original_(source, config, now), renderer_(original_) {
+    : source_(source),
+      original_(source, config, now),
+      renderer_(original_),
+      tags_(ReasoningTags::of(source.text)),
+      separates_reasoning_(tags_ != kThinkTags) {
   const Trials trial;
   const auto shows = [&](const Json::array_t& messages, const Json& tools, std::string_view word) {
     return has_word(renderer_.attempt(messages, tools, messages.back()["role"] != "assistant"),
@@ -130,6 +134,14 @@ AdaptedTemplate::AdaptedTemplate(const TemplateSource& source, const SortedJson&
     thoughtful[key] = "TrialReasoning";
     if (shows({trial.user, thoughtful}, {}, "TrialReasoning")) reasoning_key_ = key;
   }
+  // Some templates write tags of their own around no reasoning, and then the content with its tags.
+  Json tagged = trial.reply;
+  tagged["content"] = "<think>TrialReasoning</think>TrialAnswer";
+  const std::string written =
+      renderer_.attempt(Json::array({trial.user, tagged}), {}, false).bytes();
+  const std::string_view reply =
+      std::string_view(written).substr(written.rfind("TrialQuestion") + 1);
+  separates_reasoning_ |= reply.find(kEndThink) != reply.rfind(kEndThink);
 
   // Each step is tried with those that run after it already in place.
   const auto add_step = [&](std::string_view step) {
@@ -178,6 +190,15 @@ bool AdaptedTemplate::rewrites(const Conversation& conversation) const {
 }
 
 Json AdaptedTemplate::fitted(Json message) const {
+  if (separates_reasoning_ && message["role"] == "assistant" &&
+      !message.contains("reasoning_content")) {
+    const auto& content = message["content"].get_ref<const std::string&>();
+    const std::string text = ThinkTagWriter(tags_).push(content, true);
+    if (const std::optional<ReasonedText> parts = ReasonedText::of(text)) {
+      message["content"] = parts->answer;
+      if (!parts->reasoning.empty()) message["reasoning_content"] = parts->reasoning;
+    }
+  }
   if (reasoning_key_ != "reasoning_content" && message.contains("reasoning_content")) {
     message[reasoning_key_] = Json(message["reasoning_content"]);
     message.erase("reasoning_content");

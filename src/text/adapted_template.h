@@ -2,6 +2,7 @@
 
 #include "text/chat_renderer.h"
 #include "text/conversation.h"
+#include "text/reasoning.h"
 
 namespace weft {
 
@@ -25,6 +26,7 @@ class AdaptedTemplate {
   // The message with its reasoning and its calls' arguments in the form that the template reads.
   Json fitted(Json message) const;
   const std::string& reasoning_key() const { return reasoning_key_; }
+  const ReasoningTags& reasoning_tags() const { return tags_; }
 
   // What the template writes for a conversation that has every kind of message.
   std::string sample() const;
@@ -32,6 +34,8 @@ class AdaptedTemplate {
  private:
   TemplateSource source_;
   ChatRenderer original_, renderer_;
+  ReasoningTags tags_;
+  bool separates_reasoning_;  // It wouldn't understand reasoning in a message's content.
   bool rewrites_tools_ = false, rewrites_calls_ = false;
   bool rewrites_results_ = false, rewrites_system_ = false;
   bool takes_arguments_as_text_ = false;

@@ -23,6 +23,17 @@ constexpr std::string_view kBoundaryTokens[] = {
     "<|im_start|>", "<|im_end|>", "<|eot_id|>",    "<|start_header_id|>", "<|end_header_id|>",
     "<|eom_id|>",   "<|end|>",    "<end_of_turn>"};
 
+// In these formats a tool call has an end of its own, at which a server stops to run the tool:
+// gpt-oss's, GLM's and Gemma 4's.
+constexpr std::string_view kCallEnds[] = {"<|call|>", "<|observation|>", "<|tool_response>"};
+
+std::optional<int32_t> find_call_end(const std::string& source, const Tokenizer& tokenizer) {
+  for (const std::string_view token : kCallEnds) {
+    if (source.find(token) != std::string::npos) return tokenizer.id_of(token);
+  }
+  return {};
+}
+
 std::tm local_time(const std::string& clock) {
   std::tm time{};
   if (clock.empty()) {
@@ -78,6 +89,7 @@ struct ChatTemplate::State {
   Json arguments;
   std::vector<TemplateVariant> variants;  // The second, if there is one, is for tools.
   Ids stop_ids;                           // The first is the template's usual end of a turn.
+  std::optional<int32_t> call_end;
   Ids guarded;
 
   const TemplateVariant& variant_for(const Conversation& conversation) const {
@@ -125,6 +137,13 @@ ChatTemplate ChatTemplate::load(const Path& model_folder, const Tokenizer& token
   }
 
   ReplyFrame stops = state.variants.front().frame;
+  // gpt-oss's earlier turns end with the token that also ends its reasoning.
+  const std::string_view after_reasoning = state.variants.front().adapted.reasoning_tags().close;
+  std::erase_if(stops.end_ids, [&](int32_t id) {
+    return tokenizer.is_special(id) && after_reasoning.starts_with(tokenizer.token(id));
+  });
+  state.call_end = find_call_end(state.variants.back().source, tokenizer);
+  if (state.call_end) stops.add_end(*state.call_end);
   if (const Path file = model_folder / "generation_config.json"; std::filesystem::exists(file)) {
     for (const Json& id : read_json_object(file).value("eos_token_id", Json())) {
       if (id.is_number_unsigned() && id < tokenizer.size()) stops.add_end(id);
@@ -137,6 +156,10 @@ ChatTemplate ChatTemplate::load(const Path& model_folder, const Tokenizer& token
 
 bool ChatTemplate::is_default() const { return state_->is_default; }
 Ids ChatTemplate::end_of_turn_ids() const { return state_->stop_ids; }
+
+const ReasoningTags& ChatTemplate::reasoning_tags() const {
+  return state_->variants.front().adapted.reasoning_tags();
+}
 
 std::string ChatTemplate::source(bool adapted) const {
   std::vector<std::string> texts;
@@ -159,15 +182,15 @@ ChatTemplate::Lessons ChatTemplate::lessons(const Conversation& conversation,
   const AdaptedTemplate& chat = state.variant_for(conversation).adapted;
   const ChatRenderer& renderer = chat.renderer_for(conversation);
   const Json arguments = state.arguments_for(conversation);
-  TurnSequences sequences(state.tokenizer, state.stop_ids,
+  TurnSequences sequences(state.tokenizer, state.stop_ids, state.call_end,
                           parse_special_in_content ? std::span<const int32_t>() : state.guarded);
   Lessons lessons{.adapted = chat.rewrites(conversation)};
   jinja::Items before;
   for (size_t i = 0; i < conversation.messages.size(); ++i) {
     const Json message = chat.fitted(conversation.messages[i]);
     if (conversation.learned[i]) {
-      const TurnText turn = write_turn(renderer, chat.reasoning_key(), before, message,
-                                       conversation.tools, arguments);
+      const TurnText turn = write_turn(renderer, chat.reasoning_key(), chat.reasoning_tags(),
+                                       before, message, conversation.tools, arguments);
       if (const std::optional<int32_t> end = sequences.add(turn)) lessons.ends.push_back(*end);
       lessons.skips_reasoning |= turn.skips_reasoning;
     }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/json.h"
+#include "text/reasoning.h"
 #include "text/tokenizer.h"
 
 namespace weft {
@@ -66,6 +67,7 @@ class ChatTemplate {
 
   // The tokens that end a reply.
   std::vector<int32_t> end_of_turn_ids() const;
+  const ReasoningTags& reasoning_tags() const;
   // Whether a token delimits turns or texts, so that no message can contain it.
   bool is_marker(int32_t id) const;
 

@@ -8,8 +8,10 @@ namespace {
 using Split = PreTokenizer::Split;
 using MarkSpaces = PreTokenizer::MarkSpaces;
 
-// None of these looks behind, and none matches across the end of a word or number.
-constexpr std::string_view kLocalPatterns[] = {kGpt2Words, kQwen2Words, kLlama3Words, kTekkenWords};
+// None of these looks behind, none matches across the end of a word or number, and the
+// matches of each cover any text.
+constexpr std::string_view kLocalPatterns[] = {kGpt2Words,   kQwen2Words,  kQwen35Words,
+                                               kLlama3Words, kTekkenWords, kO200kWords};
 
 // Whether two neighbouring stretches, each a match or the text between two, make one word.
 bool joins(Split::Behavior behavior, bool left_matches, bool right_matches) {
@@ -74,11 +76,12 @@ bool PreTokenizer::is_local() const {
   return std::ranges::all_of(steps, [&](const Step& step) {
     const auto* split = std::get_if<Split>(&step);
     if (split == nullptr) return &step == steps.data();
-    if (split->invert || split->behavior == Split::kRemoved) return false;
     const std::string& source = split->pattern.source();
+    if (std::ranges::count(kLocalPatterns, source) > 0)
+      return split->behavior == (split->invert ? Split::kRemoved : Split::kIsolated);
+    if (split->invert || split->behavior == Split::kRemoved) return false;
     if (split->pattern.is_literal()) return source == " " || source == "▁";
-    if (source == kDigit) return true;
-    return split->behavior == Split::kIsolated && std::ranges::count(kLocalPatterns, source) > 0;
+    return source == kDigit;
   });
 }
 

@@ -13,8 +13,6 @@ constexpr jinja::Tags kFromReply = jinja::kFirstFreeTag;  // Text from the assis
 // Text from other messages and tools.
 constexpr jinja::Tags kFromPrompt = jinja::kFirstFreeTag << 1;
 
-constexpr std::string_view kThink = "<think>", kEndThink = "</think>";  // Around reasoning.
-
 // The longest runs of bytes that have one of `tags`.
 std::vector<ByteRange> runs_with(jinja::Tags tags, const jinja::Text& text);
 

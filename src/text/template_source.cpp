@@ -10,6 +10,7 @@
 #include "core/error.h"
 #include "core/input.h"
 #include "core/units.h"
+#include "text/tokenizer_files.h"
 
 namespace weft {
 namespace {
@@ -82,10 +83,17 @@ std::optional<TemplateSource> find_template(const Path& folder, const SortedJson
   const Path file =
       name == "default" ? main_file : folder / "additional_chat_templates" / (name + ".jinja");
   if (std::filesystem::exists(file)) return read_template(file);
-  const SortedJson listed = config.value("chat_template", SortedJson());
-  if (std::filesystem::exists(main_file) || listed.is_null()) return std::nullopt;
+  if (std::filesystem::exists(main_file)) return std::nullopt;
+  SortedJson listed = config.value("chat_template", SortedJson());
+  Path holder = folder / "tokenizer_config.json";
+  // Some multimodal models have only their processor's.
+  if (listed.is_null() && std::filesystem::exists(folder / "chat_template.json")) {
+    holder = folder / "chat_template.json";
+    listed = read_tokenizer_object(holder).value("chat_template", SortedJson());
+  }
+  if (listed.is_null()) return std::nullopt;
 
-  const std::string place = "the chat template in " + (folder / "tokenizer_config.json").string();
+  const std::string place = "the chat template in " + holder.string();
   const auto source = [&](const SortedJson& text) {
     if (!text.is_string()) refuse("{} should be a string.", place);
     return TemplateSource{text, place};

@@ -19,7 +19,7 @@ Pipeline read_tokenizer_folder(const Path& folder);
 SortedJson read_tokenizer_config(const Path& folder);
 // Rewrites the tokenizer_config.json that was copied from `folder` to `out`, if Transformers would
 // otherwise read it differently from weft. That happens when it names the wrong class, or depends
-// on a config.json that isn't copied.
+// on a config.json that isn't copied. Also corrects the tokenizer.json of some Mistral models.
 void write_tokenizer_config(const Path& folder, const Path& out, bool leaves_model_config);
 // Whether the folder's tokenizer would behave the same beside a config.json of model_type `family`.
 bool keeps_its_stages(const Path& folder, const std::string& family);

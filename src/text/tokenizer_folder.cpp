@@ -1,6 +1,6 @@
-// Transformers 5 does not always take tokenizer.json as it stands. Its classes for GPT-2, Llama and
-// Qwen2 keep the vocabulary, the merges and the post-processor, and put their own stages around
-// them. A model trained here is served there, so a folder is read in the same way.
+// Transformers 5 does not always take tokenizer.json as it stands. Its classes for GPT-2, Llama,
+// Gemma and Qwen keep the vocabulary, the merges and the post-processor, and put their own stages
+// around them. A model trained here is served there, so a folder is read in the same way.
 
 #include <charconv>
 #include <nlohmann/json.hpp>
@@ -31,16 +31,35 @@ bool flag(const Spec& config, const char* key, bool otherwise) {
   return found != config.end() && found->is_boolean() ? found->get<bool>() : otherwise;
 }
 
+// AutoTokenizer takes these families' tokenizer.json as it stands, whatever class they name.
+constexpr std::string_view kFamiliesWithoutClass[] = {"deepseek_v3",
+                                                      "glm",
+                                                      "glm4",
+                                                      "glm4_moe",
+                                                      "glm4_moe_lite",
+                                                      "granite",
+                                                      "granitemoehybrid",
+                                                      "ministral",
+                                                      "ministral3",
+                                                      "mistral",
+                                                      "mistral3",
+                                                      "mixtral",
+                                                      "olmo2",
+                                                      "olmo3",
+                                                      "phi3"};
+
 // The class that AutoTokenizer picks, without "Fast".
 std::string class_for(const Spec& config, const Spec& model_config) {
   const std::string family = text_or_empty(model_config, "model_type");
   if (family == "qwen2") return "Qwen2Tokenizer";
-  if (family == "mistral" || family == "mixtral") return "TokenizersBackend";
+  if (std::ranges::count(kFamiliesWithoutClass, family) > 0) return "TokenizersBackend";
   std::string name = text_or_empty(config, "tokenizer_class");
   if (name.empty()) name = text_or_empty(model_config, "tokenizer_class");
   if (name.ends_with("Fast")) name.resize(name.size() - 4);
   if (!name.empty()) return name;
+  if (family.starts_with("qwen3_5")) return "Qwen3_5Tokenizer";
   if (family.starts_with("qwen")) return "Qwen2Tokenizer";
+  if (family == "gemma2" || family.starts_with("gemma3")) return "GemmaTokenizer";
   return family == "gpt2" ? "GPT2Tokenizer" : "";
 }
 
@@ -48,7 +67,14 @@ Spec default_tokens_of(std::string_view name) {
   if (name == "GPT2Tokenizer") {
     return {{"bos_token", kEndOfText}, {"eos_token", kEndOfText}, {"unk_token", kEndOfText}};
   }
-  if (name == "Qwen2Tokenizer") {
+  if (name == "GemmaTokenizer") {
+    return {{"bos_token", "<bos>"},
+            {"eos_token", "<eos>"},
+            {"unk_token", "<unk>"},
+            {"pad_token", "<pad>"},
+            {"mask_token", "<mask>"}};
+  }
+  if (name == "Qwen2Tokenizer" || name == "Qwen3_5Tokenizer") {
     return {{"eos_token", kEndOfText}, {"unk_token", kEndOfText}, {"pad_token", kEndOfText}};
   }
   if (name == "LlamaTokenizer") {
@@ -64,53 +90,89 @@ Spec byte_level(bool add_prefix_space, bool use_regex) {
           {"use_regex", use_regex}};
 }
 
-// Whether a config names a class for the other kind of vocabulary, as some on the hub do. Its
-// stages would garble every text.
+Spec split_at(const Spec& pattern, const char* behavior) {
+  return {{"type", "Split"}, {"pattern", pattern}, {"behavior", behavior}, {"invert", false}};
+}
+
+bool splits_by(const Spec& spec, std::string_view pattern) {
+  return spec.value("pre_tokenizer", Spec()).dump().find(Spec(pattern).dump()) != std::string::npos;
+}
+
+// Whether a config names a class whose stages aren't those that the vocabulary was made with, as
+// some on the hub do. One for the other kind of vocabulary would garble every text, and Qwen2's
+// cuts Qwen3.5's words at each combining mark.
 bool names_wrong_class(const Spec& config, const Spec& spec) {
   const std::string name = text_or_empty(config, "tokenizer_class");
+  if (name == "Qwen2Tokenizer" && splits_by(spec, kQwen35Words)) return true;
   const bool is_byte_level =
       spec.value("pre_tokenizer", Spec()).dump().find("\"ByteLevel\"") != std::string::npos;
-  return is_byte_level ? name == "LlamaTokenizer"
-                       : name == "Qwen2Tokenizer" || name == "GPT2Tokenizer";
+  return is_byte_level ? name == "LlamaTokenizer" || name == "GemmaTokenizer"
+                       : name.starts_with("Qwen") || name == "GPT2Tokenizer";
+}
+
+void use_byte_level_stages(const std::string& name, bool prefix, Spec& spec) {
+  const bool is_qwen = name.starts_with("Qwen");
+  spec["normalizer"] = is_qwen ? Spec{{"type", "NFC"}} : Spec();
+  spec["pre_tokenizer"] = spec["decoder"] = byte_level(prefix, !is_qwen);
+  if (!is_qwen) return;
+  const Spec words =
+      split_at({{"Regex", name == "Qwen2Tokenizer" ? kQwen2Words : kQwen35Words}}, "Isolated");
+  spec["pre_tokenizer"] = {{"type", "Sequence"},
+                           {"pretokenizers", Spec::array({words, spec["pre_tokenizer"]})}};
+}
+
+void use_sentencepiece_stages(const Spec& config, bool is_gemma, Spec& spec) {
+  const auto replace = [](const char* from, const char* to) {
+    return Spec{{"type", "Replace"}, {"pattern", {{"String", from}}}, {"content", to}};
+  };
+  Spec steps = Spec::array({replace("▁", " "), {{"type", "ByteFallback"}}, {{"type", "Fuse"}}});
+  spec["model"]["byte_fallback"] = true;
+  if (is_gemma) {
+    spec["normalizer"] = replace(" ", "▁");
+    spec["pre_tokenizer"] = split_at({{"String", " "}}, "MergedWithPrevious");
+  } else {
+    const bool prefix = flag(config, "add_prefix_space", true);
+    const char* scheme = !prefix ? "never" : flag(config, "legacy", false) ? "always" : "first";
+    spec["normalizer"] = nullptr;
+    spec["pre_tokenizer"] = {
+        {"type", "Metaspace"}, {"replacement", "▁"}, {"prepend_scheme", scheme}, {"split", false}};
+    if (prefix) steps.push_back({{"type", "Strip"}, {"content", " "}, {"start", 1}, {"stop", 0}});
+  }
+  spec["decoder"] = {{"type", "Sequence"}, {"decoders", steps}};
 }
 
 // Applies the stages of the tokenizer's class, and returns true, if it has its own and they suit
 // the vocabulary. Otherwise tokenizer.json is used unchanged.
 bool use_stages_of_class(const Spec& config, Spec& spec) {
   const std::string name = text_or_empty(config, "tokenizer_class");
-  const bool is_llama = name == "LlamaTokenizer";
-  const bool is_qwen = name == "Qwen2Tokenizer";
-  if (!is_llama && !is_qwen && name != "GPT2Tokenizer") return false;
-  if (names_wrong_class(config, spec) || !spec["model"].is_object()) return false;
-
-  const bool prefix = flag(config, "add_prefix_space", is_llama);
+  if (default_tokens_of(name).empty() || names_wrong_class(config, spec) ||
+      !spec["model"].is_object())
+    return false;
   spec["model"].update({{"dropout", nullptr},
                         {"unk_token", nullptr},
                         {"ignore_merges", false},
-                        {"byte_fallback", is_llama}});
-  spec["normalizer"] = is_qwen ? Spec{{"type", "NFC"}} : Spec();
-  if (!is_llama) {
-    spec["pre_tokenizer"] = spec["decoder"] = byte_level(prefix, !is_qwen);
+                        {"byte_fallback", false}});
+  if (name == "LlamaTokenizer" || name == "GemmaTokenizer") {
+    use_sentencepiece_stages(config, name == "GemmaTokenizer", spec);
+  } else {
+    use_byte_level_stages(name, flag(config, "add_prefix_space", false), spec);
   }
-  if (is_qwen) {
-    const Spec words = {{"type", "Split"},
-                        {"pattern", {{"Regex", kQwen2Words}}},
-                        {"behavior", "Isolated"},
-                        {"invert", false}};
-    spec["pre_tokenizer"] = {{"type", "Sequence"},
-                             {"pretokenizers", Spec::array({words, spec["pre_tokenizer"]})}};
-  }
-  if (is_llama) {
-    const char* scheme = !prefix ? "never" : flag(config, "legacy", false) ? "always" : "first";
-    spec["pre_tokenizer"] = {
-        {"type", "Metaspace"}, {"replacement", "▁"}, {"prepend_scheme", scheme}, {"split", false}};
-    Spec steps =
-        Spec::array({{{"type", "Replace"}, {"pattern", {{"String", "▁"}}}, {"content", " "}},
-                     {{"type", "ByteFallback"}},
-                     {{"type", "Fuse"}}});
-    if (prefix) steps.push_back({{"type", "Strip"}, {"content", " "}, {"start", 1}, {"stop", 0}});
-    spec["decoder"] = {{"type", "Sequence"}, {"decoders", steps}};
-  }
+  return true;
+}
+
+// Some of Mistral's files have Llama 3's pattern, which the converter that wrote them had by
+// default, and not the one that the model was trained with. Its Tekken vocabulary is known by the
+// 1,000 ids that it keeps for special tokens. Returns whether it changed the pattern.
+bool fix_tekken_pattern(Spec& spec) {
+  const auto has = [&](const char* place, const Spec& value) {
+    const Spec::json_pointer pointer(place);
+    return spec.contains(pointer) && spec.at(pointer) == value;
+  };
+  constexpr char kPattern[] = "/pre_tokenizer/pretokenizers/0/pattern/Regex";
+  if (!has(kPattern, kLlama3Words) || !has("/added_tokens/3/content", "[INST]") ||
+      !has("/model/vocab/Ā", 1000))
+    return false;
+  spec[Spec::json_pointer(kPattern)] = kTekkenWords;
   return true;
 }
 
@@ -172,7 +234,9 @@ void write_tokenizer_config(const Path& folder, const Path& out, bool leaves_mod
   bool is_overruled = false;
   try {
     config = read_tokenizer_config(folder);
-    is_overruled = names_wrong_class(config, read_tokenizer_object(folder / "tokenizer.json"));
+    Spec spec = read_tokenizer_object(folder / "tokenizer.json");
+    if (fix_tekken_pattern(spec)) write_file(out / "tokenizer.json", spec.dump(2) + "\n");
+    is_overruled = names_wrong_class(config, spec);
     if (!is_overruled && !leaves_model_config) return;
     const Pipeline pipeline = read_tokenizer_folder(folder);
     for (const auto& [name, id] :
@@ -223,6 +287,7 @@ Pipeline read_tokenizer_folder(const Path& folder) {
     refuse("{} sets split_special_tokens, which is not implemented.",
            (folder / "tokenizer_config.json").string());
   }
+  fix_tekken_pattern(spec);
   const bool rebuilt = use_stages_of_class(config, spec);
   Spec& tokens = spec["added_tokens"];
   if (!tokens.is_array() || (rebuilt && config.contains("added_tokens_decoder"))) {
@@ -233,8 +298,10 @@ Pipeline read_tokenizer_folder(const Path& folder) {
   Pipeline pipeline = build_pipeline(spec, file);
   // Where the tokenizer's own files don't name these two, the model's may.
   const Spec model_config = read_if_present(folder / "config.json");
+  const Spec text_config = model_config.value("text_config", Spec());
   const auto added_token_at = [&](const char* key) -> std::optional<int32_t> {
     Spec id = model_config.value(key, Spec());
+    if (id.is_null() && text_config.is_object()) id = text_config.value(key, Spec());
     if (id.is_array() && !id.empty()) id = Spec(id[0]);
     if (!id.is_number_unsigned() || id >= kMaxTokens || pipeline.added.token(id).empty()) return {};
     return id.get<int32_t>();

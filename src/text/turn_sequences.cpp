@@ -27,7 +27,7 @@ std::optional<int32_t> TurnSequences::add(const TurnText& turn) {
   // Some templates leave the end to the next message, or have none. The model must still learn to
   // stop.
   if (stop_ids_.empty()) return {};
-  ids.push_back(stop_ids_.front());
+  ids.push_back(turn.has_calls && call_end_ ? *call_end_ : stop_ids_.front());
   learned.push_back(1);
   return ids.back();
 }

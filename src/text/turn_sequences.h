@@ -9,11 +9,15 @@ namespace weft {
 // Tokenizes the learned turns of one conversation, and lays them out in as few sequences as can be.
 class TurnSequences {
  public:
-  // `stop_ids` end a reply, and the first of them is the usual one. `guarded` are as in TextGuard.
-  // All three must outlive this object.
+  // `stop_ids` end a reply, and the first of them is the usual one. `call_end` takes its place
+  // after a tool call. `guarded` are as in TextGuard. All must outlive this object.
   TurnSequences(const Tokenizer& tokenizer, std::span<const int32_t> stop_ids,
-                std::span<const int32_t> guarded)
-      : tokenizer_(tokenizer), stop_ids_(stop_ids), guarded_(guarded), text_(tokenizer, guarded) {}
+                std::optional<int32_t> call_end, std::span<const int32_t> guarded)
+      : tokenizer_(tokenizer),
+        stop_ids_(stop_ids),
+        guarded_(guarded),
+        call_end_(call_end),
+        text_(tokenizer, guarded) {}
 
   // Returns the token that ends the turn, unless neither the template nor the tokenizer has one.
   std::optional<int32_t> add(const TurnText& turn);
@@ -31,6 +35,7 @@ class TurnSequences {
 
   const Tokenizer& tokenizer_;
   std::span<const int32_t> stop_ids_, guarded_;
+  std::optional<int32_t> call_end_;
   GrowingText text_;
   std::vector<ChatTemplate::Tokens> sequences_;
 };

@@ -22,11 +22,6 @@ constexpr Tags kPartMask = 7 * kPartUnit;
 constexpr Tags kAnswerPart = kPartUnit, kReasoningPart = 2 * kPartUnit;
 constexpr Tags kCallNamePart = 3 * kPartUnit, kOtherPart = 4 * kPartUnit;
 
-std::string_view stripped(std::string_view text) {
-  text = text.substr(0, jinja::skip_python_spaces_back(text, text.size()));
-  return text.substr(jinja::skip_python_spaces(text, 0));
-}
-
 // The number of separate runs of bytes that came from `part`.
 size_t count_runs(const Text& text, Tags part) {
   size_t runs = 0;
@@ -55,7 +50,9 @@ std::string_view tail_of(const Text& prompt) {
       .substr(after_last_with(kFromPrompt | kFromReply, prompt, prompt.size()));
 }
 
-bool opens_reasoning(const Text& prompt) { return stripped(tail_of(prompt)).ends_with(kThink); }
+bool opens_reasoning(const Text& prompt, const ReasoningTags& tags) {
+  return stripped(tail_of(prompt)).ends_with(tags.open);
+}
 
 void insert_text(Text& text, size_t at, const Text& inserted) {
   Text result = text.slice(0, at);
@@ -67,20 +64,13 @@ void insert_text(Text& text, size_t at, const Text& inserted) {
 }
 
 // A turn's reasoning and its answer. The reasoning is in a field, or opens the content.
-struct TurnParts {
-  std::string_view block;  // The content's reasoning, with its tags and the space after them.
-  std::string_view answer;
-  std::string_view reasoning;  // Without tags or the space around it.
-
+struct TurnParts : ReasonedText {
   TurnParts(const Json& turn, const std::string& key) {
     answer = turn["content"].get_ref<const std::string&>();
     if (turn.contains(key) && turn[key].is_string()) {
       reasoning = stripped(turn[key].get_ref<const std::string&>());
-    } else if (const size_t end = answer.rfind(kEndThink); end != kAbsent) {
-      reasoning = stripped(answer.substr(0, end));
-      if (reasoning.starts_with(kThink)) reasoning = stripped(reasoning.substr(kThink.size()));
-      block = answer.substr(0, jinja::skip_python_spaces(answer, end + kEndThink.size()));
-      answer.remove_prefix(block.size());
+    } else if (const std::optional<ReasonedText> parts = ReasonedText::of(answer)) {
+      ReasonedText::operator=(*parts);
     }
   }
 };
@@ -149,16 +139,17 @@ Continuation continuation_of(const Text& prompt, const Text& whole) {
 }
 
 // Puts the reasoning before an answer that the template wrote without it.
-void insert_reasoning(Text& reply, const TurnParts& parts, bool prompt_opens_it) {
+void insert_reasoning(Text& reply, const TurnParts& parts, const ReasoningTags& tags,
+                      bool prompt_opens_it) {
   const Text reasoning(parts.reasoning, kFromReply | kReasoningPart);
-  const size_t empty_block_end = reply.bytes().find(kEndThink);
+  const size_t empty_block_end = reply.bytes().find(tags.close);
   if (empty_block_end < first_own_byte(reply))
     return insert_text(reply, empty_block_end, reasoning);
 
-  Text block(prompt_opens_it || stripped(parts.block).starts_with(kThink) ? "" : "<think>\n");
+  Text block(prompt_opens_it || stripped(parts.block).starts_with(kThink) ? "" : tags.opening());
   if (parts.block.empty()) {
     block.append(reasoning);
-    block.append("\n</think>\n\n");
+    block.append(tags.closing());
   } else {
     block.append(parts.block, kFromReply | kReasoningPart);
   }
@@ -167,24 +158,24 @@ void insert_reasoning(Text& reply, const TurnParts& parts, bool prompt_opens_it)
 
 // After a prompt that ends with <think>, a reply doesn't open its reasoning again, and it has to
 // close it even if it has none.
-void continue_reasoning(const Text& prompt, Text& reply) {
+void continue_reasoning(const Text& prompt, const ReasoningTags& tags, Text& reply) {
   const std::string_view bytes = reply.bytes();
   const bool ends_line = prompt.bytes().ends_with('\n');
   const size_t start = jinja::skip_python_spaces(bytes, 0);
-  if (bytes.substr(start).starts_with(kThink)) {
-    const size_t after = start + kThink.size();
+  if (bytes.substr(start).starts_with(tags.open)) {
+    const size_t after = start + tags.open.size();
     reply = reply.slice(after + (ends_line && bytes.substr(after).starts_with('\n') ? 1 : 0),
                         reply.size());
-  } else if (bytes.find(kEndThink) == kAbsent) {
-    insert_text(reply, 0, Text(ends_line ? "\n</think>\n\n" : kEndThink));
+  } else if (bytes.find(tags.close) == kAbsent) {
+    insert_text(reply, 0, Text(ends_line ? tags.empty_closing : tags.close));
   }
 }
 
 }  // namespace
 
 TurnText write_turn(const ChatRenderer& renderer, const std::string& reasoning_key,
-                    const jinja::Items& before, const Json& turn, const Json& tools,
-                    const Json& arguments) {
+                    const ReasoningTags& tags, const jinja::Items& before, const Json& turn,
+                    const Json& tools, const Json& arguments) {
   const auto follow = [&](const Text& prompt, const Json& message, const TurnParts& its_parts,
                           const Json& variables) {
     jinja::Items messages = before;
@@ -193,10 +184,10 @@ TurnText write_turn(const ChatRenderer& renderer, const std::string& reasoning_k
                            renderer.render_values(std::move(messages), tools, variables, false));
   };
   // Whether the prompt has already ended the reasoning, as it does with enable_thinking=false.
-  const auto closes_reasoning = [](const Text& prompt, const Continuation& next) {
-    if (opens_reasoning(prompt)) return false;
+  const auto closes_reasoning = [&](const Text& prompt, const Continuation& next) {
+    if (opens_reasoning(prompt, tags)) return false;
     return count_runs(next.text, kReasoningPart) > 0 ? !next.has_whole_prompt
-                                                     : tail_of(prompt).find(kEndThink) != kAbsent;
+                                                     : tail_of(prompt).find(tags.close) != kAbsent;
   };
 
   TurnText result{.prompt = renderer.render_values(before, tools, arguments, true)};
@@ -235,10 +226,10 @@ TurnText write_turn(const ChatRenderer& renderer, const std::string& reasoning_k
     said.append("\n");
     insert_text(reply, 0, said);
   }
-  const bool is_open = opens_reasoning(result.prompt);
+  const bool is_open = opens_reasoning(result.prompt, tags);
   if (lost && !parts.reasoning.empty() && !result.skips_reasoning)
-    insert_reasoning(reply, parts, is_open);
-  if (is_open) continue_reasoning(result.prompt, reply);
+    insert_reasoning(reply, parts, tags, is_open);
+  if (is_open) continue_reasoning(result.prompt, tags, reply);
   result.has_calls = calls > 0;
   result.said = after_last_with(kPartMask, reply, reply.size());
   return result;

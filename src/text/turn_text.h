@@ -5,6 +5,7 @@
 // the generation prompt began, or write the earlier messages in another way.
 
 #include "text/chat_renderer.h"
+#include "text/reasoning.h"
 
 namespace weft {
 
@@ -19,7 +20,7 @@ struct TurnText {
 // `before` are the values of the messages before `turn`, and all are fitted to the template.
 // Refuses a turn whose text, reasoning or calls can't be written after that prompt.
 TurnText write_turn(const ChatRenderer& renderer, const std::string& reasoning_key,
-                    const jinja::Items& before, const Json& turn, const Json& tools,
-                    const Json& arguments);
+                    const ReasoningTags& tags, const jinja::Items& before, const Json& turn,
+                    const Json& tools, const Json& arguments);
 
 }  // namespace weft

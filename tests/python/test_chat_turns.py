@@ -5,7 +5,7 @@ import random
 import re
 from datetime import datetime
 from importlib.util import find_spec
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 
 import families
@@ -26,6 +26,18 @@ TEMPLATES = sorted(
     for file in BUNDLED.glob("*.jinja")
     if not file.stem.startswith(FOR_IMAGES)
     and (not file.stem.endswith("_training") or file.stem in REWRITES)
+)
+# These have other tags than <think>, or would write their own before those in the content.
+WITH_REASONING_APART = (
+    "gptoss",
+    "gemma4",
+    "diffusion_gemma",
+    "mistral_medium",
+    "mistral_large",
+    "qwen3_8",
+    "deepseekv4",
+    "laguna_v3",
+    "laguna_v4",
 )
 MARKER = re.compile(r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|\[/?[A-Z_]{4,}\]|<\w+_of_turn>")
 TOOL = {
@@ -148,6 +160,11 @@ def test_each_learned_turn_follows_its_generation_prompt(weft, tmp_path, name):
     peer.chat_template = found["chat_template"] or peer.chat_template
     specials = tuple(peer.decode(i) for i, t in peer.added_tokens_decoder.items() if t.special)
     reasoning_key = found_reasoning_key(peer)
+    if name.startswith(WITH_REASONING_APART):  # A server hands them the reasoning in its field.
+        for message in records[3]["messages"]:
+            if found_block := re.fullmatch(r"<think>(.*)</think>(.*)", message["content"], re.S):
+                message["reasoning_content"] = found_block[1].strip()
+                message["content"] = found_block[2].lstrip()
 
     for line, record in enumerate(records, 1):
         for message in record["messages"]:
@@ -220,6 +237,7 @@ def test_a_system_prompt_that_only_generation_writes_is_there_in_training(weft, 
 
 
 THOUGHT = "<think>\nhm\n</think>\n\n"
+HARMONY = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>"
 
 
 @pytest.mark.parametrize(
@@ -241,11 +259,55 @@ THOUGHT = "<think>\nhm\n</think>\n\n"
         ("deepseek_r1_distill", assistant(THOUGHT + "a"), "hm\n</think>\n\na<｜end▁of▁sentence｜>"),
         ("deepseek_r1_distill", assistant("a"), "\n</think>\n\na<｜end▁of▁sentence｜>"),
         ("deepseek_r1_distill_v2", assistant(THOUGHT + "a"), THOUGHT + "a<｜end▁of▁sentence｜>"),
+        ("qwen3_8", assistant(THOUGHT + "a"), "hm\n</think>\n\na<|im_end|>"),
+        ("gptoss", assistant(THOUGHT + "a"), HARMONY + "a<|return|>"),
+        ("gptoss", assistant(HARMONY + "a"), HARMONY + "a<|return|>"),
+        ("gemma4_v5", assistant(THOUGHT + "a"), "<|channel>thought\nhm\n<channel|>a<turn|>"),
+        ("gemma4_v2", assistant("a", thinking="hm"), "<|channel>thought\nhm\n<channel|>a<turn|>"),
+        ("mistral_medium_3_5", assistant(THOUGHT + "a"), "[THINK]hm[/THINK]a</s>"),
     ],
 )
 def test_every_turn_is_learned_with_its_reasoning(weft, tmp_path, name, message, expected):
     record = {"messages": [user("q"), message, user("r"), message]}
     assert [reply for _, reply in taught(weft, tmp_path, bundled(name), record)] == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "call_end", "answer"),
+    [
+        ("gptoss", "<|call|>", "<|channel|>final<|message|>a<|return|>"),
+        ("glm4moe", "</tool_call><|observation|>", "\n<think></think>\na<|user|>"),
+        ("gemma4_v10", "<tool_call|><|tool_response>", "<channel|>a<turn|>"),
+    ],
+)
+def test_a_call_has_its_own_end(weft, tmp_path, name, call_end, answer):
+    turns = [user("q"), assistant("", tool_calls=[call("Oslo")]), result("3"), assistant("a")]
+    record = {"messages": turns, "tools": [TOOL], "chat_template_kwargs": {"enable_thinking": True}}
+    (_, first), (_, last) = taught(weft, tmp_path, bundled(name), record)
+    assert first.endswith(call_end) and last == answer
+
+
+def test_a_chat_goes_on_past_its_reasoning_and_shows_think_tags(weft, tmp_path):
+    """The model's next token depends on its last alone, so the reply has no token twice."""
+    changes = {"max_position_embeddings": 512, "eos_token_id": 799}
+    folder = families.make_model(
+        tmp_path, "llama", vocab_size=800, **changes, tie_word_embeddings=False
+    )
+    peer = write_model(folder, bundled("gptoss"))
+    words = ["<|channel|>analysis<|message|>", "hm", "<|start|>assistant<|channel|>", "final"]
+    peer.add_tokens([*words, "<|message|>a"])
+    peer.save_pretrained(folder)
+    last = prompt_of(peer, {"messages": [user("q")]}, 1)[-1]
+    reply = [*words[:2], "<|end|>", *words[2:], "<|message|>a", "<|return|>"]
+    ids = [last, *peer.convert_tokens_to_ids(reply)]
+    model = families.load(folder).requires_grad_(False)
+    for name, weight in model.named_parameters():
+        weight.fill_("norm" in name)
+    for axis, (before, after) in enumerate(pairwise(ids)):
+        model.model.embed_tokens.weight[before, axis] = model.lm_head.weight[after, axis] = 1
+    model.save_pretrained(folder)
+    said = weft("chat", "--model", folder, "--device", "cpu", input="q\nr\n")["messages"]
+    assert [message["content"] for message in said] == ["q", THOUGHT + "a", "r", THOUGHT + "a"]
 
 
 def test_a_call_without_content_is_learned_as_transformers_writes_it(weft, tmp_path):

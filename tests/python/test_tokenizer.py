@@ -4,7 +4,15 @@ from pathlib import Path
 
 import families
 import pytest
-from tokenizer_families import FAMILIES, family, hub_tokenizer, random_text, write_folder
+from tokenizer_families import (
+    FAMILIES,
+    FRAGMENTS,
+    TEKKEN_WORDS,
+    family,
+    hub_tokenizer,
+    random_text,
+    write_folder,
+)
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
@@ -70,6 +78,13 @@ LISTED = {"900": {"content": "weaver", "special": False, "normalized": False, "l
         ("llama2", "llama", {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False}),
         ("llama2", "mistral", {"tokenizer_class": "LlamaTokenizer"}),
         ("mistral", "mistral", {"added_tokens_decoder": LISTED}),
+        ("llama2", "gemma3", {}),
+        ("gemma", "gemma2", {"tokenizer_class": "GemmaTokenizer"}),
+        ("qwen", "qwen3_5", {}),
+        ("granite", "granitemoehybrid", {"tokenizer_class": "GPT2Tokenizer"}),
+        ("granite", "olmo2", {"tokenizer_class": "GPT2Tokenizer"}),
+        ("deepseek", "deepseek_v3", {"tokenizer_class": "LlamaTokenizerFast"}),
+        ("llama2", "phi3", {"tokenizer_class": "LlamaTokenizer"}),
     ],
 )
 def test_a_folder_gives_the_ids_of_auto_tokenizer(weft, tmp_path, name, model_type, config):
@@ -81,7 +96,14 @@ def test_a_folder_gives_the_ids_of_auto_tokenizer(weft, tmp_path, name, model_ty
     assert text_of(weft, folder, ids) == peer.decode(ids)
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "openai-community/gpt2",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "ibm-granite/granite-4.0-350m",
+    ],
+)
 def test_real_tokenizers(weft, name):
     folder = hub_tokenizer(name)
     text = Path(__file__).read_text() + random_text(4, 20_000)
@@ -103,3 +125,28 @@ def test_a_class_that_weft_overrules_is_not_saved(weft, tmp_path, lora):
     weft("train", "--model", folder, *data, *lora, "--out", tmp_path / "out")
     theirs = AutoTokenizer.from_pretrained(tmp_path / "out").encode(text, add_special_tokens=False)
     assert theirs == ids_of(weft, folder, text) == ids_of(weft, tmp_path / "out", text)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "llama3"])
+def test_a_published_pattern_that_is_wrong_is_neither_used_nor_saved(weft, tmp_path, name):
+    """Qwen3.5 names Qwen2's class, and some of Mistral's files have Llama 3's pattern."""
+    folder = families.make_model(tmp_path / "model", "qwen3", vocab_size=1800)
+    right = spec = json.loads(family(name).to_str())
+    if name == "llama3":
+        first = ["<unk>", "<s>", "</s>", "[INST]", *(f"<SPECIAL_{i}>" for i in range(4, 1000))]
+        rest = sorted(spec["model"]["vocab"], key=lambda token: token != "Ā")
+        spec["model"]["vocab"] = {token: i for i, token in enumerate(first + rest)}
+        listed = spec["added_tokens"][0]
+        spec["added_tokens"] = [{**listed, "id": i, "content": first[i]} for i in range(4)]
+        spec["post_processor"] = None
+        right = json.loads(json.dumps(spec))
+        right["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = TEKKEN_WORDS
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    named = "Qwen2Tokenizer" if name == "qwen3.5" else "PreTrainedTokenizerFast"
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": named}))
+    text = random_text(5, 1500, FRAGMENTS)
+    expected = Tokenizer.from_str(json.dumps(right)).encode(text).ids
+    assert AutoTokenizer.from_pretrained(folder).encode(text) != expected
+    weft("export", "--model", folder, "--out", tmp_path / "out")
+    assert ids_of(weft, folder, text) == expected
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").encode(text) == expected

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from functools import cache
 
 from conftest import from_hub
@@ -9,6 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, proc
 from tokenizers import pre_tokenizers as pre
 from tokenizers.models import BPE
 from tokenizers.trainers import BpeTrainer
+from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN3_5_WORDS
 
 LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -19,6 +21,15 @@ TEKKEN_WORDS = (
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+O200K_WORDS = re.sub(r"(?<=M}][+*])(?=\|)", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?", TEKKEN_WORDS).replace(
+    r"|\p{N}|", r"|\p{N}{1,3}|"
+)
+DEEPSEEK_SPLITS = [
+    r"\p{N}{1,3}",
+    "[一-龥぀-ゟ゠-ヿ]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+]
 SPECIAL = [
     *["<unk>", "<s>", "</s>", "<|endoftext|>", "<|im_start|>", "<|im_end|>", "[INST]", "[/INST]"],
     *["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"],
@@ -118,6 +129,17 @@ FAMILIES = {
         normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     ),
     "mistral": lambda: sentencepiece(None, pre.Metaspace(prepend_scheme="first", split=False)),
+    "qwen3.5": lambda: by_pattern(QWEN3_5_WORDS, normalizer=normalizers.NFC()),
+    "gpt-oss": lambda: by_pattern(O200K_WORDS, ignore_merges=True),
+    "granite": lambda: byte_level(
+        pre.Split(Regex(LLAMA3_WORDS), "removed", invert=True), use_regex=False
+    ),
+    "deepseek": lambda: byte_level(
+        *(pre.Split(Regex(words), "isolated") for words in DEEPSEEK_SPLITS), use_regex=False
+    ),
+    "gemma": lambda: sentencepiece(
+        normalizers.Replace(" ", "▁"), pre.Split(" ", "merged_with_previous")
+    ),
     # No family has these, but a tokenizer trained at home may.
     "prefix-space": lambda: byte_level(normalizer=normalizers.NFD(), add_prefix_space=True),
     "unknown": lambda: sentencepiece(
