@@ -9,22 +9,39 @@
 namespace weft {
 namespace {
 
-// Copying and printing a Json recurse, so depth is checked before one is built.
-bool nests_too_deeply(std::string_view text) {
-  int64_t depth = 0;
+// Calls visit(i) for each letter of `text` that isn't in a string.
+template <class Visit>
+void for_each_outside_strings(std::string_view text, const Visit& visit) {
   bool in_string = false;
   for (size_t i = 0; i < text.size(); ++i) {
-    const char letter = text[i];
-    if (letter == '"') in_string = !in_string;
-    if (in_string) {
-      if (letter == '\\') ++i;
-    } else if (letter == '[' || letter == '{') {
-      if (++depth > kMaxJsonDepth) return true;
-    } else if (letter == ']' || letter == '}') {
-      --depth;
-    }
+    if (text[i] == '"') in_string = !in_string;
+    if (!in_string) visit(i);
+    if (in_string && text[i] == '\\') ++i;
   }
-  return false;
+}
+
+// Copying and printing a Json recurse, so depth is checked before one is built.
+bool nests_too_deeply(std::string_view text) {
+  int64_t depth = 0, deepest = 0;
+  for_each_outside_strings(text, [&](size_t i) {
+    if (text[i] == '[' || text[i] == '{') deepest = std::max(deepest, ++depth);
+    if (text[i] == ']' || text[i] == '}') --depth;
+  });
+  return deepest > kMaxJsonDepth;
+}
+
+// Python writes a bare Infinity, which JSON lacks, and Transformers 4 has one in Mamba's settings.
+// This is Transformers 5's spelling of it.
+std::string with_infinities_spelled_out(std::string_view text) {
+  constexpr std::string_view kWord = "Infinity";
+  std::string result;
+  size_t done = 0;
+  for_each_outside_strings(text, [&](size_t i) {
+    if (!text.substr(i).starts_with(kWord)) return;
+    result.append(text.substr(done, i - done)).append(R"({"__float__": "Infinity"})");
+    done = i + kWord.size();
+  });
+  return result.append(text.substr(done));
 }
 
 std::string dump(const Json& value, int indent) {
@@ -55,7 +72,7 @@ SortedJson parse_sorted_json(std::string_view text, std::string_view source) {
 }
 
 Json read_json_object(const Path& path) {
-  Json value = parse_json(read_text(path, 64 * kMiB), path.string());
+  Json value = parse_json(with_infinities_spelled_out(read_text(path, 64 * kMiB)), path.string());
   if (!value.is_object()) {
     refuse("{} should hold a JSON object, and holds a JSON {}.", path.string(), value.type_name());
   }

@@ -47,6 +47,7 @@ Generator::Generator(Model& model, const GeneratorSettings& settings)
       rope_tables_(model.decoder.rope_tables(backend_, settings.capacity)),
       cache_{settings.capacity},
       cached_(settings.slots),
+      first_angle_rows_(settings.slots),
       sampled_(backend_.allocate(DType::kI32, 1, settings.slots)),
       seen_(backend_.allocate(DType::kI32, settings.slots, model.decoder.config().vocab)) {
   for (const int64_t width : model.decoder.cache_widths()) {
@@ -65,17 +66,22 @@ Pass Generator::pass_over(const Rows& tokens, const Inputs& inputs) const {
   return {tokens, model_.weights, inputs, rope_tables_, &cache_};
 }
 
-void Generator::prefill(int32_t slot, std::span<const int32_t> text) {
+void Generator::prefill(int32_t slot, const Tokens& text, int64_t length) {
   Tokens& cached = cached_[slot];
-  cached.erase(std::ranges::mismatch(cached, text).in1, cached.end());
+  const int64_t first_row = model_.decoder.config().first_angle_row(length);
+  const bool rotates_alike = std::exchange(first_angle_rows_[slot], first_row) == first_row;
+  const auto shared_end = std::ranges::mismatch(cached, text).in1;
+  const bool can_go_on = rotates_alike && (shared_end == cached.end() || cache_.states.empty());
+  cached.erase(can_go_on ? shared_end : cached.begin(), cached.end());
   while (cached.size() < text.size()) {
     const auto count = std::min<int32_t>(kPrefillTokens, text.size() - cached.size());
-    const auto piece = text.subspan(cached.size(), count);
+    const auto piece = std::span(text).subspan(cached.size(), count);
     const Batch batch{{piece.begin(), piece.end()}, Tokens(count, kNoTarget), {0, count}};
     Tokens positions(count);
     std::iota(positions.begin(), positions.end(), cached.size());
     const Rows tokens = model_.weights.token_rows(count, kPrefillTokens);
-    Pass pass = pass_over(tokens, upload(tokens, {batch, Tokens(count, slot), positions}));
+    Pass pass =
+        pass_over(tokens, upload(tokens, {batch, Tokens(count, slot), positions, {}, length}));
     model_.decoder.forward(pass, 0, {});
     cached.insert(cached.end(), piece.begin(), piece.end());
   }
@@ -99,15 +105,16 @@ Tensor Generator::mark_seen(const std::vector<Tokens>& prompts) {
 void Generator::generate(const std::vector<Tokens>& prompts, const ops::Sampling& sampling,
                          const std::function<bool(int64_t slot, int32_t token)>& take) {
   const auto count = static_cast<int32_t>(settings_.slots);
-  Batch batch{.targets = Tokens(count, 0), .starts = {0, count}};
+  Batch batch{.targets = Tokens(count, 0), .starts = {0}};
   Tokens slots;
   Tokens positions;
   for (int32_t slot = 0; slot < count; ++slot) {
-    const std::span prompt = prompts.at(slot);
+    const Tokens& prompt = prompts.at(slot);
     if (prompt.empty() || std::ssize(prompt) > capacity()) {
       fail("a prompt of {} tokens was given to a cache of {}", prompt.size(), capacity());
     }
-    prefill(slot, prompt.first(prompt.size() - 1));
+    prefill(slot, {prompt.begin(), prompt.end() - 1}, std::ssize(prompt));
+    batch.starts.push_back(slot + 1);
     batch.tokens.push_back(prompt.back());
     slots.push_back(slot);
     positions.push_back(static_cast<int32_t>(prompt.size() - 1));
@@ -119,13 +126,21 @@ void Generator::generate(const std::vector<Tokens>& prompts, const ops::Sampling
   Inputs inputs;
   const auto decode = backend_.repeatable([&] {
     Pass pass = pass_over(tokens, inputs);
-    const Tensor logits = decoder.logits(pass, decoder.forward(pass, 0, {}));
+    const Tensor logits = decoder.logits(pass, decoder.forward(pass, 0, {})[0]);
     tokens.run(ops::Sample{sampling, decoder.config().vocab, logits, inputs.slots, inputs.positions,
                            sampled_, seen});
   });
   Tokens sampled(count);
   for (Tokens growing = slots; !growing.empty();) {
     inputs = {};  // The new ones then take the same place in the arena, as a replay needs.
+    for (const int32_t slot : slots) {
+      const int64_t length = positions[slot] + 1;
+      if (!std::ranges::binary_search(growing, slot)) {
+        if (!cache_.states.empty()) cached_[slot].clear();  // This step spoils its state.
+      } else if (decoder.config().first_angle_row(length) != first_angle_rows_[slot]) {
+        prefill(slot, Tokens(cached_[slot]), length);  // LongRoPE now turns every token otherwise.
+      }
+    }
     inputs = upload(tokens, {batch, slots, positions});
     decode();
     backend_.download(sampled_, Tensor::borrow(sampled));

@@ -26,7 +26,8 @@ class Generator {
   int64_t capacity() const { return settings_.capacity; }
 
   // Continues one prompt in each slot until `take` returns false for it or it fills its slot. What
-  // a prompt shares with the slot's earlier text is not computed again.
+  // a prompt shares with the slot's earlier text is not computed again, unless a recurrent state
+  // has gone past it.
   void generate(const std::vector<Tokens>& prompts, const ops::Sampling& sampling,
                 const std::function<bool(int64_t slot, int32_t token)>& take);
 
@@ -34,16 +35,18 @@ class Generator {
   Pass pass_over(const Rows& tokens, const Inputs& inputs) const;
   Inputs upload(const Rows& tokens, const InputSource& source) const;
   Tensor mark_seen(const std::vector<Tokens>& prompts);
-  void prefill(int32_t slot, std::span<const int32_t> text);
+  // `text` begins a sequence of `length` tokens.
+  void prefill(int32_t slot, const Tokens& text, int64_t length);
 
   Model& model_;
   Backend& backend_;
   GeneratorSettings settings_;
   std::vector<Tensor> rope_tables_;
   KvCache cache_;
-  std::vector<Tokens> cached_;  // [slots]
-  Tensor sampled_;              // int32 [1, slots]
-  Tensor seen_;                 // int32 [slots, vocab], for the repetition penalty.
+  std::vector<Tokens> cached_;             // [slots]
+  std::vector<int64_t> first_angle_rows_;  // With which each slot's tokens were rotated.
+  Tensor sampled_;                         // int32 [1, slots]
+  Tensor seen_;                            // int32 [slots, vocab], for the repetition penalty.
 };
 
 }  // namespace weft

@@ -41,6 +41,23 @@ struct Builder {
                 .placement = placement});
   }
 
+  // This rank's part of a vector that the ranks divide, to be added.
+  Parameter split_vector(const std::string& name, int64_t size, bool stays_fp32 = false) const {
+    const int64_t own = size / place.layout.tp;
+    const Weight whole{prefix + name, 1, size, Weight::Form::kVector, stays_fp32};
+    return {.cols = own,
+            .pieces = {{whole, 0, place.tp() * own, 1, own}},
+            .placement = Placement::kSplit};
+  }
+
+  // Of a parameter that acts on the residual stream's own rows.
+  Placement on_stream() const {
+    return place.splits_tokens() ? Placement::kPartial : Placement::kReplicated;
+  }
+
+  void gives(const SideValue& side) const { description.gives.push_back(side); }
+  void takes(const SideValue& side) const { description.takes.push_back(side); }
+
   // This rank's share of `count` things that the tensor-parallel ranks divide among them.
   int64_t share_of(int64_t count, const char* what) const {
     description.splits.push_back({count, what});

@@ -5,16 +5,11 @@
 #include <algorithm>
 
 #include "model/builder.h"
+#include "model/families.h"
 #include "model/tape/var.h"
 #include "model/wrappers.h"
 
 namespace weft {
-
-// families/NAME.cpp defines read_NAME(), for the model_type NAME. The build lists those files.
-#define WEFT_ENTRY(name) ModelConfig read_##name(const Settings& json);
-#include "families.inc"
-#undef WEFT_ENTRY
-
 namespace {
 
 struct Family {
@@ -34,14 +29,32 @@ bool has_experts(const LayerSpec& layer) { return layer.description().routing.ha
 
 Layer LayerSpec::build(const Builder& builder) const { return held_->build(builder); }
 
-// A layer is described by building it, once for each that differs.
+// A layer is described by building it.
+LayerSpec ModelConfig::described(LayerSpec layer) const {
+  Unit unit;
+  layer.build({*this, Lora(), {}, false, unit, layer.held_->description});
+  return layer;
+}
+
 void ModelConfig::append(const LayerSpec& layer, int64_t count) {
   const auto alike = std::ranges::find(layers, layer);
-  if (alike == layers.end()) {
-    Unit unit;
-    layer.build({*this, Lora(), {}, false, unit, layer.held_->description});
-  }
-  layers.insert(layers.end(), count, LayerSpec(alike != layers.end() ? *alike : layer));
+  const LayerSpec known = alike != layers.end() ? *alike : described(layer);
+  layers.insert(layers.end(), count, known);
+  for (const RopeConfig& rope : known.description().ropes)
+    short_positions = std::max(short_positions, rope.short_positions());
+}
+
+std::vector<SideValue> ModelConfig::sides_reaching(int64_t layer) const {
+  std::vector<SideValue> sides =
+      prologue ? prologue->description().gives : std::vector<SideValue>();
+  for (const LayerSpec& earlier : std::span(layers).first(layer))
+    std::ranges::copy(earlier.description().gives, std::back_inserter(sides));
+  std::erase_if(sides, [&](const SideValue& side) {
+    return std::ranges::none_of(std::span(layers).subspan(layer), [&](const LayerSpec& later) {
+      return std::ranges::count(later.description().takes, side) > 0;
+    });
+  });
+  return sides;
 }
 
 int64_t ModelConfig::positions() const {

@@ -35,8 +35,12 @@ struct Architecture {
   int64_t position_rows = 0;  // Of a table of learned positions.
   float embedding_scale = 1;
   float logit_cap = 0;  // Unless it is 0, logits become cap * tanh(logit / cap).
+  // Before the layers, it makes side values from the embedded tokens. Its names begin with the
+  // body's.
+  std::optional<LayerSpec> prologue;
   std::vector<LayerSpec> layers;
   NormSpec final_norm;
+  float logit_scale = 1;
   bool tied = false;
   bool transposed = false;               // Files hold linear layers' matrices as [inputs, outputs].
   std::optional<int32_t> untrained_row;  // Transformers gives the pad token's look-up no gradient.
@@ -62,6 +66,7 @@ struct ModelConfig : Architecture {
   // How the family's class saves a model. Weft also reads the other ways.
   ExpertLayout expert_layout = ExpertLayout::kSeparate;
   std::optional<std::string> published_body;  // In place of names.body.
+  int64_t short_positions = 0;                // RopeConfig::short_positions() of the layers.
 
   // `width` must have been set.
   template <class Spec>
@@ -69,6 +74,17 @@ struct ModelConfig : Architecture {
     append(LayerSpec::of(spec), count);
   }
 
+  template <class Spec>
+  void set_prologue(const Spec& spec) {
+    prologue = described(LayerSpec::of(spec));
+  }
+
+  // Where, in the RoPE tables, the positions of a sequence of this length begin.
+  int64_t first_angle_row(int64_t length) const {
+    return length > short_positions ? short_positions : 0;
+  }
+  // Those that are made before `layer`, and taken by it or a later one.
+  std::vector<SideValue> sides_reaching(int64_t layer) const;
   bool learned_positions() const { return position_rows > 0; }
   // The most that a sequence should have, with any scaling of RoPE.
   int64_t positions() const;
@@ -79,6 +95,7 @@ struct ModelConfig : Architecture {
   Weight head() const { return tied ? embedding() : Weight{names.head + ".weight", vocab, width}; }
 
  private:
+  LayerSpec described(LayerSpec layer) const;
   void append(const LayerSpec& layer, int64_t count);
 };
 

@@ -59,9 +59,13 @@ StandardBlock read_llama_block(const Settings& json, const ModelConfig& config,
   StandardBlock block{.norm = config.final_norm,
                       .attention = read_heads(json, config, defaults),
                       .mlp = {json.size("intermediate_size"), read_activation(json)}};
-  block.attention.rope =
-      read_rope(json, block.attention.head_dim, config.max_positions, defaults.theta);
+  block.attention.rope = read_rope(json, block.attention.head_dim, config.max_positions,
+                                   defaults.theta, defaults.rotated_share);
   return block;
+}
+
+float read_cap(const Settings& json, const char* key, double fallback) {
+  return json.is_null(key) ? 0 : static_cast<float>(json.has(key) ? json.positive(key) : fallback);
 }
 
 int64_t read_window(const Settings& json, int64_t fallback) {
@@ -71,7 +75,9 @@ int64_t read_window(const Settings& json, int64_t fallback) {
 
 std::vector<bool> read_layer_types(const Settings& json, const std::string& other,
                                    const std::function<bool(int64_t)>& by_default) {
-  const std::vector<std::string> types = json.texts("layer_types");
+  std::vector<std::string> types = json.texts("layer_types");
+  std::ranges::replace(types, std::string("attention"), std::string("full_attention"));
+  std::ranges::replace(types, std::string("mamba"), std::string("linear_attention"));
   std::vector<bool> is_other(read_layer_count(json));
   const auto known = [&](const std::string& type) {
     return type == "full_attention" || type == other;
@@ -96,6 +102,20 @@ ExpertsSpec read_experts(const Settings& json, int64_t intermediate, bool normal
   return spec;
 }
 
+ExpertsSpec read_experts_with_gated_shared(const Settings& json, bool normalize) {
+  ExpertsSpec spec = read_experts(json, json.size("moe_intermediate_size"), normalize);
+  spec.shared = MlpSpec{.intermediate = json.size("shared_expert_intermediate_size"),
+                        .activation = spec.expert.activation,
+                        .names = MlpSpec::Names::under("mlp.shared_expert.")};
+  spec.shared_gate = "mlp.shared_expert_gate";
+  return spec;
+}
+
+bool is_sparse_qwen_layer(const Settings& json, int64_t layer) {
+  return (layer + 1) % json.size("decoder_sparse_step", 1) == 0 &&
+         std::ranges::count(json.integers("mlp_only_layers"), layer) == 0;
+}
+
 void add_qwen_layers(const Settings& json, StandardBlock block, bool (*slides)(int64_t, int64_t),
                      ModelConfig& config) {
   const int64_t window = json.flag("use_sliding_window", false) ? read_window(json, 4096) : 0;
@@ -103,11 +123,9 @@ void add_qwen_layers(const Settings& json, StandardBlock block, bool (*slides)(i
   const std::vector<bool> sliding =
       read_layer_types(json, "sliding_attention", [&](int64_t i) { return slides(i, boundary); });
   const bool has_experts = block.experts.router.routing.experts > 0;
-  const int64_t every = json.size("decoder_sparse_step", 1);
-  const std::vector<int32_t> dense = json.integers("mlp_only_layers");
   for (int32_t i = 0; i < std::ssize(sliding); ++i) {
     block.attention.window = sliding[i] ? window : 0;
-    block.is_sparse = has_experts && (i + 1) % every == 0 && std::ranges::count(dense, i) == 0;
+    block.is_sparse = has_experts && is_sparse_qwen_layer(json, i);
     config.add_layers(block);
   }
 }

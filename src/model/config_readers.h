@@ -2,7 +2,7 @@
 
 // Readers of what many families' config.json have in common. Defaults are Transformers'.
 
-#include "model/standard_block.h"
+#include "model/blocks.h"
 
 namespace weft {
 
@@ -17,6 +17,7 @@ struct FamilyDefaults {
   double theta = 1e4;
   bool tied = false;
   std::optional<int32_t> pad_token;
+  std::optional<double> rotated_share;  // Of a head, in a family that has partial_rotary_factor.
 };
 
 // All but the layers, under Llama's names. Its final norm is the layers' norm too.
@@ -31,6 +32,8 @@ AttentionSpec read_heads(const Settings& json, const ModelConfig& config,
 StandardBlock read_llama_block(const Settings& json, const ModelConfig& config,
                                const FamilyDefaults& defaults);
 
+// A soft cap, which is 0 if the key is null.
+float read_cap(const Settings& json, const char* key, double fallback = 0);
 int64_t read_window(const Settings& json, int64_t fallback);
 // For each layer, whether layer_types calls it `other` and not full_attention. Where that key is
 // absent, `by_default(layer)` says.
@@ -39,6 +42,11 @@ std::vector<bool> read_layer_types(const Settings& json, const std::string& othe
 
 // Routed by a softmax, with the usual balance loss.
 ExpertsSpec read_experts(const Settings& json, int64_t intermediate, bool normalize);
+
+// With a shared expert behind a gate, as Qwen2's and Qwen3.5's are.
+ExpertsSpec read_experts_with_gated_shared(const Settings& json, bool normalize);
+// Whether a layer of one of Qwen's mixtures has experts.
+bool is_sparse_qwen_layer(const Settings& json, int64_t layer);
 
 // Adds the layers of a Qwen model, which are `block` but for their windows and which are sparse.
 // `slides(layer, max_window_layers)` is the family's rule where layer_types doesn't say.

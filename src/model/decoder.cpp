@@ -6,6 +6,8 @@
 #include "model/pipeline_stages.h"
 #include "model/tape/arithmetic.h"
 #include "model/tape/recompute.h"
+#include "model/tape/shapes.h"
+#include "model/tape/side_values.h"
 #include "model/tape/tensor_parallel.h"
 
 namespace weft {
@@ -93,7 +95,12 @@ Decoder::Decoder(ModelConfig config, Lora lora, const MeshCoordinate& place, boo
     positions_ =
         builder.add({table.rows, table.cols, {Piece::all_of(table)}, 0, config_.init_stddev});
   }
+  if (place.holds_chunk(0) && config_.prologue) {
+    prologue_ = config_.prologue->build(new_unit(names.body));
+    prologue_unit_ = &units_.back();
+  }
   const std::vector<int64_t> bounds = chunk_bounds(config_, place.layout);
+  for (const int64_t bound : bounds) sides_before_.push_back(config_.sides_reaching(bound));
   for (int chunk = place.pp(); chunk < place.layout.chunks(); chunk += place.layout.pp) {
     for (int64_t i = bounds[chunk]; i < bounds[chunk + 1]; ++i) {
       const Builder builder = new_unit(fmt::format("{}{}.{}.", names.body, names.blocks, i), i);
@@ -113,7 +120,8 @@ Decoder::Decoder(ModelConfig config, Lora lora, const MeshCoordinate& place, boo
 std::vector<Tensor> Decoder::rope_tables(Backend& backend, int64_t positions) const {
   std::vector<Tensor> tables;
   for (const RopeConfig& rope : description_.ropes) {
-    tables.push_back(backend.allocate(DType::kF32, positions, rope.rotated_features()));
+    tables.push_back(
+        backend.allocate(DType::kF32, rope.table_rows(positions), rope.rotated_features()));
     if (backend.holds_data()) backend.upload(rope_angles(rope, positions), tables.back());
   }
   return tables;
@@ -134,18 +142,40 @@ Var Decoder::embed(Pass& pass) const {
     });
   }
   x = sum_over_ranks(x);
-  if (config_.embedding_scale == 1) return x;
   // Transformers rounds the scale to the weights' type.
   const float scale = config_.embedding_scale;
   return scaled(x, pass.tokens.dtype == DType::kBF16 ? static_cast<float>(BFloat16(scale)) : scale);
 }
 
-Tensor Decoder::forward(Pass& pass, int chunk, Tensor in) const {
-  const Scope scope(*pass.tokens.backend, "forward");
-  Var x = chunk == 0 ? recorded_if(embedding_->learns(), pass, [&] { return embed(pass); })
-                     : Var(pass, stream_rows(pass.tokens, place_), std::move(in));
-  pass.input = x.gradient();
+Decoder::Carried Decoder::room_before(int chunk, const Rows& tokens) const {
+  Carried room = {stream_rows(tokens, place_).matrix(config_.width)};
+  for (const SideValue& side : sides_before_[chunk]) {
+    room.push_back(rows_of(side, tokens, place_)
+                       .matrix(side.is_split ? side.width / place_.layout.tp : side.width));
+  }
+  return room;
+}
 
+// Returns the stream at the chunk's start, and puts the side values that reach it into the pass.
+Var Decoder::enter(Pass& pass, int chunk, Carried in) const {
+  if (chunk == 0) {
+    Var x = recorded_if(embedding_->learns(), pass, [&] { return embed(pass); });
+    if (!prologue_) return x;
+    return with_unit(pass, *prologue_unit_, {}, [&] { return prologue_(x); });
+  }
+  Var x(pass, stream_rows(pass.tokens, place_), in[0]);
+  pass.input = {x.gradient()};
+  for (const SideValue& side : sides_before_[chunk]) {
+    const Var value(pass, rows_of(side, pass.tokens, place_), in[pass.input.size()]);
+    pass.sides[side.name] = {value.value(), value.gradient()};
+    pass.input.push_back(value.gradient());
+  }
+  return x;
+}
+
+Decoder::Carried Decoder::forward(Pass& pass, int chunk, Carried in) const {
+  const Scope scope(*pass.tokens.backend, "forward");
+  Var x = enter(pass, chunk, std::exchange(in, {}));
   const std::vector<Block>& blocks = chunks_.at(chunk);
   for (size_t i = 0; i < blocks.size(); ++i) {
     const Block& block = blocks[i];
@@ -156,19 +186,28 @@ Tensor Decoder::forward(Pass& pass, int chunk, Tensor in) const {
       return checkpointed(Recompute::kFull, x, std::cref(block.layer));
     });
   }
-  if (chunk == place_.layout.chunks() - 1)
-    x = select_supervised(
-        with_unit(pass, *final_unit_, {}, [&] { return gather_tokens(final_norm_(x)); }));
-  pass.output = x.gradient();
-  return x.value();
+  if (chunk == place_.layout.chunks() - 1) {
+    x = with_unit(pass, *final_unit_, {}, [&] { return gather_tokens(final_norm_(x)); });
+    x = scaled(select_supervised(x), config_.logit_scale);
+  }
+  pass.output = {x.gradient()};
+  Carried out = {x.value()};
+  for (const SideValue& side : sides_before_[chunk + 1]) {
+    const Var value = contiguous(take(pass, side));
+    pass.output.push_back(value.gradient());
+    out.push_back(value.value());
+  }
+  return out;
 }
 
-Tensor Decoder::backward(Pass& pass, Tensor grad) {
+Decoder::Carried Decoder::backward(Pass& pass, Carried grads) {
   const Scope scope(*pass.tokens.backend, "backward");
-  pass.output->add({std::move(grad)});
+  for (size_t i = 0; i < grads.size(); ++i) pass.output[i]->add({std::move(grads[i])});
   pass.tape.backward();
   pass.weights.wait_for_reductions();
-  return pass.input->take().values;
+  grads.clear();
+  for (const Slot& slot : pass.input) grads.push_back(slot->take().values);
+  return grads;
 }
 
 Tensor Decoder::logits(const Pass& pass, const Tensor& hidden) const {

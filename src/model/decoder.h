@@ -24,11 +24,17 @@ class Decoder {
   const std::vector<int64_t>& cache_widths() const { return description_.cache_widths; }
   const std::vector<LayerDescription::State>& states() const { return description_.states; }
 
-  // `in` is the residual stream from the chunk before, and absent for the first. Returns the stream
-  // for the next, or from the last chunk the head's input: [supervised tokens, width].
-  Tensor forward(Pass& pass, int chunk, Tensor in) const;
-  // Plays the pass's tape: from the gradient of forward()'s result to that of its `in`.
-  static Tensor backward(Pass& pass, Tensor grad);
+  // What passes between two chunks: the residual stream and then any side values, or their
+  // gradients.
+  using Carried = std::vector<Tensor>;
+  // Memory for what passes between `chunk` and the one before it.
+  Carried room_before(int chunk, const Rows& tokens) const;
+
+  // `in` is empty for the first chunk. The last returns the head's input: [supervised tokens,
+  // width].
+  Carried forward(Pass& pass, int chunk, Carried in) const;
+  // Plays the pass's tape: from the gradients of forward()'s result to those of its `in`.
+  static Carried backward(Pass& pass, Carried grads);
 
   // The head, as Vocabulary has it.
   Tensor logits(const Pass& pass, const Tensor& hidden) const;
@@ -43,6 +49,7 @@ class Decoder {
 
   Builder new_unit(std::string prefix, int64_t layer = 0);
   Var embed(Pass& pass) const;
+  Var enter(Pass& pass, int chunk, Carried in) const;
 
   ModelConfig config_;
   Lora lora_;
@@ -54,7 +61,10 @@ class Decoder {
   std::shared_ptr<const Vocabulary> embedding_, head_;  // The same one, if tied and on one stage.
   const Unit* positions_unit_ = nullptr;
   const Parameter* positions_ = nullptr;
+  const Unit* prologue_unit_ = nullptr;
+  Layer prologue_;
   std::map<int, std::vector<Block>> chunks_;
+  std::vector<std::vector<SideValue>> sides_before_;  // For each chunk, and for the end.
   const Unit* final_unit_ = nullptr;
   Layer final_norm_;
 };

@@ -9,7 +9,7 @@
 namespace weft {
 namespace {
 
-constexpr int64_t kLists = 9;
+constexpr int64_t kLists = 10;
 
 // The lists are the rows of one buffer, so that one transfer carries them all.
 Inputs lists_in(const Tensor& buffer, const Batch& batch) {
@@ -20,6 +20,7 @@ Inputs lists_in(const Tensor& buffer, const Batch& batch) {
           .trained_rows = next(tokens),
           .positions = next(tokens),
           .slots = next(tokens),
+          .angle_rows = next(tokens),
           .selection = next(tokens),
           .selected = next(supervised),
           .targets = next(supervised),
@@ -44,6 +45,11 @@ void fill_lists(const Inputs& host, const VocabularyShard& shard, const ModelCon
 
   int32_t selected = 0;
   for (int64_t s = 0; s < batch.sequences(); ++s) {
+    const auto position = [&](int32_t t) {
+      return source.positions.empty() ? t - batch.starts[s] : source.positions[t];
+    };
+    const int64_t length =
+        std::max<int64_t>(source.whole_length, position(batch.starts[s + 1] - 1) + 1);
     for (int32_t t = batch.starts[s]; t < batch.starts[s + 1]; ++t) {
       const int32_t id = batch.tokens[t], target = batch.targets[t];
       if (std::max(id, target) >= config.vocab) {
@@ -54,8 +60,8 @@ void fill_lists(const Inputs& host, const VocabularyShard& shard, const ModelCon
       }
       list(host.rows)[t] = shard.row_of(id);
       list(host.trained_rows)[t] = trained_row(id);
-      list(host.positions)[t] =
-          source.positions.empty() ? t - batch.starts[s] : source.positions[t];
+      list(host.positions)[t] = position(t);
+      list(host.angle_rows)[t] = static_cast<int32_t>(config.first_angle_row(length)) + position(t);
       list(host.slots)[t] = source.slots.empty() ? 0 : source.slots[t];
       list(host.selection)[t] = target == kNoTarget ? -1 : selected;
       if (target == kNoTarget) continue;

@@ -25,7 +25,8 @@ struct Inputs {
   Tensor rows;          // Of this rank's embedding, or -1.
   Tensor trained_rows;  // Of the same or, under LoRA, of its trained rows; or -1.
   Tensor positions, slots;
-  Tensor selection;  // Its place among the selected tokens, or -1.
+  Tensor angle_rows;  // Of the RoPE tables. They are the positions, but for LongRoPE.
+  Tensor selection;   // Its place among the selected tokens, or -1.
   // For each selected token.
   Tensor selected, targets;
   Tensor selected_starts;  // Where each of the batch's sides begins among them.
@@ -38,6 +39,7 @@ struct InputSource {
   // each sequence's start.
   std::span<const int32_t> slots, positions;
   std::span<const int32_t> trained_tokens;  // The embedding's, under LoRA.
+  int64_t whole_length = 0;                 // Of a prompt of which the batch is only a piece.
 };
 
 Inputs upload_inputs(const Rows& tokens, const MeshCoordinate& place, const ModelConfig& config,

@@ -23,6 +23,16 @@ struct Routing {
   bool operator==(const Routing&) const = default;
 };
 
+// A matrix with a row for each token, which one block gives to later ones.
+struct SideValue {
+  std::string name;
+  int64_t width = 0;
+  // The tensor-parallel ranks divide its columns. Otherwise they hold it as they do the stream.
+  bool is_split = false;
+
+  bool operator==(const SideValue&) const = default;
+};
+
 // What layers say of themselves as they are built. It is all that the rest of weft knows of them.
 struct LayerDescription {
   struct Split {
@@ -38,6 +48,7 @@ struct LayerDescription {
   std::vector<Split> splits;  // What tensor parallelism must divide evenly.
   std::optional<Routing> routing;
   std::vector<RopeConfig> ropes;
+  std::vector<SideValue> gives, takes;
   // Of the tensors in which generation keeps a row for each token.
   std::vector<int64_t> cache_widths;
   std::map<std::string, int64_t> shared_caches;  // The indices of those that have names.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "model/inputs.h"
 #include "model/tape/gradient.h"
 #include "model/tape/tape.h"
@@ -43,7 +45,12 @@ struct Pass {
   bool is_last_micro_batch = false;  // Its backward completes the step's gradients.
   Balance balance;
   Tape tape;
-  Slot input, output;  // The gradients at the chunk's two ends.
+  struct Side {
+    Tensor value;
+    Slot gradient;
+  };
+  std::map<std::string, Side> sides;  // See tape/side_values.h.
+  std::vector<Slot> input, output;    // The gradients at the chunk's two ends.
 
   const Groups& groups() const { return weights.groups(); }
   // The tokens that have a target, which are all that the head sees.

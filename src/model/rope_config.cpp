@@ -55,6 +55,78 @@ void scale_as_yarn(const Settings& scaling, double theta, double trained_positio
   }
 }
 
+void scale_as_longrope(const Settings& scaling, double trained_positions, double factor,
+                       RopeConfig& rope) {
+  const auto divided_by = [&](const char* key) {
+    const std::vector<double> factors = scaling.numbers(key);
+    std::vector<float> result = rope.frequencies;
+    const auto is_usable = [](double each) { return each > 1e-6 && std::isfinite(each); };
+    if (factors.size() != result.size() || !std::ranges::all_of(factors, is_usable))
+      scaling.reject(key, fmt::format("and should be {} numbers above 0", result.size()));
+    for (size_t i = 0; i < result.size(); ++i) result[i] = blend(result[i], factors[i], 0);
+    return result;
+  };
+  rope.scaling = "longrope";
+  rope.long_frequencies = divided_by("long_factor");
+  rope.frequencies = divided_by("short_factor");
+  rope.magnitude = static_cast<float>(scaling.positive(
+      "attention_factor",
+      factor <= 1 ? 1 : std::sqrt(1 + std::log(factor) / std::log(trained_positions))));
+}
+
+double rotated_share(const Settings& config, const Settings& scaling, double fallback) {
+  constexpr char kKey[] = "partial_rotary_factor";
+  const Settings& place = scaling.has(kKey) ? scaling : config;
+  const double share = place.positive(kKey, fallback);
+  if (share > 1) place.reject(kKey, "and should be at most 1");
+  return share;
+}
+
+void require_whole_heads(const Settings& config, const Settings& scaling) {
+  for (const Settings* place : {&config, &scaling}) {
+    if (place->number("partial_rotary_factor", 1) != 1)
+      place->reject("partial_rotary_factor", "which weft lacks for this family");
+  }
+}
+
+RopeConfig scaled_rope(const Settings& config, const Settings& scaling, int64_t features,
+                       int64_t max_positions, double theta) {
+  if (config.is_set("rope_interleaved")) config.reject("rope_interleaved", "which weft lacks");
+  RopeConfig rope;
+  for (int64_t i = 0; i < features; i += 2) {  // In fp32, as the models were trained.
+    const float exponent = static_cast<float>(i) / static_cast<float>(features);
+    rope.frequencies.push_back(1 / std::pow(static_cast<float>(theta), exponent));
+  }
+
+  const std::string kind_key = scaling.has("rope_type") ? "rope_type" : "type";
+  const std::string kind = scaling.text(kind_key, "default");
+  const char* trained_key = "original_max_position_embeddings";
+  const double trained = config.positive(trained_key, scaling.positive(trained_key, max_positions));
+  const double factor = scaling.positive("factor", max_positions / trained);
+  rope.scaling = kind;
+  rope.theta = static_cast<float>(theta);
+  rope.factor = static_cast<float>(factor);
+  rope.trained_positions = std::llround(std::clamp<double>(trained, 1, INT32_MAX));
+  if (kind == "linear") {
+    for (float& f : rope.frequencies) f = blend(f, scaling.positive("factor"), 0);
+  } else if (kind == "llama3") {
+    scale_as_llama3(scaling, trained, rope);
+  } else if (kind == "longrope" || kind == "su" || (kind == "yarn" && scaling.has("long_factor"))) {
+    scale_as_longrope(scaling, trained, factor, rope);
+  } else if (kind == "proportional") {  // The slower pairs stand still.
+    const auto turning = static_cast<size_t>(rotated_share(config, scaling, 1) * features / 2);
+    for (size_t i = 0; i < rope.frequencies.size(); ++i)
+      rope.frequencies[i] =
+          i < turning ? blend(rope.frequencies[i], scaling.positive("factor", 1), 0) : 0;
+  } else if (kind == "yarn") {
+    scale_as_yarn(scaling, theta, trained, factor, rope);
+  } else if (kind != "default") {
+    scaling.reject(kind_key,
+                   "and weft implements default, linear, llama3, yarn, longrope and proportional");
+  }
+  return rope;
+}
+
 }  // namespace
 
 double yarn_magnitude(double factor, double weight) {
@@ -74,7 +146,7 @@ Settings rope_parameters(const Settings& config) {
 }
 
 RopeConfig read_rope(const Settings& config, int64_t features, int64_t max_positions,
-                     double default_theta) {
+                     double default_theta, std::optional<double> default_share) {
   const Settings scaling = rope_parameters(config);
   for (const char* kind : {"full_attention", "sliding_attention"}) {
     if (scaling.has(kind)) scaling.reject(kind, "and this family has one rotation for all layers");
@@ -88,52 +160,44 @@ RopeConfig read_rope(const Settings& config, int64_t features, int64_t max_posit
         "warning: config.json's rope_scaling has no rope_theta. Weft takes that of "
         "rope_parameters, and Transformers its default. Copy it into rope_scaling.");
   }
-  return read_rope(config, scaling, features, max_positions, theta);
+  if (!default_share) {
+    require_whole_heads(config, scaling);
+  } else if (scaling.text("rope_type", "") != "proportional") {
+    features = static_cast<int64_t>(static_cast<double>(features) *
+                                    rotated_share(config, scaling, *default_share));
+    if (features == 0 || features % 2 != 0)
+      config.reject("partial_rotary_factor",
+                    fmt::format("so {} features are rotated, and they come in pairs", features));
+  }
+  return scaled_rope(config, scaling, features, max_positions, theta);
 }
 
-RopeConfig read_rope(const Settings& config, const Settings& scaling, int64_t features,
-                     int64_t max_positions, double theta) {
-  for (const Settings* place : {&config, &scaling}) {
-    if (place->number("partial_rotary_factor", 1) != 1)
-      place->reject("partial_rotary_factor", "which weft lacks for this family");
-  }
-  if (config.is_set("rope_interleaved")) config.reject("rope_interleaved", "which weft lacks");
-  RopeConfig rope;
-  for (int64_t i = 0; i < features; i += 2) {  // In fp32, as the models were trained.
-    const float exponent = static_cast<float>(i) / static_cast<float>(features);
-    rope.frequencies.push_back(1 / std::pow(static_cast<float>(theta), exponent));
-  }
-
-  const std::string kind_key = scaling.has("rope_type") ? "rope_type" : "type";
-  const std::string kind = scaling.text(kind_key, "default");
-  const char* trained_key = "original_max_position_embeddings";
-  const double trained = config.positive(trained_key, scaling.positive(trained_key, max_positions));
-  const double factor = scaling.positive("factor", max_positions / trained);
-  rope.scaling = kind;
-  rope.theta = static_cast<float>(theta);
-  rope.factor = static_cast<float>(factor);
-  rope.trained_positions = std::llround(trained);
-  if (kind == "linear") {
-    for (float& f : rope.frequencies) f = blend(f, scaling.positive("factor"), 0);
-  } else if (kind == "llama3") {
-    scale_as_llama3(scaling, trained, rope);
-  } else if (kind == "yarn") {
-    scale_as_yarn(scaling, theta, trained, factor, rope);
-  } else if (kind != "default") {
-    scaling.reject(kind_key, "and weft implements default, linear, llama3 and yarn");
-  }
-  return rope;
+RopeConfig read_rope_of_type(const Settings& config, const std::string& type, int64_t features,
+                             int64_t max_positions, const char* theta_key, double default_theta) {
+  const Settings own = config.section("rope_parameters").section(type);
+  const bool is_scaled = type == "full_attention" && config.is_set("rope_scaling");
+  const Settings scaling = is_scaled ? config.section("rope_scaling") : own;
+  const double theta = scaling.positive(
+      "rope_theta", own.positive("rope_theta", config.positive(theta_key, default_theta)));
+  if (scaling.text("rope_type", "") != "proportional") require_whole_heads(config, scaling);
+  return scaled_rope(config, scaling, features, max_positions, theta);
 }
 
 Tensor rope_angles(const RopeConfig& rope, int64_t positions) {
   const int64_t half = std::ssize(rope.frequencies);
-  Tensor table = Tensor::on_host(DType::kF32, positions, 2 * half);
-  for (int64_t position = 0; position < positions; ++position) {
-    float* row = table.row<float>(position);
+  Tensor table = Tensor::on_host(DType::kF32, rope.table_rows(positions), 2 * half);
+  for (int64_t r = 0; r < table.rows; ++r) {
+    const bool is_long = !rope.long_frequencies.empty() && r >= rope.short_positions();
+    const int64_t position = is_long ? r - rope.short_positions() : r;
+    const int64_t laps = rope.growth != 0 ? position / rope.trained_positions : 0;
+    const float magnitude =
+        rope.magnitude * (1 + rope.growth * std::log1p(static_cast<float>(laps)));
+    float* row = table.row<float>(r);
     for (int64_t i = 0; i < half; ++i) {
-      const float angle = static_cast<float>(position) * rope.frequencies[i];
-      row[i] = rope.magnitude * std::cos(angle);
-      row[half + i] = rope.magnitude * std::sin(angle);
+      const float angle =
+          static_cast<float>(position) * (is_long ? rope.long_frequencies : rope.frequencies)[i];
+      row[i] = magnitude * std::cos(angle);
+      row[half + i] = magnitude * std::sin(angle);
     }
   }
   return table;

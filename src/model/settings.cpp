@@ -28,6 +28,12 @@ const Json* Settings::find(const std::string& key, bool required) const {
   return nullptr;
 }
 
+std::vector<std::string> Settings::keys() const {
+  std::vector<std::string> names;
+  for (const auto& item : object_->items()) names.push_back(item.key());
+  return names;
+}
+
 bool Settings::has(const std::string& key) const { return object_->contains(key) && !is_null(key); }
 
 bool Settings::is_null(const std::string& key) const {
@@ -86,6 +92,28 @@ std::vector<int32_t> Settings::integers(const std::string& key) const {
     values.push_back(value);
   }
   return values;
+}
+
+std::vector<double> Settings::numbers(const std::string& key) const {
+  const Json infinity = {{"__float__", "Infinity"}};  // As Transformers writes it.
+  std::vector<double> values;
+  if (!has(key)) return values;
+  for (const Json& value : object_->at(key)) {
+    if (!value.is_number() && value != infinity) reject(key, "and should be a list of numbers");
+    values.push_back(value.is_number() ? value.get<double>() : INFINITY);
+  }
+  return values;
+}
+
+Settings Settings::with_defaults(std::string_view defaults) const {
+  Json whole = *object_;
+  const Json fallbacks = parse_json(defaults, "a default");
+  for (const auto& [key, value] : fallbacks.items()) {
+    if (!whole.contains(key) || (is_null(key) && value.is_object())) whole[key] = value;
+  }
+  Settings result = *this;
+  result.object_ = std::make_shared<Json>(std::move(whole));
+  return result;
 }
 
 std::vector<std::string> Settings::texts(const std::string& key) const {

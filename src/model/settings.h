@@ -18,6 +18,7 @@ class Settings {
 
   const Json& json() const { return *object_; }
 
+  std::vector<std::string> keys() const;
   bool has(const std::string& key) const;
   bool is_null(const std::string& key) const;  // Present, and null.
   // Whether it is present, and other than false, 0, "" or an empty list or object.
@@ -34,9 +35,14 @@ class Settings {
   bool flag(const std::string& key, bool fallback) const;
   std::string text(const std::string& key, std::optional<std::string> fallback = {}) const;
   std::vector<int32_t> integers(const std::string& key) const;  // One, a list, or none.
+  std::vector<double> numbers(const std::string& key) const;    // They may be infinite.
   std::vector<std::string> texts(const std::string& key) const;
   Settings section(const std::string& key) const;  // Empty when absent.
   Settings with(const Json& changes) const;        // These keys are added or replaced.
+
+  // A copy that also has the keys of `defaults`, a JSON object, where these settings lack them. A
+  // null stays, unless its default is an object.
+  Settings with_defaults(std::string_view defaults) const;
 
   [[noreturn]] void reject(const std::string& key, std::string_view why) const;
 

@@ -11,6 +11,8 @@
 #include "ops/dora.h"
 #include "ops/dropout.h"
 #include "ops/fused_matmul.h"
+#include "ops/gate.h"
+#include "ops/group_norm.h"
 #include "ops/linear_attention.h"
 #include "ops/matmul.h"
 #include "ops/multiply.h"
@@ -22,19 +24,23 @@
 #include "ops/route.h"
 #include "ops/rows.h"
 #include "ops/sample.h"
+#include "ops/scale.h"
 #include "ops/sums.h"
+#include "ops/time_step.h"
 
 namespace weft::ops {
 
 // All that a back end can be asked to compute. An operation's header has its struct, its signature
 // and its portable kernel.
-using Op = std::variant<Fill, FillNormal, Copy, GatherRows, ScatterRows, ColumnSum, Sum, Matmul,
-                        Norm, NormBackward, Activation, ActivationBackward, Rope, RopeBackward,
-                        Attention, AttentionBackward, CachedAttention, LinearAttention,
-                        LinearAttentionBackward, Route, RouteBackward, Combine, CombineBackward,
-                        CapLogits, ShardLoss, CrossEntropy, Preference, Sample, AdamW, FusedMatmul,
-                        Quantize, Multiply, Convolve, ConvolveBackward, RepeatRows, Dropout,
-                        AdaptedNorms, DoraGains, ScaleColumns, ColumnDots>;
+using Op =
+    std::variant<Fill, FillNormal, Copy, GatherRows, ScatterRows, ColumnSum, Sum, Matmul, Norm,
+                 NormBackward, Activation, ActivationBackward, Rope, RopeBackward, Attention,
+                 AttentionBackward, CachedAttention, LinearAttention, LinearAttentionBackward,
+                 Route, RouteBackward, Combine, CombineBackward, CapLogits, ShardLoss, CrossEntropy,
+                 Preference, Sample, AdamW, FusedMatmul, Quantize, Multiply, Convolve,
+                 ConvolveBackward, RepeatRows, Dropout, AdaptedNorms, DoraGains, ScaleColumns,
+                 ColumnDots, Gate, GateBackward, Scale, ScaleGradient, GroupNorm, GroupNormBackward,
+                 TimeStep, TimeStepBackward>;
 
 // Its arguments point into `op`.
 Signature signature_of(Op& op);

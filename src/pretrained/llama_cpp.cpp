@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 #include "core/log.h"
-#include "model/standard_block.h"
+#include "model/blocks.h"
 #include "pretrained/rounding.h"
 #include "text/gguf_tokenizer.h"
 

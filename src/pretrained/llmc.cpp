@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "model/standard_block.h"
+#include "model/blocks.h"
 
 namespace weft {
 namespace {

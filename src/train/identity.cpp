@@ -2,7 +2,7 @@
 
 #include "core/error.h"
 #include "formats/checksum.h"
-#include "model/standard_block.h"
+#include "model/blocks.h"
 
 namespace weft {
 namespace {

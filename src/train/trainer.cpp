@@ -3,11 +3,21 @@
 #include <utility>
 
 namespace weft {
+namespace {
+
+std::vector<comm::Exchange::Transfer> transfers(int peer, const Decoder::Carried& carried) {
+  std::vector<comm::Exchange::Transfer> result;
+  result.reserve(carried.size());
+  for (const Tensor& values : carried) result.push_back({peer, values});
+  return result;
+}
+
+}  // namespace
 
 // One micro-batch in one chunk, from its forward pass to its backward.
 struct Trainer::InFlight {
   std::optional<Pass> pass;
-  Tensor carried;  // What the next action takes: an input, or a result to send.
+  Decoder::Carried carried;  // What the next action takes: an input, or a result to send.
   std::unique_ptr<Communicator::Request> arriving;
 };
 
@@ -124,7 +134,7 @@ void Trainer::forward(const Action& action, const MicroBatch& micro, const Total
   // When learning, the head turns its input into that input's gradient.
   loss_->score({action.micro_batch, micro, pass.inputs, pass.supervised(), all.items, learning,
                 [&](const Tensor& weights) {
-                  return model_.decoder.losses(pass, flight.carried, weights);
+                  return model_.decoder.losses(pass, flight.carried[0], weights);
                 }});
 }
 
@@ -141,15 +151,17 @@ void Trainer::sweep(std::span<const MicroBatch> micros, const Totals& all, Purpo
 
     if (action.kind == Action::Kind::kReceive) {
       const Rows tokens = model_.weights.token_rows(micro.batch.size(), settings_.capacity());
-      flight.carried = stream_rows(tokens, groups_.place).matrix(settings_.model.width);
-      flight.arriving = groups_.pp->start(comm::Exchange{.receives = {{peer, flight.carried}}});
+      flight.carried =
+          model_.decoder.room_before(std::max(action.chunk, action.peer_chunk()), tokens);
+      flight.arriving =
+          groups_.pp->start(comm::Exchange{.receives = transfers(peer, flight.carried)});
       return;
     }
     if (action.kind == Action::Kind::kSend) {
       auto& last = leaving[action.backward ? 1 : 0];
       if (last) last->wait();
-      last =
-          groups_.pp->start(comm::Exchange{.sends = {{peer, std::exchange(flight.carried, {})}}});
+      last = groups_.pp->start(
+          comm::Exchange{.sends = transfers(peer, std::exchange(flight.carried, {}))});
       return;
     }
     if (const auto arriving = std::move(flight.arriving)) arriving->wait();

@@ -745,39 +745,132 @@ void add_linear_attention(DType dtype, Cases& cases) {
 }
 
 void add_convolve(DType dtype, Cases& cases) {
-  for (const auto& [channels, taps] : {Shape{1, 1}, {13, 3}, {2048, 4}}) {
-    Case& c = cases.emplace_back(fmt::format("{} channels, {} taps", channels, taps), dtype);
-    const Tensor positions = c.integers({0, 1, 2, 3, 4, 5, 0, 0, 1, 2});
-    const int64_t tokens = c.terms = positions.cols;
-    const ops::Convolve forward{c.random(tokens, channels), positions, c.random(channels, taps),
-                                c.random(1, channels), c.output(tokens, channels)};
-    const ops::ConvolveBackward backward{forward.in,
-                                         positions,
-                                         forward.filters,
-                                         c.random(tokens, channels),
-                                         c.output(tokens, channels),
-                                         c.output(kF32, channels, taps)};
-    // Three sequences in slots of their own, and then one more token for two of them.
-    const Tensor cache = c.random(3 * 8, channels);
-    c.ops = {forward, ops::Fill{backward.grad_filters}, backward,
-             ops::Convolve{c.random(tokens, channels),
-                           positions,
-                           forward.filters,
-                           {},
-                           c.output(tokens, channels),
-                           8,
-                           c.integers({2, 2, 2, 2, 2, 2, 0, 1, 1, 1}),
-                           cache},
-             ops::Convolve{c.random(2, channels),
-                           c.integers({1, 6}),
-                           forward.filters,
-                           {},
-                           c.output(2, channels),
-                           8,
-                           c.integers({0, 2}),
-                           cache}};
-    c.results = {{forward.out, backward.grad_out}};
-    c.gradients = {{forward.in, backward.grad_in}, {forward.filters, backward.grad_filters}};
+  std::vector<int32_t> places;  // Sequences end on both sides of where the kernel's runs do.
+  for (const int32_t length : {6, 1, 10, 14, 2, 20}) {
+    for (int32_t i = 0; i < length; ++i) places.push_back(i);
+  }
+  for (const auto& [channels, taps] : {Shape{1, 1}, {13, 3}, {16, 2}, {2048, 4}}) {
+    for (const bool silu : {false, true}) {
+      Case& c = cases.emplace_back(
+          fmt::format("{} channels, {} taps, silu {}", channels, taps, silu), dtype);
+      const Tensor positions = c.integers(places);
+      const int64_t tokens = c.terms = positions.cols;
+      c.roundings = silu ? 1 : 0;
+      const ops::Convolve forward{silu,
+                                  c.random(tokens, 2 * channels).slice_cols(channels, channels),
+                                  positions,
+                                  c.random(channels, taps),
+                                  c.random(1, channels),
+                                  c.output(tokens, channels)};
+      const Tensor grad_out = c.random(tokens, channels);
+      const ops::ConvolveBackward backward{silu,
+                                           forward.in,
+                                           positions,
+                                           forward.filters,
+                                           forward.bias,
+                                           c.output(tokens, channels),
+                                           c.output(tokens, 2 * channels).slice_cols(0, channels),
+                                           c.output(kF32, channels, taps)};
+      // Three sequences in slots of their own, and then one more token for two of them.
+      const Tensor recent = c.random(kF32, 3, taps * channels);
+      const auto generating = [&](const std::vector<int32_t>& at,
+                                  const std::vector<int32_t>& slots) {
+        const int64_t count = std::ssize(at);
+        return ops::Convolve{silu, c.random(count, channels), c.integers(at),    forward.filters,
+                             {},   c.output(count, channels), c.integers(slots), recent};
+      };
+      c.ops = {forward,
+               ops::Fill{backward.grad_filters},
+               ops::Copy{grad_out, backward.grad},
+               backward,
+               generating({0, 1, 2, 3, 4, 5, 0, 0, 1, 2}, {2, 2, 2, 2, 2, 2, 0, 1, 1, 1}),
+               generating({1, 6}, {0, 2})};
+      c.results = {{forward.out, grad_out}};
+      c.gradients = {{forward.in, backward.grad_in}, {forward.filters, backward.grad_filters}};
+    }
+  }
+}
+
+void add_gates(DType dtype, Cases& cases) {
+  for (const auto& [heads, dim] : {Shape{1, 1}, {3, 5}, {4, 6}, {32, 64}}) {
+    const int64_t tokens = 9, cols = heads * dim;
+    Case& c = cases.emplace_back(fmt::format("{} heads of {}", heads, dim), dtype);
+    c.terms = tokens * dim;
+    const auto slice = [&] { return c.random(tokens, 2 * cols).slice_cols(cols, cols); };
+    const auto room = [&] { return c.output(tokens, 2 * cols).slice_cols(0, cols); };
+    const ops::Gate gate{dim == 5 ? ops::Nonlinearity::kGeluTanh : ops::Nonlinearity::kSigmoid,
+                         slice(), slice(), room()};
+    const ops::GateBackward back{gate.kind, gate.gate, gate.in, slice(), room(), room()};
+    const ops::Scale scale{slice(), c.random(kF32, 1, heads), room()};
+    const ops::ScaleGradient of_factors{scale.in, slice(), c.output(kF32, 1, heads)};
+    c.ops = {gate, back, scale, ops::Fill{of_factors.grad_factors}, of_factors};
+    c.results = {{gate.out, back.grad_out}, {scale.out, of_factors.grad_out}};
+    c.gradients = {{gate.gate, back.grad_gate},
+                   {gate.in, back.grad_in},
+                   {scale.factors, of_factors.grad_factors}};
+  }
+}
+
+void add_group_norm(DType dtype, Cases& cases) {
+  enum Form : uint8_t { kPlain, kDeltaNet, kMamba };
+  for (const auto& [groups, dim] : {Shape{1, 7}, {4, 6}, {32, 128}, {2, 4104}}) {
+    for (const Form form : {kPlain, kDeltaNet, kMamba}) {
+      const int64_t tokens = 5, cols = groups * dim, gains = form == kMamba ? cols : dim;
+      Case& c = cases.emplace_back(fmt::format("{} groups of {}, form {}", groups, dim, int{form}),
+                                   dtype);
+      c.terms = tokens * cols;
+      const auto slice = [&] { return c.random(tokens, 2 * cols).slice_cols(cols, cols); };
+      const auto room = [&] { return c.output(tokens, 2 * cols).slice_cols(0, cols); };
+      ops::GroupNormBackward backward{{.eps = 1e-3F,
+                                       .gates_first = form == kMamba,
+                                       .in = slice(),
+                                       .scales = c.output(kF32, tokens, groups),
+                                       .out = c.output(tokens, cols)},
+                                      slice(),
+                                      room()};
+      ops::GroupNorm& forward = backward.forward;
+      c.results = {{forward.out, backward.grad_out}};
+      c.gradients = {{forward.in, backward.grad_in}};
+      if (form != kPlain) {
+        c.gradients.push_back({forward.gate = slice(), backward.grad_gate = room()});
+        c.gradients.push_back(
+            {forward.weight = c.random(1, gains), backward.grad_weight = c.output(kF32, 1, gains)});
+        c.ops = {ops::Fill{backward.grad_weight}};
+      }
+      c.ops.insert(c.ops.end(), {forward, backward});
+    }
+  }
+}
+
+void add_time_step(DType dtype, Cases& cases) {
+  for (const auto& [tokens, heads] : {Shape{1, 1}, {7, 5}, {300, 32}}) {
+    for (const bool is_mamba : {false, true}) {
+      Case& c = cases.emplace_back(fmt::format("{}x{}, Mamba {}", tokens, heads, is_mamba), dtype);
+      c.terms = tokens;
+      const Tensor logits = c.random(tokens, 2 * heads, 3), grads = c.output(tokens, 2 * heads);
+      const auto second = [&](const Tensor& both) {
+        return is_mamba ? Tensor() : both.slice_cols(heads, heads);
+      };
+      const ops::TimeStep forward{is_mamba ? 0.05F : 0,          is_mamba ? 3 : INFINITY,
+                                  logits.slice_cols(0, heads),   second(logits),
+                                  c.random(kF32, 1, heads),      c.random(kF32, 1, heads),
+                                  c.output(kF32, tokens, heads), c.output(kF32, tokens, heads)};
+      const ops::TimeStepBackward backward{forward,
+                                           c.random(kF32, tokens, heads),
+                                           c.random(kF32, tokens, heads),
+                                           grads.slice_cols(0, heads),
+                                           second(grads),
+                                           c.output(kF32, 1, heads),
+                                           c.output(kF32, 1, heads)};
+      c.ops = {forward, ops::Fill{backward.grad_step_bias}, ops::Fill{backward.grad_log_rates},
+               backward};
+      if (is_mamba) continue;  // Its limits are kinks, which a finite difference would step across.
+      c.results = {{forward.log_decay, backward.grad_log_decay},
+                   {forward.beta, backward.grad_beta}};
+      c.gradients = {{logits, grads},
+                     {forward.step_bias, backward.grad_step_bias},
+                     {forward.log_rates, backward.grad_log_rates}};
+    }
   }
 }
 
@@ -810,6 +903,9 @@ const std::vector<CaseFamily>& case_families() {
                                                     {"cached_attention", add_cached_attention},
                                                     {"linear_attention", add_linear_attention},
                                                     {"convolve", add_convolve},
+                                                    {"gates", add_gates},
+                                                    {"group_norm", add_group_norm},
+                                                    {"time_step", add_time_step},
                                                     {"experts", add_experts},
                                                     {"experts_adapters", add_experts_adapters},
                                                     {"dropout_and_dora", add_dropout_and_dora},

@@ -33,6 +33,14 @@ constexpr TinyFamily kTinyFamilies[] = {
     {"llama"},
     {"mistral", R"({"sliding_window": 5})"},
     {"lfm2", R"({"full_attn_idxs": [1], "block_multiple_of": 8})"},
+    {"qwen3_5_text", R"({"full_attention_interval": 2, "head_dim": 16, "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 6})"},
+    {"gemma4_text", R"({"num_hidden_layers": 4, "num_kv_shared_layers": 2, "head_dim": 8,
+        "global_head_dim": 16, "hidden_size_per_layer_input": 4, "sliding_window": 5,
+        "tie_word_embeddings": false, "layer_types": ["sliding_attention", "full_attention",
+        "sliding_attention", "full_attention"]})"},
+    {"phi3", R"({"original_max_position_embeddings": 18, "rope_scaling": {"type": "longrope",
+        "short_factor": [1, 1, 1, 1], "long_factor": [2, 3, 4, 5]}})"},
     {"qwen3_moe", R"({"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16})"}};
 
 void PrintTo(const TinyFamily& family, std::ostream* out) { *out << family.model_type; }

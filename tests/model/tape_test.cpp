@@ -20,7 +20,7 @@ constexpr int64_t kWidth = 8;
 
 struct Parts {
   Norm first_norm, second_norm;
-  Attention attend;
+  Layer attend;
   Mlp mlp;
   Linear linear;
 };
@@ -31,11 +31,12 @@ struct OddBlock {
 
   Layer build(const Builder& builder) const {
     const NormSpec norm{.eps = 1e-2F};
-    const Parts parts{{builder, "first", norm},
-                      {builder, "second", norm},
-                      {builder, {.heads = 2, .kv_heads = 1, .head_dim = 4, .out_bias = true}},
-                      {builder, {.intermediate = 12, .bias = true}},
-                      {builder, "linear", kWidth, kWidth, LinearSpec::Split::kNone, true}};
+    const Parts parts{
+        {builder, "first", norm},
+        {builder, "second", norm},
+        AttentionSpec{.heads = 2, .kv_heads = 1, .head_dim = 4, .out_bias = true}.build(builder),
+        {builder, {.intermediate = 12, .bias = true}},
+        {builder, "linear", kWidth, kWidth, LinearSpec::Split::kNone, true}};
     return [parts, function = run](const Var& x) { return function(parts, x); };
   }
   bool operator==(const OddBlock&) const = default;
@@ -79,11 +80,11 @@ class OddModel {
               .inputs = upload_inputs(tokens, {}, model_.decoder.config(), {batch}),
               .recompute = recompute,
               .tape = Tape(with_tape)};
-    const Tensor hidden = model_.decoder.forward(pass, 0, {});
+    const Tensor hidden = model_.decoder.forward(pass, 0, {})[0];
     const std::vector<float> ones(batch.supervised(), 1);
     const std::vector<float> losses =
         to_floats(model_.decoder.losses(pass, hidden, with_tape ? Tensor::borrow(ones) : Tensor()));
-    if (with_tape) Decoder::backward(pass, hidden);
+    if (with_tape) Decoder::backward(pass, {hidden});
     return std::accumulate(losses.begin(), losses.end(), 0.0);
   }
 

@@ -1,5 +1,6 @@
 """Tiny random models of each family, and what Transformers and PyTorch make of them."""
 
+import copy
 import json
 
 import numpy as np
@@ -65,6 +66,102 @@ DEEPSEEK = {
     "moe_intermediate_size": 24,
     "n_shared_experts": 2,
 }
+DELTA_NET = {
+    **LLAMA,
+    **rope("default", partial_rotary_factor=0.25),
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
+    # A head's result may be near zero, where a norm with a smaller eps would magnify its rounding.
+    "rms_norm_eps": 1e-4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 10,
+}
+DELTA_NET_EXPERTS = {**QWEN_EXPERTS, **DELTA_NET, "shared_expert_intermediate_size": 40}
+GEMMA = {**LLAMA, "head_dim": 32, "bos_token_id": None, "sliding_window": 9}
+GEMMA4 = {**GEMMA, "head_dim": 8, "global_head_dim": 16, "final_logit_softcapping": 2.0}
+# As the small ones are: the last three layers borrow k and v.
+GEMMA4_EDGE = {
+    **GEMMA4,
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 12,
+}
+GEMMA4_LARGE = {
+    **GEMMA4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_key_value_heads": 4,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+}
+GEMMA4_EXPERTS = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24}
+GPT_OSS = {
+    **LLAMA,
+    **EXPERTS,
+    **rope("yarn", **TRAINED_ON_32, truncate=False),
+    "head_dim": 16,
+    "intermediate_size": 64,  # As wide as the model, so that no shape shows a missed transpose.
+    "num_local_experts": 4,
+    "sliding_window": 9,
+}
+GLM = {**LLAMA, "head_dim": 24, "pad_token_id": 7}
+SIGMOID_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+# The tests' rows of 40 tokens are long, and their prompts pass from short to long.
+PHI3 = {
+    **LLAMA,
+    **rope(
+        "longrope",
+        partial_rotary_factor=0.75,
+        short_factor=[1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+        long_factor=[1.5, 2.0, 3.0, 4.0, 5.0, 6.0],
+    ),
+    "original_max_position_embeddings": 24,
+    "sliding_window": 30,
+    "pad_token_id": 7,
+}
+GRANITE = {
+    **LLAMA,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.3,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.7,
+}
+GRANITE_HYBRID = {
+    **GRANITE,
+    "router_aux_loss_coef": 0.0,  # Transformers' balance loss is always 0 for this family.
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "intermediate_size": 24,
+    "shared_intermediate_size": 40,
+    "num_local_experts": 4,
+    "mamba_n_heads": 8,
+    "mamba_d_state": 12,
+    "mamba_chunk_size": 16,
+}
+OLMO3 = {
+    **LLAMA,
+    "sliding_window": 9,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "yarn", "rope_theta": 500.0, **TRAINED_ON_32},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+    },
+}
+NEMOTRON = {
+    **{key: value for key, value in LLAMA.items() if key != "num_hidden_layers"},
+    **SIGMOID_EXPERTS,
+    "hybrid_override_pattern": "M*-ME",
+    "head_dim": 16,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 10,
+    "n_groups": 2,
+    "ssm_state_size": 12,
+    "chunk_size": 16,
+    "moe_shared_expert_intermediate_size": 40,
+    "moe_latent_size": 32,
+    "routed_scaling_factor": 1.5,
+}
 FAMILIES = {
     "gpt2": ("gpt2", {**GPT2, **NO_DROPOUT}),
     "llama": ("llama", {**LLAMA, "tie_word_embeddings": True, "pad_token_id": 7}),
@@ -93,27 +190,74 @@ FAMILIES = {
     "gemma3": ("gemma3_text", GEMMA3),
     "lfm2": ("lfm2", LFM2),
     "deepseek-v3": ("deepseek_v3", DEEPSEEK),
+    "qwen3.5": ("qwen3_5_text", DELTA_NET),
+    "qwen3.5-moe": ("qwen3_5_moe_text", DELTA_NET_EXPERTS),
+    "qwen3-next": ("qwen3_next", DELTA_NET_EXPERTS),
+    "gemma2": ("gemma2", {**GEMMA, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
+    "gemma4": ("gemma4_text", GEMMA4_EDGE),
+    "gemma4-moe": (
+        "gemma4_text",
+        {
+            **GEMMA4_LARGE,
+            **GEMMA4_EXPERTS,
+            "enable_moe_block": True,
+            "hidden_size_per_layer_input": 0,
+        },
+    ),
+    "gemma4-unified": ("gemma4_unified_text", GEMMA4_LARGE),
+    "gpt-oss": ("gpt_oss", GPT_OSS),
+    "glm": ("glm", GLM),
+    "glm4": ("glm4", GLM),
+    "glm4-moe": (
+        "glm4_moe",
+        {**GLM, **SIGMOID_EXPERTS, "attention_bias": True, "use_qk_norm": True},
+    ),
+    "glm4-moe-lite": ("glm4_moe_lite", {**DEEPSEEK, **rope("default"), "v_head_dim": 32}),
+    "ministral": (
+        "ministral",
+        {**LLAMA, "head_dim": 16, "sliding_window": 9, "layer_types": GEMMA3["layer_types"]},
+    ),
+    "ministral3": (
+        "ministral3",
+        {**LLAMA, **rope("yarn", **TRAINED_ON_32, llama_4_scaling_beta=0.5), "head_dim": 16},
+    ),
+    "phi3": ("phi3", PHI3),
+    "granite": ("granite", GRANITE),
+    "granite-hybrid": ("granitemoehybrid", GRANITE_HYBRID),
+    "olmo2": ("olmo2", LLAMA),
+    "olmo3": ("olmo3", OLMO3),
+    "smollm3": ("smollm3", {**LLAMA, "pad_token_id": 7}),
+    "nemotron-h": ("nemotron_h", NEMOTRON),
 }
 
 
-def selection_biases(model):
-    """DeepSeek's, which are stored with the weights and get no gradient."""
-    return [tensor for name, tensor in model.named_buffers() if name.endswith("correction_bias")]
+def stored_buffers(model):
+    """DeepSeek's selection biases and Gemma 4's layer scalars, which get no gradient."""
+    kinds = ("correction_bias", "layer_scalar")
+    return [tensor for name, tensor in model.named_buffers() if name.endswith(kinds)]
 
 
 def make_model(folder, family, **changes):
     """Writes the model, with norms and biases moved off the ones and zeros that hide faults."""
     kind, settings = FAMILIES[family]
     settings = {"vocab_size": VOCAB, "bos_token_id": 256, "eos_token_id": 256, **settings}
-    config = transformers.AutoConfig.for_model(
-        kind, **{**settings, "initializer_range": 0.08, **changes}
-    )
+    settings = copy.deepcopy({**settings, "initializer_range": 0.08, **changes})
+    if kind == "gemma4_text":
+        settings["vocab_size_per_layer_input"] = settings["vocab_size"]
+    config = transformers.AutoConfig.for_model(kind, **settings)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
-        for parameter in [*model.parameters(), *selection_biases(model)]:
+        for parameter in [*model.parameters(), *stored_buffers(model)]:
             if parameter.dim() == 1:
                 parameter += 0.1 * torch.randn_like(parameter)
+        for name, parameter in model.named_parameters():
+            if name.endswith("proj_bias"):  # gpt-oss's experts', large enough to reach its clamps.
+                parameter.normal_(0, 4 if "gate_up" in name else 0.1)
+            if name.endswith("A_log"):  # Some heads then remember all of a row.
+                parameter.copy_(torch.linspace(-4, 2, len(parameter)))
+            if name.endswith("conv1d.weight"):
+                parameter.normal_(0, 0.5)
     model.save_pretrained(folder)
     write_byte_tokenizer(folder)
     return folder
@@ -166,9 +310,10 @@ def token_loss(model, rows):
 def torch_steps(model, batches, loss_of, lr, weight_decay=0.0, clip=1.0):
     """AdamW at a constant rate. Gives each step's loss and gradient norm."""
     trained = [p for p in model.parameters() if p.requires_grad]
+    vectors = {p for name, p in model.named_parameters() if p.dim() == 1 or name.endswith("bias")}
     groups = [
-        {"params": [p for p in trained if p.dim() > 1], "weight_decay": weight_decay},
-        {"params": [p for p in trained if p.dim() == 1], "weight_decay": 0},
+        {"params": [p for p in trained if p not in vectors], "weight_decay": weight_decay},
+        {"params": [p for p in trained if p in vectors], "weight_decay": 0},
     ]
     optimizer = torch.optim.AdamW(groups, lr=lr)
     history = []
@@ -211,7 +356,7 @@ def stored_gradients(model, folder):
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.copy_(parameter.grad)
-        for bias in selection_biases(model):
+        for bias in stored_buffers(model):
             bias.zero_()
     model.save_pretrained(folder)
     return weights(folder)

@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 from test_chat_turns import TOOL, assistant, call, prompt_of, read, result, user
 from transformers import AutoTokenizer
 
-REFUSED = ["gemma3", "lfm2", "deepseek-v3"]
+REFUSED = list(families.FAMILIES)[list(families.FAMILIES).index("gemma3") :]
 WRITTEN = [family for family in families.FAMILIES if family not in REFUSED]
 # llama.cpp has no sliding window for these, and no dense layers among experts.
 CHANGES = {

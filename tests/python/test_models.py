@@ -80,7 +80,8 @@ def test_ten_steps_and_the_saved_model(train, tiny, family):
 
 # A mixture is left out: rounding changes which experts a token gets, in PyTorch too.
 @pytest.mark.parametrize(
-    "family", ["gpt2", "llama", "llama3", "mistral", "qwen2", "qwen3", "gemma3", "lfm2"]
+    "family",
+    ["gpt2", "llama", "llama3", "mistral", "qwen2", "qwen3", "gemma3", "lfm2", "qwen3.5", "gemma4"],
 )
 def test_bf16_errs_at_most_twice_as_much_as_autocast(train, tiny, tmp_path, device, family):
     out = train(family, *SHAPE, *GRADIENT_STEP, precision="bf16")
@@ -110,7 +111,20 @@ def test_greedy_generation(weft, tiny, device, family):
     assert actual["ids"] == expected[0, len(ids) :].tolist()
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen3", "qwen2-moe", "gemma3", "lfm2", "deepseek-v3"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "gpt2",
+        "qwen2-moe",
+        "lfm2",
+        "deepseek-v3",
+        "qwen3.5",
+        "gemma4",
+        "gemma4-moe",
+        "granite-hybrid",
+        "olmo2",
+    ],
+)
 @pytest.mark.parametrize("recompute", ["selective", "full"])
 def test_accumulation_and_recomputation_change_nothing(train, tiny, tmp_path, family, recompute):
     shape = ["--batch", 1, "--accum", BATCH, "--seq", SEQ, "--recompute", recompute]

@@ -115,6 +115,15 @@ def assert_same_run(actual, expected):
         ("dp=2,tp=2,sp=1,zero=3", "lfm2", "sft", "full"),
         ("dp=2,ep=2,tp=2,sp=1,zero=3", "deepseek-v3", "sft", "none"),
         ("tp=2", "deepseek-v3", "lora", "full"),
+        ("tp=2,sp=1,pp=2", "qwen3.5", "sft", "full"),
+        ("dp=2,ep=2,tp=2,zero=3", "qwen3-next", "dpo-lora", "none"),
+        ("tp=2,sp=1,pp=3", "gemma4", "sft", "full"),
+        ("tp=2,pp=2,vpp=2", "gemma4", "lora", "none"),
+        ("dp=2,ep=2,tp=2,zero=3", "gemma4-moe", "dpo", "selective"),
+        ("dp=2,ep=2,tp=2,sp=1", "gpt-oss", "sft", "full"),
+        ("dp=2,ep=2,tp=2,zero=3", "nemotron-h", "scratch", "full"),
+        ("tp=2,sp=1", "olmo3", "sft", "selective"),
+        ("tp=2", "phi3", "sft", "none"),
     ],
 )
 def test_a_layout_matches_one_rank(train, alone, layout, family, job, recompute):

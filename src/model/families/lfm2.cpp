@@ -4,8 +4,6 @@
 
 #include "model/config_readers.h"
 #include "model/layers/convolution.h"
-#include "model/layers/norm.h"
-#include "model/tape/arithmetic.h"
 #include "model/tape/shapes.h"
 #include "model/tape/tensor_parallel.h"
 
@@ -13,39 +11,23 @@ namespace weft {
 namespace {
 
 // out_proj(c * conv(b * h)), where in_proj gives b, c and h. The ranks divide the channels.
-Layer gated_convolution(const Builder& builder, int64_t taps, bool bias) {
-  using enum LinearSpec::Split;
-  const int64_t width = builder.config.width;
-  const Linear in(builder, {{{"conv.in_proj", {width, width, width}}}, width, kOutputs, bias});
-  const Convolution convolve(builder, "conv.conv", width, taps, bias);
-  const Linear out(builder, "conv.out_proj", width, width, kInputs, bias);
-  return [=](const Var& x) {
-    const TapeScope scope(x.pass(), "convolution");
-    const auto [b, rest] = split(in(gather_tokens(x)), convolve.channels());
-    const auto [c, h] = split(rest, convolve.channels());
-    return sum_over_ranks(out(c * convolve(b * h)));
-  };
-}
-
-struct Lfm2Block {
-  NormSpec norm;
-  std::optional<AttentionSpec> attention;  // Without it, the block convolves.
+struct GatedConvolution {
   int64_t taps = 0;
-  bool convolution_bias = false;
-  MlpSpec mlp;
+  bool bias = false;
 
   Layer build(const Builder& builder) const {
-    const Norm mixer_norm(builder, "operator_norm", norm);
-    const Layer mix = attention ? Attention(builder, *attention)
-                                : gated_convolution(builder, taps, convolution_bias);
-    const Norm mlp_norm(builder, "ffn_norm", norm);
-    const Mlp feed_forward(builder, mlp);
-    return [=](Var x) {  // x: [tokens, width]
-      x = x + mix(mixer_norm(x));
-      return x + feed_forward(mlp_norm(x));
+    using enum LinearSpec::Split;
+    const int64_t width = builder.config.width, own = builder.share_of(width, "channels");
+    const Linear in(builder, {{{"conv.in_proj", {width, width, width}}}, width, kOutputs, bias});
+    const Convolution convolve(builder, {"conv.conv", {width}}, taps, bias);
+    const Linear out(builder, "conv.out_proj", width, width, kInputs, bias);
+    return [=](const Var& x) {
+      const TapeScope scope(x.pass(), "convolution");
+      const auto [b, c, h] = split(in(gather_tokens(x)), {own, own});
+      return sum_over_ranks(out(c * convolve(b * h)));
     };
   }
-  bool operator==(const Lfm2Block&) const = default;
+  bool operator==(const GatedConvolution&) const = default;
 };
 
 int64_t read_lfm2_intermediate(const Settings& json) {
@@ -72,26 +54,27 @@ ModelConfig read_lfm2(const Settings& json) {
   config.final_norm.eps = static_cast<float>(json.number("norm_eps", 1e-5));
   config.tied = json.flag("tie_embedding", config.tied);
 
-  const Lfm2Block convolving{
+  const PreNormBlock<GatedConvolution> convolving{
       .norm = config.final_norm,
-      .taps = json.integer("conv_L_cache", 3, 1, 1024),
-      .convolution_bias = json.flag("conv_bias", false),
+      .attention = {json.integer("conv_L_cache", 3, 1, ops::kMostTaps),
+                    json.flag("conv_bias", false)},
       .mlp = {.intermediate = read_lfm2_intermediate(json),
-              .names = {{"feed_forward.w1", "feed_forward.w3"}, "feed_forward.w2"}}};
+              .names = {{"feed_forward.w1", "feed_forward.w3"}, "feed_forward.w2"}},
+      .attention_norm_name = "operator_norm",
+      .mlp_norm_name = "ffn_norm"};
   AttentionSpec attention = read_heads(json, config, defaults);
   attention.rope = read_rope(json, attention.head_dim, config.max_positions, 1e6);
   attention.qk_norm = config.final_norm;
   attention.names = {.out = "self_attn.out_proj",
                      .q_norm = "self_attn.q_layernorm",
                      .k_norm = "self_attn.k_layernorm"};
-  const Lfm2Block attending{.norm = convolving.norm, .attention = attention, .mlp = convolving.mlp};
 
   const std::vector<int32_t> full = json.integers("full_attn_idxs");
   const auto by_default = [&](int64_t layer) {
     return json.has("full_attn_idxs") && std::ranges::count(full, layer) == 0;
   };
   for (const bool convolves : read_layer_types(json, "conv", by_default))
-    config.add_layers(convolves ? convolving : attending);
+    convolves ? config.add_layers(convolving) : config.add_layers(convolving.with(attention));
   return config;
 }
 

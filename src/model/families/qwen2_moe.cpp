@@ -9,12 +9,7 @@ ModelConfig read_qwen2_moe(const Settings& json) {
   ModelConfig config = read_llama_frame(json, defaults);
   StandardBlock block = read_llama_block(json, config, defaults);
   block.attention.qkv_bias = json.flag("qkv_bias", true);
-  block.experts =
-      read_experts(json, json.size("moe_intermediate_size"), json.flag("norm_topk_prob", false));
-  block.experts.shared = MlpSpec{.intermediate = json.size("shared_expert_intermediate_size"),
-                                 .activation = block.mlp.activation,
-                                 .names = MlpSpec::Names::under("mlp.shared_expert.")};
-  block.experts.shared_gate = "mlp.shared_expert_gate";
+  block.experts = read_experts_with_gated_shared(json, json.flag("norm_topk_prob", false));
   add_qwen_layers(
       json, block, [](int64_t i, int64_t boundary) { return i % 2 == 0 && i < boundary; }, config);
   return config;

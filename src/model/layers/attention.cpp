@@ -4,42 +4,46 @@
 #include "model/tape/tensor_parallel.h"
 
 namespace weft {
-namespace {
 
-ops::Heads own_heads(const Builder& builder, const AttentionSpec& spec) {
-  const int64_t kv_heads = builder.share_of(spec.kv_heads, "KV heads");
-  return {spec.heads / spec.kv_heads * kv_heads, kv_heads, spec.head_dim, spec.window,
-          spec.scale / static_cast<float>(spec.scales_by_layer ? builder.layer + 1 : 1)};
+ops::Heads AttentionSpec::own_heads(const Builder& builder) const {
+  const int64_t own = builder.share_of(kv_heads, "KV heads");
+  return {heads / kv_heads * own,
+          own,
+          head_dim,
+          window,
+          scale / static_cast<float>(scales_by_layer ? builder.layer + 1 : 1),
+          cap};
 }
 
-LinearSpec qkv_spec(const AttentionSpec& spec, int64_t width) {
-  const int64_t kv_width = spec.kv_heads * spec.head_dim;
-  const std::vector parts = {spec.heads * spec.head_dim, kv_width, kv_width};
-  const std::vector<std::string>& names = spec.names.qkv;
-  LinearSpec linear{.inputs = width, .split = LinearSpec::Split::kOutputs, .bias = spec.qkv_bias};
-  for (size_t i = 0; i < names.size(); ++i)
-    linear.modules.push_back({names[i], names.size() == 1 ? parts : std::vector{parts[i]}});
+LinearSpec AttentionSpec::input_projections(const Builder& builder) const {
+  const std::vector parts = {heads * head_dim, kv_heads * head_dim, kv_heads * head_dim};
+  LinearSpec linear{
+      .inputs = builder.config.width, .split = LinearSpec::Split::kOutputs, .bias = qkv_bias};
+  for (size_t i = 0; i < names.qkv.size(); ++i)
+    linear.modules.push_back({names.qkv[i], names.qkv.size() == 1 ? parts : std::vector{parts[i]}});
   return linear;
 }
 
-}  // namespace
-
-Attention::Attention(const Builder& builder, const AttentionSpec& spec)
-    : attend_(builder, own_heads(builder, spec)),
-      qkv_(builder, qkv_spec(spec, builder.config.width)),
-      out_(builder, spec.names.out, spec.heads * spec.head_dim, builder.config.width,
-           LinearSpec::Split::kInputs, spec.out_bias) {
-  if (!spec.rope) return;
-  rope_.emplace(builder, *spec.rope, attend_.heads());
-  if (spec.qk_norm) rope_->add_norms(builder, *spec.qk_norm, spec.names.q_norm, spec.names.k_norm);
+Linear AttentionSpec::output_projection(const Builder& builder) const {
+  return {builder, names.out, heads * head_dim, builder.config.width, LinearSpec::Split::kInputs,
+          out_bias};
 }
 
-Var Attention::operator()(const Var& x) const {
-  const TapeScope scope(x.pass(), "attention");
-  const ops::Heads& heads = attend_.heads();
-  const auto [qk, v] = split(qkv_(gather_tokens(x)), heads.query_width() + heads.kv_width());
-  const auto [q, k] = split(rope_ ? (*rope_)(qk) : qk, heads.query_width());
-  return sum_over_ranks(out_(attend_(q, k, v)));
+Layer AttentionSpec::build(const Builder& builder) const {
+  const ops::Heads own = own_heads(builder);
+  const DotProductAttention attend(builder, own, {.sinks = names.sinks});
+  const Linear in(builder, input_projections(builder));
+  const Linear out = output_projection(builder);
+  std::optional<Rope> rotate;
+  if (rope) rotate.emplace(builder, *rope, own);
+  if (rotate && qk_norm) rotate->add_norms(builder, *qk_norm, names.q_norm, names.k_norm);
+
+  return [=](const Var& x) {
+    const TapeScope scope(x.pass(), "attention");
+    const auto [qk, v] = split(in(gather_tokens(x)), {own.query_width() + own.kv_width()});
+    const auto [q, k] = split(rotate ? (*rotate)(qk) : qk, {own.query_width()});
+    return sum_over_ranks(out(attend(q, k, v)));
+  };
 }
 
 }  // namespace weft

@@ -6,12 +6,14 @@
 
 namespace weft {
 
+// Multi-head or grouped-query self-attention, with its projections.
 struct AttentionSpec {
   struct Names {
     // Three modules, or one that has all three.
     std::vector<std::string> qkv = {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"};
     std::string out = "self_attn.o_proj";
     std::string q_norm = "self_attn.q_norm", k_norm = "self_attn.k_norm";
+    std::string sinks;  // Empty if there are none.
 
     bool operator==(const Names&) const = default;
   };
@@ -20,25 +22,20 @@ struct AttentionSpec {
   int64_t window = 0;            // A token sees this many, itself included. 0 is all before it.
   float scale = 1;               // Of the scores.
   bool scales_by_layer = false;  // Layer i also divides them by i + 1.
+  float cap = 0;                 // They are then squeezed to within ± this, unless it is 0.
   bool qkv_bias = false, out_bias = false;
   std::optional<RopeConfig> rope;
   std::optional<NormSpec> qk_norm;  // Of each head, before RoPE.
   Names names;
 
+  Layer build(const Builder& builder) const;
+
+  // The parts, for a family whose attention puts them together in another way.
+  ops::Heads own_heads(const Builder& builder) const;
+  LinearSpec input_projections(const Builder& builder) const;  // [q | k | v]
+  Linear output_projection(const Builder& builder) const;
+
   bool operator==(const AttentionSpec&) const = default;
-};
-
-// Multi-head or grouped-query self-attention, with its projections.
-class Attention {
- public:
-  Attention(const Builder& builder, const AttentionSpec& spec);
-
-  Var operator()(const Var& x) const;
-
- private:
-  DotProductAttention attend_;
-  Linear qkv_, out_;
-  std::optional<Rope> rope_;
 };
 
 }  // namespace weft

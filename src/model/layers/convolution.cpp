@@ -1,51 +1,59 @@
 #include "model/layers/convolution.h"
 
-#include "model/tape/shapes.h"
-
 namespace weft {
 
-Convolution::Convolution(const Builder& builder, const std::string& name, int64_t channels,
-                         int64_t taps, bool bias) {
-  const int64_t own = builder.share_of(channels, "channels"), first = builder.place.tp() * own;
-  const Weight filters{builder.prefix + name + ".weight", channels, taps, Weight::Form::kDepthwise};
-  filters_ = builder.add({.rows = own,
-                          .cols = taps,
-                          .pieces = {{filters, first, 0, own, taps}},
-                          .stddev = builder.config.init_stddev,
-                          .placement = Placement::kSplit});
-  cache_ = builder.add_cache(own);
+Convolution::Convolution(const Builder& builder, const LinearSpec::Module& channels, int64_t taps,
+                         bool bias, bool silu)
+    : silu_(silu) {
+  const ModuleShare share({.split = LinearSpec::Split::kOutputs}, channels, builder.place);
+  const std::string name = builder.prefix + channels.name;
+  Parameter filters{
+      .rows = 0, .stddev = builder.config.init_stddev, .placement = Placement::kSplit};
+  share.add_rows(filters, {name + ".weight", share.all_outputs, taps, Weight::Form::kDepthwise}, 0,
+                 taps);
+  filters_ = builder.add(std::move(filters));
+  state_ = builder.add_state(taps * share.outputs, DType::kF32);
   if (!bias) return;
-  const Weight biases{builder.prefix + name + ".bias", 1, channels, Weight::Form::kVector};
-  bias_ = builder.add(
-      {.cols = own, .pieces = {{biases, 0, first, 1, own}}, .placement = Placement::kSplit});
+  Parameter biases{.placement = Placement::kSplit};
+  for (const auto& [first, count] : share.output_runs) {
+    biases.pieces.push_back(
+        {{name + ".bias", 1, share.all_outputs, Weight::Form::kVector}, 0, first, 1, count});
+  }
+  biases.cols = share.outputs;
+  bias_ = builder.add(std::move(biases));
 }
 
-Var Convolution::operator()(const Var& input) const {
-  const Var x = contiguous(input);
+Var Convolution::operator()(const Var& x) const {
   const Pass& pass = x.pass();
   const Rows& rows = x.rows();
   Var y = x.with(rows.matrix(x.cols()));
-  ops::Convolve op{.in = x.value(),
+  ops::Convolve op{.silu = silu_,
+                   .in = x.value(),
                    .positions = pass.inputs.positions,
                    .filters = pass.weights.value(filters_),
                    .bias = pass.weights.value(bias_),
                    .out = y.value()};
   if (pass.cache != nullptr) {
-    op.capacity = pass.cache->capacity;
     op.slots = pass.inputs.slots;
-    op.cache = pass.cache->tensors[cache_];
+    op.recent = pass.cache->states[state_];
   }
   rows.run(op);
 
-  y.on_backward(Saves::kValues, [this, &pass, rows, in = x.value(),
-                                 to_x = x.gradient()](const Gradient& grad) {
-    Tensor result = rows.matrix(in.cols);
-    rows.run(ops::ConvolveBackward{in, pass.inputs.positions, pass.weights.value(filters_),
-                                   grad.values, result, pass.weights.grad(filters_)});
-    if (const Tensor grad_bias = pass.weights.grad(bias_))
-      rows.run(ops::ColumnSum{grad.values, grad_bias});
-    to_x->add({std::move(result)});
-  });
+  y.on_backward(Saves::kValues,
+                [this, &pass, rows, in = x.value(), to_x = x.gradient()](const Gradient& grad) {
+                  const ops::ConvolveBackward backward{.silu = silu_,
+                                                       .in = in,
+                                                       .positions = pass.inputs.positions,
+                                                       .filters = pass.weights.value(filters_),
+                                                       .bias = pass.weights.value(bias_),
+                                                       .grad = grad.to_overwrite(rows),
+                                                       .grad_in = to_x->room(),
+                                                       .grad_filters = pass.weights.grad(filters_)};
+                  rows.run(backward);
+                  if (const Tensor grad_bias = pass.weights.grad(bias_))
+                    rows.run(ops::ColumnSum{backward.grad, grad_bias});
+                  to_x->add({backward.grad_in});
+                });
   return y;
 }
 

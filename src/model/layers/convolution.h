@@ -1,25 +1,27 @@
 #pragma once
 
-#include "model/builder.h"
+#include "model/layers/linear_spec.h"
 #include "model/tape/var.h"
 
 namespace weft {
 
 // A causal convolution along the tokens of each sequence, with a filter of its own for each
-// channel. The tensor-parallel ranks divide the channels.
+// channel, and perhaps a SiLU after it.
 class Convolution {
  public:
-  Convolution(const Builder& builder, const std::string& name, int64_t channels, int64_t taps,
-              bool bias);
+  // The tensor-parallel ranks divide each of the module's parts.
+  Convolution(const Builder& builder, const LinearSpec::Module& channels, int64_t taps, bool bias,
+              bool silu = false);
 
   int64_t channels() const { return filters_->rows; }  // This rank's.
   // x: [tokens, channels]
-  Var operator()(const Var& input) const;
+  Var operator()(const Var& x) const;
 
  private:
   const Parameter* filters_;  // [channels, taps]
   const Parameter* bias_ = nullptr;
-  int64_t cache_;  // Of every position's input, so that generation can go on from any of them.
+  bool silu_;
+  int64_t state_;  // The last few inputs.
 };
 
 }  // namespace weft

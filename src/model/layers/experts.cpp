@@ -24,6 +24,10 @@ Experts::Experts(const Builder& builder, const ExpertsSpec& spec)
     : router_(builder, spec.router),
       experts_(builder, spec.expert, own_prefixes(spec, builder.place), spec.router.routing) {
   if (spec.shared) shared_.emplace(builder, *spec.shared);
+  if (const int64_t latent = spec.expert.width, width = builder.config.width; latent > 0) {
+    to_latent_.emplace(builder, spec.to_latent, width, latent, LinearSpec::Split::kNone);
+    from_latent_.emplace(builder, spec.from_latent, latent, width, LinearSpec::Split::kNone);
+  }
   if (spec.shared_gate.empty()) return;
   shared_gate_.emplace(builder, LinearSpec{.modules = {{spec.shared_gate, {1}}},
                                            .inputs = builder.config.width,
@@ -31,30 +35,37 @@ Experts::Experts(const Builder& builder, const ExpertsSpec& spec)
                                            .fp32_output = true});
 }
 
-Var Experts::routed(const Var& x) const {
-  const Routes routes = router_(x);
+Var Experts::routed(const Var& x, const Var& scored) const {
+  const Routes routes = router_(scored);
   const int64_t k = routes.places.cols;
   const Dispatch dispatch(*x.pass().groups().ep, x.rows().times(k), k, routes.groups);
-  Var rows = copies_by_expert(x, routes);  // [tokens * k, width]
+  Var rows = copies_by_expert(to_latent_ ? (*to_latent_)(x) : x, routes);  // [tokens * k, width]
   rows = dispatch.to_experts(rows);
   rows = experts_.partial(rows, dispatch.groups());
   rows = dispatch.from_experts(rows);
-  return combine(rows, routes.weights, routes.places);
+  Var y = combine(rows, routes.weights, routes.places);
+  return from_latent_ ? (*from_latent_)(y) : y;
 }
 
 Var Experts::partial(const Var& x) const {
   const TapeScope scope(x.pass(), "mixture");
-  if (!shared_) return routed(x);
+  if (!shared_) return routed(x, x);
   std::optional<Var> gate;
   if (shared_gate_) gate = activated(ops::Nonlinearity::kSigmoid, (*shared_gate_)(x));
   const Var shared = shared_->partial(x);
-  return gate ? combine(shared, *gate, {}, routed(x)) : shared + routed(x);
+  return gate ? combine(shared, *gate, {}, routed(x, x)) : shared + routed(x, x);
 }
 
 Var Experts::operator()(const Var& x) const {
   return checkpointed(Recompute::kSelective, x, [this](const Var& own) {
     return sum_over_ranks(partial(gather_tokens(own)));
   });
+}
+
+Var Experts::operator()(const Var& x, const Var& scored) const {
+  const TapeScope scope(x.pass(), "mixture");
+  const Var all = gather_tokens(x);
+  return sum_over_ranks(routed(all, gather_tokens(scored)));
 }
 
 }  // namespace weft

@@ -11,6 +11,8 @@ struct ExpertsSpec {
   MlpSpec expert = {.names = MlpSpec::Names::under("")};
   std::optional<MlpSpec> shared;
   std::string shared_gate;  // If not empty, the module whose sigmoid weighs the shared expert.
+  // If `expert` has a width of its own, the modules that project to it and back.
+  std::string to_latent, from_latent;
 
   bool operator==(const ExpertsSpec&) const = default;
 };
@@ -22,16 +24,18 @@ class Experts {
   Experts(const Builder& builder, const ExpertsSpec& spec);
 
   Var operator()(const Var& x) const;
+  // Of the routed experts alone, whose router reads `scored`.
+  Var operator()(const Var& x, const Var& scored) const;
 
  private:
   // Both lie between gather_tokens() and sum_over_ranks().
-  Var routed(const Var& x) const;
+  Var routed(const Var& x, const Var& scored) const;
   Var partial(const Var& x) const;
 
   Router router_;
   Mlp experts_;  // This rank's.
   std::optional<Mlp> shared_;
-  std::optional<Linear> shared_gate_;
+  std::optional<Linear> shared_gate_, to_latent_, from_latent_;
 };
 
 }  // namespace weft

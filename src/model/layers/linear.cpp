@@ -13,7 +13,7 @@ Linear::Linear(const Builder& builder, const LinearSpec& spec)
   const Weight::Form form = config.transposed ? Weight::Form::kTransposed : Weight::Form::kMatrix;
   Parameter weight{.rows = 0,
                    .stddev = spec.split == kInputs ? config.output_init_stddev : config.init_stddev,
-                   .placement = spec.split == kNone ? Placement::kPartial : Placement::kSplit,
+                   .placement = spec.split == kNone ? spec.unsplit : Placement::kSplit,
                    .is_expert = spec.routing.experts > 0,
                    .is_projection = spec.is_projection()};
   // After a row-parallel layer, every rank has the whole gradient.

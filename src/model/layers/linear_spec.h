@@ -1,5 +1,7 @@
 #pragma once
 
+#include <numeric>
+
 #include "model/builder.h"
 
 namespace weft {
@@ -10,6 +12,9 @@ struct LinearSpec {
   struct Module {
     std::string name;
     std::vector<int64_t> parts;
+    // The files hold the outputs in this many blocks, such as heads, each with its piece of every
+    // part. The layer's result has each part whole.
+    int64_t blocks = 1;
   };
   // How the tensor-parallel ranks divide the matrix.
   enum class Split : uint8_t {
@@ -24,13 +29,12 @@ struct LinearSpec {
   bool bias = false;
   // If there are experts, the modules are those of this rank's, one after another.
   Routing routing;
-  bool is_router = false;    // It takes no adapter, and no format of fewer bits.
-  bool fp32_output = false;  // Whatever the job's precision.
+  bool is_router = false;                   // It takes no adapter, and no format of fewer bits.
+  bool fp32_output = false;                 // Whatever the job's precision.
+  Placement unsplit = Placement::kPartial;  // Of what the ranks don't divide.
 
   bool is_projection() const { return routing.experts == 0 && !is_router; }
-  Placement placement_if(Split along) const {
-    return split == along ? Placement::kSplit : Placement::kPartial;
-  }
+  Placement placement_if(Split along) const { return split == along ? Placement::kSplit : unsplit; }
 };
 
 // This rank's share of one module's outputs and inputs.
@@ -42,10 +46,16 @@ struct ModuleShare {
       return std::pair(spec.split == along ? place.tp() * count : 0, count);
     };
     std::tie(first_input, inputs) = share(LinearSpec::Split::kInputs, spec.inputs);
+    all_outputs = std::reduce(module.parts.begin(), module.parts.end());
+    int64_t start = 0;  // Of the part, within a block.
     for (const int64_t part : module.parts) {
+      const int64_t piece = part / module.blocks;
       const auto [first, count] = share(LinearSpec::Split::kOutputs, part);
-      output_runs.emplace_back(all_outputs + first, count);
-      all_outputs += part;
+      for (int64_t i = first; i < first + count; i += piece) {
+        output_runs.emplace_back(i / piece * (all_outputs / module.blocks) + start + i % piece,
+                                 std::min(piece, count));
+      }
+      start += piece;
       outputs += count;
     }
   }

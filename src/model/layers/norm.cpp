@@ -5,10 +5,10 @@
 namespace weft {
 
 Norm::Norm(const Builder& builder, const std::string& name, const NormSpec& spec, int64_t width,
-           Placement placement)
+           Placement placement, const char* gain)
     : name_(name),
       spec_(spec),
-      weight_(builder.add_vector(name + ".weight", width, 1 - spec.weight_offset, placement)) {
+      weight_(builder.add_vector(name + gain, width, 1 - spec.weight_offset, placement)) {
   if (spec.kind == ops::NormKind::kLayer)
     bias_ = builder.add_vector(name + ".bias", width, 0, placement);
 }

@@ -9,12 +9,12 @@ namespace weft {
 class Norm {
  public:
   // Of the residual stream.
-  Norm(const Builder& builder, const std::string& name, const NormSpec& spec)
-      : Norm(builder, name, spec, builder.config.width,
-             builder.place.splits_tokens() ? Placement::kPartial : Placement::kReplicated) {}
+  Norm(const Builder& builder, const std::string& name, const NormSpec& spec,
+       const char* gain = ".weight")
+      : Norm(builder, name, spec, builder.config.width, builder.on_stream(), gain) {}
   // Inside a tensor-parallel layer, where each rank has a part of the gradient.
   Norm(const Builder& builder, const std::string& name, const NormSpec& spec, int64_t width,
-       Placement placement = Placement::kPartial);
+       Placement placement = Placement::kPartial, const char* gain = ".weight");
 
   Var operator()(const Var& input) const;
 

@@ -3,18 +3,20 @@
 namespace weft {
 
 Rope::Rope(const Builder& builder, const RopeConfig& config, const ops::Heads& heads,
-           bool adjacent_pairs)
+           int64_t first_rotated)
     : heads_(heads),
       table_(builder.add_rope(config)),
-      first_rotated_(heads.dim - config.rotated_features()),
-      adjacent_pairs_(adjacent_pairs) {}
+      first_rotated_(first_rotated),
+      adjacent_pairs_(config.adjacent_pairs) {}
 
 void Rope::add_norms(const Builder& builder, const NormSpec& spec, const std::string& q_name,
                      const std::string& k_name) {
   norm_ = spec;
   const float start = 1 - spec.weight_offset;
   q_norm_ = builder.add_vector(q_name + ".weight", heads_.dim, start, Placement::kPartial);
-  k_norm_ = builder.add_vector(k_name + ".weight", heads_.dim, start, Placement::kPartial);
+  k_norm_ = k_name.empty()
+                ? q_norm_
+                : builder.add_vector(k_name + ".weight", heads_.dim, start, Placement::kPartial);
 }
 
 Var Rope::operator()(const Var& x) const {
@@ -26,7 +28,7 @@ Var Rope::operator()(const Var& x) const {
                      .eps = norm_.eps,
                      .in = x.value(),
                      .out = y.value(),
-                     .positions = pass.inputs.positions,
+                     .positions = pass.inputs.angle_rows,
                      .angles = pass.rope_tables[table_],
                      .q_weight = pass.weights.value(q_norm_),
                      .k_weight = pass.weights.value(k_norm_),
@@ -42,7 +44,7 @@ Var Rope::operator()(const Var& x) const {
     rows.run(ops::RopeBackward{.heads = heads_,
                                .eps = norm_.eps,
                                .grad = result,
-                               .positions = pass.inputs.positions,
+                               .positions = pass.inputs.angle_rows,
                                .angles = pass.rope_tables[table_],
                                .in = in,
                                .q_weight = pass.weights.value(q_norm_),

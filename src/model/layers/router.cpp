@@ -1,19 +1,46 @@
 #include "model/layers/router.h"
 
+#include "model/tape/arithmetic.h"
+
 namespace weft {
+namespace {
+
+// vector[choices], over the rows of x: fp32 [tokens, k]
+Var entries_of(const Parameter* vector, const Tensor& choices, const Var& x) {
+  const Pass& pass = x.pass();
+  const Rows& rows = x.rows();
+  const auto as_column = [](const Tensor& values) { return values.reshape(values.size(), 1); };
+  Var y = x.with(rows.matrix(choices.cols, DType::kF32));
+  rows.run(
+      ops::GatherRows{as_column(pass.weights.value(vector)), choices.flat(), as_column(y.value())});
+  y.on_backward(Saves::kValues, [=, &pass](const Gradient& grad) {
+    if (const Tensor sums = pass.weights.grad(vector))
+      rows.run(ops::ScatterRows{as_column(grad.values), choices.flat(), as_column(sums)});
+  });
+  return y;
+}
+
+}  // namespace
 
 Router::Router(const Builder& builder, const RouterSpec& spec)
     : spec_(spec),
       score_(builder, {.modules = {{spec.name, {spec.routing.experts}}},
                        .inputs = builder.config.width,
+                       .bias = spec.has_bias,
                        .is_router = true,
                        .fp32_output = spec.fp32_logits}) {
   builder.description.routing = spec.routing;
-  if (spec.bias_name.empty()) return;
+  const auto for_each_expert = [&](const std::string& name, float start, Placement placement) {
+    const Weight whole{builder.prefix + name, 1, spec.routing.experts, Weight::Form::kVector, true};
+    return name.empty() ? nullptr
+                        : builder.add({.cols = whole.cols,
+                                       .pieces = {Piece::all_of(whole)},
+                                       .mean = start,
+                                       .placement = placement});
+  };
   // It gets no gradient, and a vector doesn't decay, so the optimizer leaves it as it is.
-  const Weight bias{builder.prefix + spec.bias_name, 1, spec.routing.experts, Weight::Form::kVector,
-                    true};
-  bias_ = builder.add({.cols = bias.cols, .pieces = {Piece::all_of(bias)}});
+  bias_ = for_each_expert(spec.selection_bias, 0, Placement::kReplicated);
+  scales_ = for_each_expert(spec.expert_scales, 1, Placement::kPartial);
 }
 
 Routes Router::operator()(const Var& x) const {
@@ -54,6 +81,7 @@ Routes Router::operator()(const Var& x) const {
                                     .scale = spec_.scale});
         to_logits->add({room});
       });
+  if (scales_ != nullptr) routes.weights = routes.weights * entries_of(scales_, op.choices, x);
   return routes;
 }
 

@@ -13,7 +13,10 @@ struct RouterSpec {
   int64_t expert_groups = 1, chosen_groups = 1;
   bool fp32_logits = false;
   std::string name = "mlp.gate";
-  std::string bias_name;  // If not empty, of a vector that is added to the scores only to choose.
+  bool has_bias = false;  // In the logits.
+  // If not empty, of vectors with a value for each expert. The first is added to the scores only to
+  // choose, and the second multiplies the weights.
+  std::string selection_bias, expert_scales;
 
   bool operator==(const RouterSpec&) const = default;
 };
@@ -35,6 +38,7 @@ class Router {
   RouterSpec spec_;
   Linear score_;
   const Parameter* bias_ = nullptr;
+  const Parameter* scales_ = nullptr;
 };
 
 // [tokens, width] -> [tokens * k, width], in the sorted order.

@@ -1,20 +1,9 @@
 #include "model/tape/shapes.h"
 
 namespace weft {
-namespace {
 
-Tensor with_columns(const Rows& rows, const Tensor& in, int64_t cols) {
-  Tensor out = rows.matrix(cols, in.dtype);
-  const int64_t kept = std::min(cols, in.cols);
-  if (kept < cols) rows.run(ops::Fill{out});
-  rows.run(ops::Copy{in.slice_cols(0, kept), out.slice_cols(0, kept)});
-  return out;
-}
-
-}  // namespace
-
-std::pair<Var, Var> split(const Var& x, int64_t cols) {
-  // x's gradient, once either part has asked for room in it.
+std::vector<Var> split_columns(const Var& x, std::span<const int64_t> widths) {
+  // x's gradient, once any part has asked for room in it.
   const auto whole = std::make_shared<Tensor>();
   const auto part = [&](int64_t first, int64_t count) {
     const auto room = [whole, to_x = x.gradient(), first, count] {
@@ -31,7 +20,25 @@ std::pair<Var, Var> split(const Var& x, int64_t cols) {
   };
   x.pass().tape.record(Saves::kValues,
                        [whole, to_x = x.gradient()] { to_x->add({std::exchange(*whole, {})}); });
-  return {part(0, cols), part(cols, x.cols() - cols)};
+  std::vector<Var> parts;
+  int64_t first = 0;
+  for (const int64_t width : widths)
+    parts.push_back(part(std::exchange(first, first + width), width));
+  parts.push_back(part(first, x.cols() - first));
+  return parts;
+}
+
+Var columns(const Var& x, int64_t first, int64_t count) {
+  if (count == x.cols()) return x;
+  Var y = x.with(x.value().slice_cols(first, count));
+  y.on_backward(Saves::kValues,
+                [=, rows = x.rows(), width = x.cols(), to_x = x.gradient()](const Gradient& grad) {
+                  Tensor whole = rows.matrix(width);
+                  rows.run(ops::Fill{whole});
+                  rows.run(ops::Copy{grad.values, whole.slice_cols(first, count)});
+                  to_x->add({std::move(whole)});
+                });
+  return y;
 }
 
 Var concatenate(const Var& left, const Var& right) {
@@ -69,16 +76,6 @@ Var reshape(const Var& x, int64_t cols) {
                 [count = from.count, width = x.cols(), to_x = whole.gradient()](Gradient grad) {
                   to_x->add({.values = std::exchange(grad.values, {}).reshape(count, width),
                              .is_shared = grad.is_shared});
-                });
-  return y;
-}
-
-Var resize_columns(const Var& x, int64_t cols) {
-  if (cols == x.cols()) return x;
-  Var y = x.with(with_columns(x.rows(), x.value(), cols));
-  y.on_backward(Saves::kValues,
-                [rows = x.rows(), width = x.cols(), to_x = x.gradient()](const Gradient& grad) {
-                  to_x->add({with_columns(rows, grad.values, width)});
                 });
   return y;
 }
