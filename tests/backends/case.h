@@ -58,5 +58,7 @@ struct CaseFamily {
   std::function<void(DType, std::deque<Case>&)> add_cases;
 };
 const std::vector<CaseFamily>& case_families();
+// Too large for every back end to run, and meant for a GPU's tiles.
+CaseFamily real_mlps();
 
 }  // namespace weft::test

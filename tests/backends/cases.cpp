@@ -86,7 +86,8 @@ void add_matmul(DType dtype, Cases& cases) {
   for (const auto& [n, k] : {Shape{5, 7}, {136, 72}, {256, 320}}) {
     Case& c = cases.emplace_back(fmt::format("groups of {}x{}", n, k), dtype);
     c.terms = 320;
-    const Tensor groups = c.integers({0, 3, 3, 259, 301, 301});
+    const std::vector<int32_t> starts = {0, 3, 3, 259, 301, 301};
+    const Tensor groups = c.integers(starts);
     const Tensor x = c.random(301, k);
     const Tensor weight = c.random(5 * n, k);
     const Tensor y = c.output(301, n);
@@ -95,13 +96,19 @@ void add_matmul(DType dtype, Cases& cases) {
     const Tensor grad_weight = c.random(kF32, 5 * n, k);
     c.ops = {ops::Matmul{.a = x, .b = weight, .out = y, .groups = groups},
              ops::Matmul{kABt, x, weight, c.random(301, n), {}, groups, 0.5F, true},
-             ops::Matmul{kABt, x, weight, c.output(301, n), c.random(5, n, 10), groups},
              ops::ColumnSum{grad_y, c.random(kF32, 5, n), groups},
              ops::Matmul{kAB, grad_y, weight, grad_x, {}, groups},
              ops::Matmul{kAtB, grad_y, x, c.output(kF32, 5 * n, k), {}, groups},
              ops::Matmul{kAtB, grad_y, x, grad_weight, {}, groups, 1, true}};
     c.results = {{y, grad_y}};
     c.gradients = {{x, grad_x}, {weight, grad_weight}};
+
+    Case& biased = cases.emplace_back(c.name + " with biases", dtype);
+    biased.terms = k;
+    biased.roundings = 1;  // Hopper's kernel rounds a matmul before it adds the bias.
+    biased.ops = {ops::Matmul{kABt, biased.random(301, k), biased.random(5 * n, k),
+                              biased.output(301, n), biased.random(5, n, 10),
+                              biased.integers(starts)}};
   }
 }
 
@@ -234,6 +241,78 @@ void add_fused_matmul(DType dtype, Cases& cases) {
   }
 }
 
+struct MlpSize {
+  ops::Nonlinearity kind;
+  int64_t parts, width, inner;
+  bool bias = false;
+};
+
+// The four matmuls of an MLP under LoRA, and of experts if there are several `sizes`.
+void add_mlp(const MlpSize& mlp, const std::vector<int32_t>& sizes, DType dtype, Cases& cases) {
+  using enum ops::MatmulForm;
+  constexpr int64_t kRank = 16;
+  const int64_t count = std::ssize(sizes), width = mlp.width, n = mlp.inner, both = mlp.parts * n;
+  Case& c = cases.emplace_back(fmt::format("{} MLPs of kind {}, {}x{}x{}", count,
+                                           static_cast<int>(mlp.kind), width, mlp.parts, n),
+                               dtype);
+  c.terms = std::max(width, both);
+  c.roundings = 3;  // As in add_fused_matmul.
+  std::vector<int32_t> starts(count + 1);
+  std::partial_sum(sizes.begin(), sizes.end(), starts.begin() + 1);
+  const int64_t m = starts.back();
+  const Tensor groups = count > 1 ? c.integers(starts) : Tensor();
+  // Each term of a result has a deviation of 2, so that many pass the SwiGLU's limit.
+  const auto input = [&](int64_t cols) {
+    return c.random(m, cols, 2 / std::sqrt(static_cast<float>(cols)));
+  };
+  const auto stack = [&](int64_t rows, int64_t cols) { return c.random(count * rows, cols); };
+  const auto bias = [&](int64_t cols) { return mlp.bias ? c.random(count, cols, 2) : Tensor(); };
+  const Tensor x = input(width), low = input(kRank), up = stack(both, width),
+               down = stack(width, n);
+  const Tensor inner = c.output(m, both), saved = c.random(m, both, 4), hidden = c.output(m, n);
+  c.ops = {ops::FusedMatmul{{kABt, x, up, inner, bias(both), groups},
+                            low,
+                            stack(both, kRank),
+                            ops::Activation{mlp.kind, inner, c.output(m, n)}},
+           ops::FusedMatmul{{kABt, input(n), down, c.output(m, width), bias(width), groups},
+                            low,
+                            stack(width, kRank)},
+           ops::FusedMatmul{{kAB, x, down, hidden, {}, groups},
+                            low,
+                            stack(kRank, n),
+                            ops::ActivationBackward{mlp.kind, saved, hidden, saved, hidden},
+                            kAB},
+           ops::FusedMatmul{{kAB, input(both), up, c.output(m, width), {}, groups},
+                            low,
+                            stack(kRank, width),
+                            {},
+                            kAB},
+           ops::Matmul{kABt, x, stack(2 * kRank, width), c.output(m, 2 * kRank), {}, groups, 0.5F},
+           ops::Matmul{kAB,
+                       x,
+                       stack(width, kRank),
+                       c.output(m, 2 * kRank).slice_cols(kRank, kRank),
+                       {},
+                       groups,
+                       0.5F}};
+}
+
+// Each of a published model's two sizes, beside a small one that keeps the reference quick.
+void add_real_mlps(DType dtype, Cases& cases) {
+  using enum ops::Nonlinearity;
+  const auto add = [&](const MlpSize& mlp, const std::vector<int32_t>& sizes) {
+    add_mlp({mlp.kind, mlp.parts, mlp.width, 136, mlp.bias}, sizes, dtype, cases);
+    add_mlp({mlp.kind, mlp.parts, 72, mlp.inner, mlp.bias}, sizes, dtype, cases);
+  };
+  const std::vector<int32_t> experts = {260, 0, 70, 130};
+  add({kGeluTanh, 2, 2304, 9216}, {260});               // Gemma 4
+  add({kGeluTanh, 2, 2816, 704}, experts);              // Gemma 4's experts
+  add({kClampedSwiglu, 2, 2880, 2880, true}, experts);  // gpt-oss
+  add({kRelu2, 1, 2688, 1856}, experts);                // Nemotron
+  add({kSilu, 2, 2048, 512}, experts);                  // Qwen3.5's experts
+  add_mlp({kSilu, 2, 12352, 8}, {260}, dtype, cases);   // The width of its DeltaNet's projection
+}
+
 // Groups that are empty, end within a tile, or fill several; and more tiles than a GPU has blocks.
 void add_fused_groups(DType dtype, Cases& cases) {
   using enum ops::MatmulForm;
@@ -255,6 +334,11 @@ void add_fused_groups(DType dtype, Cases& cases) {
                          .epilogue = ops::ActivationBackward{kind, saved, hidden, saved, hidden}},
         ops::Matmul{kAtB, c.random(m, n), x, c.random(kF32, count * n, k), {}, groups, 1, true}};
   }
+  using enum ops::Nonlinearity;
+  for (const MlpSize& mlp : {MlpSize{kGeluTanh, 2, 24, 136},
+                             {kClampedSwiglu, 2, 24, 136, true},
+                             {kRelu2, 1, 24, 264, true}})
+    add_mlp(mlp, {kSizes.begin(), kSizes.end()}, dtype, cases);
 }
 
 void add_fp8(DType dtype, Cases& cases) {
@@ -276,9 +360,14 @@ void add_fp8(DType dtype, Cases& cases) {
                           {c.output(type, count, in.cols), transposed, c.output(kF32, 1, 1)}});
       };
       for (const DType type : {kE4M3, kE5M2}) round({}, c.random(rows, cols), true, type);
-      for (const int64_t parts : {1, 2}) {
+      for (const auto& [kind, parts] : {std::pair(kSilu, int64_t{2}),
+                                        {kGeluTanh, 1},
+                                        {kGeluTanh, 2},
+                                        {kClampedSwiglu, 2},
+                                        {kRelu2, 1}}) {
+        // What a wrong scale does is the same for all activations.
+        if (kind != (parts == 2 ? kSilu : kGeluTanh) && last_scale != 0) continue;
         for (const bool keeps : {false, true}) {
-          const auto kind = parts == 2 ? kSilu : kGeluTanh;
           const Tensor out = c.output(rows, cols), in = c.random(rows, parts * cols),
                        grad = c.random(rows, cols);
           round(ops::Activation{kind, c.random(rows, parts * cols), out}, out, keeps, kE4M3);
@@ -914,5 +1003,7 @@ const std::vector<CaseFamily>& case_families() {
                                                     {"adamw", add_adamw}};
   return kFamilies;
 }
+
+CaseFamily real_mlps() { return {"real_mlps", add_real_mlps}; }
 
 }  // namespace weft::test

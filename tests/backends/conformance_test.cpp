@@ -115,6 +115,11 @@ INSTANTIATE_TEST_SUITE_P(, Conformance,
                                   case_families()[std::get<1>(test.param)].name;
                          });
 
+TEST(Cuda, MlpsOfRealSizesMatchReference) {
+  if (const std::string why = absence_of("cuda"); !why.empty()) GTEST_SKIP() << why;
+  expect_conformance(*open_device("cuda"), real_mlps(), {DType::kBF16});
+}
+
 template <class Op>
 constexpr bool kHasPortableKernel =
     requires(kernels::HostLauncher launcher, Op op) { kernels::launch(launcher, op); };

@@ -1,4 +1,4 @@
-// SiLU and GELU in bf16, with the GPU's approximate exponential.
+// The activations of MLPs in bf16, with the GPU's approximate exponential.
 
 #include "backends/cuda/activation.cuh"
 
@@ -41,9 +41,18 @@ struct Backward {
 template <class Visitor>
 bool with_kind(Nonlinearity kind, std::initializer_list<Tensor> tensors, const Visitor& visit) {
   if (tensors.begin()->dtype != DType::kBF16 || !can_pack(tensors, N)) return false;
-  if (kind == Nonlinearity::kSilu) visit.template operator()<Nonlinearity::kSilu>();
-  if (kind == Nonlinearity::kGeluTanh) visit.template operator()<Nonlinearity::kGeluTanh>();
-  return kind == Nonlinearity::kSilu || kind == Nonlinearity::kGeluTanh;
+  if (kind == Nonlinearity::kSilu) {
+    visit.template operator()<Nonlinearity::kSilu>();
+  } else if (kind == Nonlinearity::kGeluTanh) {
+    visit.template operator()<Nonlinearity::kGeluTanh>();
+  } else if (kind == Nonlinearity::kClampedSwiglu) {
+    visit.template operator()<Nonlinearity::kClampedSwiglu>();
+  } else if (kind == Nonlinearity::kRelu2) {
+    visit.template operator()<Nonlinearity::kRelu2>();
+  } else {
+    return false;
+  }
+  return true;
 }
 
 }  // namespace

@@ -49,17 +49,22 @@ struct Activator {
   }
 };
 
-// Fused kernels exist for a gated SiLU and a plain GELU. For those, it calls
+template <Nonlinearity kKind, bool kGated, class Op, class Visitor>
+bool visit_if_activation(const Op& op, const Visitor& visit) {
+  if (op.kind != kKind || op.gated() != kGated) return false;
+  visit.template operator()<kKind, kGated>();
+  return true;
+}
+
+// Fused kernels exist for the activations that MLPs have. For those, it calls
 // visit.operator()<kind, gated>() and returns true.
 template <class Op, class Visitor>
 bool with_usual_activation(const Op& op, const Visitor& visit) {
-  if (op.kind != (op.gated() ? Nonlinearity::kSilu : Nonlinearity::kGeluTanh)) return false;
-  if (op.gated()) {
-    visit.template operator()<Nonlinearity::kSilu, true>();
-  } else {
-    visit.template operator()<Nonlinearity::kGeluTanh, false>();
-  }
-  return true;
+  return visit_if_activation<Nonlinearity::kSilu, true>(op, visit) ||
+         visit_if_activation<Nonlinearity::kGeluTanh, true>(op, visit) ||
+         visit_if_activation<Nonlinearity::kClampedSwiglu, true>(op, visit) ||
+         visit_if_activation<Nonlinearity::kGeluTanh, false>(op, visit) ||
+         visit_if_activation<Nonlinearity::kRelu2, false>(op, visit);
 }
 
 }  // namespace weft::cuda

@@ -75,10 +75,10 @@ struct Matrix {
   }
 };
 
-// The row and column of the index-th of down × across tiles. They go down a band of 8 before they
-// go across, so that those in flight at once lie close together both ways.
-__device__ inline int2 in_bands(int index, int down, int across) {
-  constexpr int kBand = 8;
+// The row and column of the index-th of down × across tiles. They go down a band before they go
+// across, so that those in flight at once lie close together both ways.
+template <int kBand = 8>
+__device__ int2 in_bands(int index, int down, int across) {
   const int first = index / (kBand * across) * kBand, place = index % (kBand * across);
   const int height = min(kBand, down - first);
   return {first + place % height, place / height};

@@ -45,7 +45,7 @@ struct Store : LoadsNothing {
 template <Nonlinearity kKind, bool kGated>
 struct Activate : LoadsNothing {
   static constexpr int kParts = kGated ? 2 : 1;
-  static constexpr bool kIsLong = !kGated;
+  static constexpr bool kIsLong = !kGated && kKind != Nonlinearity::kRelu2;
   Rows pre_activation, out;
   int width;
 
@@ -62,7 +62,9 @@ template <Nonlinearity kKind, bool kGated>
 struct Differentiate {
   static constexpr int kParts = 1;
   static constexpr int kInFlight = kGated ? 9 : 11;
-  static constexpr bool kSums = !kGated, kIsLong = true;
+  static constexpr bool kSums = !kGated;
+  // The clamped SwiGLU's arithmetic needs more registers than each of many finishers has.
+  static constexpr bool kIsLong = kKind != Nonlinearity::kClampedSwiglu;
   struct Loaded {
     Pack x, up;
   };

@@ -3,9 +3,10 @@
 // A block stays on its multiprocessor and takes one 128 × 256 tile after another. One warp starts
 // the copies into a ring of stages, eight multiply, and three or seven finish the tile before,
 // which the multipliers left in shared memory. So the epilogue's traffic runs beside the
-// arithmetic. The two blocks of a cluster take tiles one above the other, and each fetches half of
-// b for both. A result that would leave many blocks idle gets tiles of half the width. Experts'
-// groups are tiled one after another, each from its own first row.
+// arithmetic. The two blocks of a cluster take tiles that follow each other down a column, and each
+// fetches half of b for both. Where a column ends between them, each fetches its own. A result that
+// is narrow, or would leave many blocks idle, gets tiles of half the width. Experts' groups are
+// tiled one after another, each from its own first row.
 
 #include "backends/cuda/hopper/epilogue.cuh"
 #include "backends/cuda/hopper/instructions.cuh"
@@ -65,32 +66,36 @@ struct Problem {
   Rows bias;
   const int32_t* starts;  // Of the groups. Null for one that has all the rows.
   int groups;
-  int rows_of_b;    // For each group.
-  int rows, width;  // Of the result, or of each of its parts.
-  int steps;        // Stages for a tile, before the adapter's.
+  int rows_of_b, rows_of_lora_b;  // For each group.
+  int rows, width;                // Of the result, or of each of its parts.
+  int steps;                      // Stages for a tile, before the adapter's.
   int lora_depth;
+  float scale;  // Only half tiles apply it.
 };
 
 // What it has beyond `rows` may be the next group's, and is computed but not stored.
 struct Tile {
   int group, top, left, rows;
+  bool shares_b;  // With the cluster's other block.
 };
 
-// visit(tile) for each of this block's.
-// A tile covers kWidth columns of each part.
+// visit(tile) for each of this block's. A tile covers kWidth columns of each part. The two blocks
+// move in step, so an odd number of tiles is followed by one that lies right of the result.
 template <int kWidth, class Visitor>
 __device__ void for_own_tiles(const Problem& p, const Visitor& visit) {
-  const int across = ceil_div(p.width, kWidth);
+  constexpr int kBand = 16;
+  const int across = ceil_div(p.width, kWidth), rank = rank_in_cluster();
   int index = blockIdx.x / 2;
   for (int group = 0, begin = 0; group < p.groups; ++group) {
     const int end = p.starts != nullptr ? __ldg(&p.starts[group + 1]) : p.rows;
-    const int down = ceil_div(end - begin, 2 * kRows);
-    for (; index < down * across; index += gridDim.x / 2) {
-      const auto [row, col] = in_bands(index, down, across);
-      const int top = begin + (2 * row + rank_in_cluster()) * kRows;
-      visit(Tile{group, top, col * kWidth, min(kRows, end - top)});
+    const int down = ceil_div(end - begin, kRows), pairs = ceil_div(down * across, 2);
+    for (; index < pairs; index += gridDim.x / 2) {
+      const auto [row, col] = in_bands<kBand>(2 * index + rank, down, across);
+      const int top = begin + row * kRows;
+      const bool shares_b = col == in_bands<kBand>(2 * index + 1 - rank, down, across).y;
+      visit(Tile{group, top, col * kWidth, min(kRows, end - top), shares_b});
     }
-    index -= down * across;
+    index -= pairs;
     begin = end;
   }
 }
@@ -98,28 +103,35 @@ __device__ void for_own_tiles(const Problem& p, const Visitor& visit) {
 template <bool kDepthDownB, int kParts, int kCols>
 __device__ void fetch_operands(const Problem& p, Shared<kCols> shared) {
   constexpr int kBytesOfB = Shared<kCols>::kBytesOfB;
-  const int half = rank_in_cluster();
+  const int rank = rank_in_cluster();
   Ring<Shared<kCols>::kStages> ring;
   for_own_tiles<kCols / kParts>(p, [&](Tile tile) {
-    const int col = tile.left + half * (kParts == 2 ? p.width : kCols / 2);
-    const int first = tile.group * p.rows_of_b;
     for (int step = 0; step < p.steps + ceil_div(p.lora_depth, kDepth); ++step, ring.advance()) {
       const bool lora = step >= p.steps;
       const int depth = (lora ? step - p.steps : step) * kDepth;
+      const int first = tile.group * (lora ? p.rows_of_lora_b : p.rows_of_b);
       const CUtensorMap& b = lora ? p.lora_b : p.b;
       const Barrier filled = shared.filled(ring.stage);
-      const uint32_t own_b = shared.b(ring.stage) + half * kBytesOfB / 2;
+      const auto copy_b = [&](int row, int col, uint32_t to) {
+        if (tile.shares_b) return copy_box_to_both(b, row, col, to, filled);
+        copy_box(b, row, col, to, filled);
+      };
+      const auto fetch_half_of_b = [&](int half) {
+        const int col = tile.left + half * (kParts == 2 ? p.width : kCols / 2);
+        const uint32_t to = shared.b(ring.stage) + half * kBytesOfB / 2;
+        if constexpr (kDepthDownB) {
+          // A depth past the group's own meets zeros in a.
+          copy_b(first + depth, col, to);
+          if (kCols == kFullTile) copy_b(first + depth, col + 64, to + kSquareBytes);
+        } else {
+          copy_b(first + col, depth, to);
+        }
+      };
       shared.emptied(ring.stage).wait(ring.parity ^ 1);
       filled.arrive_expecting(kBytesOfA + kBytesOfB);
       copy_box(lora ? p.lora_a : p.a, tile.top, depth, shared.a(ring.stage), filled);
-      if constexpr (kDepthDownB) {
-        // A depth past the group's own meets zeros in a.
-        copy_box_to_both(b, first + depth, col, own_b, filled);
-        if (kCols == kFullTile)
-          copy_box_to_both(b, first + depth, col + 64, own_b + kSquareBytes, filled);
-      } else {
-        copy_box_to_both(b, first + col, depth, own_b, filled);
-      }
+      fetch_half_of_b(rank);
+      if (!tile.shares_b) fetch_half_of_b(1 - rank);
     }
   });
 }
@@ -158,6 +170,10 @@ __device__ void multiply_tiles(const Problem& p, Shared<kCols> shared, int warp,
         for (int i = 0; i < kDepth / 16; ++i) add_slice(i, i > 0 ? 1 : step);
         await_wgmma(sums);
       });
+    }
+    if (kCols == kHalfTile) {
+#pragma unroll
+      for (float& sum : sums) sum *= p.scale;
     }
     for (int left = p.lora_depth; left > 0; left -= kDepth) {
       with_stage([&] {
@@ -282,10 +298,12 @@ void launch_matmul(Device& device, const ops::FusedMatmul& op, const Epilogue& e
                         main.groups.data<int32_t>(),
                         static_cast<int>(main.group_count()),
                         static_cast<int>(main.b.rows / main.group_count()),
+                        static_cast<int>(op.lora_b.rows / main.group_count()),
                         static_cast<int>(main.out.rows),
                         static_cast<int>(main.out.cols / Epilogue::kParts),
                         static_cast<int>(ceil_div(main.a.cols, kDepth)),
-                        static_cast<int>(op.lora_a.cols)};
+                        static_cast<int>(op.lora_a.cols),
+                        main.scale};
   const auto launch = [&](auto kernel, int finishers) {
     allow_shared(device, kernel, Shared<kCols>::kBytes);
     kernel<<<device.multiprocessors() / 2 * 2, threads_with(finishers), Shared<kCols>::kBytes,
@@ -304,10 +322,11 @@ void launch_storing(Device& device, const ops::FusedMatmul& op) {
   constexpr double kHalfTileTime = 0.63;
   const Tensor& out = op.matmul.out;
   const auto waves = [&](int cols) {
-    return ceil_div(ceil_div(out.rows, 2 * kRows) * ceil_div(out.cols, cols),
-                    device.multiprocessors() / 2);
+    return ceil_div(ceil_div(out.rows, kRows) * ceil_div(out.cols, cols),
+                    device.multiprocessors() / 2 * 2);
   };
-  if (!op.matmul.groups && kHalfTileTime * waves(kHalfTile) < waves(kFullTile))
+  if (out.cols <= kHalfTile ||
+      (!op.matmul.groups && kHalfTileTime * waves(kHalfTile) < waves(kFullTile)))
     return launch_matmul<kDepthDownB, kHalfTile>(device, op, Store{{}, out});
   launch_matmul<kDepthDownB>(device, op, Store{{}, out});
 }
@@ -316,18 +335,20 @@ void launch_storing(Device& device, const ops::FusedMatmul& op) {
 
 // With fewer rows than a cluster's tile, cuBLAS's smaller tiles fill the device better.
 bool takes(const Device& device, const ops::Matmul& op) {
+  const bool is_narrow = op.out.cols <= kHalfTile;  // As LoRA's are, which alone have a scale.
   return device.info().fuses && op.a.dtype == DType::kBF16 && op.out.dtype == DType::kBF16 &&
          (op.form == ops::MatmulForm::kABt || (op.form == ops::MatmulForm::kAB && !op.bias)) &&
-         !op.accumulate && op.scale == 1 && op.out.rows >= 2 * kRows &&
+         !op.accumulate && (op.scale == 1 || is_narrow) && op.out.rows >= 2 * kRows &&
          can_pack({op.a, op.b, op.out, op.bias}, 8);
 }
 
 bool multiply(Device& device, const ops::FusedMatmul& op) {
   const ops::Matmul& main = op.matmul;
   const bool forward = main.form == ops::MatmulForm::kABt;
-  if (!takes(device, main) || (op.lora_a && (main.groups || op.lora_form != main.form)) ||
+  if (!takes(device, main) || (op.lora_a && op.lora_form != main.form) ||
       !can_pack({op.lora_a, op.lora_b}, 8))
     return false;
+  if (main.scale != 1 && !std::holds_alternative<std::monostate>(op.epilogue)) return false;
   if (const auto* after = std::get_if<ops::Activation>(&op.epilogue)) {
     return forward && can_pack({after->out}, 8) &&
            with_usual_activation(*after, [&]<Nonlinearity kKind, bool kGated>() {
