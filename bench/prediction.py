@@ -5,7 +5,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from train_speed import HERE, WORKLOADS, Workload, result_of
+from train_speed import Failure, Workload, add_workload_options, chosen_workloads, result_of
 
 # Small enough to run under each kind of recomputation.
 MEMORY_WORKLOADS = {
@@ -16,31 +16,36 @@ MEMORY_WORKLOADS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--weft", type=Path, default=HERE.parent / "build/bin/weft")
-    parser.add_argument("--device", choices=WORKLOADS, default="cpu")
+    add_workload_options(parser)
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--machine", type=Path, help="where to keep the probe's file")
+    parser.add_argument("--machine", type=Path, help="the probe's file, made unless it exists")
     args = parser.parse_args()
     where = [f"--device={args.device}", f"--ranks={args.ranks}", "--json"]
-    jobs = [(workload, "none") for workload in WORKLOADS[args.device]]
-    if args.ranks == 1:
+    steps = f"--steps={args.steps}"
+    jobs = [(workload, "none") for workload in chosen_workloads(args)]
+    if args.ranks == 1 and not args.models:
         modes = ("none", "selective", "full")
         jobs += [(workload, mode) for workload in MEMORY_WORKLOADS[args.device] for mode in modes]
 
     with tempfile.TemporaryDirectory() as folder:
         machine = args.machine or Path(folder) / "machine.ini"
-        result_of(args.weft, "probe", "--out", machine, *where)
+        if not machine.exists():
+            result_of(args.weft, "probe", "--out", machine, *where)
         print("| Workload | Recompute | Step, s | Predicted | Error | GiB | Predicted | Error |")
         print("|---|---|---|---|---|---|---|---|")
         for workload, mode in jobs:
-            job = ["--model", HERE / "workloads" / workload.model, *workload.options()]
+            job = ["--model", workload.folder(), *workload.options()]
             job.append(f"--recompute={mode}")
             on = ["--machine", machine, f"--devices={args.ranks}", "--json"]
-            predicted = result_of(args.weft, "simulate", *job, *on)
-            measured = result_of(args.weft, "bench", "train", *job, f"--steps={args.steps}", *where)
-            name = f"{workload.model}, {workload.batch} × {workload.seq} × {workload.accum}"
+            name = f"{workload.folder().name}, {workload.batch} × {workload.seq} × {workload.accum}"
             cells = [name + (f", LoRA {workload.lora}" if workload.lora else ""), mode]
+            try:
+                predicted = result_of(args.weft, "simulate", *job, *on)
+                measured = result_of(args.weft, "bench", "train", *job, steps, *where)
+            except Failure as failure:
+                print("| " + " | ".join([*cells, str(failure)]) + " |", flush=True)
+                continue
             for real, ours in (
                 (measured["step_ms"] / 1e3, predicted["step_s"]),
                 (measured["used_gib"], predicted["peak_gib"]),

@@ -7,6 +7,7 @@
 #include "core/units.h"
 #include "session/layout_choice.h"
 #include "session/model_setup.h"
+#include "session/run_plan.h"
 
 namespace weft::cli {
 namespace {
@@ -60,6 +61,7 @@ class BenchTrain : public RankedCommand {
                     {"used_gib", used_gib},
                     {"planned_gib", in_gib(memory.total())},
                     {"first_step_s", first_step_s},
+                    {"trained_parameters", count_parameters(settings, settings.lora.rank > 0)},
                     {"loss", result.totals.mean_loss()},
                     {"device", backend.info().description},
                     {"precision", name_of(settings.dtype)}};
