@@ -11,30 +11,30 @@ constexpr char kTieKey[] = "tie_word_embeddings";
 
 // A text model's own config.json always gives its sizes. A wrapper's may leave out those that are
 // the class's defaults, as Gemma 3's published files do.
-Json class_defaults(const std::string& family) {
-  const auto sizes = [](int vocab, int width, int intermediate, int layers, int heads) {
-    return Json{{"vocab_size", vocab},
-                {"hidden_size", width},
-                {"intermediate_size", intermediate},
-                {"num_hidden_layers", layers},
-                {"num_attention_heads", heads}};
-  };
-  const auto with = [](Json json, const Json& more) {
-    json.update(more);
-    return json;
-  };
-  const Json gemma = {{"eos_token_id", 1}, {kTieKey, true}}, mistral = {{"eos_token_id", 2}};
-  if (family == "gemma3_text") return with(sizes(262208, 2304, 9216, 26, 8), gemma);
-  if (family.starts_with("gemma4")) return with(sizes(262144, 2304, 9216, 30, 8), gemma);
-  if (family == "mistral") return with(sizes(32000, 4096, 14336, 32, 32), mistral);
-  if (family == "ministral3") return with(sizes(131072, 4096, 14336, 34, 32), mistral);
-  if (family == "qwen3_5_text") return sizes(248320, 4096, 12288, 32, 16);
-  if (family != "qwen3_5_moe_text") return Json::object();
-  return {{"vocab_size", 248320},     {"hidden_size", 2048},
-          {"num_hidden_layers", 40},  {"num_attention_heads", 16},
-          {"num_experts", 256},       {"moe_intermediate_size", 512},
-          {"num_experts_per_tok", 8}, {"shared_expert_intermediate_size", 512}};
-}
+constexpr std::pair<std::string_view, std::string_view> kClassDefaults[] = {
+    {"gemma3_text", R"({"architectures": ["Gemma3ForCausalLM"], "vocab_size": 262208,
+        "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
+        "num_attention_heads": 8, "eos_token_id": 1, "tie_word_embeddings": true})"},
+    {"gemma4_text", R"({"architectures": ["Gemma4ForCausalLM"], "vocab_size": 262144,
+        "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30,
+        "num_attention_heads": 8, "eos_token_id": 1, "tie_word_embeddings": true})"},
+    {"gemma4_unified_text", R"({"architectures": ["Gemma4UnifiedForCausalLM"], "vocab_size": 262144,
+        "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 30,
+        "num_attention_heads": 8, "eos_token_id": 1, "tie_word_embeddings": true})"},
+    {"ministral3", R"({"architectures": ["Ministral3ForCausalLM"], "vocab_size": 131072,
+        "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 34,
+        "num_attention_heads": 32, "eos_token_id": 2})"},
+    {"mistral", R"({"architectures": ["MistralForCausalLM"], "vocab_size": 32000,
+        "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
+        "num_attention_heads": 32, "eos_token_id": 2})"},
+    {"qwen3_5_text", R"({"architectures": ["Qwen3_5ForCausalLM"], "vocab_size": 248320,
+        "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32,
+        "num_attention_heads": 16})"},
+    {"qwen3_5_moe_text", R"({"architectures": ["Qwen3_5MoeForCausalLM"], "vocab_size": 248320,
+        "hidden_size": 2048, "num_hidden_layers": 40, "num_attention_heads": 16,
+        "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512})"},
+};
 
 // text_config, with its class's defaults.
 Settings inner_settings(const Settings& json, const Wrapper& wrapper) {
@@ -42,10 +42,11 @@ Settings inner_settings(const Settings& json, const Wrapper& wrapper) {
   const Settings given = json.section(kTextKey);
   std::string family(wrapper.family);
   if (wrapper.takes_any_family) family = given.text("model_type", family);
-  Json all = class_defaults(family);
-  all.update(given.json());
-  all["model_type"] = family;
-  return given.with(all);
+  Settings inner = given.with({{"model_type", family}});
+  for (const auto& [name, defaults] : kClassDefaults) {
+    if (name == family) inner = inner.with_defaults(defaults);
+  }
+  return inner;
 }
 
 }  // namespace

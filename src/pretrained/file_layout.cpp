@@ -18,9 +18,8 @@ constexpr std::string_view kKnownBodies[] = {"model.language_model.", "language_
                                              kWholeModel, "backbone.", "model."};
 
 // Mixtral's mixture and Granite's router each have one name in memory and one in published files.
-constexpr std::string_view kGraniteRouter = ".block_sparse_moe.router.weight";
 constexpr std::pair<std::string_view, std::string_view> kOtherSpellings[] = {
-    {kGraniteRouter, ".block_sparse_moe.router.layer.weight"}, {".block_sparse_moe.", ".mlp."}};
+    {".router.layer.", ".router."}, {".block_sparse_moe.", ".mlp."}};
 
 // In the order of ExpertLayout.
 constexpr std::string_view kExpertLayouts[] = {"separate", "joined", "alternating", "granite"};
@@ -149,16 +148,13 @@ Tensor join(const RegionSource& source, const Members& members, DType dtype) {
 
 FileLayout FileLayout::usual(const ModelConfig& config) {
   const std::string& body = config.names.body;
-  FileLayout layout{body, config.published_body.value_or(body), config.expert_layout};
-  if (layout.experts == ExpertLayout::kGranite) layout.renamed.emplace_back(kGraniteRouter);
-  return layout;
+  return {body, config.published_body.value_or(body), config.expert_layout};
 }
 
 FileLayout FileLayout::of(const PlainTensors& tensors, const std::vector<Weight>& weights,
                           const ModelConfig& config) {
   using enum ExpertLayout;
   FileLayout layout = usual(config);
-  layout.renamed.clear();
 
   // The files of a model without a head have no prefix.
   std::vector<std::string_view> bodies = {layout.model_body, ""};
@@ -211,7 +207,7 @@ FileLayout FileLayout::loadable(const ModelConfig& config) const {
   if (body != model_body) layout.body = saved.body;
   if (experts == ExpertLayout::kSeparate || experts == ExpertLayout::kGranite)
     layout.experts = saved.experts;
-  if (layout.experts != experts) layout.renamed = saved.renamed;
+  if (layout.experts != experts) layout.renamed.clear();
   return layout;
 }
 

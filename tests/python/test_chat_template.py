@@ -146,6 +146,12 @@ def test_templates_are_found_where_transformers_finds_them(weft, tmp_path):
     assert chosen["text"].startswith("<s>[INST] say weft")
 
 
+def test_a_processors_template_serves_if_there_is_no_other(weft, tmp_path):
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "processor"}))
+    assert encode(weft, model(tmp_path), [ECHO])[0]["text"] == "processor"
+    assert encode(weft, model(tmp_path, "tokenizer"), [ECHO])[0]["text"] == "tokenizer"
+
+
 def test_a_rejected_conversation_is_named(weft, tmp_path):
     lines = json.dumps(ECHO) + '\n\n{"messages": [{"role": "critic", "content": "no"}]}'
     folder = model(tmp_path, source("instructions"))

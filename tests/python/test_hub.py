@@ -113,6 +113,13 @@ def fetch(hub, tmp_path):
     return run
 
 
+def test_a_multimodal_model_comes_with_its_processors_files(hub, fetch):
+    more = {"chat_template.json": b"1", "preprocessor_config.json": b"2"}
+    hub.files |= {**more, "config.json": b'{"text_config": {}}'}
+    folder = fetch()
+    assert {name: (folder / name).read_bytes() for name in more} == more
+
+
 def test_fetches_only_what_is_needed_and_only_once(hub, fetch):
     folder = fetch(need="config")
     assert hub.downloads() == ["config.json"]

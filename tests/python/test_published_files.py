@@ -51,16 +51,20 @@ def check_logits(weft, tmp_path):
         done = weft.run("eval", "--model", folder, *CPU, *options)
         assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
         (file,) = dump.rglob("*.npy")
-        expected = (model or load(folder))(input_ids=ROW[:, :-1]).logits[0].detach()
-        np.testing.assert_allclose(np.load(file)[:, : expected.shape[1]], expected, atol=1e-4)
+        model = model or load(folder)
+        expected = model(input_ids=ROW[:, :-1]).logits[0].detach()
+        actual = np.load(file)[:, : expected.shape[1]]
+        if cap := getattr(model.config.get_text_config(), "final_logit_softcapping", None):
+            actual = cap * np.tanh(actual / cap)  # The dump is from before the cap.
+        np.testing.assert_allclose(actual, expected, atol=1e-4)
 
     return check
 
 
 @pytest.fixture
 def train(weft, shard, tmp_path):
-    def run(model, *options, out="out"):
-        job = ["--data", shard, "--batch", 1, "--seq", 16, "--steps", 1, "--lr", 0.01]
+    def run(model, *options, out="out", lr=0.01):
+        job = ["--data", shard, "--batch", 1, "--seq", 16, "--steps", 1, "--lr", lr]
         weft("train", "--model", model, *CPU, *job, "--out", tmp_path / out, *options)
         return tmp_path / out
 
@@ -136,8 +140,10 @@ def wrapped(tiny, tmp_path_factory):
         if kind not in made:
             family, tower = WRAPPERS[kind]
             text = families.load(tiny(family))
+            settings = config_of(tiny(family))
+            del settings["architectures"]
             config = transformers.AutoConfig.for_model(
-                kind, text_config=config_of(tiny(family)), vision_config=copy.deepcopy(tower)
+                kind, text_config=settings, vision_config=copy.deepcopy(tower)
             )
             model = transformers.AutoModelForImageTextToText.from_config(config)
             model.model.language_model.load_state_dict(text.model.state_dict())
@@ -237,7 +243,7 @@ def test_a_wrapper_grows_with_its_tokens_and_starts_anew_without_towers(
     wrapped, train, check_logits
 ):
     model = wrapped("gemma4")
-    grown = train(model, "--add-tokens", ",".join(f"<new{i}>" for i in range(50)))
+    grown = train(model, *(f"--add-tokens=<new{i}>" for i in range(50)))
     assert config_of(grown)["text_config"]["vocab_size"] == 307
     check_logits(grown)
     check_logits(train(model, "--from-scratch", out="new"))
@@ -254,8 +260,14 @@ def test_only_layers_that_nothing_explains_are_left_out(weft, tiny, train, tmp_p
     assert families.weights(tmp_path / "cut").keys() == {n for n in stored if ".3." not in n[:16]}
 
 
-def test_mxfp4(weft, tiny, train, check_logits, tmp_path):
-    model = shutil.copytree(tiny("gpt-oss"), tmp_path / "model")
+def assert_ranks_read_their_parts(train, quantized, plain):
+    layout = ["--ranks", 2, "--layout", "tp=2"]
+    assert_same(families.weights(train(quantized, *layout, out="split", lr=0)), plain)
+
+
+def test_mxfp4(weft, train, check_logits, tmp_path):
+    """Half of an expert's 96 columns ends inside a block."""
+    model = families.make_model(tmp_path / "model", "gpt-oss", intermediate_size=96)
     plain, stored = families.weights(model), {}
     for name, tensor in plain.items():
         if not re.fullmatch(r".*experts\.\w+_proj", name):
@@ -271,6 +283,7 @@ def test_mxfp4(weft, tiny, train, check_logits, tmp_path):
     assert_same(families.weights(tmp_path / "plain"), plain)
     assert "quantization_config" not in config_of(tmp_path / "plain")
     check_logits(model, load(tmp_path / "plain"))
+    assert_ranks_read_their_parts(train, model, plain)
 
     adapter = train(model, "--lora", 2)
     blocks[0, 0, 0, 0] ^= 1
@@ -281,7 +294,7 @@ def test_mxfp4(weft, tiny, train, check_logits, tmp_path):
 @pytest.mark.parametrize(
     ("family", "tile"), [("deepseek-v3", [16, 20]), ("qwen3.5-moe", [32, 16]), ("ministral3", None)]
 )
-def test_fp8(weft, tiny, tmp_path, family, tile):
+def test_fp8(weft, tiny, train, tmp_path, family, tile):
     """Some tiles are partial, which Transformers can't dequantize."""
     model = shutil.copytree(tiny(family), tmp_path / "model")
     if family == "qwen3.5-moe":
@@ -305,6 +318,8 @@ def test_fp8(weft, tiny, tmp_path, family, tile):
     rewrite(model, stored, quantization_config={"quant_method": "fp8", "weight_block_size": tile})
     weft("export", "--model", model, "--out", tmp_path / "plain")
     assert_same(families.weights(tmp_path / "plain"), plain)
+    if family == "deepseek-v3":
+        assert_ranks_read_their_parts(train, model, plain)
 
     call = ["export", "--model", model, "--out", tmp_path / "no"]
     del stored["mtp.up_proj.weight_scale_inv"]
