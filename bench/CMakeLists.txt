@@ -4,6 +4,9 @@ target_link_libraries(published PRIVATE weft_cluster weft_formats)
 add_executable(bench_mlp EXCLUDE_FROM_ALL mlp.cpp)
 target_link_libraries(bench_mlp PRIVATE weft_backends)
 
+add_executable(bench_attention EXCLUDE_FROM_ALL attention.cpp)
+target_link_libraries(bench_attention PRIVATE weft_backends)
+
 if(TARGET nccl-net-weft)
   add_executable(bench_fabric EXCLUDE_FROM_ALL fabric.cpp)
   target_include_directories(bench_fabric PRIVATE ${PROJECT_SOURCE_DIR}/tests/fabric)

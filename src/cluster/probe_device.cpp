@@ -23,36 +23,45 @@ constexpr double kMeasuredSeconds = 0.5;
 struct ProbeModel {
   const char* family;
   int64_t width, head_dim, seq, tokens;
-  int64_t lora = 0, vocab = 32768;
+  int64_t lora = 0, vocab = 32768, window = 0;
 };
-constexpr ProbeModel kProbeModels[] = {
-    {"gpt2", 512, 64, 512, 32768},        {"gpt2", 1024, 64, 1024, 32768},
-    {"qwen2", 512, 64, 2048, 16384},      {"qwen2", 1024, 64, 1024, 32768, 0, 131072},
-    {"qwen2", 2048, 128, 1024, 16384},    {"llama", 1024, 128, 512, 8192, 16},
-    {"llama", 3072, 128, 2048, 8192, 16}, {"llama", 5120, 128, 4096, 4096, 32},
-    {"llama", 4096, 128, 8192, 8192},     {"gpt2", 1024, 64, 128, 128},
-    {"llama", 1024, 64, 128, 128, 16},    {"qwen3_moe", 1024, 128, 2048, 8192}};
+constexpr ProbeModel kProbeModels[] = {{"gpt2", 512, 64, 512, 32768},
+                                       {"gpt2", 1024, 64, 1024, 32768},
+                                       {"qwen2", 512, 64, 2048, 16384},
+                                       {"qwen2", 1024, 64, 1024, 32768, 0, 131072},
+                                       {"qwen2", 2048, 128, 1024, 16384},
+                                       {"llama", 1024, 128, 512, 8192, 16},
+                                       {"llama", 3072, 128, 2048, 8192, 16},
+                                       {"llama", 5120, 128, 4096, 4096, 32},
+                                       {"llama", 4096, 128, 8192, 8192},
+                                       {"gpt2", 1024, 64, 128, 128},
+                                       {"llama", 1024, 64, 128, 128, 16},
+                                       {"qwen3_moe", 1024, 128, 2048, 8192},
+                                       {"llama", 4096, 256, 2048, 4096, 16},
+                                       {"llama", 4096, 512, 2048, 4096, 16},
+                                       {"mistral", 2048, 256, 2048, 4096, 16, 32768, 512}};
 
 // A model that is scaled down for a slow device loses a layer and most of its vocabulary, so that
 // it can keep more tokens. Matmuls with few rows would be slower than a real job's.
 TrainerSettings settings_of(const ProbeModel& s, int64_t tokens, DType dtype) {
   const int64_t heads = s.width / s.head_dim;
   const bool whole = tokens == s.tokens;
-  const Json config = {{"model_type", s.family},
-                       {"vocab_size", std::min<int64_t>((whole ? 16 : 8) * tokens, s.vocab)},
-                       {"n_layer", whole ? 2 : 1},
-                       {"n_embd", s.width},
-                       {"n_head", heads},
-                       {"n_positions", s.seq},
-                       {"num_hidden_layers", whole ? 2 : 1},
-                       {"hidden_size", s.width},
-                       {"intermediate_size", 4 * s.width},
-                       {"num_attention_heads", heads},
-                       {"num_key_value_heads", ceil_div(heads, 4)},
-                       {"head_dim", s.head_dim},
-                       {"num_experts", 16},
-                       {"num_experts_per_tok", 2},
-                       {"moe_intermediate_size", s.width}};
+  Json config = {{"model_type", s.family},
+                 {"vocab_size", std::min<int64_t>((whole ? 16 : 8) * tokens, s.vocab)},
+                 {"n_layer", whole ? 2 : 1},
+                 {"n_embd", s.width},
+                 {"n_head", heads},
+                 {"n_positions", s.seq},
+                 {"num_hidden_layers", whole ? 2 : 1},
+                 {"hidden_size", s.width},
+                 {"intermediate_size", 4 * s.width},
+                 {"num_attention_heads", heads},
+                 {"num_key_value_heads", ceil_div(heads, 4)},
+                 {"head_dim", s.head_dim},
+                 {"num_experts", 16},
+                 {"num_experts_per_tok", 2},
+                 {"moe_intermediate_size", s.width}};
+  if (s.window > 0) config["sliding_window"] = s.window;
   const int64_t seq = std::min(s.seq, ceil_div(tokens, s.tokens > s.seq ? 2 : 1));
   return {.model = read_config(Settings(config, "a model of the probe's")),
           .lora = {.rank = s.lora, .alpha = 2.0 * s.lora},

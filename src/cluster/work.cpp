@@ -45,13 +45,15 @@ Work fused_work(ops::FusedMatmul op, double flops) {
   return work;
 }
 
+// Under a window, a query sees as many keys as it would on average in a sequence twice as long.
 template <class Op>
 Work attention_work(const Op& op, const ops::Signature& signature) {
-  const double length = std::round(static_cast<double>(op.q.rows) / op.sequences.count());
+  double length = std::round(static_cast<double>(op.q.rows) / op.sequences.count());
+  if (op.heads.window > 0) length = std::min(length, 2.0 * op.heads.window);
   return {signature.name,
           op.q.dtype,
           {static_cast<double>(op.q.rows * op.heads.query_heads), length,
-           static_cast<double>(op.heads.dim)},
+           static_cast<double>(op.heads.dim + op.heads.v_dim()) / 2},
           signature.flops};
 }
 
@@ -73,7 +75,7 @@ double matmul_rate(const Work& work, const DeviceModel& device) {
 
 // Causal attention wastes half of each tile on the diagonal, each row of tiles has a start-up cost,
 // and small heads do more softmax per FLOP. A faster device needs longer sequences to amortize
-// these.
+// these. Heads over 256 leave little room in shared memory for the backward's tiles.
 double attention_rate(const Work& work, const DeviceModel& device, AttentionKernels kernels) {
   const auto [rows, length, dim] = work.shape;
   const bool portable = kernels == AttentionKernels::kPortable;
@@ -82,7 +84,8 @@ double attention_rate(const Work& work, const DeviceModel& device, AttentionKern
       (portable ? device.portable_attention_efficiency : device.attention_efficiency);
   const double intensity = best / device.bandwidth;  // FLOPs for each byte.
   const double padded = std::ceil(dim / 32) * 32;
-  return best * length / (length + kTile + 2 * intensity) * dim / padded *
+  const double crowding = dim > 256 && work.name.ends_with("backward") ? 0.5 : 1;
+  return crowding * best * length / (length + kTile + 2 * intensity) * dim / padded *
          std::min(1.0, (kTile + intensity / 2) / kTile * padded / (padded + intensity / 2));
 }
 

@@ -32,15 +32,16 @@ struct Entry {
 class ExactAttention {
  public:
   explicit ExactAttention(const ops::AttentionBackward& op)
-      : out(op.q.size()),
+      : out(op.out.size()),
         grad_q(op.q.size()),
         grad_k(op.k.size()),
-        grad_v(op.k.size()),
+        grad_v(op.v.size()),
         heads_(op.heads),
         q_(to_floats(op.q)),
         k_(to_floats(op.k)),
         v_(to_floats(op.v)),
-        grad_out_(to_floats(op.grad_out)) {
+        grad_out_(to_floats(op.grad_out)),
+        sinks_(op.sinks ? to_floats(op.sinks) : std::vector(heads_.query_heads, -HUGE_VALF)) {
     for (int64_t head = 0; head < heads_.query_heads; ++head) {
       own_grad_k_.assign(grad_k.size(), {});
       own_grad_v_.assign(grad_v.size(), {});
@@ -50,51 +51,57 @@ class ExactAttention {
           add_query(head, start + ops::first_visible(t - start, heads_.window), t);
       }
       // cuDNN rounds each query head's share before it sums the group.
-      for (size_t i = 0; i < grad_k.size(); ++i) {
-        grad_k[i].add(own_grad_k_[i].value, 1);
-        grad_k[i].rounded += own_grad_k_[i].rounded;
-        grad_v[i].add(own_grad_v_[i].value, 1);
-        grad_v[i].rounded += own_grad_v_[i].rounded;
-      }
+      add_rounded(own_grad_k_, grad_k);
+      add_rounded(own_grad_v_, grad_v);
     }
   }
 
   std::vector<Entry> out, grad_q, grad_k, grad_v;
 
  private:
+  static void add_rounded(const std::vector<Entry>& terms, std::vector<Entry>& sums) {
+    for (size_t i = 0; i < sums.size(); ++i) {
+      sums[i].add(terms[i].value, 1);
+      sums[i].rounded += terms[i].rounded;
+    }
+  }
+
   // The query at token t sees the keys from `first` to t.
   void add_query(int64_t head, int64_t first, int64_t t) {
-    const int64_t dim = heads_.dim, count = t + 1 - first;
-    const int64_t query = (t * heads_.query_heads + head) * dim;
-    const auto key = [&](int64_t j) {
-      return ((first + j) * heads_.kv_heads + head / heads_.group()) * dim;
+    const int64_t dim = heads_.dim, v_dim = heads_.v_dim(), count = t + 1 - first;
+    const int64_t query = (t * heads_.query_heads + head) * dim, result = query / dim * v_dim;
+    const auto seen = [&](int64_t j) {
+      return (first + j) * heads_.kv_heads + head / heads_.group();
     };
-    const auto dot = [&](const float& a, const float& b) {
-      return std::inner_product(&a, &a + dim, &b, 0.0);
+    const auto dot = [&](const float& a, const float& b, int64_t size) {
+      return std::inner_product(&a, &a + size, &b, 0.0);
     };
-    std::vector<double> p(count), grad_p(count);
+    std::vector<double> scores(count), p(count), grad_p(count);
     for (int64_t j = 0; j < count; ++j) {
-      p[j] = std::exp(heads_.scale * dot(q_[query], k_[key(j)]));
-      grad_p[j] = dot(grad_out_[query], v_[key(j)]);
+      scores[j] = heads_.score(dot(q_[query], k_[seen(j) * dim], dim));
+      p[j] = std::exp(scores[j]);
+      grad_p[j] = dot(grad_out_[result], v_[seen(j) * v_dim], v_dim);
     }
-    const double total = std::accumulate(p.begin(), p.end(), 0.0);
+    const double total = std::accumulate(p.begin(), p.end(), std::exp(double{sinks_[head]}));
 
     // The softmax's backward subtracts grad_out · out, where both p and out have been rounded.
     Entry shift;
     for (int64_t j = 0; j < count; ++j) {
       p[j] /= total;
       shift.add(p[j] * grad_p[j], 1);
-      for (int64_t c = 0; c < dim; ++c) out[query + c].add(p[j] * v_[key(j) + c], 1);
+      for (int64_t c = 0, at = seen(j) * v_dim; c < v_dim; ++c, ++at) {
+        out[result + c].add(p[j] * v_[at], 1);
+        own_grad_v_[at].add(p[j] * grad_out_[result + c], 1);
+      }
     }
-    for (int64_t c = 0; c < dim; ++c)
-      shift.rounded += square(grad_out_[query + c] * out[query + c].value);
+    for (int64_t c = 0; c < v_dim; ++c)
+      shift.rounded += square(grad_out_[result + c] * out[result + c].value);
 
     std::vector<double> mean_key(dim);
     for (int64_t j = 0; j < count; ++j) {
-      const double weight = heads_.scale * p[j];
+      const double weight = heads_.slope(scores[j]) * p[j];
       const double grad_score = weight * (grad_p[j] - shift.value);  // Rounded, as p was.
-      for (int64_t c = 0, at = key(j); c < dim; ++c, ++at) {
-        own_grad_v_[at].add(p[j] * grad_out_[query + c], 1);
+      for (int64_t c = 0, at = seen(j) * dim; c < dim; ++c, ++at) {
         own_grad_k_[at].add(grad_score * q_[query + c], 2);
         own_grad_k_[at].rounded += square(weight * q_[query + c]) * shift.rounded;
         grad_q[query + c].add(grad_score * k_[at], 2);
@@ -106,7 +113,7 @@ class ExactAttention {
   }
 
   ops::Heads heads_;
-  std::vector<float> q_, k_, v_, grad_out_;
+  std::vector<float> q_, k_, v_, grad_out_, sinks_;
   std::vector<Entry> own_grad_k_, own_grad_v_;
 };
 
@@ -122,31 +129,54 @@ double worst_error(const Tensor& actual, const std::vector<Entry>& exact) {
   return worst;
 }
 
-ops::AttentionBackward add_packed_attention(Case& c, const ops::Heads& heads,
+// A family's heads, but fewer of them. The scale gives scores of unit variance, so a cap must be
+// low to bend them.
+struct HeadShape {
+  int64_t query_heads, kv_heads, dim, value_dim, window = 0;
+  float cap = 0;
+  bool has_sinks = false;
+
+  ops::Heads heads() const {
+    return {query_heads, kv_heads, dim, window, 1 / std::sqrt(static_cast<float>(dim)),
+            cap,         value_dim};
+  }
+  std::string name() const {
+    return fmt::format("head_{}_{}_window_{}{}{}", dim, value_dim, window, cap > 0 ? "_cap" : "",
+                       has_sinks ? "_sinks" : "");
+  }
+};
+
+ops::AttentionBackward add_packed_attention(Case& c, const HeadShape& shape,
                                             const std::vector<int32_t>& lengths) {
+  const ops::Heads heads = shape.heads();
   const ops::Sequences sequences = c.sequences(lengths);
-  const int64_t tokens = sequences.host.back(), q = heads.query_width(), k = heads.kv_width();
-  const Tensor in = c.random(tokens, q + 2 * k), grads = c.output(tokens, q + 2 * k);
+  const int64_t tokens = sequences.host.back(), q = heads.query_width(), k = heads.kv_width(),
+                v = heads.value_width();
+  const Tensor in = c.random(tokens, q + k + v), grads = c.output(tokens, q + k + v);
   ops::AttentionBackward op{heads,
                             sequences,
                             in.slice_cols(0, q),
                             in.slice_cols(q, k),
-                            in.slice_cols(q + k, k),
-                            c.output(tokens, q),
+                            in.slice_cols(q + k, v),
+                            c.output(tokens, heads.out_width()),
                             c.output(DType::kF32, tokens, heads.query_heads),
-                            c.random(tokens, q),
+                            c.random(tokens, heads.out_width()),
                             grads.slice_cols(0, q),
                             grads.slice_cols(q, k),
-                            grads.slice_cols(q + k, k)};
-  c.ops = {ops::Attention{heads, sequences, op.q, op.k, op.v, op.out, op.lse}, op};
+                            grads.slice_cols(q + k, v),
+                            shape.has_sinks ? c.random(1, heads.query_heads, 3) : Tensor()};
+  c.ops = {ops::Attention{heads, sequences, op.q, op.k, op.v, op.out, op.lse, op.sinks}, op};
   return op;
 }
 
-// The path, the size of a head, and the window.
-class PackedAttention : public testing::TestWithParam<std::tuple<CudaSettings, int, int>> {};
+std::string name_of_test(const testing::TestParamInfo<std::tuple<CudaSettings, HeadShape>>& test) {
+  return std::get<0>(test.param).name() + "_" + std::get<1>(test.param).name();
+}
+
+class PackedAttention : public testing::TestWithParam<std::tuple<CudaSettings, HeadShape>> {};
 
 TEST_P(PackedAttention, EveryGradientIsWithinItsRoundings) {
-  const auto& [settings, dim, window] = GetParam();
+  const auto& [settings, shape] = GetParam();
   std::string absence;
   const auto backend = open_cuda_as(settings, absence);
   if (!backend) GTEST_SKIP() << absence;
@@ -154,17 +184,11 @@ TEST_P(PackedAttention, EveryGradientIsWithinItsRoundings) {
   std::vector<int32_t> lengths = {70, 1, 600, 129, 2, 128, 257, 64, 191};
   for (int32_t i = 0; i < 40; ++i) lengths.push_back(3 + 7 * i % 45);
   Case c("packed", DType::kBF16);
-  const ops::AttentionBackward op =
-      add_packed_attention(c, {6, 2, dim, window, 1 / std::sqrt(static_cast<float>(dim))}, lengths);
+  const ops::AttentionBackward op = add_packed_attention(c, shape, lengths);
 
   testing::internal::CaptureStderr();
   const std::vector<Tensor> after = c.run_on(*backend);
-  const std::string notes = testing::internal::GetCapturedStderr();
-  // Before Hopper, cuDNN has no backward for heads over 128. Nothing else may fall back.
-  if (dim <= 128 || settings.sm == 90) {
-    EXPECT_EQ(notes, "");
-  }
-  EXPECT_EQ(notes.find("wrong results"), std::string::npos) << notes;
+  EXPECT_EQ(testing::internal::GetCapturedStderr(), "");  // No kernel has fallen back.
 
   const ExactAttention exact(op);
   for (const auto& [name, tensor, entries] : {std::tuple("out", &op.out, &exact.out),
@@ -177,48 +201,73 @@ TEST_P(PackedAttention, EveryGradientIsWithinItsRoundings) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, PackedAttention,
-                         testing::Combine(testing::Values(CudaSettings{80, true},
-                                                          CudaSettings{89, true},
-                                                          CudaSettings{90, true}, CudaSettings{80},
-                                                          CudaSettings{89}, CudaSettings{90}),
-                                          testing::Values(64, 128, 256), testing::Values(0, 100)),
-                         [](const auto& test) {
-                           return fmt::format("{}_head_{}_window_{}",
-                                              std::get<0>(test.param).name(),
-                                              std::get<1>(test.param), std::get<2>(test.param));
-                         });
+INSTANTIATE_TEST_SUITE_P(
+    Flash, PackedAttention,
+    testing::Combine(testing::Values(CudaSettings{80}, CudaSettings{89}, CudaSettings{90}),
+                     testing::Values(HeadShape{6, 2, 64, 64}, HeadShape{8, 1, 64, 64, 128, 0, true},
+                                     HeadShape{2, 2, 96, 96}, HeadShape{6, 2, 128, 128},
+                                     HeadShape{4, 2, 128, 128, 100, 2}, HeadShape{2, 2, 192, 128},
+                                     HeadShape{4, 1, 256, 256}, HeadShape{4, 2, 256, 256, 100, 2},
+                                     HeadShape{4, 2, 512, 512},
+                                     HeadShape{2, 1, 328, 512, 100, 2, true})),
+    name_of_test);
+INSTANTIATE_TEST_SUITE_P(
+    Cudnn, PackedAttention,
+    testing::Combine(testing::Values(CudaSettings{80, true}, CudaSettings{89, true},
+                                     CudaSettings{90, true}),
+                     testing::Values(HeadShape{6, 2, 64, 64}, HeadShape{6, 2, 64, 64, 100},
+                                     HeadShape{6, 2, 128, 128}, HeadShape{6, 2, 128, 128, 100},
+                                     HeadShape{2, 2, 192, 128}, HeadShape{4, 1, 256, 256},
+                                     HeadShape{4, 2, 256, 256, 100})),
+    name_of_test);
 
-// The generation, and the size of a head.
-class AttentionWorkspace : public testing::TestWithParam<std::tuple<int, int>> {};
+class AttentionWorkspace : public testing::TestWithParam<std::tuple<CudaSettings, HeadShape>> {};
 
-// Padded whole, one long sequence among many short ones would take a hundred times the plan.
-TEST_P(AttentionWorkspace, IsWithinThePlan) {
-  const auto [sm, dim] = GetParam();
+void expect_planned_workspace(const CudaSettings& settings, const HeadShape& shape,
+                              const std::vector<int32_t>& lengths, bool uneven) {
   std::string absence;
-  const auto backend = open_cuda_as({sm}, absence);
+  const auto backend = open_cuda_as(settings, absence);
   if (!backend) GTEST_SKIP() << absence;
-  std::vector<int32_t> lengths(200, 10);
-  lengths[100] = 5000;
-  Case c("long among short", DType::kBF16);
-  const ops::AttentionBackward op = add_packed_attention(c, {16, 4, dim, 0, 0.1F}, lengths);
-  DryBackend dry(backend->info(), {op.q.rows, op.sequences.longest(), true});
+  Case c("workspace", DType::kBF16);
+  const ops::AttentionBackward op = add_packed_attention(c, shape, lengths);
+  DryBackend dry(backend->info(), {op.q.rows, op.sequences.longest(), uneven});
+  const int64_t for_matmuls = dry.workspace_bytes();
   for (const ops::Op& each : c.ops) dry.run(each);
 
   c.run_on(*backend);
   int64_t workspace = backend->peak_bytes();
   for (const Tensor& tensor : c.tensors) workspace -= tensor.bytes();
-  RecordProperty("share", fmt::format("{:.2f}", 1.0 * workspace / dry.workspace_bytes()));
+  const int64_t for_attention = dry.workspace_bytes() - for_matmuls;
+  testing::Test::RecordProperty("share", fmt::format("{:.2f}", 1.0 * workspace / for_attention));
   EXPECT_LE(workspace, dry.workspace_bytes());
-  EXPECT_GE(workspace, dry.workspace_bytes() / 2);
+  EXPECT_GE(workspace, for_attention / 2);
 }
 
-INSTANTIATE_TEST_SUITE_P(, AttentionWorkspace,
-                         testing::Combine(testing::Values(80, 90), testing::Values(72, 128)),
-                         [](const auto& test) {
-                           return fmt::format("sm_{}_head_{}", std::get<0>(test.param),
-                                              std::get<1>(test.param));
-                         });
+// Padded whole, one long sequence among many short ones would take a hundred times the plan.
+TEST_P(AttentionWorkspace, IsWithinThePlanForUnevenSequences) {
+  std::vector<int32_t> lengths(200, 10);
+  lengths[100] = 5000;
+  expect_planned_workspace(std::get<0>(GetParam()), std::get<1>(GetParam()), lengths, true);
+}
+
+TEST_P(AttentionWorkspace, IsWithinThePlanForEvenSequences) {
+  expect_planned_workspace(std::get<0>(GetParam()), std::get<1>(GetParam()), {1024, 1024}, false);
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    Cudnn, AttentionWorkspace,
+    testing::Values(std::tuple(CudaSettings{80, true}, HeadShape{16, 4, 72, 72}),
+                    std::tuple(CudaSettings{80, true}, HeadShape{16, 4, 128, 128}),
+                    std::tuple(CudaSettings{90, true}, HeadShape{16, 4, 72, 72}),
+                    std::tuple(CudaSettings{90, true}, HeadShape{16, 4, 128, 128}),
+                    std::tuple(CudaSettings{90, true}, HeadShape{16, 16, 192, 128}),
+                    std::tuple(CudaSettings{90, true}, HeadShape{16, 4, 256, 256})),
+    name_of_test);
+INSTANTIATE_TEST_SUITE_P(Flash, AttentionWorkspace,
+                         testing::Combine(testing::Values(CudaSettings{90}),
+                                          testing::Values(HeadShape{8, 8, 256, 256, 512},
+                                                          HeadShape{2, 1, 512, 512})),
+                         name_of_test);
 
 }  // namespace
 }  // namespace weft::test

@@ -45,25 +45,28 @@ ops::Attention small_input(SmallTensors& make, const ops::Attention& op) {
   ops::Heads heads = op.heads;
   heads.window = std::min<int64_t>(heads.window, 50);
   heads.scale = 1 / std::sqrt(static_cast<float>(heads.dim));
+  heads.cap = std::min(heads.cap, 2.0F);  // Low enough to bend these scores.
   const auto starts =
       is_dense(op.sequences) ? std::span<const int32_t>(kEvenStarts) : kUnevenStarts;
   const int64_t tokens = starts.back(), q = heads.query_width(), k = heads.kv_width();
-  const Tensor qkv = make.random(tokens, q + 2 * k);
+  const Tensor qkv = make.random(tokens, q + heads.cache_width());
   return {heads,
           {make.integers(starts), starts},
           qkv.slice_cols(0, q),
           qkv.slice_cols(q, k),
-          qkv.slice_cols(q + k, k),
-          make.random(tokens, q),
-          op.lse ? make.random(tokens, heads.query_heads, DType::kF32) : Tensor()};
+          qkv.slice_cols(q + k, heads.value_width()),
+          make.random(tokens, heads.out_width()),
+          op.lse ? make.random(tokens, heads.query_heads, DType::kF32) : Tensor(),
+          op.sinks ? make.random(1, heads.query_heads) : Tensor()};
 }
 
 ops::AttentionBackward small_input(SmallTensors& make, const ops::AttentionBackward& op) {
   const ops::Attention f = small_input(
-      make, ops::Attention{.heads = op.heads, .sequences = op.sequences, .lse = op.lse});
+      make, ops::Attention{
+                .heads = op.heads, .sequences = op.sequences, .lse = op.lse, .sinks = op.sinks});
   run_plain_kernel(make.device, f);
   const int64_t q = f.q.cols, k = f.k.cols;
-  const Tensor grads = make.random(f.q.rows, q + 2 * k);
+  const Tensor grads = make.random(f.q.rows, q + k + f.v.cols);
   return {f.heads,
           f.sequences,
           f.q,
@@ -71,10 +74,11 @@ ops::AttentionBackward small_input(SmallTensors& make, const ops::AttentionBackw
           f.v,
           f.out,
           f.lse,
-          make.random(f.q.rows, q),
+          make.random(f.q.rows, f.out.cols),
           grads.slice_cols(0, q),
           grads.slice_cols(q, k),
-          grads.slice_cols(q + k, k)};
+          grads.slice_cols(q + k, f.v.cols),
+          f.sinks};
 }
 
 ops::Matmul small_input(SmallTensors& make, const ops::Matmul& op) {
@@ -96,10 +100,13 @@ std::string describe_use(const Op& op) {
   const char* pass = std::is_same_v<Op, ops::AttentionBackward> ? "backward"
                      : op.lse                                   ? "forward"
                                                                 : "inference";
-  return fmt::format("{}, {} sequences, {} heads and {} KV heads of {}{}", pass,
-                     is_dense(op.sequences) ? "even" : "packed", op.heads.query_heads,
-                     op.heads.kv_heads, op.heads.dim,
-                     op.heads.window > 0 ? ", a sliding window" : "");
+  return fmt::format(
+      "{}, {} sequences, {} heads and {} KV heads of {}{}{}{}{}", pass,
+      is_dense(op.sequences) ? "even" : "packed", op.heads.query_heads, op.heads.kv_heads,
+      op.heads.dim,
+      op.heads.v_dim() != op.heads.dim ? fmt::format(", values of {}", op.heads.v_dim()) : "",
+      op.heads.window > 0 ? ", a sliding window" : "", op.heads.cap > 0 ? ", a soft cap" : "",
+      op.sinks ? ", sinks" : "");
 }
 
 std::string describe_use(const ops::Matmul& op) {
@@ -128,8 +135,9 @@ bool results_agree(Device& device, const ops::Signature& fast, const ops::Signat
 
 // Zeroes the middle row of the operation's last result.
 void plant_fault(Device& device, const ops::Signature& signature) {
-  const auto last = std::find_if(signature.arguments.rbegin(), signature.arguments.rend(),
-                                 [](const auto& a) { return a.access != ops::Access::kPrivate; });
+  const auto last =
+      std::find_if(signature.arguments.rbegin(), signature.arguments.rend(),
+                   [](const auto& a) { return a.needed && a.access != ops::Access::kPrivate; });
   dispatch(device, ops::Fill{last->tensor->slice_rows(last->tensor->rows / 2, 1)});
 }
 
@@ -143,6 +151,13 @@ double mean_length(const ops::Sequences& sequences) {
   return squares / sequences.host.back();
 }
 
+// Our kernel stays ahead for longer where cuDNN needs a padded copy of the batch, and for longest
+// where it has the same instructions as cuDNN.
+double usual_short_length(const Generation& generation) {
+  if (generation.is_hopper()) return 4096;
+  return generation.takes_ragged_attention() ? 384 : 1024;
+}
+
 template <class Op>
 bool run_cudnn(Device& device, const Op& op) {
   return device.fused_attention().run(op);
@@ -150,9 +165,8 @@ bool run_cudnn(Device& device, const Op& op) {
 
 }  // namespace
 
-// Where cuDNN needs a padded copy of the batch, our kernel stays ahead for longer.
 FastPaths::FastPaths(Device& device)
-    : device_(device), short_length_(device.generation().takes_ragged_attention() ? 384 : 1024) {
+    : device_(device), short_length_(usual_short_length(device.generation())) {
   if (const char* length = std::getenv("WEFT_CUDA_SHORT_ATTENTION");
       length != nullptr && *length != '\0')
     short_length_ = std::strtod(length, nullptr);
@@ -195,12 +209,27 @@ bool FastPaths::attempt(Kernel<Op> kernel, const Op& op) {
 }
 
 template <class Op>
+bool FastPaths::prefers_flash(const Op& op) const {
+  constexpr bool kBackward = std::is_same_v<Op, ops::AttentionBackward>;
+  const Generation& generation = device_.generation();
+  const bool wide = std::max(op.heads.dim, op.heads.v_dim()) > 128;
+  if (kBackward && wide && !generation.has_wide_attention_backward()) return true;
+  if (short_length_ == 0) return false;
+  if (has_narrow_window(op.heads)) return true;
+  if (!is_dense(op.sequences)) return mean_length(op.sequences) <= short_length_;
+  // Even rows are cuDNN's best case, but until they are long its backward is slowed by its
+  // workspace.
+  return kBackward && !wide && generation.is_hopper() && op.sequences.longest() <= 2048;
+}
+
+template <class Op>
 void FastPaths::run_attention(const Op& op) {
-  if (op.q.dtype == DType::kBF16 && !op.sinks && op.heads.cap == 0 &&
-      op.heads.v_dim() == op.heads.dim) {
-    const bool is_short = !is_dense(op.sequences) && mean_length(op.sequences) <= short_length_;
-    if (is_short && attempt<Op>({"attention for short sequences", run_short_attention}, op)) return;
-    if (attempt<Op>({"cuDNN's attention", run_cudnn}, op)) return;
+  if (op.q.dtype == DType::kBF16) {
+    const Kernel<Op> flash{"weft's attention on tensor cores", run_flash_attention};
+    const bool flash_first = prefers_flash(op);
+    if (flash_first && attempt(flash, op)) return;
+    if (cudnn_takes(op) && attempt<Op>({"cuDNN's attention", run_cudnn}, op)) return;
+    if (!flash_first && attempt(flash, op)) return;
   }
   run_plain_kernel(device_, op);
 }

@@ -25,6 +25,8 @@ class FastPaths {
   };
 
   template <class Op>
+  bool prefers_flash(const Op& op) const;  // To cuDNN.
+  template <class Op>
   void run_attention(const Op& op);
   // False if the kernel is not to be trusted, or can't do the job.
   template <class Op>
@@ -36,7 +38,7 @@ class FastPaths {
 
   Device& device_;
   std::map<std::string, bool> verdicts_;
-  // Up to this mean length of a token's sequence, our attention beats cuDNN's.
+  // Up to this mean length of a packed token's sequence, our attention beats cuDNN's.
   double short_length_;
   // For the tests, from WEFT_CUDA_FAULT: the operation whose fast kernel is to get a row wrong.
   std::string faulty_;
@@ -47,8 +49,8 @@ class FastPaths {
 void run_plain_kernel(Device& device, const ops::Attention& op);
 void run_plain_kernel(Device& device, const ops::AttentionBackward& op);
 void run_plain_kernel(Device& device, const ops::Matmul& op);
-bool run_short_attention(Device& device, const ops::Attention& op);  // Not for a dense batch.
-bool run_short_attention(Device& device, const ops::AttentionBackward& op);
+bool run_flash_attention(Device& device, const ops::Attention& op);
+bool run_flash_attention(Device& device, const ops::AttentionBackward& op);
 // The rest of the backward needs no change for sinks, since lse has them.
 void add_sink_gradients(Device& device, const ops::AttentionBackward& op);
 bool run_tensor_core_kernel(Device& device, const ops::Matmul& op);

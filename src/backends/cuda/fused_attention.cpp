@@ -55,6 +55,7 @@ struct Problem {
     std::vector<int64_t> numbers = {heads.query_heads,
                                     heads.kv_heads,
                                     heads.dim,
+                                    heads.v_dim(),
                                     window(),
                                     bits_as<int32_t>(heads.scale),
                                     static_cast<int64_t>(layout),
@@ -135,7 +136,8 @@ class GraphBuilder {
   // As [sequences, heads, positions, dim].
   Node describe(Node node, Role role) {
     const Tensor& tensor = p_.tensors[role];
-    const int64_t dim = role == kLse ? 1 : p_.heads.dim;
+    const bool like_keys = role == kQ || role == kK || role == kGradQ || role == kGradK;
+    const int64_t dim = role == kLse ? 1 : like_keys ? p_.heads.dim : p_.heads.v_dim();
     node->set_uid(role + 1)
         .set_dim({p_.count, tensor.cols / dim, p_.length, dim})
         .set_stride({p_.length * tensor.stride, dim, tensor.stride, 1});
@@ -269,7 +271,8 @@ struct FusedAttention::State {
     if (is_dense(sequences))
       return run_dense({heads, tensors, Layout::kDense, sequences.count(), sequences.longest()});
     // For other sizes of head, a ragged batch would take workspace as if it were padded whole.
-    if (device.generation().takes_ragged_attention() && heads.dim % 16 == 0)
+    if (device.generation().takes_ragged_attention() && heads.dim % 16 == 0 &&
+        heads.v_dim() % 16 == 0)
       return run_ragged(ragged_problem(heads, tensors, sequences), sequences);
     return std::ranges::all_of(padded_batches(sequences), [&](const PaddedBatch& batch) {
       return run_padded(padded_problem(heads, tensors, batch), batch);

@@ -18,6 +18,8 @@ struct Generation {
   // On sm_8x and sm_12x, cuDNN refuses a ragged batch before 9.18.1. Since then it wants a padded
   // logsumexp with one, and takes workspace as if every sequence were the longest.
   bool takes_ragged_attention() const { return sm / 10 == 9 || sm / 10 == 10; }
+  // Whether cuDNN has a backward for some heads over 128.
+  bool has_wide_attention_backward() const { return sm / 10 == 9 || sm / 10 == 10; }
 };
 
 // The GPU's own generation, or the one that WEFT_CUDA_ARCH tells the back end to act as.

@@ -1,7 +1,7 @@
 #pragma once
 
-// Matmuls of bf16 tiles in shared memory, on the tensor cores of sm_80 and later. A block has four
-// warps, and each computes 16 rows of a result, which stay in its registers.
+// Matmuls of bf16 tiles in shared memory, on the tensor cores of sm_80 and later. Each warp along
+// threadIdx.x computes 16 rows of a result, which stay in its registers.
 
 #include "backends/cuda/kernel.cuh"
 
@@ -35,6 +35,10 @@ struct Sums {
         __floats2bfloat162_rn(values[run][2 * half], values[run][2 * half + 1]);
     return reinterpret_cast<const uint32_t&>(both);
   }
+  // Two runs of columns, as the left operand of multiply_add.
+  __device__ uint4 operand(int run) const {
+    return {pair(run, 0), pair(run, 1), pair(run + 1, 0), pair(run + 1, 1)};
+  }
 };
 
 // Joins a value over the four lanes that share a row of Sums.
@@ -45,6 +49,7 @@ __device__ float across_quad(float value) {
 }
 
 // Starts a copy to shared memory, or fills the place with zeros if there is nothing to copy.
+// `from` is then not read.
 template <int kBytes>
 __device__ void start_copy(const void* to, const void* from, bool exists) {
   const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(to));
@@ -77,36 +82,50 @@ struct Region {
   }
 };
 
+// Panels of 64 columns, one after another. A panel's row is 8 runs of 8 values, shuffled against
+// bank conflicts.
 template <int kRows, int kCols>
 struct Tile {
-  static constexpr int kRuns = kCols / 8;
-  uint4 runs[kRows][kRuns];  // Of 8 values. They are shuffled within a row, against bank conflicts.
+  static_assert(kCols % 64 == 0);
+  uint4 runs[kCols / 64][kRows][8];
 
-  __device__ uint4& at(int row, int run) { return runs[row][run ^ (row % 8)]; }
+  __device__ uint4& at(unsigned row, unsigned run) { return runs[run / 8][row][(run ^ row) % 8]; }
 
+  // By the kThreads along threadIdx.x.
+  template <int kThreads = kBlockThreads>
   __device__ void start_loading(const Region& from) {
-    const int run = threadIdx.x % kRuns;
+    static_assert(kRows % (kThreads / 8) == 0);
+    const int row = threadIdx.x / 8, run = threadIdx.x % 8;
+    uint4* to = &at(row, run);
 #pragma unroll
-    for (int i = 0; i < kRows; i += kBlockThreads / kRuns) {
-      const int row = i + threadIdx.x / kRuns;
-      const bool exists = from.has(row, run);
-      start_copy<16>(&at(row, run), exists ? from.at(row, run) : from.at(0, 0), exists);
+    for (int down = 0; down < kRows; down += kThreads / 8) {
+#pragma unroll
+      for (int panel = 0; panel < kCols / 64; ++panel) {
+        start_copy<16>(to + 8 * (panel * kRows + down), from.at(row + down, run) + 8 * panel,
+                       from.has(row + down, run + 8 * panel));
+      }
     }
   }
 
   // Writes each warp's sums out by way of its own rows of this tile, so that rows are written
   // whole.
-  __device__ void store(const Sums<kCols>& sums, const Region& to) {
+  template <int kWidth>
+  __device__ void store(const Sums<kWidth>& sums, const Region& to) {
+    static_assert(kWidth <= kCols);
     const int lane = threadIdx.x % 32;
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < 2 * kRuns; ++i)
+    for (int i = 0; i < kWidth / 4; ++i)
       reinterpret_cast<uint32_t*>(&at(sums.row(i % 2), i / 2))[lane % 4] = sums.pair(i / 2, i % 2);
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kWarpRows; i += 32 / kRuns) {
-      const int row = threadIdx.x / 32 * kWarpRows + i + lane / kRuns, run = lane % kRuns;
-      if (to.has(row, run)) *to.at(row, run) = at(row, run);
+    for (int down = 0; down < kWarpRows; down += 4) {
+      const int row = threadIdx.x / 32 * kWarpRows + down + lane / 8;
+#pragma unroll
+      for (int panel = 0; panel < kWidth / 64; ++panel) {
+        const int run = 8 * panel + lane % 8;
+        if (to.has(row, run)) *to.at(row, run) = at(row, run);
+      }
     }
   }
 };
@@ -137,8 +156,8 @@ __device__ inline void multiply_add(float (&sums)[4], uint4 a, uint2 b) {
 }
 
 // This warp's rows of a · bᵀ.
-template <int kRows, int kCols>
-__device__ Sums<kRows> times_transposed(Tile<kBlockRows, kCols>& a, Tile<kRows, kCols>& b) {
+template <int kOwn, int kRows, int kCols>
+__device__ Sums<kRows> times_transposed(Tile<kOwn, kCols>& a, Tile<kRows, kCols>& b) {
   const int lane = threadIdx.x % 32;
   Sums<kRows> sums;
 #pragma unroll
@@ -162,7 +181,7 @@ __device__ void add_matmul(Sums<kCols>& sums, const Sums<kRows>& a, Tile<kRows, 
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int k = 0; k < kRows / 8; k += 2) {
-    const uint4 left = {a.pair(k, 0), a.pair(k, 1), a.pair(k + 1, 0), a.pair(k + 1, 1)};
+    const uint4 left = a.operand(k);
 #pragma unroll
     for (int run = 0; run < kCols / 8; run += 2) {
       const uint4 right = load_matrices<true>(b.at(8 * k + lane % 16, run + lane / 16));
@@ -171,5 +190,36 @@ __device__ void add_matmul(Sums<kCols>& sums, const Sums<kRows>& a, Tile<kRows, 
     }
   }
 }
+
+// The operands and the result of times_transposed.
+template <int kOwn, int kRows, int kCols>
+struct Product {
+  __device__ Product(Sums<kRows>& result, Tile<kOwn, kCols>& left, Tile<kRows, kCols>& right)
+      : sums(result), a(left), b(right) {}
+
+  Sums<kRows>& sums;
+  Tile<kOwn, kCols>& a;
+  Tile<kRows, kCols>& b;
+};
+
+// These matmuls as a template argument, for kernels that are also compiled with Hopper's.
+struct Warps {
+  static constexpr int kRowsTogether = kWarpRows;  // That one instruction multiplies.
+  static constexpr int kSharedMemory = 99 * 1024;  // That a block can count on.
+  static constexpr bool kAsynchronous = false;     // Whether meanwhile() overlaps the matmuls.
+
+  static __device__ void finish_copies() { tiles::finish_copies(); }
+  // The products' sums must be zeros.
+  template <class Meanwhile, class... Products>
+  static __device__ void multiply_transposed(const Meanwhile& meanwhile, Products... products) {
+    meanwhile();
+    ((products.sums = times_transposed(products.a, products.b)), ...);
+  }
+  template <int kRows, int kCols>
+  static __device__ void add_matmul(Sums<kCols>& sums, const Sums<kRows>& a,
+                                    Tile<kRows, kCols>& b) {
+    tiles::add_matmul(sums, a, b);
+  }
+};
 
 }  // namespace weft::cuda::tiles

@@ -1,0 +1,135 @@
+// Prepares the arguments of the kernels in flash_attention.cuh, and compiles them for any GPU.
+
+#include "backends/cuda/fast_paths.h"
+#include "backends/cuda/flash_attention.cuh"
+
+namespace weft::cuda {
+namespace {
+
+using flash::Arguments;
+using flash::Kernels;
+using flash::Shape;
+using tiles::Warps;
+
+constexpr int kSummaryThreads = 256;
+
+// Four lanes share one head of one token.
+__global__ void __launch_bounds__(kSummaryThreads)
+    summary_kernel(const __grid_constant__ Arguments a, Matrix<Bf16, 8> out,
+                   Matrix<Bf16, 8> grad_out) {
+  const int64_t pair = (int64_t{blockIdx.x} * kSummaryThreads + threadIdx.x) / 4;
+  const int token = pair / a.heads, head = pair % a.heads;
+  const int end = token < a.tokens ? (head + 1) * a.value_dim : 0;
+  float sum = 0;
+#pragma unroll 4
+  for (int col = head * a.value_dim + threadIdx.x % 4 * 8; col < end; col += 32)
+    sum += (out.load(token, col) * grad_out.load(token, col)).sum();
+  sum = tiles::across_quad(sum);
+  if (token >= a.tokens || threadIdx.x % 4 > 0) return;
+  a.summary(0, head, token) = flash::kLog2E * a.lse(token, head);
+  a.summary(1, head, token) = sum;
+}
+
+template <class Op>
+Arguments arguments_of(const Device& device, const Op& op) {
+  const ops::Heads& heads = op.heads;
+  return {
+      .starts = op.sequences.starts.template data<int32_t>(),
+      .sequences = static_cast<int>(op.sequences.count()),
+      .tokens = static_cast<int>(op.q.rows),
+      .heads = static_cast<int>(heads.query_heads),
+      .kv_heads = static_cast<int>(heads.kv_heads),
+      .dim = static_cast<int>(heads.dim),
+      .value_dim = static_cast<int>(heads.v_dim()),
+      .window = static_cast<int>(heads.window > 0 ? std::min(heads.window, op.q.rows) : op.q.rows),
+      .scale = heads.scale,
+      .inner = heads.cap > 0 ? heads.scale / heads.cap : 0,
+      .outer = flash::kLog2E * (heads.cap > 0 ? heads.cap : heads.scale),
+      .q = op.q,
+      .k = op.k,
+      .v = op.v,
+      .out = op.out,
+      .sinks = op.sinks,
+      .lse = {op.lse.template data<float>(), heads, op.sequences},
+      .shared_memory = static_cast<size_t>(device.generation().shared_memory)};
+}
+
+// These shapes fit in the 99 KiB of the smallest GPUs.
+Kernels kernels_for(const Device& device, const Arguments& a) {
+  if (device.generation().is_hopper()) return flash::hopper_kernels(a);
+  return flash::narrowest<
+      Shape<Warps, 64, 64, 64, 64, 64, 4, 3>, Shape<Warps, 128, 128, 64, 32, 32, 3, 2>,
+      Shape<Warps, 192, 128, 64, 32, 32, 2, 2>, Shape<Warps, 256, 256, 64, 32, 16, 2, 2>,
+      Shape<Warps, 256, 256, 32, 16, 16, 2, 2, 2>>(a);
+}
+
+// A block that owns early keys meets all the later queries of its whole group. With few KV heads it
+// would still be running when all else is done, so the group is cut into parts.
+int parts_of_group(const Device& device, const ops::AttentionBackward& op, const Arguments& a,
+                   const Kernels& kernels) {
+  // Work is counted in pairs of a query and a key. Starting and ending a block costs about as much
+  // as three squares of them, and the blocks of the longest kind do about half of all the work.
+  const double rows = kernels.rows;
+  const double longest =
+      rows * std::min<int64_t>(op.sequences.longest(), a.window) * op.heads.group();
+  const double pairs = ops::attention_flops(op.heads, op.sequences, 1) / 2;
+  const double all = 2 * (pairs + 3 * rows * a.tokens * a.heads);
+  const double at_once = device.multiprocessors() * kernels.backward_blocks;
+  return std::min<double>(std::ceil(longest * at_once / all), most_group_parts(op.heads));
+}
+
+// parts: [tokens, KV heads * count * dim], for the keys and then for the values.
+void add_up_parts(Device& device, const Tensor& parts, int count,
+                  const ops::AttentionBackward& op) {
+  const Matrix<Bf16, 8> from = parts, grad_k = op.grad_k, grad_v = op.grad_v;
+  const int key_cols = op.k.cols, key_dim = op.heads.dim, value_dim = op.heads.v_dim();
+  for_each_pack<8>(
+      device, parts.rows, op.heads.cache_width(), [=] __device__(int64_t token, int col) {
+        const bool is_key = col < key_cols;
+        const int dim = is_key ? key_dim : value_dim, own = is_key ? col : col - key_cols;
+        const int first = (col - own % dim) * count + own % dim;
+        Floats<8> sum = {};
+        for (int part = 0; part < count; ++part) sum += from.load(token, first + part * dim);
+        (is_key ? grad_k : grad_v).store(token, own, sum);
+      });
+}
+
+}  // namespace
+
+bool run_flash_attention(Device& device, const ops::Attention& op) {
+  if (!flash_takes(op.heads) || !can_pack({op.q, op.k, op.v, op.out}, 8)) return false;
+  const Arguments a = arguments_of(device, op);
+  const Kernels kernels = kernels_for(device, a);
+  allow_shared(device, kernels.forward, kernels.forward_bytes);
+  kernels.forward<<<a.tiles(kernels.rows) * a.heads, kernels.threads, kernels.forward_bytes,
+                    device.stream()>>>(a);
+  return true;
+}
+
+bool run_flash_attention(Device& device, const ops::AttentionBackward& op) {
+  if (!flash_takes(op.heads) ||
+      !can_pack({op.q, op.k, op.v, op.out, op.grad_out, op.grad_q, op.grad_k, op.grad_v}, 8))
+    return false;
+  Arguments a = arguments_of(device, op);
+  const Kernels kernels = kernels_for(device, a);
+  a.parts = parts_of_group(device, op, a, kernels);
+  std::byte* workspace = device.workspace(flash_workspace(op.heads, a.tokens, a.parts));
+  const Tensor parts =
+      Tensor::borrow(workspace, DType::kBF16, a.tokens, a.parts * op.heads.cache_width());
+  a.summaries = reinterpret_cast<float*>(workspace + (a.parts > 1 ? parts.bytes() : 0));
+  a.grad_out = op.grad_out;
+  a.grad_q = op.grad_q;
+  a.grad_k = a.parts > 1 ? parts.slice_cols(0, a.parts * op.k.cols) : op.grad_k;
+  a.grad_v = a.parts > 1 ? parts.slice_cols(a.parts * op.k.cols, a.parts * op.v.cols) : op.grad_v;
+
+  summary_kernel<<<ceil_div(4 * op.lse.size(), kSummaryThreads), kSummaryThreads, 0,
+                   device.stream()>>>(a, op.out, op.grad_out);
+  const int blocks =
+      a.tiles(kernels.rows) * (a.heads + kernels.kinds_of_key_block * a.kv_heads * a.parts);
+  allow_shared(device, kernels.backward, kernels.backward_bytes);
+  kernels.backward<<<blocks, kernels.threads, kernels.backward_bytes, device.stream()>>>(a);
+  if (a.parts > 1) add_up_parts(device, parts, a.parts, op);
+  return true;
+}
+
+}  // namespace weft::cuda
