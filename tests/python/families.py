@@ -2,6 +2,7 @@
 
 import copy
 import json
+import random
 
 import numpy as np
 import torch
@@ -109,7 +110,7 @@ GPT_OSS = {
 }
 GLM = {**LLAMA, "head_dim": 24, "pad_token_id": 7}
 SIGMOID_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
-# The tests' rows of 40 tokens are long, and their prompts pass from short to long.
+# Rows of 40 tokens are long, and packed examples are of both kinds.
 PHI3 = {
     **LLAMA,
     **rope(
@@ -307,7 +308,26 @@ def token_loss(model, rows):
     return loss, loss + (balance * output.aux_loss if balance else 0)
 
 
-def torch_steps(model, batches, loss_of, lr, weight_decay=0.0, clip=1.0):
+def write_examples(folder, lengths):
+    """Prompts and completions of random letters, with these pairs of lengths."""
+    rng = random.Random(0)
+    texts = [["".join(rng.choices("abcdefg hij", k=k)) for k in pair] for pair in lengths]
+    records = [{"prompt": f"p{prompt}", "completion": f"c{reply}"} for prompt, reply in texts]
+    (folder / "examples.json").write_text(json.dumps(records))
+    return folder / "examples.json"
+
+
+def losses_alone(model, shown):
+    """Each example's share of the mean loss, from a forward pass of its own."""
+    supervised = sum(sum(example["learned"]) for example in shown)
+    for example in shown:
+        ids, learned = (torch.tensor(example[key]).to(model.device) for key in ("ids", "learned"))
+        logits = model(ids[None, :-1], use_cache=False).logits[0]
+        losses = torch.nn.functional.cross_entropy(logits.float(), ids[1:], reduction="none")
+        yield (losses * learned[1:]).sum() / supervised
+
+
+def torch_steps(model, batches, loss_of, lr, weight_decay=0.0, clip=1.0, eps=1e-8):
     """AdamW at a constant rate. Gives each step's loss and gradient norm."""
     trained = [p for p in model.parameters() if p.requires_grad]
     vectors = {p for name, p in model.named_parameters() if p.dim() == 1 or name.endswith("bias")}
@@ -315,7 +335,7 @@ def torch_steps(model, batches, loss_of, lr, weight_decay=0.0, clip=1.0):
         {"params": [p for p in trained if p not in vectors], "weight_decay": weight_decay},
         {"params": [p for p in trained if p in vectors], "weight_decay": 0},
     ]
-    optimizer = torch.optim.AdamW(groups, lr=lr)
+    optimizer = torch.optim.AdamW(groups, lr=lr, eps=eps)
     history = []
     for batch in batches:
         loss, objective = loss_of(model, batch)

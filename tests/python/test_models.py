@@ -41,7 +41,9 @@ def test_logits(weft, tiny, tmp_path, device, family):
     dump = ["--dump", tmp_path / "dump", "--dump-names", "head/matmul"]
     weft("eval", "--model", tiny(family), *options, *dump)
     (file,) = (tmp_path / "dump").rglob("*.npy")
-    expected = families.load(tiny(family))(ROWS[:1, :-1]).logits[0].detach()
+    model = families.load(tiny(family))
+    model.config.final_logit_softcapping = None  # Weft applies it inside the loss.
+    expected = model(ROWS[:1, :-1]).logits[0].detach()
     np.testing.assert_allclose(np.load(file)[:, : families.VOCAB], expected, atol=1e-4, rtol=0)
 
 
@@ -49,6 +51,20 @@ def test_logits(weft, tiny, tmp_path, device, family):
 def test_every_gradient(train, tiny, tmp_path, family):
     actual = families.gradients_from(tiny(family), train(family, *SHAPE, *GRADIENT_STEP))
     families.assert_close(actual, torch_gradients(tiny(family), tmp_path / "torch"))
+
+
+@each_family
+def test_packed_examples_equal_those_run_singly(weft, tiny, tmp_path, device, family):
+    """No window, convolution, recurrent state or length of one example reaches the next."""
+    lengths = [(1, 1), (20, 30), (2, 3), (9, 2), (5, 70), (3, 1)]
+    job = ["--model", tiny(family), "--data", families.write_examples(tmp_path, lengths)]
+    job += ["--seq", 128, "--batch", 2]
+    shown = weft("data", *job[:-2], "--show", 9)["shown"]
+    on_device = ["--device", device, "--precision", "fp32"]
+    model = families.load(tiny(family))
+    expected = sum(loss.item() for loss in families.losses_alone(model, shown))
+    assert len(shown) == len(lengths)
+    assert weft("eval", *job, *on_device)["loss"] == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("activation", ["gelu", "relu"])
@@ -70,10 +86,19 @@ def test_other_activations(weft, shard, tmp_path, device, family, activation):
 @each_family
 def test_ten_steps_and_the_saved_model(train, tiny, family):
     options = ["--steps", 10, "--lr", 1e-3, "--schedule", "constant", "--weight-decay", 0.1]
-    out = train(family, *SHAPE, *options)
-    model = families.load(tiny(family))
-    expected = families.torch_steps(model, ROWS[:30].split(BATCH), families.token_loss, 1e-3, 0.1)
-    np.testing.assert_allclose(families.history(out), expected, atol=1e-4, rtol=0)
+    # These magnify rounding: in their gradients' norms, which reach 20, PyTorch's own fp32 strays
+    # from fp64 by 3e-4, so the bound there is relative. With a small eps it strays by 2e-2, since
+    # Adam scales a gradient that is only rounding up to the full rate.
+    sensitive = family.startswith(("qwen3.5", "qwen3-next", "gemma4"))
+    eps = 1e-4 if sensitive else 1e-8
+    out = train(family, *SHAPE, *options, "--eps", eps)
+    model, batches = families.load(tiny(family)), ROWS[:30].split(BATCH)
+    expected = np.array(
+        families.torch_steps(model, batches, families.token_loss, 1e-3, 0.1, eps=eps)
+    )
+    loss_error, norm_error = abs(families.history(out) - expected).max(0)
+    assert loss_error <= 1e-4
+    assert norm_error <= 1e-4 * (expected[:, 1].max() if sensitive else 1)
     losses = [families.token_loss(m, ROWS[30:])[0].item() for m in (families.load(out), model)]
     assert losses[0] == pytest.approx(losses[1], abs=1e-4)
 
@@ -104,11 +129,11 @@ def test_greedy_generation(weft, tiny, device, family):
     actual = weft("generate", "--model", tiny(family), "--prompt", prompt, *options)
     ids = transformers.PreTrainedTokenizerFast.from_pretrained(tiny(family))(prompt).input_ids
     model = families.load(tiny(family))
-    inputs = torch.tensor([ids])
-    expected = model.generate(
-        inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=24, do_sample=False
-    )
-    assert actual["ids"] == expected[0, len(ids) :].tolist()
+    # Each token is the one that a whole forward pass over those before it prefers.
+    whole = torch.tensor([ids + actual["ids"][:-1]])
+    expected = model(whole, use_cache=False).logits[0, len(ids) - 1 :].argmax(-1).tolist()
+    assert actual["ids"] == expected
+    assert len(expected) == 24
 
 
 @pytest.mark.parametrize(

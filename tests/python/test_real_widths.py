@@ -1,18 +1,22 @@
 """Blocks at their published widths, on packed examples. On a GPU those take other kernels than a
 tiny model's."""
 
-import random
-
 import families
 import pytest
 import torch
-from byte_model import jsonl
 from families import GRADIENT_STEP
 
 SIZES = ["hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"]
 LATENTS = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "v_head_dim": 128}
-# Gemma 3 1B, LFM2 350M, and DeepSeek-V3's heads. Its experts are left out, since rounding changes
-# which ones a token gets.
+# Every token takes every expert, since rounding would otherwise change which ones it gets.
+ALL_EXPERTS = {"num_experts_per_tok": 4, "router_aux_loss_coef": 0.0}
+WIDE_GEMMA = {"head_dim": 256, "global_head_dim": 512, "sliding_window": 128}
+DELTA_HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
+DELTA_HEADS |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "rms_norm_eps": 1e-6}
+MAMBA_HEADS = {"mamba_num_heads": 64, "mamba_head_dim": 64, "n_groups": 8, "ssm_state_size": 128}
+TWO_LAYERS = {"num_hidden_layers": 2}
+# Gemma 3 1B, LFM2 350M, DeepSeek-V3's heads, Qwen3.5 4B, Gemma 4 E2B and 26B, Gemma 2 2B, gpt-oss,
+# Nemotron 3 Nano, Granite 4 Micro, GLM-4 9B, GLM-4.7-Flash, Phi-3 mini, Ministral 3 3B and OLMo 2 1B.
 PUBLISHED = {
     "gemma3": (
         [1152, 6912, 4, 1],
@@ -21,21 +25,63 @@ PUBLISHED = {
     "lfm2": ([1024, 6656, 16, 8], {"block_multiple_of": 256}),
     "deepseek-v3": (
         [2048, 4096, 16, 16],
-        {**LATENTS, "qk_rope_head_dim": 64, "first_k_dense_replace": 4},
+        {**LATENTS, "qk_rope_head_dim": 64, "first_k_dense_replace": 4, **TWO_LAYERS},
     ),
+    "qwen3.5": (
+        [2560, 9216, 16, 4],
+        {**DELTA_HEADS, **TWO_LAYERS, "layer_types": ["linear_attention", "full_attention"]},
+    ),
+    "gemma4": (
+        [1536, 6144, 8, 1],
+        {**WIDE_GEMMA, "hidden_size_per_layer_input": 256, "num_hidden_layers": 4}
+        | {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    ),
+    "gemma4-moe": (
+        [2816, 2112, 16, 8],
+        {**WIDE_GEMMA, **TWO_LAYERS, "layer_types": ["sliding_attention", "full_attention"]}
+        | {"top_k_experts": 4, "moe_intermediate_size": 704},
+    ),
+    "gemma2": (
+        [2304, 9216, 8, 4],
+        {**TWO_LAYERS, "head_dim": 256, "sliding_window": 128, "attn_logit_softcapping": 2.0},
+    ),
+    "gpt-oss": (
+        [2880, 2880, 64, 8],
+        {**ALL_EXPERTS, **TWO_LAYERS, "head_dim": 64, "sliding_window": 128},
+    ),
+    "nemotron-h": (
+        [2688, 1856, 32, 2],
+        {**MAMBA_HEADS, "head_dim": 128, "hybrid_override_pattern": "M*-E", "chunk_size": 64}
+        | {"num_experts_per_tok": 4, "moe_intermediate_size": 1856, "moe_latent_size": None}
+        | {"moe_shared_expert_intermediate_size": 3712},
+    ),
+    "granite-hybrid": (
+        [2048, 512, 32, 8],
+        {**TWO_LAYERS, "layer_types": ["linear_attention", "full_attention"], **ALL_EXPERTS}
+        | {"mamba_n_heads": 64, "mamba_d_state": 128, "shared_intermediate_size": 8192},
+    ),
+    "glm4": ([4096, 13696, 32, 2], {"head_dim": 128, "num_hidden_layers": 1}),
+    "glm4-moe-lite": (
+        [2048, 10240, 20, 20],
+        {**LATENTS, "q_lora_rank": 768, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64}
+        | {"v_head_dim": 256, "num_hidden_layers": 1},
+    ),
+    "phi3": (
+        [3072, 8192, 32, 32],
+        {**families.rope("default"), "sliding_window": 200, "num_hidden_layers": 1},
+    ),
+    "ministral3": ([3072, 9216, 32, 8], {"head_dim": 128, "num_hidden_layers": 1}),
+    "olmo2": ([2048, 8192, 16, 16], TWO_LAYERS),
 }
 
 
 def torch_gradients(folder, shown, scratch, autocast):
     """Each example runs alone, so nothing can leak between them."""
     model = families.load(folder).cuda()
-    supervised = sum(sum(example["learned"]) for example in shown)
-    for example in shown:
-        ids, learned = (torch.tensor(example[key]).cuda() for key in ("ids", "learned"))
-        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
-            logits = model(ids[None, :-1]).logits[0]
-        losses = torch.nn.functional.cross_entropy(logits.float(), ids[1:], reduction="none")
-        ((losses * learned[1:]).sum() / supervised).backward()
+    with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+        for loss in families.losses_alone(model, shown):
+            with torch.autocast("cuda", enabled=False):
+                loss.backward()
     return families.stored_gradients(model, scratch)
 
 
@@ -47,22 +93,27 @@ def test_gradients_on_a_gpu(weft, working, tmp_path, family):
     more = {**more, **dict(zip(SIZES, sizes, strict=True))}
     model = tmp_path / "model"
     families.make_model(model, family, **more, initializer_range=0.02, max_position_embeddings=1024)
-    rng = random.Random(0)
-    texts = ["".join(rng.choices("abcdefg hij", k=rng.randrange(1, 250))) for _ in range(24)]
-    records = [{"prompt": texts[i], "completion": texts[i + 12]} for i in range(12)]
-    (tmp_path / "data.jsonl").write_text(jsonl(records))
-    job = ["--model", model, "--data", tmp_path / "data.jsonl", "--seq", 1024]
+    lengths = [(1, 1), (31, 30), (200, 240), (2, 60), (90, 7), (150, 249), (64, 64), (3, 2)] * 2
+    job = ["--model", model, "--data", families.write_examples(tmp_path, lengths), "--seq", 1024]
     shown = weft("data", *job, "--show", 99)["shown"]
-    start = families.weights(model)
 
     def gradients(precision):
         out = tmp_path / precision
-        step = ["--batch", 12, "--device", "cuda", "--precision", precision, *GRADIENT_STEP]
+        step = [
+            "--batch",
+            len(lengths),
+            "--device",
+            "cuda",
+            "--precision",
+            precision,
+            *GRADIENT_STEP,
+        ]
         weft("train", *job, *step, "--out", out)
-        return {name: start[name] - w for name, w in families.master_weights(out, start).items()}
+        checkpoint = max((out / "checkpoints").iterdir())
+        weft("export", "--model", checkpoint, "--precision", "fp32", "--out", out / "master")
+        return families.gradients_from(model, out / "master")
 
     exact = torch_gradients(model, shown, tmp_path / "exact", autocast=False)
-    families.assert_close(gradients("fp32"), exact)
 
     def error(actual):
         return torch.cat([(actual[name] - exact[name]).flatten() for name in exact]).norm()
@@ -70,3 +121,4 @@ def test_gradients_on_a_gpu(weft, working, tmp_path, family):
     ratio = error(gradients("bf16")) / error(torch_gradients(model, shown, tmp_path / "peer", True))
     print(f"{family}: bf16 error over autocast's: {ratio:.2f}")
     assert ratio <= 2
+    families.assert_close(gradients("fp32"), exact)
