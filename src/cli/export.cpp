@@ -6,8 +6,8 @@
 #include "formats/value_range.h"
 #include "pretrained/llama_cpp.h"
 #include "pretrained/llmc.h"
+#include "pretrained/merging.h"
 #include "pretrained/model_writer.h"
-#include "pretrained/peft.h"
 #include "pretrained/rounding.h"
 
 namespace weft::cli {

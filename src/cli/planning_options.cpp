@@ -9,6 +9,7 @@
 #include "core/units.h"
 #include "data/shape.h"
 #include "session/job_checks.h"
+#include "session/lora_setup.h"
 #include "session/model_setup.h"
 
 namespace weft::cli {
@@ -78,11 +79,7 @@ std::string PlanningCommand::command_for(const Setup& setup, const Machine& mach
       shell_word(config_.model.name), config_.model.from_scratch ? " --from-scratch" : "",
       name_of(s.dtype), s.seq(), s.batch, s.accum, layout.text(), name_of(s.recompute));
   if (config_.objective != nullptr) text += fmt::format(" --objective {}", config_.objective->name);
-  if (config_.lora.rank > 0) text += fmt::format(" --lora {}", config_.lora.rank);
-  if (config_.lora.alpha) text += fmt::format(" --lora-alpha {}", *config_.lora.alpha);
-  if (!config_.lora.targets.empty())
-    text +=
-        " --lora-targets " + shell_word(fmt::format("{}", fmt::join(config_.lora.targets, ",")));
+  text += as_flags(config_.lora);
   if (s.balance == BalanceScope::kMicroBatch) text += " --balance micro-batch";
   if (machine.nodes == 1 && layout.ranks() > 1) text += fmt::format(" --ranks {}", layout.ranks());
   return text;

@@ -21,6 +21,13 @@ struct Builder {
   std::string prefix;  // Of the weights' names: "model.layers.3."
   int64_t layer = 0;
 
+  // Whether all of it is trained beside the adapters.
+  bool saves(const Parameter& parameter) const {
+    return !lora.saved_weights.empty() &&
+           std::ranges::all_of(parameter.pieces,
+                               [&](const Piece& p) { return lora.saves(p.weight); });
+  }
+
   const Parameter* add(Parameter parameter) const {
     if (static_cast<double>(parameter.rows) * static_cast<double>(parameter.cols) > kMostValues) {
       refuse("config.json makes `{}` too large: {} × {}. Check its sizes.",
@@ -28,6 +35,7 @@ struct Builder {
     }
     // On one rank the placements are alike, and the optimizer then takes more at a time.
     if (place.layout.tp == 1) parameter.placement = Placement::kReplicated;
+    parameter.is_adapter |= saves(parameter);
     parameter.frozen |= !trainable || (lora.rank > 0 && !parameter.is_adapter);
     return unit.add(std::move(parameter));
   }

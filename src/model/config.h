@@ -67,6 +67,8 @@ struct ModelConfig : Architecture {
   ExpertLayout expert_layout = ExpertLayout::kSeparate;
   std::optional<std::string> published_body;  // In place of names.body.
   int64_t short_positions = 0;                // RopeConfig::short_positions() of the layers.
+  // A part of the weights' names, and what the class calls that module, if it has renamed one.
+  std::pair<std::string, std::string> renamed_module;
 
   // `width` must have been set.
   template <class Spec>

@@ -17,6 +17,7 @@ class Decoder {
 
   const ModelConfig& config() const { return config_; }
   const Lora& lora() const { return lora_; }
+  const std::vector<LoraTarget>& lora_targets() const { return description_.lora_targets; }
   const std::deque<Unit>& units() const { return units_; }
 
   // For Pass::rope_tables, and sequences of up to `positions` tokens.

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "core/tensor.h"
+#include "model/lora.h"
 #include "model/rope_config.h"
 
 namespace weft {
@@ -49,6 +50,7 @@ struct LayerDescription {
   std::optional<Routing> routing;
   std::vector<RopeConfig> ropes;
   std::vector<SideValue> gives, takes;
+  std::vector<LoraTarget> lora_targets;  // Listed only under LoRA, and then adapted or not.
   // Of the tensors in which generation keeps a row for each token.
   std::vector<int64_t> cache_widths;
   std::map<std::string, int64_t> shared_caches;  // The indices of those that have names.

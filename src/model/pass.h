@@ -33,6 +33,12 @@ struct Balance {
   float scale = 0;
 };
 
+// Decides the masks of the adapters' dropout.
+struct DropoutDraw {
+  RandomKey key;            // The step's.
+  int64_t first_token = 0;  // The micro-batch's, among all ranks' tokens of the step.
+};
+
 // One micro-batch's way through one chunk of the model, forward and then perhaps backward: all that
 // the layers need beside their input. The tape refers to it, so it must not move.
 struct Pass {
@@ -44,6 +50,7 @@ struct Pass {
   Recompute recompute = Recompute::kNone;
   bool is_last_micro_batch = false;  // Its backward completes the step's gradients.
   Balance balance;
+  std::optional<DropoutDraw> dropout;  // Only in training.
   Tape tape;
   struct Side {
     Tensor value;

@@ -6,16 +6,9 @@
 #include <nlohmann/json.hpp>
 
 #include "core/error.h"
-#include "model/lora.h"
 
 namespace weft {
 namespace {
-
-// What has stood for ModelNames::body, in one family's files or another's. The second is that of a
-// whole language model, whose head is under kWholeModel too.
-constexpr std::string_view kWholeModel = "language_model.";
-constexpr std::string_view kKnownBodies[] = {"model.language_model.", "language_model.model.",
-                                             kWholeModel, "backbone.", "model."};
 
 // Mixtral's mixture and Granite's router each have one name in memory and one in published files.
 constexpr std::pair<std::string_view, std::string_view> kOtherSpellings[] = {
@@ -276,40 +269,6 @@ std::vector<TensorToWrite> to_write(const RegionSource& source, const std::vecto
           [experts, &source, type](int64_t e) { return join(source, (*experts)[e], type); });
     }
     (*experts)[slot.expert].emplace_back(weight, slot);
-  }
-  return tensors;
-}
-
-PlainTensors read_adapter_tensors(const Path& file, const ModelConfig& base) {
-  const PlainTensors stored = as_plain(read_safetensors(file));
-  const auto key = [](std::string_view prefix) {
-    return std::string(Lora::kPrefix).append(prefix);
-  };
-  const std::string body = key(base.names.body), head = key(base.names.head);
-  const auto* found = std::ranges::find_if(kKnownBodies, [&](std::string_view prefix) {
-    const std::string blocks = key(prefix) + base.names.blocks + ".";
-    const auto first = stored.lower_bound(blocks);
-    return first != stored.end() && first->first.starts_with(blocks);
-  });
-  const std::pair<std::string, std::string> renamings[] = {
-      {found != std::end(kKnownBodies) ? key(*found) : body, body},
-      {key(kWholeModel) + base.names.head, head},
-      {head, head}};
-
-  PlainTensors tensors;
-  for (const auto& entry : stored) {
-    const std::string& name = entry.first;
-    const auto* renaming = std::ranges::find_if(
-        renamings, [&](const auto& pair) { return name.starts_with(pair.first); });
-    if (renaming != std::end(renamings)) {
-      tensors[renaming->second + name.substr(renaming->first.size())] = entry.second;
-      continue;
-    }
-    const auto b = stored.find(name.substr(0, name.rfind(".lora_")) + ".lora_B.weight");
-    const bool is_idle =
-        b != stored.end() &&
-        bytes_of(b->second.stored.bytes()).find_first_not_of('\0') == std::string::npos;
-    if (!is_idle || base.wrapper.empty()) tensors.insert(entry);
   }
   return tensors;
 }

@@ -41,9 +41,10 @@ void take_weights(RegionSource& source, PlainTensors& tensors, const std::vector
 std::vector<TensorToWrite> to_write(const RegionSource& source, const std::vector<Weight>& weights,
                                     const FileLayout& layout, DType dtype);
 
-// The tensors of an adapter's file, named as `base` names its modules. The adapter may have been
-// trained on the text model alone, on its wrapper, or under older names. Leaves out the factors of
-// other modules, such as a vision tower's, if training has left them without effect.
-PlainTensors read_adapter_tensors(const Path& file, const ModelConfig& base);
+// What has stood for ModelNames::body, in one family's files and adapters or another's. The second
+// is that of a whole language model, whose head is under kWholeModel too.
+inline constexpr std::string_view kWholeModel = "language_model.";
+inline constexpr std::string_view kKnownBodies[] = {
+    "model.language_model.", "language_model.model.", kWholeModel, "backbone.", "model."};
 
 }  // namespace weft

@@ -59,6 +59,7 @@ ModelFiles open_base(const std::string& name, const Path& path) {
                    .config = read_config(settings),
                    .tokenizer_folder = is_folder ? path : fs::absolute(path).parent_path()};
   model.stored_vocab = model.config.vocab;
+  model.stored_tied = model.config.tied;
   model.inheritance.layout = FileLayout::usual(model.config);
   if (is_folder) read_generation_file(path, model);
   return model;
@@ -83,25 +84,18 @@ ModelFiles open_base_of(const Path& adapter, const std::string& named, Need need
 void attach(ModelFiles& model, const Path& folder, const Lora& lora) {
   model.lora = model.stored_lora = lora;
   model.adapter_folder = folder;
-  for (const auto* ids : {&lora.embedding_tokens, &lora.head_tokens}) {
-    for (const int32_t id : *ids)
-      model.config.vocab = std::max<int64_t>(model.config.vocab, id + 1);
-  }
 }
 
-// `names` are those of the adapter's weights, if they are in a checkpoint and not in its folder.
-ModelFiles open_adapter(const Path& folder, std::vector<std::string> names, Need need,
+// Its weights are in `checkpoint`, or else in the folder.
+ModelFiles open_adapter(const Path& folder, const RegionSource* checkpoint, Need need,
                         const std::string& base) {
   const Settings json(folder / kAdapterConfigFile);
+  require_known_kind(json);
   ModelFiles model = base.empty() ? open_base_of(folder, base_of(json), need)
                                   : open_base(base, resolve_model(base, need));
-  if (names.empty()) {
-    for (const auto& entry : read_adapter_tensors(folder / kAdapterWeightsFile, model.config))
-      names.push_back(entry.first);
-  }
-  Lora lora = read_lora(json, names);
-  read_trained_tokens(json, model.config, lora);
-  attach(model, folder, lora);
+  const AdapterContents contents =
+      checkpoint != nullptr ? contents_of(*checkpoint) : contents_of(folder, model.config);
+  attach(model, folder, read_lora(json, contents, model.config));
   model.base_was_given = !base.empty();
   model.known_base = read_known_base(folder);
   if (fs::exists(folder / "tokenizer.json")) model.tokenizer_folder = folder;
@@ -112,10 +106,10 @@ ModelFiles open_adapter(const Path& folder, std::vector<std::string> names, Need
 // A checkpoint of version 1 has no description of its own. Its run's folder has one if the run has
 // ever ended, and otherwise run.json names the model that it started from.
 ModelFiles open_checkpoint(const Path& path, Need need, const std::string& base) {
-  const std::vector<std::string> names = read_checkpoint(path, kMasterWeights).names();
+  const RegionSource weights = read_checkpoint(path, kMasterWeights);
   const Path run = fs::canonical(path).parent_path().parent_path();
   const Path folder = fs::exists(path / kDescriptionFolder) ? path / kDescriptionFolder : run;
-  if (fs::exists(folder / kAdapterConfigFile)) return open_adapter(folder, names, need, base);
+  if (fs::exists(folder / kAdapterConfigFile)) return open_adapter(folder, &weights, need, base);
   if (fs::exists(folder / kModelConfigFile)) return open_base(path, folder);
 
   const Settings started(run / "run.json");
@@ -125,14 +119,17 @@ ModelFiles open_checkpoint(const Path& path, Need need, const std::string& base)
        name);
   ModelFiles model =
       open_base(name, resolve_model(name, rank > 0 ? need : std::min(need, Need::kTokenizer)));
-  if (rank > 0)
-    attach(model, run, {rank, started.number("lora_alpha"), false, adapted_modules(names)});
+  if (rank > 0) {
+    attach(model, run,
+           {rank, started.number("lora_alpha"), false,
+            adapted_modules(contents_of(weights), model.config)});
+  }
   return model;
 }
 
 ModelFiles open_folder(const std::string& name, const Path& path, Need need,
                        const std::string& base) {
-  return fs::exists(path / kAdapterConfigFile) ? open_adapter(path, {}, need, base)
+  return fs::exists(path / kAdapterConfigFile) ? open_adapter(path, nullptr, need, base)
                                                : open_base(name, path);
 }
 

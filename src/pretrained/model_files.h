@@ -50,8 +50,9 @@ struct ModelFiles {
   int32_t first_new_token = INT32_MAX;       // The model's own tokenizer has none from here on.
   std::vector<int32_t> blank_tokens;  // Ascending. read_weights() gives their rows a new start.
 
-  // What the files hold, where `config.vocab` and `lora` may have grown since.
+  // What the files hold, where `config` and `lora` may have changed since.
   int64_t stored_vocab = 0;
+  bool stored_tied = false;
   Lora stored_lora;
   std::optional<Settings> known_base;  // What the adapter says of the base that it was trained on.
   bool base_was_given = false;

@@ -63,6 +63,8 @@ void write_model_config(const Path& folder, const ModelFiles& model, DType dtype
     if (model.config.family == "gemma4_text")
       settings = with_text_setting(settings, "vocab_size_per_layer_input", model.config.vocab);
   }
+  if (model.config.tied != model.stored_tied)
+    settings = with_text_setting(settings, "tie_word_embeddings", false);
   const char* type = dtype == DType::kF32   ? "float32"
                      : dtype == DType::kF16 ? "float16"
                                             : "bfloat16";
@@ -74,6 +76,8 @@ void write_model_config(const Path& folder, const ModelFiles& model, DType dtype
   };
   Json json = settings.json();
   if (!json.contains("dtype")) json["torch_dtype"] = type;
+  if (model.config.tied != model.stored_tied)
+    json["tie_word_embeddings"] = false;  // A wrapper's own.
   describe_weights(json);
   if (!model.config.wrapper.empty()) describe_weights(json["text_config"]);
   write_json(folder / kModelConfigFile, json);
@@ -91,8 +95,7 @@ void write_settings(const Path& folder, const ModelFiles& model, DType dtype) {
   const bool is_adapter = model.lora.rank > 0;
   write_text_files(model, folder, is_adapter || model.tokenizer_folder != model.path);
   if (!is_adapter) return write_model_config(folder, model, dtype);
-  write_adapter_config(folder, lasting_name(model), model.lora,
-                       list_weights(model.config, model.lora, true), model.config);
+  write_adapter_config(folder, lasting_name(model), model.lora, model.config);
   write_known_base(folder, model.settings, model.base_checksum());
 }
 
@@ -106,13 +109,12 @@ void write_description(const Path& folder, const ModelFiles& model, DType dtype)
 void publish_model(const Path& folder, const ModelFiles& model, const RegionSource& weights,
                    DType dtype, uint64_t seed) {
   const bool is_adapter = model.lora.rank > 0;
-  const std::vector<Weight> list = list_weights(model.config, model.lora, is_adapter);
   Publication result(folder);
   write_settings(result.draft(), model, dtype);
   if (is_adapter) {
-    write_safetensors(result.draft() / kAdapterWeightsFile,
-                      to_write(weights, list, {}, DType::kF32));
+    write_adapter_weights(result.draft(), model.config, model.lora, weights);
   } else {
+    const std::vector<Weight> list = list_weights(model.config, {}, false);
     const RegionSource rounded = rounded_keeping_updates(weights, list, dtype, seed);
     std::vector<TensorToWrite> tensors = to_write(rounded, list, model.inheritance.layout, dtype);
     std::ranges::move(model.inheritance.tensors_to_write(dtype), std::back_inserter(tensors));

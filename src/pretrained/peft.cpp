@@ -1,23 +1,16 @@
 #include "pretrained/peft.h"
 
 #include <nlohmann/json.hpp>
-#include <set>
 
 #include "core/error.h"
-#include "core/parallel.h"
-#include "model/settings.h"
-#include "pretrained/model_files.h"
+#include "pretrained/lora_targets.h"
+#include "text/pattern.h"
 
 namespace weft {
 namespace {
 
-// The inverse of Lora::weight_name, for A. It is "" for any other name.
-std::string module_of(std::string_view factor) {
-  constexpr std::string_view kSuffix = ".lora_A.weight";
-  if (!factor.starts_with(Lora::kPrefix) || !factor.ends_with(kSuffix)) return "";
-  factor.remove_suffix(kSuffix.size());
-  return std::string(factor.substr(std::min(factor.size(), Lora::kPrefix.size())));
-}
+constexpr char kTokensKey[] = "trainable_token_indices";
+constexpr int kKnownBaseVersion = 1;
 
 // PiSSA, OLoRA and their like take their start out of the base's weights, and PEFT does so again
 // when it loads one.
@@ -29,71 +22,102 @@ void require_plain_start(const Settings& json) {
     json.reject(kKey, "which changes the base model's weights. Merge the adapter with PEFT");
 }
 
-constexpr char kTokensKey[] = "trainable_token_indices";
-constexpr int kKnownBaseVersion = 1;
-
-std::string module_of_weight(const Weight& weight) {
-  return weight.name.substr(0, weight.name.rfind('.'));
-}
-
-Json trained_tokens_json(const Lora& lora, const ModelConfig& config) {
-  Json tables = Json::object();
-  if (!lora.embedding_tokens.empty()) tables[config.names.embedding] = lora.embedding_tokens;
-  if (!lora.head_tokens.empty()) tables[config.names.head] = lora.head_tokens;
-  return tables.empty() ? Json() : tables;
-}
-
-// sum: fp32 [outputs, inputs]
-void add_low_rank(const Tensor& sum, const Tensor& a, const Tensor& b, float scale) {
-  parallel_for(sum.rows, 16, [&](int64_t begin, int64_t end) {
-    for (int64_t r = begin; r < end; ++r) {
-      for (int64_t i = 0; i < a.rows; ++i) {
-        const float factor = scale * b.row<float>(r)[i];
-        for (int64_t c = 0; c < sum.cols; ++c) sum.row<float>(r)[c] += factor * a.row<float>(i)[c];
-      }
-    }
+bool is_among(const std::vector<std::string>& targets, const ModelConfig& base,
+              const std::string& name) {
+  return std::ranges::any_of(targets, [&](const std::string& target) {
+    return names_module(own_name(base, target), name);
   });
 }
 
-}  // namespace
+// rank_pattern or alpha_pattern. Its keys are regular expressions for the last parts of a name.
+class Patterns {
+ public:
+  Patterns(const Settings& json, const char* key) : values_(json.section(key)) {
+    for (const auto& [text, value] : values_.json().items()) {
+      try {
+        patterns_.emplace_back(text, TextPattern::regex(R"(^(.*\.)?()" + text + ")$"));
+      } catch (const InputError&) {
+        json.reject(key, fmt::format("and `{}` is no regular expression that weft reads", text));
+      }
+    }
+  }
 
-std::string base_of(const Settings& json) {
-  std::string base = json.text("base_model_name_or_path");
-  std::error_code unreadable;
-  if (!json.is_set("revision") || std::filesystem::exists(base, unreadable)) return base;
-  return base + "@" + json.text("revision");
+  // The first key that matches.
+  std::optional<std::string> find(const std::string& name) const {
+    for (const auto& [text, pattern] : patterns_) {
+      bool matches = false;
+      pattern.for_each_match(name, [&](ByteRange /*range*/) { matches = true; });
+      if (matches) return text;
+    }
+    return {};
+  }
+  const Settings& values() const { return values_; }
+
+ private:
+  Settings values_;
+  std::vector<std::pair<std::string, TextPattern>> patterns_;
+};
+
+bool has_separate_experts(const AdapterContents& contents, const LoraTarget& target) {
+  return target.kind == LoraTarget::Kind::kExperts &&
+         contents.contains(Lora::factor_name(target.expert_module(0), 'A'));
 }
 
-std::vector<std::string> adapted_modules(const std::vector<std::string>& names) {
-  std::vector<std::string> modules;
-  for (const std::string& name : names) {
-    if (std::string module = module_of(name); !module.empty()) modules.push_back(std::move(module));
+void read_sizes(const Settings& json, const AdapterContents& contents, const ModelConfig& base,
+                Lora& lora) {
+  const Patterns ranks(json, "rank_pattern"), alphas(json, "alpha_pattern");
+  const Lora::Size usual{lora.rank, lora.alpha};
+  const auto size_of = [&](const std::string& name) {
+    const std::optional<std::string> rank = ranks.find(name), alpha = alphas.find(name);
+    return Lora::Size{rank ? ranks.values().size(*rank) : usual.rank,
+                      alpha ? alphas.values().number(*alpha) : usual.alpha};
+  };
+  // Gate's and up's adapters become one of twice the rank, with the same scale.
+  const auto size_of_separate = [&](const LoraTarget& target) {
+    const Lora::Size size = size_of(target.expert_module(0));
+    const int64_t parts = std::ssize(target.expert_modules);
+    for (int64_t i = 0; i < target.count_expert_modules(); ++i) {
+      if (size_of(target.expert_module(i)) == size) continue;
+      json.reject(json.is_set("rank_pattern") ? "rank_pattern" : "alpha_pattern",
+                  "and weft needs a layer's experts to be alike. Merge the adapter with PEFT");
+    }
+    const auto times = static_cast<double>(parts);
+    return Lora::Size{size.rank * parts,
+                      size.alpha * (lora.rank_stabilized ? std::sqrt(times) : times)};
+  };
+
+  const std::vector<std::string> parameters = json.texts("target_parameters");
+  for (const LoraTarget& target : adapted_targets(base, lora)) {
+    const std::string weight = target.name + ".weight";
+    const Lora::Size size =
+        has_separate_experts(contents, target)
+            ? size_of_separate(target)
+            : size_of(class_name(base, is_among(parameters, base, weight) ? weight : target.name));
+    if (size != usual) lora.sizes[target.name] = size;
   }
-  return modules;
 }
 
-std::set<std::string> adaptable_names(const ModelConfig& config) {
-  std::set<std::string> names;
-  for (const Weight& factor : list_weights(config, {.rank = 1}, true)) {
-    const std::string module = module_of(factor.name);
-    if (!module.empty()) names.insert(module.substr(module.rfind('.') + 1));
+// Unless it is told to keep them tied, PEFT gives the embedding and the head a copy each.
+void read_saved_modules(const Settings& json, const AdapterContents& contents, ModelConfig& base,
+                        Lora& lora) {
+  const bool was_tied = std::exchange(base.tied, false);
+  for (const std::string& module : json.texts("modules_to_save"))
+    lora.saved_weights.merge(weights_under(base, module));
+  const bool saves_table = lora.saves(base.embedding()) || lora.saves(base.head());
+  if (was_tied && saves_table && json.flag("ensure_weight_tying", false)) {
+    lora.saved_weights.erase(base.head().name);
+    lora.saved_weights.insert(base.embedding().name);
+    base.tied = true;
   }
-  return names;
-}
+  base.tied |= was_tied && !saves_table;
+  if (const std::string why = why_not_saved(base, lora); !why.empty())
+    json.reject("modules_to_save", fmt::format("and {}. Merge the adapter with PEFT", why));
 
-Lora read_lora(const Settings& json, const std::vector<std::string>& names) {
-  if (json.text("peft_type") != "LORA") json.reject("peft_type", "and weft implements LORA");
-  for (const char* key :
-       {"use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias",
-        "layer_replication", "target_parameters", "use_qalora", "alora_invocation_tokens",
-        "arrow_config", "use_bdlora", "kasa_config", "monteclora_config"}) {
-    if (json.is_set(key)) json.reject(key, "which weft lacks. Merge the adapter with PEFT");
-  }
-  require_plain_start(json);
-  Lora lora{json.size("r"), json.number("lora_alpha"), json.flag("use_rslora", false),
-            adapted_modules(names)};
-  if (lora.targets.empty()) json.reject("peft_type", "and the adapter holds no LoRA weights");
-  return lora;
+  const auto rows_of = [&](const Weight& table) {
+    return lora.saves(table) && contents.contains(table.name) ? contents.at(table.name)
+                                                              : table.rows;
+  };
+  base.vocab = std::max(rows_of(base.embedding()), rows_of(base.head()));
 }
 
 void read_trained_tokens(const Settings& json, const ModelConfig& base, Lora& lora) {
@@ -103,7 +127,7 @@ void read_trained_tokens(const Settings& json, const ModelConfig& base, Lora& lo
   } else {
     const Settings tables = json.section(kTokensKey);
     for (const auto& [module, ids] : tables.json().items()) {
-      if (Lora::names(module, module_of_weight(base.embedding()))) {
+      if (names_module(own_name(base, module), parent_of(base.embedding().name))) {
         lora.embedding_tokens = tables.integers(module);
       } else if (module == base.names.head) {
         lora.head_tokens = tables.integers(module);
@@ -123,6 +147,111 @@ void read_trained_tokens(const Settings& json, const ModelConfig& base, Lora& lo
   }
 }
 
+Json trained_tokens_json(const Lora& lora, const ModelConfig& config) {
+  Json tables = Json::object();
+  if (!lora.embedding_tokens.empty()) tables[config.names.embedding] = lora.embedding_tokens;
+  if (!lora.head_tokens.empty()) tables[config.names.head] = lora.head_tokens;
+  return tables.empty() ? Json() : tables;
+}
+
+Json number_json(double value) {
+  return value == std::floor(value) ? Json(std::llround(value)) : Json(value);
+}
+
+std::string peft_name(const ModelConfig& config, const LoraTarget& target) {
+  const bool is_matrix =
+      is_peft_parameter(config, target) && target.kind != LoraTarget::Kind::kExperts;
+  return class_name(config, is_matrix ? target.name + ".weight" : target.name);
+}
+
+// By the names' last parts, where those mean the same. In a mixture, PEFT takes a bare gate_proj to
+// mean the routed experts' too. In a wrapper, it would adapt the vision tower's.
+std::set<std::string> target_modules(const Lora& lora, const ModelConfig& config) {
+  std::set<std::string> names, leaves, other_leaves;
+  for (const LoraTarget& target : lora_targets(config)) {
+    const bool is_module = lora.adapts(target) && !is_peft_parameter(config, target);
+    (is_module ? leaves : other_leaves).insert(leaf_of(target.name));
+    if (is_module) names.insert(peft_name(config, target));
+  }
+  const bool is_ambiguous =
+      config.sparse_layers() > 0 || !config.wrapper.empty() ||
+      std::ranges::any_of(leaves, [&](const auto& leaf) { return other_leaves.contains(leaf); });
+  return is_ambiguous ? names : leaves;
+}
+
+Json saved_modules_json(const Lora& lora, const ModelConfig& config) {
+  std::set<std::string> modules;
+  for (const std::string& weight : lora.saved_weights)
+    modules.insert(class_name(config, parent_of(weight)));
+  if (config.tied && lora.saves(config.embedding())) modules.insert(config.names.head);
+  Json outermost;
+  for (const std::string& module : modules) {
+    if (outermost.empty() || !module.starts_with(outermost.back().get<std::string>() + "."))
+      outermost.push_back(module);
+  }
+  return outermost;
+}
+
+}  // namespace
+
+void require_known_kind(const Settings& json) {
+  if (json.text("peft_type") != "LORA") json.reject("peft_type", "and weft implements LORA");
+  for (const char* key : {"lora_bias", "layer_replication", "use_qalora", "alora_invocation_tokens",
+                          "arrow_config", "use_bdlora", "kasa_config", "monteclora_config"}) {
+    if (json.is_set(key)) json.reject(key, "which weft lacks. Merge the adapter with PEFT");
+  }
+  require_plain_start(json);
+}
+
+std::string base_of(const Settings& json) {
+  std::string base = json.text("base_model_name_or_path");
+  std::error_code unreadable;
+  if (!json.is_set("revision") || std::filesystem::exists(base, unreadable)) return base;
+  return base + "@" + json.text("revision");
+}
+
+std::vector<std::string> adapted_modules(const AdapterContents& contents, const ModelConfig& base,
+                                         const std::vector<std::string>& parameters) {
+  const auto has = [&](const std::string& module) {
+    return contents.contains(Lora::factor_name(module, 'A'));
+  };
+  std::vector<std::string> modules;
+  for (const LoraTarget& target : lora_targets(base)) {
+    const std::string experts = parent_of(target.name);
+    const bool is_wrapped = target.kind == LoraTarget::Kind::kExperts && has(experts) &&
+                            is_among(parameters, base, target.name);
+    if (has(target.name) || is_wrapped || has_separate_experts(contents, target))
+      modules.push_back(target.name);
+  }
+  return modules;
+}
+
+Lora read_lora(const Settings& json, const AdapterContents& contents, ModelConfig& base) {
+  Lora lora{.rank = json.size("r"),
+            .alpha = json.number("lora_alpha"),
+            .rank_stabilized = json.flag("use_rslora", false),
+            .targets = adapted_modules(contents, base, json.texts("target_parameters")),
+            .dora = json.flag("use_dora", false),
+            .dropout = json.number("lora_dropout", 0)};
+  if (lora.targets.empty())
+    json.reject("peft_type", "and the adapter holds no LoRA weights for this model's layers");
+  if (lora.dropout >= 1) json.reject("lora_dropout", "and should be less than 1");
+  // Only an adapter from Transformers 4 can have experts or a router with DoRA or dropout.
+  if (has_peft_parameters(base, lora)) {
+    if (lora.dora)
+      json.reject("use_dora",
+                  "which weft lacks on experts and routers. Merge the adapter with PEFT");
+    lora.dropout = 0;
+  }
+  read_sizes(json, contents, base, lora);
+  read_saved_modules(json, contents, base, lora);
+  read_trained_tokens(json, base, lora);
+  for (const auto* ids : {&lora.embedding_tokens, &lora.head_tokens}) {
+    for (const int32_t id : *ids) base.vocab = std::max<int64_t>(base.vocab, id + 1);
+  }
+  return lora;
+}
+
 std::optional<Settings> read_known_base(const Path& folder) {
   if (!std::filesystem::exists(folder / kKnownBaseFile)) return {};
   Settings known(folder / kKnownBaseFile);
@@ -136,61 +265,37 @@ void write_known_base(const Path& folder, const Settings& config, const std::str
 }
 
 void write_adapter_config(const Path& folder, const std::string& base, const Lora& lora,
-                          const std::vector<Weight>& factors, const ModelConfig& config) {
-  // In a mixture, PEFT takes a bare gate_proj to mean the routed experts' too. In a wrapper,
-  // it would adapt the vision tower's.
-  const bool in_full = config.sparse_layers() > 0 || !config.wrapper.empty();
-  std::set<std::string> targets;
-  if (!in_full) targets.insert(lora.targets.begin(), lora.targets.end());
-  for (const Weight& factor : factors) {
-    const std::string module = module_of(factor.name);
-    if (module.empty() || (!in_full && !lora.targets.empty())) continue;
-    targets.insert(in_full ? module : module.substr(module.rfind('.') + 1));
+                          const ModelConfig& config) {
+  Json parameters, ranks = Json::object(), alphas = Json::object();
+  for (const LoraTarget& target : adapted_targets(config, lora)) {
+    const std::string name = peft_name(config, target);
+    const Lora::Size size = lora.size_of(target);
+    if (is_peft_parameter(config, target)) parameters.push_back(name);
+    if (size.rank != lora.rank) ranks[name] = size.rank;
+    if (size.alpha != lora.alpha) alphas[name] = number_json(size.alpha);
   }
   const size_t at = Path(base).is_absolute() ? std::string::npos : base.find('@');
-  write_json(folder / kAdapterConfigFile,
-             {{"peft_type", "LORA"},
-              {"task_type", "CAUSAL_LM"},
-              {"base_model_name_or_path", base.substr(0, at)},
-              {"revision", at == std::string::npos ? Json() : Json(base.substr(at + 1))},
-              {"r", lora.rank},
-              {"lora_alpha", lora.alpha == std::floor(lora.alpha) ? Json(std::llround(lora.alpha))
-                                                                  : Json(lora.alpha)},
-              {"lora_dropout", 0.0},
-              {"use_rslora", lora.rank_stabilized},
-              {"target_modules", targets},
-              {kTokensKey, trained_tokens_json(lora, config)},
-              {"fan_in_fan_out", config.transposed},
-              {"bias", "none"},
-              {"inference_mode", true}});
-}
-
-RegionSource merge_adapter(const RegionSource& source, const ModelConfig& config,
-                           const Lora& lora) {
-  RegionSource merged;
-  for (const Weight& weight : list_weights(config, {}, false)) {
-    const bool is_embedding = weight.name == config.embedding().name;
-    merged.add(weight.whole(), [&source, &lora, weight, is_embedding] {
-      const std::string module = module_of_weight(weight), rows = Lora::rows_name(weight.name);
-      const std::string a = Lora::weight_name(module, 'A'), b = Lora::weight_name(module, 'B');
-      const auto read = [&](const std::string& name, int64_t row_count, int64_t cols) {
-        return source.read({name, 0, 0, row_count, cols}, DType::kF32);
-      };
-      Tensor sum = source.read(weight.whole(), DType::kF32);
-      if (weight.is_vector() || !(source.has(a) || source.has(rows))) return sum;
-      sum = converted(sum, DType::kF32);  // It may have been a view of the file.
-      if (source.has(a)) {
-        add_low_rank(sum, read(a, lora.rank, sum.cols), read(b, sum.rows, lora.rank), lora.scale());
-        return sum;
-      }
-      const std::vector<int32_t>& ids = is_embedding ? lora.embedding_tokens : lora.head_tokens;
-      const Tensor trained = read(rows, std::ssize(ids), sum.cols);
-      for (int64_t i = 0; i < trained.rows; ++i)
-        convert_on_host(trained.slice_rows(i, 1), sum.slice_rows(ids[i], 1));
-      return sum;
-    });
-  }
-  return merged;
+  Json json = {{"peft_type", "LORA"},
+               {"task_type", "CAUSAL_LM"},
+               {"base_model_name_or_path", base.substr(0, at)},
+               {"revision", at == std::string::npos ? Json() : Json(base.substr(at + 1))},
+               {"r", lora.rank},
+               {"lora_alpha", number_json(lora.alpha)},
+               {"lora_dropout", lora.dropout},
+               {"use_rslora", lora.rank_stabilized},
+               {"use_dora", lora.dora},
+               {"target_modules", target_modules(lora, config)},
+               {"rank_pattern", ranks},
+               {"alpha_pattern", alphas},
+               {"modules_to_save", saved_modules_json(lora, config)},
+               {kTokensKey, trained_tokens_json(lora, config)},
+               {"fan_in_fan_out", config.transposed},
+               {"bias", "none"},
+               {"inference_mode", true}};
+  // Older versions of PEFT warn of these keys.
+  if (!parameters.empty()) json["target_parameters"] = parameters;
+  if (config.tied && lora.saves(config.embedding())) json["ensure_weight_tying"] = true;
+  write_json(folder / kAdapterConfigFile, json);
 }
 
 }  // namespace weft

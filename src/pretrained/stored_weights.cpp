@@ -8,6 +8,7 @@
 #include "formats/checksum.h"
 #include "pretrained/checkpoint_files.h"
 #include "pretrained/llmc.h"
+#include "pretrained/merging.h"
 #include "pretrained/model_files.h"
 #include "pretrained/new_tokens.h"
 #include "pretrained/peft.h"
@@ -23,29 +24,27 @@ RegionSource read_whole_checkpoint(const Path& checkpoint) {
   return read_checkpoint(checkpoint, kMasterWeights);
 }
 
-void add_adapter_file(RegionSource& source, const Path& folder, const ModelConfig& base,
-                      const std::vector<Weight>& weights) {
-  PlainTensors stored = read_adapter_tensors(folder / kAdapterWeightsFile, base);
-  take_weights(source, stored, weights, {}, folder);
-  if (stored.empty()) return;
-  refuse("{}: weft adapts the linear layers of attention and MLPs, and `{}` is none of those.",
-         (folder / kAdapterWeightsFile).string(), stored.begin()->first);
+// An adapter has untied the head, which starts as the embedding.
+void copy_embedding_to_head(RegionSource& source, const ModelConfig& stored) {
+  const Weight table = stored.embedding();
+  source.add_in_parts(
+      {stored.names.head + ".weight", 0, 0, table.rows, table.cols},
+      [base = std::make_shared<const RegionSource>(source), name = table.name](Region part) {
+        part.name = name;
+        return base->read(part, base->dtype_of(name));
+      });
 }
 
-// Gives each weight that has a row for every token the rows of the new ones. They are the mean row,
-// so they change no prediction.
-void grow_tables(RegionSource& source, const ModelConfig& stored, const ModelConfig& grown) {
-  const std::vector<Weight> before = list_weights(stored, {}, false);
-  const std::vector<Weight> after = list_weights(grown, {}, false);
-  for (size_t i = 0; i < before.size(); ++i) {
-    const Weight& table = before[i];
-    if (after[i].rows == table.rows) continue;
-    Tensor rows = mean_row(source, table);
-    rows.rows = after[i].rows - table.rows;
-    rows.stride = 0;  // Each is that one row.
-    source.add({table.name, table.rows, 0, rows.rows, table.cols},
-               [all = converted(rows, DType::kF32)] { return all; });
-  }
+// If `table` has a row for each token, the new tokens' are the mean row, which changes no
+// prediction.
+void grow_table(RegionSource& source, const Weight& table) {
+  const int64_t stored = source.rows_of(table.name);
+  if (stored >= table.rows) return;
+  Tensor rows = mean_row(source, {table.name, stored, table.cols});
+  rows.rows = table.rows - stored;
+  rows.stride = 0;  // Each is that one row.
+  source.add({table.name, stored, 0, rows.rows, table.cols},
+             [all = converted(rows, DType::kF32)] { return all; });
 }
 
 // A trained row that the adapter doesn't have yet starts as the base's.
@@ -80,6 +79,7 @@ RegionSource ModelFiles::read_weights() const {
   require_known_base(*this);
   ModelConfig stored = config;
   stored.vocab = stored_vocab;
+  stored.tied = stored_tied;
   const bool has_adapter = stored_lora.rank > 0;
   RegionSource source;
   if (!checkpoint.empty() && !has_adapter) {
@@ -92,18 +92,21 @@ RegionSource ModelFiles::read_weights() const {
   } else {
     source = read_llmc_weights(path, stored);
   }
-  if (config.vocab != stored_vocab) grow_tables(source, stored, config);
+  if (stored.tied && !config.tied) copy_embedding_to_head(source, stored);
+  if (has_adapter) {
+    source.add_all(checkpoint.empty() ? read_adapter_weights(adapter_folder, config, stored_lora)
+                                      : read_whole_checkpoint(checkpoint));
+  }
+
+  if (config.vocab != stored_vocab || !stored_lora.saved_weights.empty()) {
+    for (const Weight& weight : list_weights(config, {}, false)) grow_table(source, weight);
+  }
   if (!blank_tokens.empty()) {
     const Tokenizer tokenizer = Tokenizer::load(tokenizer_folder);
     start_blank_rows(source, config.embedding(), tokenizer, blank_tokens);
     if (!config.tied) start_blank_rows(source, config.head(), tokenizer, blank_tokens);
   }
-
-  if (has_adapter && checkpoint.empty()) {
-    add_adapter_file(source, adapter_folder, config, list_weights(config, stored_lora, true));
-  } else if (has_adapter) {
-    source.add_all(read_whole_checkpoint(checkpoint));
-  }
+  if (lora.dora && !has_adapter) start_magnitudes(source, config, lora);
   start_trained_rows(source, config.embedding(), lora.embedding_tokens,
                      stored_lora.embedding_tokens.size());
   start_trained_rows(source, config.head(), lora.head_tokens, stored_lora.head_tokens.size());

@@ -51,7 +51,10 @@ struct LayoutChoice {
 struct LoraOptions {
   int64_t rank = 0;
   std::optional<double> alpha;
-  std::vector<std::string> targets;
+  std::vector<std::string> targets, modules_to_save;
+  std::vector<std::string> ranks;  // Each is NAME=RANK.
+  std::optional<double> dropout;
+  bool dora = false;
 };
 
 struct ScheduleOptions {

@@ -107,7 +107,19 @@ Options job_options(JobConfig& config) {
   t.add("--lora-alpha", &lora.alpha, "The adapters' scale is alpha / rank (default: 2 × rank)")
       .within(1e-6)
       .recorded();
-  t.add("--lora-targets", &lora.targets, "Such as q_proj,v_proj (default: all linear layers)")
+  t.add("--lora-targets", &lora.targets,
+        "Such as q_proj,v_proj or all,experts (default: all, the dense linear layers)")
+      .comma_separated();
+  t.add("--lora-ranks", &lora.ranks, "Other ranks for some targets, such as experts=4")
+      .comma_separated();
+  t.add("--lora-dropout", &lora.dropout,
+        "Dropout on each adapter's input (default: 0, or the adapter's)")
+      .within(0, 0.99)
+      .recorded();
+  t.add("--dora", &lora.dora, "DoRA: also train the length of each row of the adapted weights")
+      .recorded();
+  t.add("--modules-to-save", &lora.modules_to_save,
+        "Train these whole beside the adapters, such as embed_tokens,lm_head")
       .comma_separated();
   t.choice("--balance", &config.balance,
            {{"step", BalanceScope::kStep}, {"micro-batch", BalanceScope::kMicroBatch}},

@@ -23,6 +23,8 @@ Json run_settings(const JobConfig& config, const RunPlan& plan, const ModelFiles
                         {"layout", worker.groups().place.layout.text()},
                         {"lora", t.lora.rank},
                         {"lora_alpha", t.lora.alpha},
+                        {"lora_dropout", t.lora.dropout},
+                        {"dora", t.lora.dora},
                         {"lr", plan.rate.peak},
                         {"warmup", plan.rate.warmup},
                         {"device", worker.device().description},
@@ -30,7 +32,9 @@ Json run_settings(const JobConfig& config, const RunPlan& plan, const ModelFiles
   Json settings = {{"version", kVersion}};
   const Json given = recorded_options(config);
   for (const auto& [key, value] : given.items()) settings[key] = settled.value(key, value);
-  if (t.lora.rank == 0) settings.erase("lora_alpha");
+  for (const char* key : {"lora_alpha", "lora_dropout", "dora"}) {
+    if (t.lora.rank == 0) settings.erase(key);
+  }
   if (!t.objective->needs_reference) settings.erase("dpo_beta");
   return settings;
 }

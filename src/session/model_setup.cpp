@@ -4,52 +4,11 @@
 
 #include "core/error.h"
 #include "data/row_length.h"
-#include "pretrained/peft.h"
+#include "session/lora_setup.h"
 #include "session/step_size.h"
 #include "train/start_weights.h"
 
 namespace weft {
-namespace {
-
-void require_targets_exist(const ModelConfig& config, const Lora& lora) {
-  for (const std::string& target : lora.targets) {
-    if (!list_weights(config, {lora.rank, lora.alpha, false, {target}}, true).empty()) continue;
-    refuse(
-        "--lora-targets {}: no linear layer of attention or an MLP has that name. This model has "
-        "{}.",
-        target, fmt::join(adaptable_names(config), ", "));
-  }
-}
-
-void add_adapter(const LoraOptions& wanted, ModelFiles& files) {
-  if (files.lora.rank > 0) {
-    if ((wanted.rank > 0 && wanted.rank != files.lora.rank) ||
-        wanted.alpha.value_or(files.lora.alpha) != files.lora.alpha || !wanted.targets.empty()) {
-      refuse(
-          "{} is an adapter of rank {}, which training would continue as it is. Leave out the "
-          "--lora options, or merge it first with weft export.",
-          files.adapter_folder.string(), files.lora.rank);
-    }
-  } else if (wanted.rank > 0) {
-    files.lora = {wanted.rank, wanted.alpha.value_or(2.0 * wanted.rank), false, wanted.targets};
-    const auto is_all = [](const std::string& name) {
-      return name == "all" || name == "all-linear";
-    };
-    const bool takes_all = std::erase_if(files.lora.targets, is_all) > 0;
-    require_targets_exist(files.config, files.lora);
-    if (takes_all) files.lora.targets.clear();
-    if (!files.checkpoint.empty()) {
-      refuse(
-          "{} is a checkpoint, which PEFT can't load as an adapter's base. Make a model of it "
-          "first, with weft export.",
-          files.checkpoint.string());
-    }
-  } else if (wanted.alpha || !wanted.targets.empty()) {
-    refuse("--lora-alpha and --lora-targets need --lora RANK.");
-  }
-}
-
-}  // namespace
 
 ModelFiles open_model(const ModelOptions& options) {
   const Need need = options.from_scratch ? Need::kTokenizer : Need::kWeights;
@@ -79,7 +38,8 @@ TrainerSettings trainer_settings(const JobConfig& config, ModelFiles& files, DTy
           .recompute = config.step.recompute.value_or(Recompute::kNone),
           .beta = config.dpo_beta,
           .balance = config.balance,
-          .optimizer = config.optimizer};
+          .optimizer = config.optimizer,
+          .seed = static_cast<uint64_t>(config.model.seed.value_or(0))};
 }
 
 void fit_data_to(const ModelFiles& files, JobConfig& config) {

@@ -47,8 +47,11 @@ void adopt_new_tokens(const NewTokens& new_tokens, ModelFiles& model) {
     std::ranges::copy_if(tokens, std::back_inserter(rows),
                          [&](int32_t id) { return !trained.contains(id); });
   };
-  if (is_adapter) add_to(model.lora.embedding_tokens);
-  if (is_adapter && !model.config.tied) add_to(model.lora.head_tokens);
+  const auto is_frozen = [&](const Weight& table) {
+    return is_adapter && !model.lora.saves(table);
+  };
+  if (is_frozen(model.config.embedding())) add_to(model.lora.embedding_tokens);
+  if (is_frozen(model.config.head()) && !model.config.tied) add_to(model.lora.head_tokens);
 
   constexpr size_t kNamed = 8;
   const Tokenizer tokenizer = Tokenizer::load(model.tokenizer_folder);
@@ -214,6 +217,8 @@ void announce(const RunPlan& plan, const JobConfig& config, const Worker& worker
     note(
         "warning: this model has no balance loss, so nothing keeps its experts evenly used. Watch "
         "expert_load in the metrics.");
+  if (config.lora.rank > 0 && t.lora.targets.empty() && t.model.sparse_layers() > 0)
+    note("the routed experts have no adapters. --lora-targets all,experts gives them some.");
   if (const std::string chosen = describe_choices(plan, config); !chosen.empty())
     note("chosen for this job: {}", chosen);
   note("{} rows of up to {} tokens, {} a step, for {} steps{}", plan.data->rows(),
@@ -223,7 +228,8 @@ void announce(const RunPlan& plan, const JobConfig& config, const Worker& worker
 
 int64_t count_parameters(const TrainerSettings& settings, bool of_adapter) {
   int64_t total = 0;
-  for (const Weight& weight : list_weights(settings.model, settings.lora, of_adapter))
+  for (const Weight& weight :
+       list_weights(settings.model, of_adapter ? settings.lora : Lora(), of_adapter))
     total += weight.rows * weight.cols;
   return total;
 }

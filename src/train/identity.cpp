@@ -54,6 +54,13 @@ void add_sample(Checksum& sum, const RegionSource& start, const std::vector<Weig
   }
 }
 
+std::string scales_of(const Lora& lora) {
+  const std::string rule = lora.rank_stabilized ? "rslora" : "plain";
+  Checksum sum;
+  for (const auto& [name, size] : lora.sizes) sum.add(fmt::format("{} {}", name, size.alpha));
+  return lora.sizes.empty() ? rule : rule + " " + hex(sum.value());
+}
+
 }  // namespace
 
 Identity sampled_identity(const TrainerSettings& settings, const RegionSource& start,
@@ -70,7 +77,7 @@ Identity sampled_identity(const TrainerSettings& settings, const RegionSource& s
           {"lora", lora.rank == 0
                        ? "none"
                        : fmt::format("{} {}", hex(sum_of_shapes(factors).value()), lora.alpha)},
-          {"lora_scale", lora.rank_stabilized ? "rslora" : "plain"},
+          {"lora_scale", scales_of(lora)},
           {"data", hex(dataset.fingerprint())},
           {"seed", std::to_string(data.seed)},
           {"shuffle", data.shuffle ? "yes" : "no"}};

@@ -104,6 +104,7 @@ std::vector<MicroBatch> random_batches(const TrainerSettings& settings, int64_t 
 
 MemoryPlan state_memory(const Weights& weights) {
   MemoryPlan plan;
+  plan.weights = weights.derived_bytes();
   for (const Bucket& b : weights.buckets()) {
     plan.weights += (b.values ? b.values : b.value_shard).bytes();
     for (const Bucket::Member& member : b.members) plan.weights += member.held->extra_bytes();

@@ -1,5 +1,6 @@
 #include "train/trainer.h"
 
+#include <numeric>
 #include <utility>
 
 namespace weft {
@@ -38,8 +39,24 @@ Trainer::Trainer(Model& model, TrainerSettings settings)
   if (s.model.sparse_layers() > 0) balancer_.emplace(backend, groups_, s.model, s.accum, s.balance);
 }
 
-StepResult Trainer::differentiate(std::span<const MicroBatch> micros) {
+// The tokens are numbered in the order of the step's rows, which no layout changes.
+void Trainer::draw_dropout(std::span<const MicroBatch> micros, int64_t update) {
+  Communicator& dp = *groups_.dp;
+  std::vector<double> tokens(dp.size());
+  for (const MicroBatch& micro : micros) tokens[dp.rank()] += micro.batch.size();
+  dp.sum_on_host(tokens);
+  DropoutDraw draw{RandomKey{settings_.seed}.with("dropout").with(update),
+                   std::llround(std::reduce(tokens.begin(), tokens.begin() + dp.rank()))};
+  dropout_.clear();
+  for (const MicroBatch& micro : micros) {
+    dropout_.push_back(draw);
+    draw.first_token += micro.batch.size();
+  }
+}
+
+StepResult Trainer::differentiate(std::span<const MicroBatch> micros, int64_t update) {
   StepResult result{count(micros)};
+  if (settings_.lora.dropout > 0) draw_dropout(micros, update);
   if (balancer_) balancer_->start_step(result.totals.tokens);
   if (balancer_ && balancer_->needs_look_ahead()) {
     sweep(micros, result.totals, Purpose::kCountRouting);
@@ -55,7 +72,7 @@ StepResult Trainer::differentiate(std::span<const MicroBatch> micros) {
 }
 
 StepResult Trainer::step(std::span<const MicroBatch> micros, int64_t update, double lr) {
-  StepResult result = differentiate(micros);
+  StepResult result = differentiate(micros, update);
   result.applied = std::isfinite(result.gradient_norm) && std::isfinite(result.totals.loss);
   if (result.applied) {
     optimizer_->apply(update, lr, result.gradient_norm);
@@ -68,7 +85,7 @@ StepResult Trainer::step(std::span<const MicroBatch> micros, int64_t update, dou
 void Trainer::trace(std::span<const MicroBatch> micros, ScheduleHook schedule_hook) {
   std::swap(schedule_hook_, schedule_hook);
   optimizer_->apply(1, 0, 0);
-  differentiate(micros);
+  differentiate(micros, 1);
   std::swap(schedule_hook_, schedule_hook);
 }
 
@@ -128,6 +145,8 @@ void Trainer::forward(const Action& action, const MicroBatch& micro, const Total
       .tape = Tape(learning)});
   if (balancer_ && purpose != Purpose::kEvaluate)
     pass.balance = balancer_->for_forward(action.micro_batch);
+  if (!dropout_.empty() && purpose != Purpose::kEvaluate)
+    pass.dropout = dropout_[action.micro_batch];
   flight.carried = model_.decoder.forward(pass, action.chunk, std::move(flight.carried));
 
   if (action.chunk + 1 < groups_.place.layout.chunks() || purpose == Purpose::kCountRouting) return;

@@ -20,6 +20,7 @@ struct TrainerSettings {
   double beta = LossSettings().beta;
   BalanceScope balance = BalanceScope::kStep;
   OptimizerSettings optimizer;
+  uint64_t seed = 0;  // For dropout.
 
   int64_t capacity() const { return batch * row_tokens; }
 
@@ -71,7 +72,8 @@ class Trainer {
 
   struct InFlight;
 
-  StepResult differentiate(std::span<const MicroBatch> micros);
+  StepResult differentiate(std::span<const MicroBatch> micros, int64_t update);
+  void draw_dropout(std::span<const MicroBatch> micros, int64_t update);
   void follow_schedule(bool with_backward, const Perform& perform);
   Totals count(std::span<const MicroBatch> micros) const;
   void sweep(std::span<const MicroBatch> micros, const Totals& all, Purpose purpose);
@@ -86,6 +88,7 @@ class Trainer {
   std::unique_ptr<Loss> loss_;
   std::optional<Optimizer> optimizer_;
   std::optional<Balancer> balancer_;
+  std::vector<DropoutDraw> dropout_;  // For each micro-batch of the step, if there is dropout.
   std::vector<Action> schedules_[2];  // Forward alone, and with backward.
   ScheduleHook schedule_hook_ = std::bind_front(&Trainer::follow_schedule, this);
 };

@@ -18,6 +18,7 @@ void start_gathering(Bucket& bucket) {
 }  // namespace
 
 void Weights::all_gather(Bucket& bucket) {
+  ++version_;
   bucket.is_prepared = false;
   if (bucket.homes.state == bucket.homes.values)
     return;  // Each rank has updated all that it holds.

@@ -61,7 +61,7 @@ struct Parameter {
   float mean = 0, stddev = 0;  // Of its random start.
   Placement placement = Placement::kReplicated;
   bool frozen = false;
-  bool is_adapter = false;
+  bool is_adapter = false;  // Under LoRA it is trained, and is saved in the adapter.
   bool is_expert = false;
   // A dense linear layer's matrix, which a format may hold in its own way.
   bool is_projection = false;
@@ -70,16 +70,24 @@ struct Parameter {
   bool decays() const { return !pieces.front().weight.is_vector(); }
 };
 
+// A matrix that a layer computes from its parameters, and keeps until they change.
+struct Derived {
+  int64_t rows = 0, cols = 0;
+  bool is_fp32 = false;  // Otherwise it has the activations' type.
+};
+
 // Parameters that are used together, and so are gathered and reduced together, as in FSDP: a
 // block's, or a table.
 struct Unit {
   std::deque<Parameter> parameters;
+  std::deque<Derived> derived;
   // For a tied embedding that both ends of a pipeline hold.
   enum class Tie : uint8_t { kNone, kOriginal, kCopy } tie = Tie::kNone;
 
   const Parameter* add(Parameter parameter) {
     return &parameters.emplace_back(std::move(parameter));
   }
+  const Derived* add_derived(Derived matrix) { return &derived.emplace_back(matrix); }
 };
 
 }  // namespace weft

@@ -33,6 +33,10 @@ void RegionSource::add_in_parts(Region region, std::function<Tensor(const Region
   pieces.push_back({std::move(region), std::move(fetch)});
 }
 
+void RegionSource::add_all(const RegionSource& other) {
+  for (const auto& [name, pieces] : other.held_) held_[name] = pieces;
+}
+
 std::vector<std::string> RegionSource::names() const {
   std::vector<std::string> all;
   all.reserve(held_.size());
@@ -43,6 +47,12 @@ std::vector<std::string> RegionSource::names() const {
 DType RegionSource::dtype_of(const std::string& name) const {
   const Held& held = held_.at(name).front();
   return held.fetch({name, held.region.row, held.region.col, 1, 1}).dtype;
+}
+
+int64_t RegionSource::rows_of(const std::string& name) const {
+  int64_t rows = 0;
+  for (const Held& held : held_.at(name)) rows = std::max(rows, held.region.row + held.region.rows);
+  return rows;
 }
 
 Tensor RegionSource::read(const Region& wanted, DType dtype) const {

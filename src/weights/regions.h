@@ -26,11 +26,13 @@ class RegionSource {
   void add(Region region, std::function<Tensor()> fetch);
   // For values that take work to get. `fetch` gives just the part that is being read.
   void add_in_parts(Region region, std::function<Tensor(const Region& part)> fetch);
-  void add_all(const RegionSource& other) { held_.insert(other.held_.begin(), other.held_.end()); }
+  // Its tensors take the place of any that have their names.
+  void add_all(const RegionSource& other);
   void remove(const std::string& name) { held_.erase(name); }
   bool has(const std::string& name) const { return held_.contains(name); }
   std::vector<std::string> names() const;
   DType dtype_of(const std::string& name) const;
+  int64_t rows_of(const std::string& name) const;
 
   // Contiguous, and perhaps a view of what `fetch` gave. Fails unless all of it is held.
   Tensor read(const Region& wanted, DType dtype) const;

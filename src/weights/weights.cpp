@@ -30,6 +30,8 @@ Weights::Weights(Backend& backend, Arena& arena, const Groups& groups, DType pre
                                            Homes::under_zero(sharded ? layout.zero : 0)));
       allocate(buckets_.back(), has_backward);
     }
+    for (const Derived& d : unit.derived)
+      derived_[&d] = {backend.zeros(d.is_fp32 ? DType::kF32 : activation_type_, d.rows, d.cols)};
   }
 }
 
@@ -48,6 +50,12 @@ void Weights::allocate(Bucket& b, bool has_backward) {
   if (b.frozen) return;
   if (b.homes.grads != Home::kSharded) b.set_grads(floats(b.size));
   b.grad_shard = b.grads ? b.shard_of(b.grads) : floats(b.shard_size);
+}
+
+int64_t Weights::derived_bytes() const {
+  int64_t bytes = 0;
+  for (const auto& [matrix, kept] : derived_) bytes += kept.values.bytes();
+  return bytes;
 }
 
 // Under sequence parallelism the ranks' parts are equal, so there is room for a few more rows.
@@ -72,6 +80,7 @@ void Weights::declare_state(const std::string& name) {
 
 void Weights::load(const RegionSource& source, const std::string& state) {
   for (const Bucket& bucket : buckets_) {
+    if (!bucket.state.contains(state)) continue;
     for (const Bucket::Owned& owned : bucket.owned()) {
       if (!source.has(owned.region.name)) continue;
       const Tensor to = owned.of(bucket.state.at(state));

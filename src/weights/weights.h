@@ -1,6 +1,7 @@
 #pragma once
 
 #include <unordered_map>
+#include <utility>
 
 #include "parallel/groups.h"
 #include "weights/bucket.h"
@@ -28,6 +29,16 @@ class Weights {
   // Both are absent for a null parameter, which is how a layer leaves out its bias.
   Tensor value(const Parameter* p) const { return p != nullptr ? (*this)[p].value : Tensor(); }
   Tensor grad(const Parameter* p) const { return p != nullptr ? (*this)[p].grad : Tensor(); }
+
+  // It starts as zeros. compute(tensor) is called first if any value has changed since the last
+  // call.
+  template <class Compute>
+  const Tensor& derived(const Derived* matrix, const Compute& compute) {
+    Kept& kept = derived_.at(matrix);
+    if (std::exchange(kept.version, version_) != version_) compute(kept.values);
+    return kept.values;
+  }
+  int64_t derived_bytes() const;
 
   std::deque<Bucket>& buckets() { return buckets_; }
   const std::deque<Bucket>& buckets() const { return buckets_; }
@@ -70,6 +81,13 @@ class Weights {
   std::unordered_map<const Unit*, std::vector<Bucket*>> buckets_of_;
   std::unordered_map<const Parameter*, const DeviceParameter*> held_;
   std::vector<std::string> state_names_ = {kMasterWeights};
+
+  struct Kept {
+    Tensor values;
+    int64_t version = -1;
+  };
+  std::unordered_map<const Derived*, Kept> derived_;
+  int64_t version_ = 0;  // Counts the changes to the values.
 
   struct Reduction {
     Bucket* bucket;

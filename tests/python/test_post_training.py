@@ -207,8 +207,8 @@ def test_peft_loads_our_adapter_and_merging_keeps_its_logits(
 def test_what_lora_cannot_do_is_refused(weft, save, tiny, tmp_path):
     call = ["train", "--data", save(CHATS), "--out", tmp_path / "out", "--model"]
     assert "q_proj" in weft.refusal(*call, tiny("llama"), "--lora", 4, "--lora-targets", "query")
-    dora = write_adapter(tiny("llama"), tmp_path / "dora", ["q_proj"], use_dora=True)
-    assert "use_dora" in weft.refusal(*call, dora)
+    biased = write_adapter(tiny("qwen2"), tmp_path / "biased", ["q_proj"], lora_bias=True)
+    assert "lora_bias" in weft.refusal(*call, biased)
     plain = write_adapter(tiny("llama"), tmp_path / "plain", ["q_proj"])
     assert "rank 4" in weft.refusal(*call, plain, "--lora", 8)
     for start in ["pissa", "olora"]:

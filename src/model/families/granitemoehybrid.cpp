@@ -49,6 +49,7 @@ ModelConfig read_granitemoehybrid(const Settings& given) {
   block.mlp.joined = true;
   block.experts.shared = block.mlp;
   block.experts.router.name = "block_sparse_moe.router.layer";
+  config.renamed_module = {"router.layer", "router"};
   block.experts.prefix = "block_sparse_moe.experts";
 
   for (const bool recurs : read_layer_types(json, "linear_attention", [](int64_t) { return true; }))

@@ -14,6 +14,7 @@ ModelConfig read_mixtral(const Settings& json) {
   block.experts.router.name = "block_sparse_moe.gate";
   block.experts.prefix = "block_sparse_moe.experts";
   block.experts.expert.names = {{"w1", "w3"}, "w2"};
+  config.renamed_module = {"block_sparse_moe", "mlp"};
   config.add_layers(block, read_layer_count(json));
   return config;
 }

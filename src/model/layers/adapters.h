@@ -1,41 +1,39 @@
 #pragma once
 
 #include "model/layers/linear_spec.h"
-#include "model/pass.h"
 
 namespace weft {
 
-// The LoRA adapters of a linear layer's modules, which add scale · (x Aᵀ) Bᵀ to its result. They
-// run as one: the A's are stacked, and the B's lie along a diagonal.
-class Adapters {
- public:
+// The parameters of the LoRA adapters on a linear layer's modules. AdapterCall computes with them.
+// They run as one: the A's are stacked, and the B's lie along a diagonal. Experts have one adapter,
+// whose A and B are stacked by expert as the layer's weight is.
+struct Adapters {
+  struct Adapter {
+    int64_t first_output, outputs;  // Its columns of the layer's result.
+    int64_t first_rank, rank;       // Its columns of x Aᵀ.
+    float scale;
+    uint64_t mask = 0;                      // Which of a step's dropout masks is its own.
+    const Parameter* b = nullptr;           // [experts * outputs, rank]
+    const Parameter* magnitudes = nullptr;  // DoRA's: fp32 [1, outputs]
+
+    Tensor outputs_of(const Tensor& all) const { return all.slice_cols(first_output, outputs); }
+    Tensor ranks_of(const Tensor& all) const { return all.slice_cols(first_rank, rank); }
+  };
+
   // For the modules that --lora-targets names, which may be none.
   Adapters(const Builder& builder, const LinearSpec& spec);
 
-  explicit operator bool() const { return !adapters_.empty(); }
+  explicit operator bool() const { return !each.empty(); }
 
-  // scale · x Aᵀ: [tokens, adapters * rank]
-  Tensor project(const Weights& weights, const Rows& rows, const Tensor& x) const;
-  // [outputs, adapters * rank]
-  Tensor joined_b(const Weights& weights, const Rows& rows) const;
-  const Parameter* a() const { return a_; }
-
-  // Adds to the B's gradients, and turns `low_rank`, from project(), into the gradient of x Aᵀ.
-  void backward_b(const Weights& weights, const Rows& rows, const Tensor& grad,
-                  const Tensor& low_rank) const;
-  void backward_a(const Weights& weights, const Rows& rows, const Tensor& grad_low_rank,
-                  const Tensor& x) const;
-
- private:
-  struct Adapter {
-    int64_t first_output, first_rank;
-    const Parameter* b;  // [outputs, rank]
-  };
-
-  float scale_ = 0;
-  int64_t outputs_ = 0;
-  std::vector<Adapter> adapters_;
-  const Parameter* a_ = nullptr;  // [adapters * rank, inputs]
+  std::vector<Adapter> each;
+  std::optional<Adapter> together;  // All as one, if there are several and they have one scale.
+  const Parameter* a = nullptr;     // [experts * ranks, inputs]
+  // This rank's sizes. `ranks` is the sum of the adapters'.
+  int64_t experts = 1, outputs = 0, ranks = 0;
+  int64_t first_input = 0, all_inputs = 0;
+  float dropout = 0;
+  const Derived* joined_b = nullptr;  // [outputs, ranks], unless one B is that already.
+  const Derived* gains = nullptr;     // Under DoRA, fp32 [2, outputs]: see ops::DoraGains.
 };
 
 }  // namespace weft

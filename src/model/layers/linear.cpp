@@ -36,9 +36,12 @@ Linear::Linear(const Builder& builder, const LinearSpec& spec)
   builder.description.matmul_weights +=
       static_cast<double>(outputs_) * static_cast<double>(weight.cols) *
       static_cast<double>(weight.is_expert ? spec.routing.chosen : 1);
-  weight_ = builder.add(std::move(weight));
   bias.rows = weight.rows / outputs_;  // One for each expert.
   bias.cols = outputs_;
+  saved_rows_ = {builder, weight};
+  saved_biases_ = {builder, bias};
+  if (saved_rows_) weight.is_projection = false;  // A format's own copy would lack those rows.
+  weight_ = builder.add(std::move(weight));
   if (spec.bias) bias_ = builder.add(std::move(bias));
 }
 
@@ -59,46 +62,55 @@ Var Linear::operator()(const Var& input) const {
 }
 
 LinearCall::LinearCall(const Linear& linear, const Var& x, Tensor groups)
-    : linear_(&linear), pass_(&x.pass()), rows_(x.rows()), groups_(std::move(groups)) {}
+    : linear_(&linear), pass_(&x.pass()), rows_(x.rows()), groups_(std::move(groups)) {
+  if (linear.adapters_) adapters_.emplace(linear.adapters_, linear.weight_, x, groups_);
+}
 
-void LinearCall::run(ops::FusedMatmul op) const {
-  op.matmul.groups = groups_;
-  const bool is_plain = !op.lora_a && std::holds_alternative<std::monostate>(op.epilogue);
-  rows_.run(is_plain ? ops::Op(std::move(op.matmul)) : ops::Op(std::move(op)));
+void LinearCall::run(ops::Matmul op, const ops::Pointwise& epilogue) const {
+  op.groups = groups_;
+  rows_.run(std::holds_alternative<std::monostate>(epilogue)
+                ? ops::Op(std::move(op))
+                : ops::Op(ops::FusedMatmul{.matmul = std::move(op), .epilogue = epilogue}));
 }
 
 ops::Matmul LinearCall::prepare(const Tensor& x, const ops::Pointwise& prologue) {
+  linear_->saved_rows_.copy_into(weight().value, pass_->weights, rows_);
   Operand operand{x};
   ops::Matmul matmul = weight().forward(rows_, operand,
                                         {.prologue = prologue,
                                          .keeps_values = linear_->is_adapted(),
                                          .for_weight_gradient = learns() && pass_->tape.records()});
   if (learns()) converted_x_ = operand.converted;
-  if (linear_->is_adapted()) low_rank_ = linear_->adapters_.project(pass_->weights, rows_, x);
+  if (adapters_) adapters_->prepare(x, matmul);
   return matmul;
 }
 
 void LinearCall::multiply(ops::Matmul matmul, const Tensor& out,
                           const ops::Pointwise& epilogue) const {
-  const Adapters& adapters = linear_->adapters_;
   matmul.out = out;
-  if (linear_->adds_bias_) matmul.bias = pass_->weights.value(linear_->bias_);
-  run({matmul, low_rank_, adapters ? adapters.joined_b(pass_->weights, rows_) : Tensor(),
-       epilogue});
+  if (linear_->adds_bias_) {
+    matmul.bias = pass_->weights.value(linear_->bias_);
+    linear_->saved_biases_.copy_into(matmul.bias, pass_->weights, rows_);
+  }
+  if (adapters_) return adapters_->multiply(matmul, epilogue);
+  run(std::move(matmul), epilogue);
 }
 
 Tensor LinearCall::input_gradient(const Tensor& grad, const InputGradient& how) {
-  const Adapters& adapters = linear_->adapters_;
-  Operand operand{grad};
+  linear_->saved_rows_.copy_into(weight().value, pass_->weights, rows_);
+  Operand operand{adapters_ ? adapters_->through_gains(grad) : grad};
   ops::Matmul matmul = weight().input_gradient(rows_, operand,
                                                {.prologue = how.prologue,
-                                                .keeps_values = adapters || linear_->learns_bias(),
+                                                .keeps_values = adapters_ || linear_->learns_bias(),
                                                 .for_weight_gradient = learns()});
   if (learns()) converted_grad_ = operand.converted;
   matmul.out = how.out ? how.out : rows_.matrix(linear_->weight_->cols);
   matmul.accumulate = how.accumulate;
-  adapters.backward_b(pass_->weights, rows_, grad, low_rank_);
-  run({matmul, low_rank_, pass_->weights.value(adapters.a()), how.epilogue, ops::MatmulForm::kAB});
+  if (adapters_) {
+    adapters_->input_gradient(grad, matmul, how.epilogue);
+  } else {
+    run(matmul, how.epilogue);
+  }
   return matmul.out;
 }
 
@@ -114,9 +126,11 @@ void LinearCall::parameter_gradients(const Gradient& grad, const Tensor& x) cons
         weight().weight_gradient({grad.values, converted_grad_}, {x, converted_x_});
     matmul.out = weight().grad;
     matmul.accumulate = true;
-    run({matmul});
+    run(std::move(matmul));
   }
-  if (linear_->is_adapted()) linear_->adapters_.backward_a(pass_->weights, rows_, low_rank_, x);
+  if (adapters_) adapters_->gradient_of_a(x);
+  linear_->saved_rows_.add_weight_gradients(pass_->weights, rows_, grad.values, x);
+  linear_->saved_biases_.add_bias_gradients(pass_->weights, rows_, grad.values);
   if (!linear_->learns_bias()) return;
   const Tensor grad_bias = pass_->weights.grad(linear_->bias_);
   rows_.run(grad.column_sums ? ops::Op(ops::Copy{grad.column_sums, grad_bias, true})

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "model/layers/adapters.h"
-#include "model/tape/var.h"
+#include "model/layers/adapter_call.h"
+#include "model/layers/saved_outputs.h"
 
 namespace weft {
 
@@ -18,7 +18,8 @@ class Linear {
   Var operator()(const Var& input) const;
 
   int64_t outputs() const { return outputs_; }
-  bool is_adapted() const { return static_cast<bool>(adapters_); }
+  // Whether it is frozen, and has parameters beside it that are trained.
+  bool is_adapted() const { return adapters_ || saved_rows_; }
   bool learns_bias() const { return bias_ != nullptr && !bias_->frozen; }
 
  private:
@@ -28,6 +29,7 @@ class Linear {
   int64_t outputs_;
   const Parameter* weight_;
   const Parameter* bias_ = nullptr;
+  SavedOutputs saved_rows_, saved_biases_;
   bool adds_bias_;  // Of partial sums, only one rank's has it.
   bool fp32_output_;
 };
@@ -40,7 +42,10 @@ class LinearCall {
   LinearCall(const Linear& linear, const Var& x, Tensor groups = {});
 
   // Whether the operands go through a pass of their own, which an activation before can join.
-  bool takes_prologue() const { return weight().converts_operands(); }
+  // DoRA reads the gradient before that pass.
+  bool takes_prologue() const {
+    return weight().converts_operands() && linear_->adapters_.gains == nullptr;
+  }
   // Whether parameter_gradients() reads x, and whether it reads what prepare() made of x.
   bool needs_input() const { return linear_->is_adapted() || (learns() && !takes_prologue()); }
   bool needs_preparing() const { return linear_->is_adapted() || (learns() && takes_prologue()); }
@@ -65,13 +70,13 @@ class LinearCall {
  private:
   const DeviceParameter& weight() const { return pass_->weights[linear_->weight_]; }
   bool learns() const { return !linear_->weight_->frozen; }
-  void run(ops::FusedMatmul op) const;
+  void run(ops::Matmul op, const ops::Pointwise& epilogue = {}) const;
 
   const Linear* linear_;
   const Pass* pass_;
   Rows rows_;
   Tensor groups_;
-  Tensor low_rank_;  // From Adapters::project(), and later its gradient.
+  std::optional<AdapterCall> adapters_;
   ops::Quantized converted_x_, converted_grad_;  // See Operand.
 };
 

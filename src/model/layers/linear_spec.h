@@ -29,9 +29,10 @@ struct LinearSpec {
   bool bias = false;
   // If there are experts, the modules are those of this rank's, one after another.
   Routing routing;
-  bool is_router = false;                   // It takes no adapter, and no format of fewer bits.
-  bool fp32_output = false;                 // Whatever the job's precision.
+  bool is_router = false;    // It is no usual target of LoRA, and takes no format of fewer bits.
+  bool fp32_output = false;  // Whatever the job's precision.
   Placement unsplit = Placement::kPartial;  // Of what the ranks don't divide.
+  bool is_usual_target = true;              // Among --lora-targets all.
 
   bool is_projection() const { return routing.experts == 0 && !is_router; }
   Placement placement_if(Split along) const { return split == along ? Placement::kSplit : unsplit; }

@@ -32,7 +32,13 @@ Layer Mamba2::build(const Builder& builder) const {
   d.mean = gain.mean = 1;
   const Parameter* skip = builder.add(std::move(d));
   const GroupNorm norm{values / norm_groups, eps, builder.add(std::move(gain)), true};
-  const Linear out(builder, prefix + "out_proj", values, width, kInputs, projection_bias);
+  // Transformers' fused kernel reads this weight and passes over its adapter, and for Nemotron-H
+  // PEFT refuses one.
+  const Linear out(builder, {.modules = {{prefix + "out_proj", {width}}},
+                             .inputs = values,
+                             .split = kInputs,
+                             .bias = projection_bias,
+                             .is_usual_target = false});
 
   return [=, value_width = own_heads * head_dim,
           key_width = own_groups * state_size](const Var& stream) {
