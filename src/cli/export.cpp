@@ -4,7 +4,7 @@
 #include "core/error.h"
 #include "core/stop_signals.h"
 #include "formats/value_range.h"
-#include "pretrained/llama_cpp.h"
+#include "pretrained/gguf/writer.h"
 #include "pretrained/llmc.h"
 #include "pretrained/merging.h"
 #include "pretrained/model_writer.h"

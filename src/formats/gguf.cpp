@@ -16,7 +16,7 @@ constexpr uint32_t kVersion = 3;
 constexpr int64_t kAlignment = 32;
 // The format's number for each of GgufValue's alternatives. A list uses the number of its element
 // type.
-constexpr uint32_t kValueTypes[] = {4, 6, 7, 8, 5, 6, 8};
+constexpr uint32_t kValueTypes[] = {4, 6, 7, 8, 5, 6, 7, 8};
 constexpr uint32_t kArrayType = 9;
 
 struct Q8Block {

@@ -17,7 +17,7 @@ enum class GgufType : uint8_t { kF32 = 0, kF16 = 1, kQ8_0 = 8, kBF16 = 30 };
 constexpr int64_t kQ8Block = 32;
 
 using GgufValue = std::variant<uint32_t, float, bool, std::string, std::vector<int32_t>,
-                               std::vector<float>, std::vector<std::string>>;
+                               std::vector<float>, std::vector<bool>, std::vector<std::string>>;
 using GgufMetadata = std::map<std::string, GgufValue>;
 
 struct GgufTensor {

@@ -38,17 +38,16 @@ void scale_as_yarn(const Settings& scaling, double theta, double trained_positio
   const auto pair_that_turns = [&](double turns) {
     return pairs * std::log(trained_positions / (turns * 2 * std::numbers::pi)) / std::log(theta);
   };
-  double low = pair_that_turns(scaling.positive("beta_fast", 32));
-  double high = pair_that_turns(scaling.positive("beta_slow", 1));
-  if (scaling.flag("truncate", true)) {
-    low = std::floor(low);
-    high = std::ceil(high);
-  }
-  low = std::max(low, 0.0);
-  high = std::min(high, 2 * pairs - 1);
-  rope.is_usual_yarn = rope.magnitude == static_cast<float>(magnitude(1)) &&
-                       low == std::max(std::floor(pair_that_turns(32)), 0.0) &&
-                       high == std::min(std::ceil(pair_that_turns(1)), 2 * pairs - 1);
+  const auto ends = [&](double fast, double slow, bool truncate) {
+    const double low = pair_that_turns(fast), high = pair_that_turns(slow);
+    return std::pair(std::max(truncate ? std::floor(low) : low, 0.0),
+                     std::min(truncate ? std::ceil(high) : high, 2 * pairs - 1));
+  };
+  const auto own = ends(scaling.positive("beta_fast", 32), scaling.positive("beta_slow", 1),
+                        scaling.flag("truncate", true));
+  using enum RopeConfig::Ramp;
+  rope.ramp = own == ends(32, 1, true) ? kUsual : own == ends(32, 1, false) ? kUnrounded : kOther;
+  const auto [low, high] = own;
   const double ramp = high == low ? 0.001 : high - low;
   for (size_t i = 0; i < rope.frequencies.size(); ++i) {
     rope.frequencies[i] = blend(rope.frequencies[i], factor, 1 - (i - low) / ramp);

@@ -18,7 +18,8 @@ struct RopeConfig {
   std::string scaling;
   float theta = 0, factor = 1;
   int64_t trained_positions = 0;
-  bool is_usual_yarn = false;  // With the default ramp and magnitude.
+  // Whether the ends of YaRN's ramp are the default ones, or those before they are truncated.
+  enum class Ramp : uint8_t { kUsual, kUnrounded, kOther } ramp = Ramp::kUsual;
 
   int64_t rotated_features() const { return 2 * std::ssize(frequencies); }
   // Scaling stretches the positions that a model was trained on, which config.json may still give.

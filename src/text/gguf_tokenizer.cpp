@@ -1,5 +1,6 @@
-// llama.cpp has two BPE tokenizers: "gpt2" for bytes, with a named way of splitting words, and
-// "llama" for SentencePiece's, which merges by the score of the result.
+// llama.cpp has three BPE tokenizers: "gpt2" for bytes, with a named way of splitting words;
+// "llama" for SentencePiece's, which merges by the score of the result; and "gemma4", which takes
+// SentencePiece's characters and merges them by rank, a line at a time.
 
 #include "text/gguf_tokenizer.h"
 
@@ -22,38 +23,56 @@ enum TokenType : uint8_t { kNormal = 1, kUnknown, kControl, kUserDefined, kUnuse
   refuse("{} {}, so llama.cpp would give other token ids. Use --format hf.", pipeline.source, why);
 }
 
-std::string name_of_splitting(const Pipeline& pipeline) {
+// A step's pattern, if its matches become words. Files spell line ends in either of two ways.
+std::string pattern_of(const PreTokenizer::Step& step) {
   using Split = PreTokenizer::Split;
-  std::vector<std::string_view> patterns;
-  for (const PreTokenizer::Step& step : pipeline.pre_tokenizer.steps) {
-    const Split* split = std::get_if<Split>(&step);
-    const bool isolates = split != nullptr && split->behavior == Split::kIsolated;
-    patterns.push_back(isolates ? std::string_view(split->pattern.source()) : "");
-  }
+  const Split* split = std::get_if<Split>(&step);
+  if (split == nullptr) return "";
+  const std::string& source = split->pattern.source();
+  // These patterns match all of any text, so to keep only the matches is to keep everything.
+  const bool keeps_matches = split->behavior == Split::kRemoved && split->invert &&
+                             (source == kLlama3Words || source == kO200kWords);
+  if (split->behavior != Split::kIsolated && !keeps_matches) return "";
+  std::string spelled;
+  for (const char c : source)
+    spelled += c == '\r' ? R"(\r)" : c == '\n' ? R"(\n)" : std::string(1, c);
+  return spelled;
+}
+
+std::string name_of_splitting(const Pipeline& pipeline) {
+  constexpr std::string_view kDeepSeekWords =
+      R"([!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+)"
+      R"(| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
   const std::pair<const char*, std::vector<std::string_view>> known[] = {
       {"gpt-2", {kGpt2Words}},
       {"smollm", {kDigit, kGpt2Words}},
       {"qwen2", {kQwen2Words}},
-      {"llama-bpe", {kLlama3Words}},
-      {"tekken", {kTekkenWords}}};
-  for (const auto& [name, its_patterns] : known) {
-    if (patterns == its_patterns) return name;
+      {"qwen35", {kQwen35Words}},
+      {pipeline.model.options().ignore_merges ? "llama-bpe" : "dbrx", {kLlama3Words}},
+      {"tekken", {kTekkenWords}},
+      {"gpt-4o", {kO200kWords}},
+      {"deepseek-v3", {R"(\p{N}{1,3})", "[一-龥぀-ゟ゠-ヿ]+", kDeepSeekWords}}};
+  for (const auto& [name, patterns] : known) {
+    if (std::ranges::equal(pipeline.pre_tokenizer.steps, patterns, {}, pattern_of)) return name;
   }
-  refuse_tokenizer(pipeline, "splits words unlike GPT-2, SmolLM, Qwen, Llama 3 and Tekken");
+  refuse_tokenizer(
+      pipeline, "splits words unlike GPT-2, SmolLM, Qwen, Llama 3, Tekken, gpt-oss and DeepSeek");
 }
 
-GgufMetadata describe_byte_level(const Pipeline& pipeline) {
+std::vector<std::string> spelled_merges(const Pipeline& pipeline) {
   std::vector<std::string> merges;
   for (const auto& [left, right] : pipeline.model.merges())
     merges.push_back(fmt::format("{} {}", left, right));
+  return merges;
+}
+
+GgufMetadata describe_byte_level(const Pipeline& pipeline) {
   return {{"tokenizer.ggml.model", std::string("gpt2")},
           {"tokenizer.ggml.pre", name_of_splitting(pipeline)},
-          {"tokenizer.ggml.merges", std::move(merges)}};
+          {"tokenizer.ggml.merges", spelled_merges(pipeline)}};
 }
 
 GgufMetadata describe_sentencepiece(const Pipeline& pipeline, int64_t vocab) {
-  if (!pipeline.model.options().byte_fallback)
-    refuse_tokenizer(pipeline, "has neither byte-level tokens nor byte fallback");
   const std::vector<Bpe::Pair> merges = pipeline.model.merges();
   std::vector<float> scores(vocab, -static_cast<float>(merges.size()));
   for (int64_t rank = 0; rank < std::ssize(merges); ++rank) {
@@ -114,6 +133,40 @@ std::vector<int32_t> trial_prompt(const ChatTemplate& chat, const Json& argument
   }
 }
 
+// llama.cpp's "gemma4" always begins with BOS, adds no space mark, and merges nothing across the
+// start or the end of a run of newlines.
+bool is_like_gemma(const Pipeline& pipeline, const Tokenizer& tokenizer, const ChatTemplate& chat) {
+  const std::vector<int32_t> start = chat.is_default() ? pipeline.prefix : trial_prompt(chat);
+  if (start.empty() || start[0] != pipeline.bos || SpaceMarks(tokenizer).at_start) return false;
+  return std::ranges::all_of(pipeline.model.merges(), [](const Bpe::Pair& merge) {
+    return merge.first.ends_with('\n') == merge.second.starts_with('\n');
+  });
+}
+
+GgufMetadata describe_merging(const Pipeline& pipeline, const Tokenizer& tokenizer,
+                              const ChatTemplate& chat, int64_t vocab) {
+  if (pipeline.model.options().byte_level) return describe_byte_level(pipeline);
+  if (!pipeline.model.options().byte_fallback)
+    refuse_tokenizer(pipeline, "has neither byte-level tokens nor byte fallback");
+  if (!is_like_gemma(pipeline, tokenizer, chat)) return describe_sentencepiece(pipeline, vocab);
+  return {{"tokenizer.ggml.model", std::string("gemma4")},
+          {"tokenizer.ggml.merges", spelled_merges(pipeline)}};
+}
+
+// Whether the added tokens take the whitespace after them just as Phi-3's do: all but three.
+bool strips_like_phi3(const Tokenizer& tokenizer) {
+  const std::set<std::optional<int32_t>> others = {tokenizer.id_of("<unk>"), tokenizer.id_of("<s>"),
+                                                   tokenizer.id_of("<|endoftext|>")};
+  if (others.contains(std::nullopt) || !tokenizer.id_of("</s>")) return false;
+  for (int32_t id = 0; id < tokenizer.size(); ++id) {
+    if (!tokenizer.is_added(id)) continue;
+    const std::string token(tokenizer.token(id));
+    const bool strips = tokenizer.encode(token + "\n") == tokenizer.encode(token);
+    if (strips == others.contains(id)) return false;
+  }
+  return true;
+}
+
 // llama-server sets two variables that Transformers leaves to the template, which would override
 // what a model was trained with.
 std::string without_server_defaults(const ChatTemplate& chat) {
@@ -141,7 +194,8 @@ void describe_prompts(const Pipeline& pipeline, const Tokenizer& tokenizer,
 
   const bool adds_bos =
       !pipeline.prefix.empty() && (trial.empty() || trial[0] == pipeline.prefix[0]);
-  if (!pipeline.prefix.empty() && !adds_bos) plain_start = tokenizer.token(pipeline.prefix[0]);
+  for (size_t i = adds_bos ? 1 : 0; i < pipeline.prefix.size(); ++i)
+    plain_start += tokenizer.token(pipeline.prefix[i]);
   metadata["tokenizer.ggml.add_bos_token"] = adds_bos;
   metadata["tokenizer.ggml.add_eos_token"] = !pipeline.suffix.empty() && !has_template;
 
@@ -196,7 +250,10 @@ TokenType type_of(int32_t id, const Pipeline& pipeline, const Tokenizer& tokeniz
   if (!pipeline.model.options().byte_level && byte_of_fallback_token(token)) return kByte;
   // llama.cpp leaves control tokens out of a reply, and a model may have learned to say any other.
   if (tokenizer.is_special(id) && is_marker) return kControl;
-  return pipeline.added.token(id).empty() ? kNormal : kUserDefined;
+  // Gemma's runs of spaces are added tokens too, whose marks llama.cpp would show as they are.
+  const bool is_spaces = !pipeline.model.options().byte_level && token.starts_with("▁▁") &&
+                         pipeline.model.vocabulary().id_of(token) == id;
+  return pipeline.added.token(id).empty() || is_spaces ? kNormal : kUserDefined;
 }
 
 }  // namespace
@@ -209,10 +266,10 @@ GgufMetadata gguf_tokenizer(const Path& folder, int64_t vocab,
     refuse("{} has {} tokens, and the model only {}. The two don't belong together.",
            pipeline.source, tokenizer.size(), vocab);
   }
-  GgufMetadata metadata = pipeline.model.options().byte_level
-                              ? describe_byte_level(pipeline)
-                              : describe_sentencepiece(pipeline, vocab);
   const ChatTemplate chat = ChatTemplate::load(folder, tokenizer);
+  GgufMetadata metadata = describe_merging(pipeline, tokenizer, chat, vocab);
+  // llama.cpp goes by this word in the model's name, so no other model is given a name.
+  if (strips_like_phi3(tokenizer)) metadata["general.name"] = std::string("phi3");
   std::vector<std::string> tokens;
   std::vector<int32_t> types;
   for (int32_t id = 0; id < vocab; ++id) {  // Every row needs a token, and no two may be alike.

@@ -1,6 +1,8 @@
 """GGUF files, as the `gguf` package reads them, and as llama.cpp runs them if it is here."""
 
+import functools
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -17,17 +19,67 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import save_file
 from test_chat_turns import TOOL, assistant, call, prompt_of, read, result, user
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-REFUSED = list(families.FAMILIES)[list(families.FAMILIES).index("gemma3") :]
-WRITTEN = [family for family in families.FAMILIES if family not in REFUSED]
-# llama.cpp has no sliding window for these, and no dense layers among experts.
+YARN = families.TRAINED_ON_32
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "linear_value_head_dim": 12,
+}
+DEEPSEEK_YARN = families.rope("yarn", **YARN, mscale=0.7, mscale_all_dim=0.7)
+# Transformers' smallest time step, which llama.cpp lacks, is put out of reach.
+NEMOTRON = {"time_step_min": 1e-9, "time_step_floor": 0.05}
+# What each tiny family must change for llama.cpp to run it. The prompt is shorter than 100 tokens.
 CHANGES = {
     "mistral": {"sliding_window": 100},
     "qwen2": {"use_sliding_window": False},
     "qwen2-moe": {"mlp_only_layers": []},
     "llama-yarn": {"head_dim": 16},
+    "gemma2": {"query_pre_attn_scalar": 32},
+    "gemma3": {"query_pre_attn_scalar": 32},
+    "lfm2": {"conv_bias": False},
+    "deepseek-v3": DEEPSEEK_YARN,
+    "qwen3.5": DELTA_NET,
+    "qwen3.5-moe": DELTA_NET,
+    "qwen3-next": DELTA_NET,
+    "gpt-oss": families.rope("yarn", **YARN, truncate=True),
+    "glm": {"head_dim": 16},
+    "glm4": {"head_dim": 16},
+    "granite-hybrid": {"mamba_d_state": 8},
+    "ministral": {"sliding_window": 100},
+    "phi3": {"sliding_window": 100},
+    "nemotron-h": {**NEMOTRON, "hybrid_override_pattern": "ME*EM"},
 }
+# Settings that take another path through the exporter, on top of those.
+VARIANTS = {
+    "deepseek-v3 with plain queries and halves": {"q_lora_rank": None, "rope_interleave": False},
+    "gemma3 as deep as the 27B": {
+        "num_hidden_layers": 62,
+        "layer_types": None,
+        "query_pre_attn_scalar": 16,
+    },
+    "gemma4 without a cap": {"final_logit_softcapping": None, "tie_word_embeddings": False},
+    "granite-hybrid without experts": {
+        "num_local_experts": 0,
+        "mamba_conv_bias": False,
+        "position_embedding_type": "rope",
+    },
+    "granite-hybrid without Mamba": {"layer_types": ["full_attention"] * 4},
+    "ministral3 as published": families.rope(
+        "yarn", **YARN, llama_4_scaling_beta=0.5, mscale=1.0, mscale_all_dim=1.0
+    ),
+    "nemotron-h without experts": {"hybrid_override_pattern": "M-*-M", "mlp_bias": True},
+    "olmo2 tied": {"tie_word_embeddings": True},
+    "phi3 in a short context": {
+        "original_max_position_embeddings": 256,
+        "max_position_embeddings": 1024,
+        "sliding_window": None,
+    },
+}
+PROMPT = "A prompt of some length, so that positions and their scaling matter to the result."
+# The families whose tensors the `gguf` package's table of names is enough to find.
+PLAIN = list(families.FAMILIES)[: list(families.FAMILIES).index("gemma3")]
 ARCHITECTURES = {name: arch for arch, name in gguf.MODEL_ARCH_NAMES.items()}
 TOKENIZERS = {
     "gpt2": "gpt-2",
@@ -35,8 +87,13 @@ TOKENIZERS = {
     "llama3": "llama-bpe",
     "qwen": "qwen2",
     "tekken": "tekken",
+    "qwen3.5": "qwen35",
+    "gpt-oss": "gpt-4o",
+    "granite": "dbrx",
+    "deepseek": "deepseek-v3",
     "llama2": None,
     "mistral": None,
+    "gemma": None,
 }
 
 
@@ -52,9 +109,19 @@ def export(weft, tmp_path):
     return run
 
 
-@pytest.fixture
-def model(tmp_path, family):
-    return families.make_model(tmp_path / "model", family, **CHANGES.get(family, {}))
+@pytest.fixture(scope="module")
+def runnable(tiny, tmp_path_factory):
+    """`runnable(case)` is a tiny model that llama.cpp can run, of a family or of a variant."""
+
+    @functools.cache
+    def make(case):
+        family = case.split()[0]
+        changes = CHANGES.get(family, {}) | VARIANTS.get(case, {})
+        if not changes:
+            return tiny(family)
+        return families.make_model(tmp_path_factory.mktemp(family), family, **changes)
+
+    return make
 
 
 def with_tokenizer(folder, name):
@@ -94,14 +161,35 @@ def llama_cpp(program, *arguments):
     return done.stdout
 
 
-@pytest.mark.parametrize("family", REFUSED)
-def test_other_blocks_are_refused(weft, tiny, tmp_path, family):
-    message = weft.refusal("export", "--model", tiny(family), "--out", tmp_path / "model.gguf")
-    assert "writes no GGUF" in message
+def llama_cpp_logits(file, prompt=PROMPT):
+    """The prompt's ids, and the logits of its last token."""
+    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1, "-c", 256]
+    saving = ["--save-logits", "--logits-output-dir", file.parent]
+    llama_cpp("llama-debug", "-m", file, "-p", prompt, *exact, *saving)
+    ids = np.fromfile(file.parent / f"llamacpp-{file.stem}-tokens.bin", np.int32)
+    logits = np.fromfile(file.parent / f"llamacpp-{file.stem}.bin", np.float32)
+    return torch.tensor(ids)[None].long(), logits
 
 
-@pytest.mark.parametrize("family", WRITTEN)
-def test_every_tensor_and_size(export, model, family):
+def assert_same_logits(file, model):
+    ids, actual = llama_cpp_logits(file)
+    assert ids.shape[1] == len(PROMPT)
+    expected = model(ids).logits[0, -1].detach()
+    # llama.cpp looks GELU up in a table, from fp16 to fp16. What that rounding does to these logits
+    # is measured by rounding in the same way here. Its own errors are another draw of the same
+    # noise, so four times as much is allowed.
+    for module in model.modules():
+        if "GELU" in type(module).__name__:
+            module.register_forward_pre_hook(lambda _, inputs: inputs[0].half().float())
+            module.register_forward_hook(lambda _, inputs, output: output.half().float())
+    rounded = model(ids).logits[0, -1].detach()
+    rounding = (rounded - expected).abs().max().item()
+    np.testing.assert_allclose(actual, expected, atol=1e-4 + 4 * rounding, rtol=0)
+
+
+@pytest.mark.parametrize("family", PLAIN)
+def test_every_tensor_and_size(export, runnable, family):
+    model = runnable(family)
     fields, tensors = export(model)
     architecture = fields["general.architecture"]
     if family == "llama3":
@@ -182,20 +270,76 @@ def test_what_llama_cpp_would_get_wrong_is_refused(weft, tiny, tmp_path):
     assert not list(tmp_path.glob("*.gguf*"))
 
 
-@pytest.mark.parametrize("family", WRITTEN)
-def test_llama_cpp_gives_the_same_logits(export, model, tmp_path, family):
-    export(model)
-    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1]
-    saving = ["--save-logits", "--logits-output-dir", tmp_path]
-    prompt = "A prompt of some length, so that positions and their scaling matter to the result."
-    llama_cpp("llama-debug", "-m", tmp_path / "model.gguf", "-p", prompt, *exact, *saving)
-    ids = np.fromfile(tmp_path / "llamacpp-model-tokens.bin", np.int32)
-    assert len(ids) == len(prompt)
-    expected = families.load(model)(torch.tensor(ids)[None].long()).logits[0, -1].detach()
-    # Its GELU looks fp16 values up in a table, which errs by 2^-11 of each.
-    tolerance = 2**-11 * 4 * expected.abs().max() if family == "gpt2" else 1e-4
-    actual = np.fromfile(tmp_path / "llamacpp-model.bin", np.float32)
-    np.testing.assert_allclose(actual, expected, atol=float(tolerance), rtol=0)
+# With its tiny configuration as it is, or with these changes to one that llama.cpp can run.
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("gemma3", None, "query_pre_attn_scalar but 32"),
+        ("lfm2", None, "conv_bias"),
+        ("deepseek-v3", None, "mscale"),
+        ("qwen3.5", None, "linear_value_head_dim"),
+        ("granite-hybrid", None, "mamba_d_state"),
+        ("glm4", None, "head_dim"),
+        ("nemotron-h", None, "dense layers"),
+        ("qwen3.5", {"layer_types": families.DELTA_NET["layer_types"]}, "layer_types"),
+        ("qwen3-next", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("gemma2", {"attn_logit_softcapping": None}, "attn_logit_softcapping"),
+        ("gemma4", {"num_kv_shared_layers": 2}, "num_kv_shared_layers"),
+        ("gpt-oss", {"layer_types": ["full_attention", "sliding_attention"] * 2}, "layer_types"),
+        ("gpt-oss", families.rope("yarn", **YARN, beta_slow=0.1), "beta_slow"),
+        ("glm4-moe-lite", {"mlp_layer_types": ["sparse", "dense"] * 2}, "dense layers"),
+        ("granite-hybrid", {"mamba_n_groups": 2}, "mamba_n_groups"),
+        ("olmo2", {"attention_bias": True}, "attention_bias"),
+        ("smollm3", {"no_rope_layers": [1, 0, 1, 0]}, "no_rope_layers"),
+        ("qwen3", families.rope("longrope", short_factor=[1] * 16, long_factor=[2] * 16), "rope_"),
+    ],
+)
+def test_a_setting_that_llama_cpp_lacks_is_refused(weft, tiny, tmp_path, family, changes, named):
+    model = tiny(family)
+    if changes:
+        model = families.make_model(tmp_path / "m", family, **CHANGES.get(family, {}) | changes)
+    message = weft.refusal("export", "--model", model, "--out", tmp_path / "model.gguf")
+    assert "can't be a GGUF" in message and named in message
+
+
+@pytest.mark.parametrize("case", [*families.FAMILIES, *VARIANTS])
+def test_llama_cpp_gives_the_same_logits(weft, runnable, tmp_path, case):
+    weft("export", "--model", runnable(case), "--out", tmp_path / "model.gguf")
+    assert_same_logits(tmp_path / "model.gguf", families.load(runnable(case)))
+
+
+def test_a_wrapper_exports_its_text_model(weft, runnable, tmp_path):
+    text = runnable("gemma4")
+    wrapper = shutil.copytree(text, tmp_path / "wrapper")
+    config = {"model_type": "gemma4", "text_config": json.loads((text / "config.json").read_text())}
+    (wrapper / "config.json").write_text(json.dumps(config))
+    stored = families.weights(text).items()
+    stored = {name.replace("model.", "model.language_model.", 1): t for name, t in stored}
+    save_file({**stored, "model.vision_tower.weight": torch.ones(3)}, wrapper / "model.safetensors")
+    for folder in (text, wrapper):
+        weft("export", "--model", folder, "--out", tmp_path / f"{folder.name}.gguf")
+    assert (tmp_path / "wrapper.gguf").read_bytes() == (tmp_path / f"{text.name}.gguf").read_bytes()
+
+
+def test_gpt_oss_is_written_with_the_ramp_that_llama_cpp_has(weft, tiny, runnable, tmp_path):
+    done = weft.run("export", "--model", tiny("gpt-oss"), "--out", tmp_path / "model.gguf")
+    assert "warning" in done.stderr and "truncate" in done.stderr
+    assert_same_logits(tmp_path / "model.gguf", families.load(runnable("gpt-oss")))
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3.5-moe", "gemma4", "gemma4-moe", "gpt-oss", "deepseek-v3", "nemotron-h", "lfm2"],
+)
+def test_llama_cpp_runs_other_blocks_in_8_bits(export, runnable, tmp_path, family):
+    exact = {name: np.array(tensor.data) for name, tensor in export(runnable(family))[1].items()}
+    for name, tensor in export(runnable(family), "--precision", "q8_0", "--overwrite")[1].items():
+        kind = Type.F16 if exact[name].shape[-1] % 32 else Type.Q8_0
+        if exact[name].ndim == 1 or re.search(r"gate_inp|bias|norm|conv(1d)?.weight|_[ad]$", name):
+            kind = Type.F32
+        assert tensor.tensor_type == kind, name
+        assert tensor.data.tobytes() == gguf.quantize(exact[name], kind).tobytes(), name
+    assert np.isfinite(llama_cpp_logits(tmp_path / "model.gguf")[1]).all()
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)
@@ -203,6 +347,52 @@ def test_llama_cpp_gives_the_same_ids(export, tmp_path, name):
     tokenizer = with_tokenizer(tmp_path / "model", name)
     export(tmp_path / "model")
     text = "The weaver's loom, 4567 threads!?\n\nWE'LL  don't café 日本語 🧶 Ω warp"
+    ids = llama_cpp("llama-tokenize", "-m", tmp_path / "model.gguf", "-p", text, "--ids")
+    assert json.loads(ids) == tokenizer.encode(text).ids
+
+
+def rewrite_tokenizer(folder, change):
+    file = folder / "tokenizer.json"
+    spec = json.loads(file.read_text())
+    change(spec)
+    file.write_text(json.dumps(spec))
+    return Tokenizer.from_file(str(file))
+
+
+@pytest.mark.parametrize("adds_bos", [True, False])
+def test_gemmas_tokenizer_merges_by_rank(export, tmp_path, adds_bos):
+    def as_gemma(spec):
+        """Newlines merge only with each other, and a run of spaces is an added token too."""
+        model = spec["model"]
+        model["merges"] = [[a, b] for a, b in model["merges"] if (a[-1] == "\n") == (b[0] == "\n")]
+        spaces = {"id": model["vocab"]["▁▁"], "content": "▁▁", "special": False}
+        spec["added_tokens"].append(spec["added_tokens"][0] | spaces)
+        spec["post_processor"] = spec["post_processor"] if adds_bos else None
+
+    with_tokenizer(tmp_path / "model", "gemma")
+    tokenizer = rewrite_tokenizer(tmp_path / "model", as_gemma)
+    (tmp_path / "model/chat_template.jinja").write_text("{{ bos_token }}{{ messages[0].content }}")
+    assert export(tmp_path / "model")[0]["tokenizer.ggml.model"] == "gemma4"
+    pool = [piece for piece in tokenizer_families.FRAGMENTS if piece not in "\0▁"] + ["Ω"]
+    text = tokenizer_families.random_text(1, 500, pool)
+    with llama_server(tmp_path / "model.gguf") as post:
+        prompt = post("/apply-template", messages=[user(text)])["prompt"]
+        ids = post("/tokenize", content=prompt, add_special=True)["tokens"]
+        assert ids == tokenizer.encode("<s>" + text, add_special_tokens=False).ids
+        bias = [[tokenizer.token_to_id("▁▁"), 100]]
+        assert post("/completion", prompt="a", n_predict=1, logit_bias=bias)["content"] == "  "
+
+
+def test_phi3s_added_tokens_strip_the_whitespace_after_them(export, tmp_path):
+    def as_phi3(spec):
+        spec["added_tokens"] = [token for token in spec["added_tokens"] if token["special"]]
+        for token in spec["added_tokens"]:
+            token["rstrip"] = token["content"] not in ["<unk>", "<s>", "<|endoftext|>"]
+
+    with_tokenizer(tmp_path / "model", "llama2")
+    tokenizer = rewrite_tokenizer(tmp_path / "model", as_phi3)
+    export(tmp_path / "model")
+    text = "<|im_start|>\nthe loom<|im_end|>\n<|im_start|>\nwarp<|endoftext|>\nweft"
     ids = llama_cpp("llama-tokenize", "-m", tmp_path / "model.gguf", "-p", text, "--ids")
     assert json.loads(ids) == tokenizer.encode(text).ids
 

@@ -1,5 +1,7 @@
 // LFM2: most layers mix tokens with a short gated convolution, and the rest with attention.
 
+#include "model/families/lfm2.h"
+
 #include <algorithm>
 
 #include "model/config_readers.h"
@@ -8,27 +10,21 @@
 #include "model/tape/tensor_parallel.h"
 
 namespace weft {
+
+Layer GatedConvolution::build(const Builder& builder) const {
+  using enum LinearSpec::Split;
+  const int64_t width = builder.config.width, own = builder.share_of(width, "channels");
+  const Linear in(builder, {{{"conv.in_proj", {width, width, width}}}, width, kOutputs, bias});
+  const Convolution convolve(builder, {"conv.conv", {width}}, taps, bias);
+  const Linear out(builder, "conv.out_proj", width, width, kInputs, bias);
+  return [=](const Var& x) {
+    const TapeScope scope(x.pass(), "convolution");
+    const auto [b, c, h] = split(in(gather_tokens(x)), {own, own});
+    return sum_over_ranks(out(c * convolve(b * h)));
+  };
+}
+
 namespace {
-
-// out_proj(c * conv(b * h)), where in_proj gives b, c and h. The ranks divide the channels.
-struct GatedConvolution {
-  int64_t taps = 0;
-  bool bias = false;
-
-  Layer build(const Builder& builder) const {
-    using enum LinearSpec::Split;
-    const int64_t width = builder.config.width, own = builder.share_of(width, "channels");
-    const Linear in(builder, {{{"conv.in_proj", {width, width, width}}}, width, kOutputs, bias});
-    const Convolution convolve(builder, {"conv.conv", {width}}, taps, bias);
-    const Linear out(builder, "conv.out_proj", width, width, kInputs, bias);
-    return [=](const Var& x) {
-      const TapeScope scope(x.pass(), "convolution");
-      const auto [b, c, h] = split(in(gather_tokens(x)), {own, own});
-      return sum_over_ranks(out(c * convolve(b * h)));
-    };
-  }
-  bool operator==(const GatedConvolution&) const = default;
-};
 
 int64_t read_lfm2_intermediate(const Settings& json) {
   const int64_t given =

@@ -1,35 +1,28 @@
 // Ministral 3: Mistral with YaRN, whose queries grow with their position as Llama 4's do.
 
+#include "model/families/ministral3.h"
+
 #include "model/config_readers.h"
 #include "model/tape/shapes.h"
 #include "model/tape/tensor_parallel.h"
 
 namespace weft {
-namespace {
 
-// The growth is in the queries' table of angles, so it costs nothing.
-struct GrowingAttention : AttentionSpec {
-  RopeConfig query_rope;
-
-  Layer build(const Builder& builder) const {
-    const ops::Heads own = own_heads(builder);
-    const Linear in(builder, input_projections(builder));
-    const Rope rotate_q(builder, query_rope, {.query_heads = own.query_heads, .dim = head_dim});
-    const Rope rotate_k(builder, rope.value_or(query_rope),
-                        {.query_heads = own.kv_heads, .dim = head_dim});
-    const DotProductAttention attend(builder, own);
-    const Linear out = output_projection(builder);
-    return [=](const Var& x) {
-      const TapeScope scope(x.pass(), "attention");
-      const auto [q, k, v] = split(in(gather_tokens(x)), {own.query_width(), own.kv_width()});
-      const Var rotated_q = rotate_q(q);
-      return sum_over_ranks(out(attend(rotated_q, rotate_k(k), v)));
-    };
-  }
-  bool operator==(const GrowingAttention&) const = default;
-};
-
-}  // namespace
+Layer GrowingAttention::build(const Builder& builder) const {
+  const ops::Heads own = own_heads(builder);
+  const Linear in(builder, input_projections(builder));
+  const Rope rotate_q(builder, query_rope, {.query_heads = own.query_heads, .dim = head_dim});
+  const Rope rotate_k(builder, rope.value_or(query_rope),
+                      {.query_heads = own.kv_heads, .dim = head_dim});
+  const DotProductAttention attend(builder, own);
+  const Linear out = output_projection(builder);
+  return [=](const Var& x) {
+    const TapeScope scope(x.pass(), "attention");
+    const auto [q, k, v] = split(in(gather_tokens(x)), {own.query_width(), own.kv_width()});
+    const Var rotated_q = rotate_q(q);
+    return sum_over_ranks(out(attend(rotated_q, rotate_k(k), v)));
+  };
+}
 
 ModelConfig read_ministral3(const Settings& given) {
   const Settings json = given.with_defaults(R"({"rope_parameters": {"rope_type": "yarn",

@@ -1,31 +1,20 @@
 // Nemotron-H and Nemotron 3: each layer is one norm and one of Mamba-2, attention without
 // positions, an MLP without a gate, or a mixture of such MLPs.
 
+#include "model/families/nemotron_h.h"
+
 #include <map>
 
 #include "model/families/deepseek_v3.h"
-#include "model/layers/mamba2.h"
 
 namespace weft {
 namespace {
 
-struct NemotronBlock {
-  NormSpec norm;
-  std::variant<Mamba2, AttentionSpec, MlpSpec, ExpertsSpec> mixer;
-
-  static Layer build(const Builder& builder, const auto& spec) { return spec.build(builder); }
-  static Layer build(const Builder& builder, const MlpSpec& spec) { return Mlp(builder, spec); }
-  static Layer build(const Builder& builder, const ExpertsSpec& spec) {
-    return Experts(builder, spec);
-  }
-
-  Layer build(const Builder& builder) const {
-    const Norm normalize(builder, "norm", norm);
-    const Layer mix = std::visit([&](const auto& spec) { return build(builder, spec); }, mixer);
-    return [=](const Var& x) { return x + mix(normalize(x)); };
-  }
-  bool operator==(const NemotronBlock&) const = default;
-};
+Layer build_mixer(const Builder& builder, const auto& spec) { return spec.build(builder); }
+Layer build_mixer(const Builder& builder, const MlpSpec& spec) { return Mlp(builder, spec); }
+Layer build_mixer(const Builder& builder, const ExpertsSpec& spec) {
+  return Experts(builder, spec);
+}
 
 // A letter for each layer: M for Mamba, * for attention, - for an MLP and E for experts.
 std::string read_nemotron_pattern(const Settings& json) {
@@ -91,6 +80,12 @@ ExpertsSpec read_nemotron_experts(const Settings& given) {
 }
 
 }  // namespace
+
+Layer NemotronBlock::build(const Builder& builder) const {
+  const Norm normalize(builder, "norm", norm);
+  const Layer mix = std::visit([&](const auto& spec) { return build_mixer(builder, spec); }, mixer);
+  return [=](const Var& x) { return x + mix(normalize(x)); };
+}
 
 ModelConfig read_nemotron_h(const Settings& json) {
   const FamilyDefaults defaults{.kv_heads = 8, .head_dim = 128, .max_positions = 4096};

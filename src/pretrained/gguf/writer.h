@@ -1,7 +1,5 @@
 #pragma once
 
-// A model as llama.cpp names and arranges it.
-
 #include "formats/gguf.h"
 #include "pretrained/model_files.h"
 
@@ -11,7 +9,7 @@ namespace weft {
 DType dtype_before_writing(GgufType type);
 
 // `type` is that of the large matrices. Refuses a model that llama.cpp would compute differently.
-void write_gguf_model(const Path& file, const ModelFiles& model, const RegionSource& weights,
+void write_gguf_model(const Path& file, const ModelFiles& files, const RegionSource& weights,
                       GgufType type);
 
 }  // namespace weft
