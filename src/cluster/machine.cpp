@@ -29,6 +29,7 @@ double switch_latency(const Machine& machine, int64_t from_device, int64_t to_de
 OperationFamily family_of(std::string_view operation) {
   using enum OperationFamily;
   if (operation.starts_with("matmul")) return kMatmul;
+  if (operation.starts_with("linear_attention")) return kLinearAttention;
   return operation.starts_with("attention") ? kAttention : kMemoryBound;
 }
 

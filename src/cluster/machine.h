@@ -11,7 +11,7 @@
 
 namespace weft {
 
-enum class OperationFamily : uint8_t { kMatmul, kAttention, kMemoryBound };
+enum class OperationFamily : uint8_t { kMatmul, kAttention, kLinearAttention, kMemoryBound };
 OperationFamily family_of(std::string_view operation);
 
 // The measured rate of one kind of operation at one shape. See cluster/work.h.

@@ -39,7 +39,8 @@ constexpr ProbeModel kProbeModels[] = {{"gpt2", 512, 64, 512, 32768},
                                        {"qwen3_moe", 1024, 128, 2048, 8192},
                                        {"llama", 4096, 256, 2048, 4096, 16},
                                        {"llama", 4096, 512, 2048, 4096, 16},
-                                       {"mistral", 2048, 256, 2048, 4096, 16, 32768, 512}};
+                                       {"mistral", 2048, 256, 2048, 4096, 16, 32768, 512},
+                                       {"qwen3_5_text", 2048, 256, 2048, 4096, 16}};
 
 // A model that is scaled down for a slow device loses a layer and most of its vocabulary, so that
 // it can keep more tokens. Matmuls with few rows would be slower than a real job's.

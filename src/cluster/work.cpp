@@ -57,6 +57,14 @@ Work attention_work(const Op& op, const ops::Signature& signature) {
           signature.flops};
 }
 
+Work linear_attention_work(const ops::Recurrence& in, const ops::Signature& signature) {
+  return {signature.name,
+          in.q.dtype,
+          {static_cast<double>(in.q.rows * in.heads.value_heads),
+           static_cast<double>(in.sequences.longest()), static_cast<double>(in.heads.value_dim)},
+          signature.flops};
+}
+
 double matmul_rate(const Work& work, const DeviceModel& device) {
   const auto [m, n, k] = work.shape;
   const auto padded = [](double side) { return std::ceil(side / (kTile / 2)) * (kTile / 2); };
@@ -101,12 +109,23 @@ double unfused_attention_seconds(const Work& work, const DeviceModel& device) {
              (device.bandwidth * device.memory_efficiency);
 }
 
+// The shares of the peak that were measured on an H200, and on a core with AVX-512.
+double linear_attention_rate(const Work& work, const DeviceModel& device) {
+  const bool backward = work.name.ends_with("backward");
+  if (device.kind().is_host) return (backward ? 0.06 : 0.12) * device.fp32;
+  if (work.dtype != DType::kBF16 || !device.kind().chunks_linear_attention)
+    return (backward ? 0.002 : 0.008) * device.fp32;
+  return (backward ? 0.07 : 0.12) * device.bf16;
+}
+
 double modelled_rate(const Work& work, const DeviceModel& device, AttentionKernels kernels) {
   switch (work.family()) {
     case Family::kMatmul:
       return matmul_rate(work, device);
     case Family::kAttention:
       return attention_rate(work, device, kernels);
+    case Family::kLinearAttention:
+      return linear_attention_rate(work, device);
     default:
       return device.bandwidth * device.memory_efficiency;
   }
@@ -163,6 +182,10 @@ Work work_of(const ops::Op& op) {
     return attention_work(*forward, signature);
   if (const auto* backward = std::get_if<ops::AttentionBackward>(&op))
     return attention_work(*backward, signature);
+  if (const auto* forward = std::get_if<ops::LinearAttention>(&op))
+    return linear_attention_work(forward->in, signature);
+  if (const auto* backward = std::get_if<ops::LinearAttentionBackward>(&op))
+    return linear_attention_work(backward->in, signature);
   const auto bytes = static_cast<double>(ops::traffic_of(op, signature));
   const Tensor* largest = nullptr;
   for (const ops::Argument& argument : signature.arguments) {

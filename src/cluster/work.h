@@ -12,8 +12,8 @@ namespace weft {
 struct Work {
   std::string_view name;  // The operation's name, with a matmul's form: "matmul_atb_add".
   DType dtype;
-  // For a matmul: m, n and k of one group. For attention: tokens × heads, sequence length and head
-  // size. Otherwise: rows, columns and bytes moved per element.
+  // For a matmul: m, n and k of one group. For either attention: tokens × heads, sequence length
+  // and head size. Otherwise: rows, columns and bytes moved per element.
   std::array<double, 3> shape;
   double amount;              // FLOPs, or bytes for a memory-bound operation.
   double epilogue_bytes = 0;  // The memory traffic of a matmul's epilogue, if it isn't fused.

@@ -18,6 +18,7 @@ struct DeviceKind {
   Workspace workspace = Workspace::kNone;
   bool is_host = false;        // It computes on the host's own cores, which a host's ranks share.
   bool has_fp8_units = false;  // Some devices of the kind have matrix units for fp8.
+  bool chunks_linear_attention = false;  // In bf16, on matrix units.
   bool is_for_tests = false;
 
   constexpr bool has_backend() const { return name != "none"; }
@@ -33,7 +34,8 @@ inline constexpr DeviceKind kDeviceKinds[] = {
      .module_needs = "the CUDA toolkit and cuDNN",
      .transport = "nccl",
      .workspace = DeviceKind::Workspace::kCublasAndCudnn,
-     .has_fp8_units = true},
+     .has_fp8_units = true,
+     .chunks_linear_attention = true},
     {.name = "sycl", .module_needs = "icpx with ./run install-sycl"},
     {.name = "cpu", .is_host = true},
     {.name = "reference", .is_host = true, .is_for_tests = true},
