@@ -7,6 +7,9 @@ target_link_libraries(bench_mlp PRIVATE weft_backends)
 add_executable(bench_attention EXCLUDE_FROM_ALL attention.cpp)
 target_link_libraries(bench_attention PRIVATE weft_backends)
 
+add_executable(bench_delta_rule EXCLUDE_FROM_ALL delta_rule.cpp)
+target_link_libraries(bench_delta_rule PRIVATE weft_backends)
+
 if(TARGET nccl-net-weft)
   add_executable(bench_fabric EXCLUDE_FROM_ALL fabric.cpp)
   target_include_directories(bench_fabric PRIVATE ${PROJECT_SOURCE_DIR}/tests/fabric)

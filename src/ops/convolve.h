@@ -4,6 +4,7 @@
 // start.
 
 #include "ops/activation.h"
+#include "ops/sums.h"
 
 namespace weft::ops {
 
@@ -43,17 +44,19 @@ struct Convolve {
 struct ConvolveBackward {
   bool silu = false;
   Tensor in, positions, filters, bias;
-  Tensor grad;  // Of `out`. With `silu`, it becomes that of the sum before the SiLU.
+  Tensor grad;  // Of `out`. With `silu`, a kernel may overwrite it.
   Tensor grad_in;
   Tensor grad_filters;  // Optional, fp32 [channels, taps]: added to.
+  Tensor grad_bias;     // Optional.
 
   Signature signature() {
     return {"convolve_backward",
             {strided(like("in", in, kRead, in)), indices("positions", positions, in.rows),
              filter_rows(filters, in), optional(shaped("bias", bias, kRead, in.dtype, 1, in.cols)),
-             like("grad", grad, silu ? kUpdate : kRead, in),
+             like("grad", grad, silu ? kPrivate : kRead, in),
              strided(like("grad_in", grad_in, kWrite, in)),
-             optional(shaped("grad_filters", grad_filters, kUpdate, kF32, in.cols, filters.cols))},
+             optional(shaped("grad_filters", grad_filters, kUpdate, kF32, in.cols, filters.cols)),
+             parameter_gradient("grad_bias", grad_bias, in.cols)},
             elements(in)};
   }
 };
@@ -195,6 +198,7 @@ void launch(Launcher& launcher, const ops::ConvolveBackward& op) {
                   filters.backward(grad, run, c,
                                    [&](int64_t t, const auto& sum) { grad_in.store(t, c, sum); });
                 });
+  if (op.grad_bias) launch(launcher, ops::ColumnSum{op.grad, op.grad_bias});
   if (!op.grad_filters) return;
   const View in = op.in, grad = op.grad;
   const TypedView<int32_t> positions = op.positions;

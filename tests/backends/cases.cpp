@@ -787,13 +787,24 @@ void add_linear_attention(DType dtype, Cases& cases) {
                                    {{2, 4, 5, 3, true}, {7, 1, 12}},
                                    {{1, 3, 18, 20, false}, {9, 2}},
                                    {{1, 2, 4, 17, true}, {256, 30}},
-                                   {{1, 2, 6, 4, false}, {3, 520}}};
+                                   {{1, 2, 6, 4, false}, {3, 520}},
+                                   // Real heads. Chunks of 64 begin with a sequence, end with one,
+                                   // hold several, or lie within one.
+                                   {{2, 4, 128, 128, true}, {64, 1, 63, 65, 2, 1, 5, 200, 47, 1}},
+                                   {{1, 1, 128, 128, true}, {1}},
+                                   {{1, 3, 128, 128, true}, {127, 1}},
+                                   {{1, 9, 128, 64, false}, {63, 3, 2, 131}},
+                                   {{2, 2, 128, 80, false}, {65, 130}},
+                                   {{1, 2, 128, 128, false}, {1, 140}}};
   for (const auto& [heads, lengths] : sizes) {
+    if (dtype == kF32 && heads.state_size() > 40000) continue;  // `reference` is slow on these.
     Case& c = cases.emplace_back(
         fmt::format("{} and {} heads of {}x{}{}", heads.key_heads, heads.value_heads, heads.key_dim,
                     heads.value_dim, heads.delta_rule ? " with the delta rule" : ""),
         dtype);
     c.terms = (heads.key_dim + heads.value_dim) * std::ranges::max(lengths);
+    // Tensor cores round up to nine operands on the way to a result, which add like a random walk.
+    if (dtype == kBF16 && heads.key_dim == 128) c.roundings = 3;
     const auto forward = [&c](const ops::Recurrence& in) {
       const int64_t size = ops::LinearAttention::workspace_size(in.heads, in.v.rows);
       return ops::LinearAttention{in, c.output(in.v.rows, in.v.cols), c.output(kF32, 1, size)};
@@ -835,10 +846,10 @@ void add_linear_attention(DType dtype, Cases& cases) {
 
 void add_convolve(DType dtype, Cases& cases) {
   std::vector<int32_t> places;  // Sequences end on both sides of where the kernel's runs do.
-  for (const int32_t length : {6, 1, 10, 14, 2, 20}) {
+  for (const int32_t length : {6, 1, 10, 14, 2, 20, 80}) {
     for (int32_t i = 0; i < length; ++i) places.push_back(i);
   }
-  for (const auto& [channels, taps] : {Shape{1, 1}, {13, 3}, {16, 2}, {2048, 4}}) {
+  for (const auto& [channels, taps] : {Shape{1, 1}, {13, 3}, {16, 2}, {24, 3}, {520, 4}}) {
     for (const bool silu : {false, true}) {
       Case& c = cases.emplace_back(
           fmt::format("{} channels, {} taps, silu {}", channels, taps, silu), dtype);
@@ -857,9 +868,14 @@ void add_convolve(DType dtype, Cases& cases) {
                                            positions,
                                            forward.filters,
                                            forward.bias,
-                                           c.output(tokens, channels),
+                                           grad_out,
                                            c.output(tokens, 2 * channels).slice_cols(0, channels),
-                                           c.output(kF32, channels, taps)};
+                                           c.output(kF32, channels, taps),
+                                           c.output(kF32, 1, channels)};
+      ops::ConvolveBackward frozen = backward;
+      frozen.grad = c.random(tokens, channels);
+      frozen.grad_in = c.output(tokens, channels);
+      frozen.bias = frozen.grad_filters = frozen.grad_bias = {};
       // Three sequences in slots of their own, and then one more token for two of them.
       const Tensor recent = c.random(kF32, 3, taps * channels);
       const auto generating = [&](const std::vector<int32_t>& at,
@@ -870,12 +886,15 @@ void add_convolve(DType dtype, Cases& cases) {
       };
       c.ops = {forward,
                ops::Fill{backward.grad_filters},
-               ops::Copy{grad_out, backward.grad},
+               ops::Fill{backward.grad_bias},
                backward,
+               frozen,
                generating({0, 1, 2, 3, 4, 5, 0, 0, 1, 2}, {2, 2, 2, 2, 2, 2, 0, 1, 1, 1}),
                generating({1, 6}, {0, 2})};
       c.results = {{forward.out, grad_out}};
-      c.gradients = {{forward.in, backward.grad_in}, {forward.filters, backward.grad_filters}};
+      c.gradients = {{forward.in, backward.grad_in},
+                     {forward.filters, backward.grad_filters},
+                     {forward.bias, backward.grad_bias}};
     }
   }
 }
@@ -902,7 +921,7 @@ void add_gates(DType dtype, Cases& cases) {
 
 void add_group_norm(DType dtype, Cases& cases) {
   enum Form : uint8_t { kPlain, kDeltaNet, kMamba };
-  for (const auto& [groups, dim] : {Shape{1, 7}, {4, 6}, {32, 128}, {2, 4104}}) {
+  for (const auto& [groups, dim] : {Shape{1, 7}, {4, 6}, {3, 24}, {32, 128}, {2, 960}, {2, 4104}}) {
     for (const Form form : {kPlain, kDeltaNet, kMamba}) {
       const int64_t tokens = 5, cols = groups * dim, gains = form == kMamba ? cols : dim;
       Case& c = cases.emplace_back(fmt::format("{} groups of {}, form {}", groups, dim, int{form}),
@@ -926,7 +945,9 @@ void add_group_norm(DType dtype, Cases& cases) {
             {forward.weight = c.random(1, gains), backward.grad_weight = c.output(kF32, 1, gains)});
         c.ops = {ops::Fill{backward.grad_weight}};
       }
-      c.ops.insert(c.ops.end(), {forward, backward});
+      ops::GroupNormBackward frozen{forward, backward.grad_out, room(),
+                                    forward.gate ? room() : Tensor()};
+      c.ops.insert(c.ops.end(), {forward, backward, frozen});
     }
   }
 }

@@ -2,7 +2,7 @@ find_library(CUDNN_LIBRARY cudnn HINTS ${CUDAToolkit_LIBRARY_DIR})
 find_path(CUDNN_INCLUDE_DIR cudnn.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
 find_path(CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h HINTS ${tools}/cudnn-frontend/include)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu recurrent/*.cu)
 if(CUDNN_LIBRARY AND CUDNN_INCLUDE_DIR AND CUDNN_FRONTEND_INCLUDE_DIR)
   set(cudnn ${CUDNN_LIBRARY} CUDA::nvrtc)
   set(cudnn_headers ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR})

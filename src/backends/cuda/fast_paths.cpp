@@ -21,6 +21,11 @@ class SmallTensors {
     dispatch(device, ops::FillNormal{tensor, {++count_}, 1, 0, cols});
     return tensor;
   }
+  Tensor filled(int64_t rows, int64_t cols, float value) {
+    Tensor tensor = room(DType::kF32, rows, cols);
+    dispatch(device, ops::Fill{tensor, value});
+    return tensor;
+  }
   Tensor integers(std::span<const int32_t> values) {
     Tensor tensor = room(DType::kI32, 1, std::ssize(values));
     device.upload(Tensor::borrow(values), tensor);
@@ -94,6 +99,49 @@ ops::Matmul small_input(SmallTensors& make, const ops::Matmul& op) {
           .accumulate = true};
 }
 
+// One key head is enough, since the others only add blocks.
+ops::Recurrence small_input(SmallTensors& make, const ops::Recurrence& in) {
+  ops::RecurrentHeads heads = in.heads;
+  heads.value_heads = std::min<int64_t>(heads.group(), 9);
+  heads.key_heads = 1;
+  const std::span<const int32_t> starts = kUnevenStarts;
+  std::vector<int32_t> positions;
+  for (size_t s = 1; s < starts.size(); ++s) {
+    for (int32_t t = starts[s - 1]; t < starts[s]; ++t) positions.push_back(t - starts[s - 1]);
+  }
+  const int64_t tokens = starts.back();
+  return {heads,
+          {make.integers(starts), starts},
+          make.integers(positions),
+          make.random(tokens, heads.key_width()),
+          make.random(tokens, heads.key_width()),
+          make.random(tokens, heads.value_width()),
+          make.filled(tokens, heads.value_heads, -0.02F),
+          make.filled(tokens, heads.value_heads, 0.5F)};
+}
+
+ops::LinearAttention small_input(SmallTensors& make, const ops::LinearAttention& op) {
+  const ops::Recurrence in = small_input(make, op.in);
+  return {in, make.random(in.v.rows, in.v.cols),
+          make.filled(1, ops::LinearAttention::workspace_size(in.heads, in.v.rows), 0)};
+}
+
+ops::LinearAttentionBackward small_input(SmallTensors& make,
+                                         const ops::LinearAttentionBackward& op) {
+  const ops::Recurrence in = small_input(make, op.in);
+  const auto like = [&](const Tensor& model) {
+    return make.random(model.rows, model.cols, model.dtype);
+  };
+  return {in,
+          like(in.v),
+          like(in.q),
+          like(in.k),
+          like(in.v),
+          like(in.log_decay),
+          like(in.beta),
+          make.filled(1, ops::LinearAttentionBackward::workspace_size(in.heads, in.v.rows), 0)};
+}
+
 // Uses of a kernel that have the same description share one check.
 template <class Op>
 std::string describe_use(const Op& op) {
@@ -114,6 +162,20 @@ std::string describe_use(const ops::Matmul& op) {
   return kForms[static_cast<int>(op.form)];
 }
 
+std::string describe_use(const char* pass, const ops::RecurrentHeads& heads) {
+  return fmt::format("{} of {}, {} key heads of {} and {} value heads of {}", pass,
+                     heads.delta_rule ? "gated DeltaNet" : "Mamba-2", heads.key_heads,
+                     heads.key_dim, heads.value_heads, heads.value_dim);
+}
+
+std::string describe_use(const ops::LinearAttention& op) {
+  return describe_use("forward", op.in.heads);
+}
+
+std::string describe_use(const ops::LinearAttentionBackward& op) {
+  return describe_use("backward", op.in.heads);
+}
+
 // A kernel rounds its result to bf16, and may round three values on the way to it. Those errors
 // scale with the tensor's largest value. A NaN agrees with nothing.
 bool within_rounding(const std::vector<float>& fast, const std::vector<float>& plain) {
@@ -127,7 +189,7 @@ bool within_rounding(const std::vector<float>& fast, const std::vector<float>& p
 
 bool results_agree(Device& device, const ops::Signature& fast, const ops::Signature& plain) {
   return std::ranges::equal(fast.arguments, plain.arguments, [&](const auto& x, const auto& y) {
-    return x.access == ops::Access::kRead || !*x.tensor ||
+    return x.access == ops::Access::kRead || !*x.tensor || x.name == "workspace" ||
            within_rounding(to_floats(device.to_host(*x.tensor)),
                            to_floats(device.to_host(*y.tensor)));
   });
@@ -246,6 +308,21 @@ void FastPaths::multiply_groups(const ops::Matmul& op) {
       attempt<ops::Matmul>({"the experts' matmul on tensor cores", run_tensor_core_kernel}, op))
     return;
   run_plain_kernel(device_, op);
+}
+
+template <class Op>
+void FastPaths::run_linear_attention(const Op& op) {
+  if (op.in.q.dtype != DType::kBF16 ||
+      !attempt<Op>({"linear attention on tensor cores", run_chunked}, op))
+    run_plain_kernel(device_, op);
+}
+
+void execute(Device& device, const ops::LinearAttention& op) {
+  if (!run_decode_step(device, op)) device.fast_paths().run_linear_attention(op);
+}
+
+void execute(Device& device, const ops::LinearAttentionBackward& op) {
+  device.fast_paths().run_linear_attention(op);
 }
 
 void execute(Device& device, const ops::Attention& op) { device.fast_paths().attend(op); }

@@ -16,6 +16,8 @@ class FastPaths {
   void attend(const ops::Attention& op);
   void attend(const ops::AttentionBackward& op);
   void multiply_groups(const ops::Matmul& op);
+  template <class Op>
+  void run_linear_attention(const Op& op);
 
  private:
   template <class Op>
@@ -54,5 +56,11 @@ bool run_flash_attention(Device& device, const ops::AttentionBackward& op);
 // The rest of the backward needs no change for sinks, since lse has them.
 void add_sink_gradients(Device& device, const ops::AttentionBackward& op);
 bool run_tensor_core_kernel(Device& device, const ops::Matmul& op);
+
+void run_plain_kernel(Device& device, const ops::LinearAttention& op);
+void run_plain_kernel(Device& device, const ops::LinearAttentionBackward& op);
+bool run_chunked(Device& device, const ops::LinearAttention& op);
+bool run_chunked(Device& device, const ops::LinearAttentionBackward& op);
+bool run_decode_step(Device& device, const ops::LinearAttention& op);  // In fp32 too.
 
 }  // namespace weft::cuda

@@ -1,5 +1,6 @@
 // Spreads the portable kernels over a GPU. They are all compiled here.
 
+#include "backends/cuda/fast_paths.h"
 #include "backends/cuda/kernel.cuh"
 #include "ops/dispatch.h"
 
@@ -104,6 +105,16 @@ struct Launcher {
   }
   void* scratch(int64_t bytes) const { return device.workspace(bytes); }
 };
+
+void run_plain_kernel(Device& device, const ops::LinearAttention& op) {
+  Launcher launcher{device};
+  kernels::launch(launcher, op);
+}
+
+void run_plain_kernel(Device& device, const ops::LinearAttentionBackward& op) {
+  Launcher launcher{device};
+  kernels::launch(launcher, op);
+}
 
 void dispatch(Device& device, const ops::Op& op) {
   ops::dispatch(op, Launcher{device}, [&](const auto& own) -> decltype(execute(device, own)) {

@@ -48,10 +48,9 @@ Var Convolution::operator()(const Var& x) const {
                                                        .bias = pass.weights.value(bias_),
                                                        .grad = grad.to_overwrite(rows),
                                                        .grad_in = to_x->room(),
-                                                       .grad_filters = pass.weights.grad(filters_)};
+                                                       .grad_filters = pass.weights.grad(filters_),
+                                                       .grad_bias = pass.weights.grad(bias_)};
                   rows.run(backward);
-                  if (const Tensor grad_bias = pass.weights.grad(bias_))
-                    rows.run(ops::ColumnSum{backward.grad, grad_bias});
                   to_x->add({backward.grad_in});
                 });
   return y;

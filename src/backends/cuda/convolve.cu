@@ -1,0 +1,190 @@
+// The short convolution in bf16. A thread takes a few channels of a run of tokens. It starts all
+// its loads at once, and the backward makes a single pass.
+
+#include "backends/cuda/activation.cuh"
+
+namespace weft::cuda {
+namespace {
+
+constexpr int kChannels = 4, kRun = 16;
+constexpr int kRunsInBlock = 4;  // Along y. Along x, a warp has neighbouring channels.
+
+using Channels = Floats<kChannels>;
+using ChannelMatrix = Matrix<Bf16, kChannels>;
+
+struct ConvolveInputs {
+  template <class Op>
+  explicit ConvolveInputs(const Op& op)
+      : in(op.in),
+        filters(op.filters),
+        bias(op.bias),
+        positions(op.positions.template data<int32_t>()),
+        tokens(op.in.rows),
+        channels(op.in.cols),
+        silu(op.silu) {}
+
+  ChannelMatrix in, filters, bias;
+  const int32_t* positions;
+  int tokens, channels;
+  bool silu;
+
+  dim3 grid() const {
+    return dim3(ceil_div(channels, 32 * kChannels), ceil_div(tokens, kRun * kRunsInBlock));
+  }
+  // Of this thread.
+  __device__ int first_token() const { return (blockIdx.y * kRunsInBlock + threadIdx.y) * kRun; }
+  __device__ int first_channel() const { return (blockIdx.x * 32 + threadIdx.x) * kChannels; }
+
+  // kCount rows from `first` on, with zeros where there are none.
+  template <int kCount>
+  __device__ void load_rows(const ChannelMatrix& from, int first, uint2 (&rows)[kCount]) const {
+    const int channel = first_channel(), stride = from.stride;
+    const unsigned count = channel < channels ? tokens : 0;
+    const Bf16* place = &from(first, channel);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      rows[i] = {};
+      if (static_cast<unsigned>(first + i) < count)
+        rows[i] = *reinterpret_cast<const uint2*>(place + int64_t{i} * stride);
+    }
+  }
+};
+
+__device__ Channels widen(uint2 row) {
+  return unpack(reinterpret_cast<const Packed<Bf16, kChannels>&>(row));
+}
+
+// The filters on their way down the tokens from the thread's first. A whole warp uses it together.
+template <int kTaps, int kTokens>
+class Window {
+ public:
+  __device__ explicit Window(const ConvolveInputs& op) {
+    op.load_rows(op.in, op.first_token() - (kTaps - 1), rows_);
+    lanes_position_ = op.positions[min(op.first_token() + threadIdx.x, op.tokens - 1U)];
+    const int channel = min(op.first_channel(), op.channels - kChannels);
+#pragma unroll
+    for (int part = 0; part < kTaps; ++part) {
+      const Channels values = op.filters.load(channel, part * kChannels);
+#pragma unroll
+      for (int i = 0; i < kChannels; ++i) {
+        const int index = part * kChannels + i;
+        weights[kTaps - 1 - index % kTaps][index / kTaps] = values[i];
+      }
+    }
+    bias_ = op.bias ? op.bias.load(0, channel) : Channels{};
+#pragma unroll
+    for (int back = 0; back < kTaps - 1; ++back) inputs[back] = widen(rows_[kTaps - 2 - back]);
+  }
+
+  // Moves on to the i-th token, and returns its sum before any SiLU.
+  __device__ Channels advance(int i) {
+    position = __shfl_sync(kAllLanes, lanes_position_, i);
+#pragma unroll
+    for (int back = kTaps - 1; back > 0; --back) inputs[back] = inputs[back - 1];
+    inputs[0] = widen(rows_[kTaps - 1 + i]);
+    Channels sum = bias_;
+#pragma unroll
+    for (int back = 0; back < kTaps; ++back) {
+      if (sees(back)) sum += weights[back] * inputs[back];
+    }
+    return sum;
+  }
+  __device__ bool sees(int back) const { return back == 0 || back <= position; }
+
+  Channels weights[kTaps], inputs[kTaps];  // For the token that many back.
+  int position;
+
+ private:
+  uint2 rows_[kTaps - 1 + kTokens];
+  Channels bias_;
+  int lanes_position_;
+};
+
+template <int kTaps>
+__global__ void __launch_bounds__(32 * kRunsInBlock, 5)
+    convolve_kernel(ConvolveInputs op, ChannelMatrix out) {
+  const int first = op.first_token(), channel = op.first_channel();
+  Window<kTaps, kRun> window(op);
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) {
+    Channels sum = window.advance(i);
+    if (op.silu) sum = Activator<Nonlinearity::kSilu>().forward(false, sum, sum);
+    if (first + i < op.tokens && channel < op.channels) out.store(first + i, channel, sum);
+  }
+}
+
+// An input's gradient comes from the tokens after it too, so a thread goes a little past its run.
+template <int kTaps, bool kLearns>
+__global__ void __launch_bounds__(32 * kRunsInBlock, 3)
+    convolve_backward_kernel(ConvolveInputs op, ChannelMatrix grad_out, ChannelMatrix grad_in,
+                             float* grad_filters, float* grad_bias) {
+  constexpr int kTokens = kRun + kTaps - 1;
+  const int first = op.first_token(), channel = op.first_channel();
+  uint2 grads[kTokens];
+  op.load_rows(grad_out, first, grads);
+  Window<kTaps, kTokens> window(op);
+  Channels of_inputs[kTaps] = {}, of_bias = {};
+  Floats<kChannels * kTaps> of_filters = {};
+#pragma unroll
+  for (int i = 0; i < kTokens; ++i) {
+    const Channels sum = window.advance(i);
+    Channels grad = widen(grads[i]);
+    if (op.silu) grad = Activator<Nonlinearity::kSilu>().backward(false, sum, sum, grad).grad_x;
+    if (kLearns && i < kRun) of_bias += grad;
+#pragma unroll
+    for (int back = kTaps - 1; back >= 0; --back) {
+      of_inputs[back] = back > 0 ? of_inputs[back - 1] : Channels{};
+      if (!window.sees(back)) continue;
+      of_inputs[back] += window.weights[back] * grad;
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) {
+        if (kLearns && i < kRun)
+          of_filters[c * kTaps + kTaps - 1 - back] += grad[c] * window.inputs[back][c];
+      }
+    }
+    const int done = first + i - (kTaps - 1);
+    if (i >= kTaps - 1 && done < op.tokens && channel < op.channels)
+      grad_in.store(done, channel, of_inputs[kTaps - 1]);
+  }
+  if constexpr (kLearns) {
+    constexpr int kWidth = 32 * kChannels;
+    if (grad_filters != nullptr) {
+      add_column_sums<kWidth * kTaps>(of_filters, grad_filters, blockIdx.x * kWidth * kTaps,
+                                      op.channels * kTaps);
+    }
+    if (grad_bias != nullptr)
+      add_column_sums<kWidth>(of_bias, grad_bias, blockIdx.x * kWidth, op.channels);
+  }
+}
+
+// Published models have 3 or 4 taps.
+template <class Op>
+bool has_fast_shape(const Op& op, std::initializer_list<Tensor> others) {
+  return op.in.dtype == DType::kBF16 && (op.filters.cols == 3 || op.filters.cols == 4) &&
+         can_pack({op.in, op.filters.flat(), op.bias}, kChannels) && can_pack(others, kChannels);
+}
+
+}  // namespace
+
+bool execute(Device& device, const ops::Convolve& op) {
+  if (op.recent || !has_fast_shape(op, {op.out})) return false;
+  const ConvolveInputs inputs(op);
+  const auto kernel = op.filters.cols == 3 ? convolve_kernel<3> : convolve_kernel<4>;
+  kernel<<<inputs.grid(), dim3(32, kRunsInBlock), 0, device.stream()>>>(inputs, op.out);
+  return true;
+}
+
+bool execute(Device& device, const ops::ConvolveBackward& op) {
+  if (!has_fast_shape(op, {op.grad, op.grad_in})) return false;
+  const ConvolveInputs inputs(op);
+  const bool learns = op.grad_filters || op.grad_bias;
+  const auto kernel =
+      op.filters.cols == 3
+          ? (learns ? convolve_backward_kernel<3, true> : convolve_backward_kernel<3, false>)
+          : (learns ? convolve_backward_kernel<4, true> : convolve_backward_kernel<4, false>);
+  kernel<<<inputs.grid(), dim3(32, kRunsInBlock), 0, device.stream()>>>(
+      inputs, op.grad, op.grad_in, op.grad_filters.data<float>(), op.grad_bias.data<float>());
+  return true;
+}
+
+}  // namespace weft::cuda
