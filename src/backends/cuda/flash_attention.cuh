@@ -115,10 +115,10 @@ struct Share {
   __device__ int position(int half) const { return first + Sums<8>::row(half); }
 
   // Whether the mask leaves any pair of `count` streamed tokens and the rows that this warp
-  // multiplies together with others.
+  // multiplies together with others. Slices never skip, so all warps pass the same barriers.
   __device__ bool meets(int other, int count) const {
     constexpr int kTogether = S::Units::kRowsTogether;
-    if (kTogether == S::kRows) return true;
+    if (kTogether == S::kRows || S::kSlices > 1) return true;
     const int own = first + __shfl_sync(kAllLanes, threadIdx.x, 0) / (2 * kTogether) * kTogether;
     const int2 range = distances(own, kTogether, other, count);
     return own < length && range.y >= 0 && range.x < a.window;
