@@ -15,8 +15,9 @@ DELTA_HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_d
 DELTA_HEADS |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "rms_norm_eps": 1e-6}
 MAMBA_HEADS = {"mamba_num_heads": 64, "mamba_head_dim": 64, "n_groups": 8, "ssm_state_size": 128}
 TWO_LAYERS = {"num_hidden_layers": 2}
-# Gemma 3 1B, LFM2 350M, DeepSeek-V3's heads, Qwen3.5 4B, Gemma 4 E2B and 26B, Gemma 2 2B, gpt-oss,
-# Nemotron 3 Nano, Granite 4 Micro, GLM-4 9B, GLM-4.7-Flash, Phi-3 mini, Ministral 3 3B and OLMo 2 1B.
+# Gemma 3 1B, LFM2 350M, the heads of DeepSeek-V3, Qwen3.5 4B, Gemma 4 E2B and 26B, Gemma 2 2B,
+# gpt-oss, Nemotron 3 Nano, Granite 4 Micro, GLM-4 9B, GLM-4.7-Flash, Phi-3 mini, Ministral 3 3B
+# and OLMo 2 1B.
 PUBLISHED = {
     "gemma3": (
         [1152, 6912, 4, 1],
