@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <set>
 
 #include "model/builder.h"
 #include "model/families.h"
@@ -49,11 +50,11 @@ std::vector<SideValue> ModelConfig::sides_reaching(int64_t layer) const {
       prologue ? prologue->description().gives : std::vector<SideValue>();
   for (const LayerSpec& earlier : std::span(layers).first(layer))
     std::ranges::copy(earlier.description().gives, std::back_inserter(sides));
-  std::erase_if(sides, [&](const SideValue& side) {
-    return std::ranges::none_of(std::span(layers).subspan(layer), [&](const LayerSpec& later) {
-      return std::ranges::count(later.description().takes, side) > 0;
-    });
-  });
+  std::set<std::string_view> taken;
+  for (const LayerSpec& later : std::span(layers).subspan(layer)) {
+    for (const SideValue& side : later.description().takes) taken.insert(side.name);
+  }
+  std::erase_if(sides, [&](const SideValue& side) { return !taken.contains(side.name); });
   return sides;
 }
 

@@ -39,7 +39,7 @@ ops::Nonlinearity read_activation(const Settings& json, const char* key, const c
 AttentionSpec read_heads(const Settings& json, const ModelConfig& config,
                          const FamilyDefaults& defaults) {
   AttentionSpec a;
-  a.heads = json.size("num_attention_heads");
+  a.heads = json.integer("num_attention_heads", {}, 1, kMostHeads);
   const char* kv_heads = "num_key_value_heads";
   a.kv_heads =
       json.size(kv_heads, json.is_null(kv_heads) ? a.heads : defaults.kv_heads.value_or(a.heads));

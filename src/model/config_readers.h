@@ -7,6 +7,7 @@
 namespace weft {
 
 inline constexpr int64_t kMostLayers = 4096;
+inline constexpr int64_t kMostHeads = 4096;
 inline constexpr int64_t kMostExperts = 4096;
 
 // What a family's configuration class has for the keys that a file leaves out.

@@ -173,7 +173,13 @@ RopeConfig read_rope(const Settings& config, int64_t features, int64_t max_posit
 
 RopeConfig read_rope_of_type(const Settings& config, const std::string& type, int64_t features,
                              int64_t max_positions, const char* theta_key, double default_theta) {
-  const Settings own = config.section("rope_parameters").section(type);
+  const Settings all = config.section("rope_parameters");
+  if (all.has("rope_type") && !all.has(type)) {
+    all.reject("rope_type",
+               "and this family needs the parameters of each type of layer, under full_attention "
+               "and sliding_attention");
+  }
+  const Settings own = all.section(type);
   const bool is_scaled = type == "full_attention" && config.is_set("rope_scaling");
   const Settings scaling = is_scaled ? config.section("rope_scaling") : own;
   const double theta = scaling.positive(

@@ -31,9 +31,7 @@ constexpr std::pair<std::string_view, std::string_view> kClassDefaults[] = {
         "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32,
         "num_attention_heads": 16})"},
     {"qwen3_5_moe_text", R"({"architectures": ["Qwen3_5MoeForCausalLM"], "vocab_size": 248320,
-        "hidden_size": 2048, "num_hidden_layers": 40, "num_attention_heads": 16,
-        "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512,
-        "shared_expert_intermediate_size": 512})"},
+        "hidden_size": 2048, "num_hidden_layers": 40, "num_attention_heads": 16})"},
 };
 
 // text_config, with its class's defaults.

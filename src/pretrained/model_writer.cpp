@@ -1,5 +1,6 @@
 #include "pretrained/model_writer.h"
 
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "core/publish.h"
@@ -58,11 +59,10 @@ void write_text_files(const ModelFiles& model, const Path& out, bool leaves_its_
 
 void write_model_config(const Path& folder, const ModelFiles& model, DType dtype) {
   Settings settings = model.settings;
-  if (model.config.vocab != model.stored_vocab) {
+  if (model.config.vocab != model.stored_vocab)
     settings = with_text_setting(settings, "vocab_size", model.config.vocab);
-    if (model.config.family == "gemma4_text")
-      settings = with_text_setting(settings, "vocab_size_per_layer_input", model.config.vocab);
-  }
+  if (model.config.family == "gemma4_text")
+    settings = with_text_setting(settings, "vocab_size_per_layer_input", model.config.vocab);
   if (model.config.tied != model.stored_tied)
     settings = with_text_setting(settings, "tie_word_embeddings", false);
   const char* type = dtype == DType::kF32   ? "float32"
@@ -75,6 +75,10 @@ void write_model_config(const Path& folder, const ModelFiles& model, DType dtype
     }
   };
   Json json = settings.json();
+  json.erase("auto_map");  // It names code that isn't copied, for a class that Transformers has.
+  // Transformers 4 and 5 spell an infinity differently, and both have this default.
+  if (settings.numbers("time_step_limit") == std::vector<double>{0, INFINITY})
+    json.erase("time_step_limit");
   if (!json.contains("dtype")) json["torch_dtype"] = type;
   if (model.config.tied != model.stored_tied)
     json["tie_word_embeddings"] = false;  // A wrapper's own.

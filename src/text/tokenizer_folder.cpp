@@ -21,6 +21,11 @@ Spec read_if_present(const Path& path) {
   return std::filesystem::exists(path) ? read_tokenizer_object(path) : Spec::object();
 }
 
+Spec read_model_config(const Path& folder) {
+  const Path file = folder / "config.json";
+  return std::filesystem::exists(file) ? Spec(read_json_object(file)) : Spec::object();
+}
+
 std::string text_or_empty(const Spec& object, const char* key) {
   const auto found = object.find(key);
   return found != object.end() && found->is_string() ? found->get<std::string>() : "";
@@ -222,7 +227,7 @@ SortedJson read_tokenizer_config(const Path& folder) {
   if (!config.contains("added_tokens_decoder")) {
     config.update(read_if_present(folder / "special_tokens_map.json"));
   }
-  const std::string name = class_for(config, read_if_present(folder / "config.json"));
+  const std::string name = class_for(config, read_model_config(folder));
   Spec filled = default_tokens_of(name);
   filled.update(config);
   filled["tokenizer_class"] = name;
@@ -297,7 +302,7 @@ Pipeline read_tokenizer_folder(const Path& folder) {
 
   Pipeline pipeline = build_pipeline(spec, file);
   // Where the tokenizer's own files don't name these two, the model's may.
-  const Spec model_config = read_if_present(folder / "config.json");
+  const Spec model_config = read_model_config(folder);
   const Spec text_config = model_config.value("text_config", Spec());
   const auto added_token_at = [&](const char* key) -> std::optional<int32_t> {
     Spec id = model_config.value(key, Spec());

@@ -139,6 +139,7 @@ GRANITE_HYBRID = {
     "num_local_experts": 4,
     "mamba_n_heads": 8,
     "mamba_d_state": 12,
+    "time_step_limit": [0.9, 1.8],
     "mamba_chunk_size": 16,
 }
 OLMO3 = {
@@ -277,9 +278,13 @@ def write_byte_tokenizer(folder):
 
 
 def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(
+    model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )
+    for module in model.modules():
+        if hasattr(module, "time_step_limit"):  # For Nemotron-H, Transformers 5.17 ignores the key.
+            module.time_step_limit = model.config.time_step_limit
+    return model
 
 
 def write_shard(path, tokens):

@@ -203,6 +203,40 @@ def test_gemma_sees_its_bos_at_the_start_of_each_row(weft, shard, tmp_path):
     assert [row["ids"][0] for row in shown] == [5, 5]
 
 
+def changed(model, folder, **settings):
+    """A copy of the model with other settings, written as Python writes JSON."""
+    shutil.copytree(model, folder)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, **settings}))
+    return folder
+
+
+def test_nemotron_as_it_was_published(weft, tiny, tmp_path):
+    own_code = {"AutoConfig": "configuration_nemotron_h.NemotronHConfig"}
+    old = {"time_step_limit": [0.0, float("inf")], "auto_map": own_code, "layers_block_type": None}
+    model = changed(tiny("nemotron-h"), tmp_path / "old", **old, hybrid_override_pattern="M*-ME")
+    assert ", Infinity]" in (model / "config.json").read_text()
+    job = ["--data", families.write_examples(tmp_path, [(9, 9)]), "--precision", "fp32"]
+    expected = weft("eval", "--model", tiny("nemotron-h"), *job)["loss"]
+    assert weft("eval", "--model", model, *job)["loss"] == expected
+    weft("export", "--model", model, "--out", tmp_path / "out")
+    assert not {"auto_map", "time_step_limit"} & set(
+        json.loads((tmp_path / "out/config.json").read_text())
+    )
+
+
+def test_gpt_oss_gets_its_published_balance_weight_only_if_asked(weft, tiny, shard, tmp_path):
+    def norm(name, **settings):
+        model = changed(tiny("gpt-oss"), tmp_path / name, **settings)
+        job = ["--model", model, "--data", shard, *SHAPE, "--precision", "fp32", "--steps", 1]
+        weft("train", *job, "--out", model / "out")
+        return families.history(model / "out")[0][1]
+
+    published = norm("published", router_aux_loss_coef=0.9)
+    assert published == norm("usual", router_aux_loss_coef=0.001)
+    assert published != norm("asked", router_aux_loss_coef=0.9, output_router_logits=True)
+
+
 def test_latent_attention_in_its_other_forms(weft, shard, tmp_path):
     other = {"q_lora_rank": None, "rope_interleave": False, "v_head_dim": 32, "n_group": 1}
     other |= {"topk_group": 1, "norm_topk_prob": False, "attention_bias": True}
@@ -247,28 +281,35 @@ def test_rotary_angles_keep_their_precision_far_out(weft, tmp_path):
     ],
 )
 def test_a_bad_configuration_is_named(weft, tiny, shard, tmp_path, change, words):
-    model = shutil.copytree(tiny("llama"), tmp_path / "model")
-    config = json.loads((model / "config.json").read_text())
-    (model / "config.json").write_text(json.dumps({**config, **change}))
+    model = changed(tiny("llama"), tmp_path / "model", **change)
     message = weft.refusal("eval", "--model", model, "--data", shard)
     assert all(word in message for word in words), message
 
 
 @pytest.mark.parametrize(
-    ("change", "named"),
+    ("family", "change", "named"),
     [
-        ({"scoring_func": "softmax"}, "scoring_func"),
-        ({"topk_method": "greedy"}, "topk_method"),
-        ({"moe_layer_freq": 2}, "moe_layer_freq"),
-        ({"n_routed_experts": 256, "n_group": 128}, "n_group"),
-        ({"routed_scaling_factor": 1e300}, "routed_scaling_factor"),
-        ({"q_lora_rank": 2**24, "qk_nope_head_dim": 2**24}, "q_b_proj"),
+        ("deepseek-v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek-v3", {"topk_method": "greedy"}, "topk_method"),
+        ("deepseek-v3", {"moe_layer_freq": 2}, "moe_layer_freq"),
+        ("deepseek-v3", {"n_routed_experts": 256, "n_group": 128}, "n_group"),
+        ("deepseek-v3", {"routed_scaling_factor": 1e300}, "routed_scaling_factor"),
+        ("deepseek-v3", {"q_lora_rank": 2**24, "qk_nope_head_dim": 2**24}, "q_b_proj"),
+        ("qwen3.5", {"output_gate_type": "relu"}, "output_gate_type"),
+        ("qwen3.5", {"linear_conv_kernel_dim": 5}, "linear_conv_kernel_dim"),
+        ("qwen3.5", {"num_attention_heads": 2**24}, "num_attention_heads"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"num_kv_shared_layers": 5}, "num_kv_shared_layers"),
+        ("gemma4", {"per_layer_config": {"1": {"sliding_window": 3}}}, "1.sliding_window"),
+        ("gpt-oss", {"swiglu_limit": 5}, "swiglu_limit"),
+        ("olmo3", families.rope("yarn", factor=4.0), "rope_parameters.rope_type"),
+        ("phi3", families.rope("longrope", long_factor=[2], short_factor=[1]), "long_factor"),
+        ("nemotron-h", {"layers_block_type": ["mamba", "rwkv"]}, "layers_block_type"),
     ],
 )
-def test_what_weft_lacks_of_deepseek_is_named(weft, tiny, shard, tmp_path, change, named):
-    config = json.loads((tiny("deepseek-v3") / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps({**config, **change}))
-    assert named in weft.refusal("eval", "--model", tmp_path, "--data", shard)
+def test_what_weft_lacks_of_a_family_is_named(weft, tiny, shard, tmp_path, family, change, named):
+    model = changed(tiny(family), tmp_path / "model", **change)
+    assert named in weft.refusal("eval", "--model", model, "--data", shard)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

@@ -10,7 +10,7 @@ namespace weft {
 LatentAttention read_latent_attention(const Settings& json, int64_t max_positions) {
   const int64_t rotated = json.size("qk_rope_head_dim", 64);
   if (rotated % 2 != 0) json.reject("qk_rope_head_dim", "and rotary positions need an even width");
-  LatentAttention a{.heads = json.size("num_attention_heads"),
+  LatentAttention a{.heads = json.integer("num_attention_heads", {}, 1, kMostHeads),
                     .q_rank = json.is_null("q_lora_rank") ? 0 : json.size("q_lora_rank", 1536),
                     .kv_rank = json.size("kv_lora_rank", 512),
                     .plain = json.size("qk_nope_head_dim", 128),

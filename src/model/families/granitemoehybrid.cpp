@@ -24,12 +24,7 @@ Mamba2 read_granite_mamba(const Settings& json, const ModelConfig& config) {
                .convolution_bias = json.flag("mamba_conv_bias", true),
                .projection_bias = json.flag("mamba_proj_bias", false)};
   if (heads % mamba.groups != 0) json.reject("mamba_n_groups", "and should divide mamba_n_heads");
-  if (!json.has("time_step_limit")) return mamba;
-  const std::vector<double> limits = json.numbers("time_step_limit");
-  if (limits.size() != 2 || limits[0] > limits[1])
-    json.reject("time_step_limit", "and should be [least, most]");
-  mamba.least_step = static_cast<float>(limits[0]);
-  mamba.most_step = static_cast<float>(limits[1]);
+  mamba.read_step_limits(json);
   return mamba;
 }
 

@@ -41,18 +41,19 @@ Mamba2 read_nemotron_mamba(const Settings& json, float eps) {
   const int64_t heads = json.size("mamba_num_heads", 128);
   const int64_t groups = json.size(key("n_groups", "mamba_n_groups"), 8);
   if (heads % groups != 0) json.reject("n_groups", "and should divide mamba_num_heads");
-  return {
-      .prefix = "mixer.",
-      .heads = heads,
-      .head_dim = json.size("mamba_head_dim", 64),
-      .groups = groups,
-      .state_size = json.size("ssm_state_size", 128),
-      .taps = json.integer(key("conv_kernel", "mamba_d_conv"), 4, 1, ops::kMostTaps),
-      .norm_groups = groups,
-      .eps = eps,
-      .least_step = static_cast<float>(json.number(key("time_step_min", "mamba_dt_min"), 0.001)),
-      .convolution_bias = json.flag(key("use_conv_bias", "mamba_conv_bias"), true),
-      .projection_bias = json.flag("use_bias", false)};
+  Mamba2 mamba{.prefix = "mixer.",
+               .heads = heads,
+               .head_dim = json.size("mamba_head_dim", 64),
+               .groups = groups,
+               .state_size = json.size("ssm_state_size", 128),
+               .taps = json.integer(key("conv_kernel", "mamba_d_conv"), 4, 1, ops::kMostTaps),
+               .norm_groups = groups,
+               .eps = eps,
+               .convolution_bias = json.flag(key("use_conv_bias", "mamba_conv_bias"), true),
+               .projection_bias = json.flag("use_bias", false)};
+  // Transformers 5.17 clamps at time_step_min, which in NVIDIA's code is only for the random start.
+  mamba.read_step_limits(json);
+  return mamba;
 }
 
 MlpSpec read_nemotron_mlp(const Settings& json, const std::string& prefix, const char* size_key,

@@ -12,9 +12,10 @@ namespace {
 GatedDeltaNet read_gated_delta_net(const Settings& json, float eps, bool grouped_projections) {
   if (read_activation(json) != ops::Nonlinearity::kSilu)
     json.reject("hidden_act", "and weft's DeltaNet has silu");
-  const ops::RecurrentHeads heads{
-      json.size("linear_num_key_heads", 16), json.size("linear_num_value_heads", 32),
-      json.size("linear_key_head_dim", 128), json.size("linear_value_head_dim", 128), true};
+  const ops::RecurrentHeads heads{json.integer("linear_num_key_heads", 16, 1, kMostHeads),
+                                  json.size("linear_num_value_heads", 32),
+                                  json.size("linear_key_head_dim", 128),
+                                  json.size("linear_value_head_dim", 128), true};
   if (heads.value_heads % heads.key_heads != 0)
     json.reject("linear_num_key_heads", "and should divide linear_num_value_heads");
   return {heads, json.integer("linear_conv_kernel_dim", 4, 1, ops::kMostTaps), eps,
@@ -52,6 +53,8 @@ ModelConfig read_qwen_hybrid(const Settings& json, int64_t kv_heads,
                              const std::optional<ExpertsSpec>& experts, bool grouped_projections) {
   if (!json.flag("attn_output_gate", true))
     json.reject("attn_output_gate", "and this family always has the gate");
+  if (read_activation(json, "output_gate_type") != ops::Nonlinearity::kSilu)
+    json.reject("output_gate_type", "and weft's DeltaNet has silu");
   const FamilyDefaults defaults{.kv_heads = kv_heads, .head_dim = 256, .rotated_share = 0.25};
   ModelConfig config = read_llama_frame(json, defaults);
   config.final_norm.weight_offset = 1;

@@ -11,6 +11,15 @@
 
 namespace weft {
 
+void Mamba2::read_step_limits(const Settings& json) {
+  const char* key = json.has("mamba_dt_limit") ? "mamba_dt_limit" : "time_step_limit";
+  if (!json.has(key)) return;
+  const std::vector<double> limits = json.numbers(key);
+  if (limits.size() != 2 || limits[0] > limits[1]) json.reject(key, "and should be [least, most]");
+  least_step = static_cast<float>(limits[0]);
+  most_step = static_cast<float>(limits[1]);
+}
+
 Layer Mamba2::build(const Builder& builder) const {
   using enum LinearSpec::Split;
   const int64_t width = builder.config.width;

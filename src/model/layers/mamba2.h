@@ -19,6 +19,7 @@ struct Mamba2 {
   float least_step = 0, most_step = INFINITY;
   bool convolution_bias = true, projection_bias = false;
 
+  void read_step_limits(const Settings& json);
   Layer build(const Builder& builder) const;
   bool operator==(const Mamba2&) const = default;
 };
