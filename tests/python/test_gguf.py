@@ -28,8 +28,6 @@ DELTA_NET = {
     "linear_value_head_dim": 12,
 }
 DEEPSEEK_YARN = families.rope("yarn", **YARN, mscale=0.7, mscale_all_dim=0.7)
-# Transformers' smallest time step, which llama.cpp lacks, is put out of reach.
-NEMOTRON = {"time_step_min": 1e-9, "time_step_floor": 0.05}
 # What each tiny family must change for llama.cpp to run it. The prompt is shorter than 100 tokens.
 CHANGES = {
     "mistral": {"sliding_window": 100},
@@ -46,10 +44,10 @@ CHANGES = {
     "gpt-oss": families.rope("yarn", **YARN, truncate=True),
     "glm": {"head_dim": 16},
     "glm4": {"head_dim": 16},
-    "granite-hybrid": {"mamba_d_state": 8},
+    "granite-hybrid": {"mamba_d_state": 8, "time_step_limit": [0.0, float("inf")]},
     "ministral": {"sliding_window": 100},
     "phi3": {"sliding_window": 100},
-    "nemotron-h": {**NEMOTRON, "hybrid_override_pattern": "ME*EM"},
+    "nemotron-h": {"hybrid_override_pattern": "ME*EM"},
 }
 # Settings that take another path through the exporter, on top of those.
 VARIANTS = {

@@ -158,6 +158,7 @@ GgufValues decay_rates(const GgufValues& a_log) {
 }
 
 void add_mamba(const GgufLayer& layer, const Mamba2& mamba) {
+  layer.model.require(mamba.least_step == 0 && std::isinf(mamba.most_step), "time_step_limit");
   const ops::RecurrentHeads heads{mamba.groups, mamba.heads, mamba.state_size, mamba.head_dim};
   layer.model.require(!mamba.projection_bias,
                       "biases in Mamba's projections (mamba_proj_bias, use_bias)");

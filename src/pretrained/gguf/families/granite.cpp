@@ -17,7 +17,6 @@ void add_granite_attention(const GgufLayer& layer, const AttentionSpec& attentio
 void add_granite_mamba(const GgufLayer& layer, const Mamba2& mamba) {
   layer.model.require(mamba.heads * mamba.head_dim == 2 * layer.model.config.width,
                       "mamba_expand but 2");
-  layer.model.require(mamba.least_step == 0 && std::isinf(mamba.most_step), "time_step_limit");
   add_mamba(layer, mamba);
 }
 
