@@ -389,11 +389,12 @@ def stored_gradients(model, folder):
 
 def assert_close(actual, expected, tolerance=1e-4, floor=2e-7):
     """Each tensor within `tolerance` of its largest value. `floor` is the fp32 rounding of a weight
-    near 1, through which a gradient is read."""
+    near 1, through which a gradient is read. A recurrent layer's rates and steps reach 8."""
     assert actual.keys() == expected.keys()
     for name, wanted in expected.items():
         error = (actual[name] - wanted).abs().max().item()
-        assert error <= tolerance * wanted.abs().max().item() + floor, name
+        rounding = max(floor, 8 * 2e-7) if name.endswith(("A_log", "dt_bias")) else floor
+        assert error <= tolerance * wanted.abs().max().item() + rounding, name
 
 
 def master_weights(out, like):

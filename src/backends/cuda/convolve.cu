@@ -160,8 +160,9 @@ __global__ void __launch_bounds__(32 * kRunsInBlock, 3)
 // Published models have 3 or 4 taps.
 template <class Op>
 bool has_fast_shape(const Op& op, std::initializer_list<Tensor> others) {
-  if (op.in.dtype != DType::kBF16 || (op.filters.cols != 3 && op.filters.cols != 4)) return false;
-  return can_pack({op.in, op.filters.flat(), op.bias}, kChannels) && can_pack(others, kChannels);
+  const bool packs = can_pack({op.in, op.filters.flat(), op.bias}, kChannels);
+  return packs && can_pack(others, kChannels) && op.in.dtype == DType::kBF16 &&
+         (op.filters.cols == 3 || op.filters.cols == 4);
 }
 
 }  // namespace
