@@ -226,9 +226,9 @@ void add_fused_matmul(DType dtype, Cases& cases) {
           {kAB, x, c.random(k, n), c.output(m, n)}, low_rank, c.random(16, n), {}, kAB});
     }
   }
-  // With no activation, an H100 takes full tiles for the first size, and several half tiles in
-  // each block for the second.
-  for (const auto& [m, n] : {Shape{2040, 1096}, {2600, 1544}}) {
+  // With no activation, an H100 takes full tiles for the first size. Each block takes several
+  // middle tiles for the second, and several half tiles for the third.
+  for (const auto& [m, n] : {Shape{2040, 1736}, {2600, 1544}, {2900, 1288}}) {
     if (dtype != kBF16) continue;
     Case& c = cases.emplace_back(fmt::format("{}x{} with an adapter", m, n), dtype);
     c.terms = 32;

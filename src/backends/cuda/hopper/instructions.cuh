@@ -121,6 +121,7 @@ __device__ inline uint64_t describe_operand(uint32_t address, uint64_t box_bytes
 #define WEFT_SIXTEEN(i) WEFT_FOUR(i), WEFT_FOUR(i + 4), WEFT_FOUR(i + 8), WEFT_FOUR(i + 12)
 #define WEFT_SIXTY_FOUR(i) \
   WEFT_SIXTEEN(i), WEFT_SIXTEEN(i + 16), WEFT_SIXTEEN(i + 32), WEFT_SIXTEEN(i + 48)
+#define WEFT_NINETY_SIX WEFT_SIXTY_FOUR(0), WEFT_SIXTEEN(64), WEFT_SIXTEEN(80)
 
 // Starts sums [64, 256] (+)= a [64, 16] · b, over a group of four warps.
 template <bool kDepthDownB>
@@ -140,6 +141,23 @@ __device__ inline void multiply_add(float (&sums)[128], uint64_t a, uint64_t b, 
       "%126, %127"
       "}, %128, %129, add, 1, 1, 0, %131;\n}"
       : WEFT_SIXTY_FOUR(0), WEFT_SIXTY_FOUR(64)
+      : "l"(a), "l"(b), "r"(accumulate), "n"(kDepthDownB ? 1 : 0));
+}
+
+// The same for 192 columns.
+template <bool kDepthDownB>
+__device__ inline void multiply_add(float (&sums)[96], uint64_t a, uint64_t b, int accumulate) {
+  asm volatile(
+      "{\n.reg .pred add;\nsetp.ne.b32 add, %98, 0;\n"
+      "wgmma.mma_async.sync.aligned.m64n192k16.f32.bf16.bf16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "
+      "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "
+      "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+      "}, %96, %97, add, 1, 1, 0, %99;\n}"
+      : WEFT_NINETY_SIX
       : "l"(a), "l"(b), "r"(accumulate), "n"(kDepthDownB ? 1 : 0));
 }
 
@@ -167,6 +185,14 @@ __device__ inline void await_wgmma(float (&sums)[128]) {
                : WEFT_SIXTY_FOUR(0), WEFT_SIXTY_FOUR(64)::"memory");
 }
 
+__device__ inline void begin_wgmma(float (&sums)[96]) {
+  asm volatile("wgmma.fence.sync.aligned;" : WEFT_NINETY_SIX::"memory");
+}
+__device__ inline void await_wgmma(float (&sums)[96]) {
+  asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;"
+               : WEFT_NINETY_SIX::"memory");
+}
+
 __device__ inline void begin_wgmma(float (&sums)[64]) {
   asm volatile("wgmma.fence.sync.aligned;" : WEFT_SIXTY_FOUR(0)::"memory");
 }
@@ -178,6 +204,7 @@ __device__ inline void await_wgmma(float (&sums)[64]) {
 #undef WEFT_FOUR
 #undef WEFT_SIXTEEN
 #undef WEFT_SIXTY_FOUR
+#undef WEFT_NINETY_SIX
 
 // Four 8 × 8 matrices of a warp's sums. Each lane gives the address of one row of one.
 __device__ inline void store_matrices(uint32_t to, uint4 values) {

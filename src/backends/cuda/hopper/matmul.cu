@@ -5,7 +5,7 @@
 // which the multipliers left in shared memory. So the epilogue's traffic runs beside the
 // arithmetic. The two blocks of a cluster take tiles that follow each other down a column, and each
 // fetches half of b for both. Where a column ends between them, each fetches its own. A result that
-// is narrow, or would leave many blocks idle, gets tiles of half the width. Experts' groups are
+// is narrow, or would leave many blocks idle, gets narrower tiles. Experts' groups are
 // tiled one after another, each from its own first row.
 
 #include "backends/cuda/hopper/epilogue.cuh"
@@ -16,8 +16,9 @@
 namespace weft::cuda::hopper {
 namespace {
 
-constexpr int kRows = 128, kFullTile = 256, kHalfTile = 128;  // A tile's rows, and its two widths.
-constexpr int kMultipliers = 8;                               // Warps.
+constexpr int kRows = 128;  // Of a tile, which has one of three widths.
+constexpr int kFullTile = 256, kMiddleTile = 192, kHalfTile = 128;
+constexpr int kMultipliers = 8;  // Warps.
 // With seven finishers, a block starts with too few registers for the widest instruction, and two
 // of half the width run 7% slower. That pays where the epilogue is long and the depth short.
 constexpr int kFewFinishers = 3, kManyFinishers = 7;
@@ -28,7 +29,7 @@ constexpr int kBytesOfA = 2 * kRows * kDepth;
 
 template <int kCols>
 struct Shared {
-  static constexpr int kStages = kCols == kFullTile ? 3 : 6;
+  static constexpr int kStages = kCols == kFullTile ? 3 : kCols == kMiddleTile ? 4 : 6;
   static constexpr int kBytesOfB = 2 * kCols * kDepth, kResultBytes = 2 * kRows * kCols;
   static constexpr int kBytes = kStages * (kBytesOfA + kBytesOfB) + kResultBytes + 2048;
 
@@ -117,14 +118,14 @@ __device__ void fetch_operands(const Problem& p, Shared<kCols> shared) {
         copy_box(b, row, col, to, filled);
       };
       const auto fetch_half_of_b = [&](int half) {
-        const int col = tile.left + half * (kParts == 2 ? p.width : kCols / 2);
-        const uint32_t to = shared.b(ring.stage) + half * kBytesOfB / 2;
+        const uint32_t to = shared.b(ring.stage);
         if constexpr (kDepthDownB) {
           // A depth past the group's own meets zeros in a.
-          copy_b(first + depth, col, to);
-          if (kCols == kFullTile) copy_b(first + depth, col + 64, to + kSquareBytes);
+          for (int square = half; square < kCols / 64; square += 2)
+            copy_b(first + depth, tile.left + 64 * square, to + square * kSquareBytes);
         } else {
-          copy_b(first + col, depth, to);
+          const int col = tile.left + half * (kParts == 2 ? p.width : kCols / 2);
+          copy_b(first + col, depth, to + half * kBytesOfB / 2);
         }
       };
       shared.emptied(ring.stage).wait(ring.parity ^ 1);
@@ -209,7 +210,7 @@ __device__ void finish_tiles(const Problem& p, const Epilogue& epilogue, Shared<
   uint32_t parity = 0;
   for_own_tiles<kCols / kParts>(p, [&](Tile tile) {
     const int top = tile.top, col = tile.left + 8 * run;
-    const int rows = col < p.width ? tile.rows : 0;
+    const int rows = col < p.width && lane < kAtOnce * kRuns ? tile.rows : 0;
     const auto prefetch_round = [&](int first) {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
@@ -316,18 +317,23 @@ void launch_matmul(Device& device, const ops::FusedMatmul& op, const Epilogue& e
   launch(matmul_kernel<kDepthDownB, kFewFinishers, kCols, Epilogue>, kFewFinishers);
 }
 
-// The clusters take their tiles in waves, and a wave of half tiles takes over half as long.
+// The clusters take their tiles in waves. A wave of narrower tiles is quicker, but not in
+// proportion.
 template <bool kDepthDownB>
 void launch_storing(Device& device, const ops::FusedMatmul& op) {
-  constexpr double kHalfTileTime = 0.63;
+  constexpr double kHalfTileTime = 0.63, kMiddleTileTime = 0.82;
   const Tensor& out = op.matmul.out;
   const auto waves = [&](int cols) {
     return ceil_div(ceil_div(out.rows, kRows) * ceil_div(out.cols, cols),
                     device.multiprocessors() / 2 * 2);
   };
-  if (out.cols <= kHalfTile ||
-      (!op.matmul.groups && kHalfTileTime * waves(kHalfTile) < waves(kFullTile)))
+  const bool counts_waves = !op.matmul.groups;  // The groups' sizes are known only to the device.
+  const double full = waves(kFullTile), middle = kMiddleTileTime * waves(kMiddleTile),
+               half = kHalfTileTime * waves(kHalfTile);
+  if (out.cols <= kHalfTile || (counts_waves && half < std::min(middle, full)))
     return launch_matmul<kDepthDownB, kHalfTile>(device, op, Store{{}, out});
+  if (counts_waves && middle < full)
+    return launch_matmul<kDepthDownB, kMiddleTile>(device, op, Store{{}, out});
   launch_matmul<kDepthDownB>(device, op, Store{{}, out});
 }
 
