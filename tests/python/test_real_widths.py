@@ -1,6 +1,8 @@
 """Blocks at their published widths, on packed examples. On a GPU those take other kernels than a
 tiny model's."""
 
+import shutil
+
 import families
 import pytest
 import torch
@@ -112,7 +114,9 @@ def test_gradients_on_a_gpu(weft, working, tmp_path, family):
         weft("train", *job, *step, "--out", out)
         checkpoint = max((out / "checkpoints").iterdir())
         weft("export", "--model", checkpoint, "--precision", "fp32", "--out", out / "master")
-        return families.gradients_from(model, out / "master")
+        result = families.gradients_from(model, out / "master")
+        shutil.rmtree(out)  # It takes gigabytes.
+        return result
 
     exact = torch_gradients(model, shown, tmp_path / "exact", autocast=False)
 
