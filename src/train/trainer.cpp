@@ -58,10 +58,7 @@ StepResult Trainer::differentiate(std::span<const MicroBatch> micros, int64_t up
   StepResult result{count(micros)};
   if (settings_.lora.dropout > 0) draw_dropout(micros, update);
   if (balancer_) balancer_->start_step(result.totals.tokens);
-  if (balancer_ && balancer_->needs_look_ahead()) {
-    sweep(micros, result.totals, Purpose::kCountRouting);
-    balancer_->close_counts();
-  }
+  if (balancer_ && balancer_->needs_look_ahead()) count_routing(micros, result.totals);
   sweep(micros, result.totals, Purpose::kLearn);
   model_.weights.finish_gradients();
 
@@ -69,6 +66,14 @@ StepResult Trainer::differentiate(std::span<const MicroBatch> micros, int64_t up
   collect(micros, result.totals);
   if (balancer_) result.experts = balancer_->collect();
   return result;
+}
+
+// Without a pipeline, the first micro-batch's own forward pass comes before any backward, and
+// counts it. So each turn of the schedule takes the next micro-batch, and the last has none.
+void Trainer::count_routing(std::span<const MicroBatch> micros, const Totals& all) {
+  const bool has_pipeline = groups_.pp->size() > 1;
+  sweep(micros, all, Purpose::kCountRouting, has_pipeline ? 0 : 1);
+  if (has_pipeline) balancer_->close_counts();
 }
 
 StepResult Trainer::step(std::span<const MicroBatch> micros, int64_t update, double lr) {
@@ -157,13 +162,15 @@ void Trainer::forward(const Action& action, const MicroBatch& micro, const Total
                 }});
 }
 
-void Trainer::sweep(std::span<const MicroBatch> micros, const Totals& all, Purpose purpose) {
+void Trainer::sweep(std::span<const MicroBatch> micros, const Totals& all, Purpose purpose,
+                    int skipped) {
   const Layout& layout = groups_.place.layout;
   const bool learning = purpose == Purpose::kLearn;
   std::map<std::pair<int, int>, InFlight> flights;
   std::unique_ptr<Communicator::Request> leaving[2];  // The last send in each direction.
 
-  schedule_hook_(learning, [&](const Action& action) {
+  schedule_hook_(learning, [&](Action action) {
+    if ((action.micro_batch += skipped) == std::ssize(micros)) return;
     const MicroBatch& micro = micros[action.micro_batch];
     InFlight& flight = flights[{action.micro_batch, action.chunk}];
     const int peer = action.peer_chunk() % layout.pp;

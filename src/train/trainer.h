@@ -76,7 +76,10 @@ class Trainer {
   void draw_dropout(std::span<const MicroBatch> micros, int64_t update);
   void follow_schedule(bool with_backward, const Perform& perform);
   Totals count(std::span<const MicroBatch> micros) const;
-  void sweep(std::span<const MicroBatch> micros, const Totals& all, Purpose purpose);
+  void count_routing(std::span<const MicroBatch> micros, const Totals& all);
+  // It leaves out the first `skipped` micro-batches, which are none or one.
+  void sweep(std::span<const MicroBatch> micros, const Totals& all, Purpose purpose,
+             int skipped = 0);
   void forward(const Action& action, const MicroBatch& micro, const Totals& all, Purpose purpose,
                InFlight& flight);
   void collect(std::span<const MicroBatch> micros, Totals& totals);
