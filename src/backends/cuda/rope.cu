@@ -167,7 +167,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     a.zip([&](float value, float& g) { g = (g - value * along) * scale; }, x, grad);
     if (exists) a.store(grads, token, head, grad);
   }
-  if (grad_q_weight == nullptr) return;
+  if (grad_q_weight == nullptr && grad_k_weight == nullptr) return;
 
   __shared__ float joined[kThreads * 2 * N * P];  // [blockDim.y, dim]
   a.for_own_packs([&](int p, int i) {
@@ -182,8 +182,8 @@ __global__ void __launch_bounds__(kThreads, 2)
       of_queries += h < a.queries ? sum : 0;
       of_keys += h < a.queries ? 0 : sum;
     }
-    atomicAdd(&grad_q_weight[i], of_queries);
-    atomicAdd(&grad_k_weight[i], of_keys);
+    if (grad_q_weight != nullptr) atomicAdd(&grad_q_weight[i], of_queries);
+    if (grad_k_weight != nullptr) atomicAdd(&grad_k_weight[i], of_keys);
   }
 }
 
