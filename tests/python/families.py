@@ -287,6 +287,17 @@ def load(folder):
     return model
 
 
+class InDouble(torch.overrides.TorchFunctionMode):
+    """Keeps a model in fp64 where Transformers would cast to fp32."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def widened(value):
+            return torch.float64 if value is torch.float32 else value
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        return function(*map(widened, args), **{k: widened(v) for k, v in (kwargs or {}).items()})
+
+
 def write_shard(path, tokens):
     header = np.zeros(256, np.int32)
     header[:3] = 20240520, 1, len(tokens)

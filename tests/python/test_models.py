@@ -233,7 +233,7 @@ def test_gpt_oss_gets_its_published_balance_weight_only_if_asked(weft, tiny, sha
         return families.history(model / "out")[0][1]
 
     published = norm("published", router_aux_loss_coef=0.9)
-    assert published == norm("usual", router_aux_loss_coef=0.001)
+    assert published == norm("none", router_aux_loss_coef=0)
     assert published != norm("asked", router_aux_loss_coef=0.9, output_router_logits=True)
 
 

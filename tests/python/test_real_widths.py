@@ -78,9 +78,9 @@ PUBLISHED = {
 }
 
 
-def torch_gradients(folder, shown, scratch, autocast):
+def torch_gradients(folder, shown, scratch, autocast=False, dtype=torch.float32):
     """Each example runs alone, so nothing can leak between them."""
-    model = families.load(folder).cuda()
+    model = families.load(folder).to("cuda", dtype)
     with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
         for loss in families.losses_alone(model, shown):
             with torch.autocast("cuda", enabled=False):
@@ -118,7 +118,7 @@ def test_gradients_on_a_gpu(weft, working, tmp_path, family):
         shutil.rmtree(out)  # It takes gigabytes.
         return result
 
-    exact = torch_gradients(model, shown, tmp_path / "exact", autocast=False)
+    exact = torch_gradients(model, shown, tmp_path / "exact")
 
     def error(actual):
         return torch.cat([(actual[name] - exact[name]).flatten() for name in exact]).norm()
@@ -126,4 +126,14 @@ def test_gradients_on_a_gpu(weft, working, tmp_path, family):
     ratio = error(gradients("bf16")) / error(torch_gradients(model, shown, tmp_path / "peer", True))
     print(f"{family}: bf16 error over autocast's: {ratio:.2f}")
     assert ratio <= 2
-    families.assert_close(gradients("fp32"), exact)
+    tolerance = 1e-4
+    if family == "gemma4":  # Its scores aren't scaled down, and sharp softmaxes magnify rounding.
+        with families.InDouble():
+            double = torch_gradients(model, shown, tmp_path / "double", dtype=torch.float64)
+        tolerance = max(
+            (exact[name] - wanted).abs().max() / wanted.abs().max()
+            for name, wanted in double.items()
+            if wanted.any()
+        )
+        print(f"Transformers' fp32 is {tolerance:.1e} from its fp64")
+    families.assert_close(gradients("fp32"), exact, tolerance)

@@ -21,10 +21,10 @@ ModelConfig read_gpt_oss(const Settings& given) {
   block.is_sparse = true;
   // The softmax of the k best logits is the k best of the softmax, normalized.
   block.experts = read_experts(json, block.mlp.intermediate, true);
-  // The published files weigh the balance loss by 0.9, and leave it switched off. At that weight it
-  // would rival the task's own gradient.
-  double& balance = block.experts.router.routing.balance;
-  if (balance > 0.1 && !json.flag("output_router_logits", false)) balance = 0.001;
+  // The published files switch the balance loss off, and leave its weight at 0.9, at which it would
+  // rival the task's own gradient.
+  if (json.number("router_aux_loss_coef", 0.9) > 0.1 && !json.flag("output_router_logits", false))
+    block.experts.router.routing.balance = 0;
   block.experts.router.name = "mlp.router";
   block.experts.router.has_bias = block.experts.expert.bias = true;
   block.experts.expert.activation = ops::Nonlinearity::kClampedSwiglu;
