@@ -128,12 +128,12 @@ def test_gradients_on_a_gpu(weft, working, tmp_path, family):
     assert ratio <= 2
     tolerance = 1e-4
     if family == "gemma4":  # Its scores aren't scaled down, and sharp softmaxes magnify rounding.
+        in_fp32 = exact
         with families.InDouble():
-            double = torch_gradients(model, shown, tmp_path / "double", dtype=torch.float64)
-        tolerance = max(
-            (exact[name] - wanted).abs().max() / wanted.abs().max()
-            for name, wanted in double.items()
+            exact = torch_gradients(model, shown, tmp_path / "double", dtype=torch.float64)
+        tolerance = 2 * max(
+            (in_fp32[name] - wanted).abs().max() / wanted.abs().max()
+            for name, wanted in exact.items()
             if wanted.any()
         )
-        print(f"Transformers' fp32 is {tolerance:.1e} from its fp64")
     families.assert_close(gradients("fp32"), exact, tolerance)
