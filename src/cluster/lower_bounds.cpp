@@ -22,7 +22,8 @@ const LowerBounds::Costs& LowerBounds::costs_of(const Setup& setup) {
   if (!fresh) return costs;
   Setup cut = setup;
   cut.layout.pp = cut.layout.vpp = 1;
-  cut.settings.accum = 1;
+  // The last micro-batch is the measure. Adapters do some work only in a step's first.
+  cut.settings.accum = s.lora.rank > 0 ? 2 : 1;
   for (const LayerSpec& kind : kinds_) {
     const auto cost_with = [&](size_t layers) {
       cut.settings.model.layers.assign(layers, kind);

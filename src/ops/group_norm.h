@@ -87,9 +87,7 @@ class GroupNormTerms {
   int weight_cols_;
 };
 
-inline const Tensor& or_else(const Tensor& tensor, const Tensor& other) {
-  return tensor ? tensor : other;
-}
+inline Tensor or_else(const Tensor& tensor, const Tensor& other) { return tensor ? tensor : other; }
 
 // A team takes one group of one token.
 template <class Launcher>
@@ -122,7 +120,7 @@ void launch(Launcher& launcher, const ops::GroupNormBackward& op) {
   const ops::GroupNorm& norm = op.forward;
   const GroupNormTerms terms(norm);
   const TypedView<float> scales = norm.scales;
-  const Tensor &gates = or_else(norm.gate, norm.in), &weights = or_else(norm.weight, norm.in);
+  const Tensor gates = or_else(norm.gate, norm.in), weights = or_else(norm.weight, norm.in);
   const int groups = norm.scales.cols, dim = norm.dim();
   const int width = weights.cols, repeats = norm.in.cols / width;
   const bool gates_first = norm.gates_first;
