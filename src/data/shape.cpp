@@ -144,8 +144,9 @@ bool names_media(std::string_view name) {
 
 // An empty object counts, since it stands for a Parquet column that hasn't been read.
 bool holds_media(std::string_view name, const Json& value) {
-  return names_media(name) && (value.is_object() || (value.is_array() && !value.empty()) ||
-                               (value.is_string() && value != "" && value != "[]"));
+  return names_media(name) &&
+         (value.is_object() || (value.is_array() && !value.empty()) ||
+          (value.is_string() && !value.get<std::string_view>().empty() && value != "[]"));
 }
 
 Columns::Columns(const Names& renames, std::optional<DataKind> kind, bool chat)

@@ -170,7 +170,8 @@ void Trainer::sweep(std::span<const MicroBatch> micros, const Totals& all, Purpo
   std::unique_ptr<Communicator::Request> leaving[2];  // The last send in each direction.
 
   schedule_hook_(learning, [&](Action action) {
-    if ((action.micro_batch += skipped) == std::ssize(micros)) return;
+    action.micro_batch += skipped;
+    if (action.micro_batch == std::ssize(micros)) return;
     const MicroBatch& micro = micros[action.micro_batch];
     InFlight& flight = flights[{action.micro_batch, action.chunk}];
     const int peer = action.peer_chunk() % layout.pp;

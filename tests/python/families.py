@@ -281,8 +281,13 @@ def load(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )
+    return with_its_step_limits(model)
+
+
+def with_its_step_limits(model):
+    """For Nemotron-H, Transformers 5.17 ignores the configuration's."""
     for module in model.modules():
-        if hasattr(module, "time_step_limit"):  # For Nemotron-H, Transformers 5.17 ignores the key.
+        if hasattr(module, "time_step_limit"):
             module.time_step_limit = model.config.time_step_limit
     return model
 

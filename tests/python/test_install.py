@@ -139,7 +139,9 @@ def test_completion(prefix, shell, tmp_path):
 
     assert offers("tr") == {"train"}
     assert offers("deploy ") == {"kubernetes", "openshift", "slurm", "node-setup"}
-    assert offers("train --lora-") == {"--lora-alpha", "--lora-targets"}
+    assert offers("train --lora-") == {
+        f"--lora-{name}" for name in ("alpha", "dropout", "ranks", "targets")
+    }
     assert offers("train --schedule co") == {"constant", "cosine"}
     assert offers("deploy slurm --nodes 2 -- train --warm") == {"--warmup"}
     assert offers("train --model ") == set()

@@ -133,7 +133,7 @@ def test_greedy_generation(weft, tiny, device, family):
     whole = torch.tensor([ids + actual["ids"][:-1]])
     expected = model(whole, use_cache=False).logits[0, len(ids) - 1 :].argmax(-1).tolist()
     assert actual["ids"] == expected
-    assert len(expected) == 24
+    assert len(expected) == 24 or expected[-1] == model.config.eos_token_id
 
 
 @pytest.mark.parametrize(

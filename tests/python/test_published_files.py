@@ -38,7 +38,7 @@ def load(folder, **options):
         folder, dtype=torch.float32, output_loading_info=True, **options
     )
     assert not report["missing_keys"] and not report["mismatched_keys"]
-    return model
+    return families.with_its_step_limits(model)
 
 
 @pytest.fixture
