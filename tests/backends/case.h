@@ -53,11 +53,18 @@ class Case {
   std::deque<std::vector<int32_t>> starts_;
 };
 
+using enum DType;
+using Cases = std::deque<Case>;
+using Shape = std::pair<int64_t, int64_t>;
+
 struct CaseFamily {
   std::string name;
-  std::function<void(DType, std::deque<Case>&)> add_cases;
+  std::function<void(DType, Cases&)> add_cases;
 };
 const std::vector<CaseFamily>& case_families();
+// Two parts of those.
+std::vector<CaseFamily> matmul_cases();
+std::vector<CaseFamily> mixer_cases();
 // Too large for every back end to run, and meant for a GPU's tiles.
 CaseFamily real_mlps();
 

@@ -1,0 +1,346 @@
+// Cases of the matmuls, with their epilogues and adapters.
+
+#include <fmt/core.h>
+
+#include <array>
+#include <numeric>
+
+#include "backends/case.h"
+
+namespace weft::test {
+namespace {
+
+void add_matmul(DType dtype, Cases& cases) {
+  using enum ops::MatmulForm;
+  struct Size {
+    int64_t m, n, k;
+  };
+  for (const auto& [m, n, k] : {Size{1, 1, 1},
+                                {1, 200, 136},
+                                {3, 72, 1032},
+                                {5, 7, 3},
+                                {67, 1, 40},
+                                {130, 67, 259},
+                                {264, 136, 200}}) {
+    Case& c = cases.emplace_back(fmt::format("{}x{}x{}", m, n, k), dtype);
+    c.terms = std::max({m, n, k});
+    const Tensor x = c.random(m, k + 8).slice_cols(8, k);
+    const Tensor weight = c.random(n, k);
+    const Tensor y = c.output(m, n);
+    const Tensor grad_y = c.random(m, n);
+    const Tensor grad_x = c.output(m, k);
+    const Tensor grad_weight = c.random(kF32, n, k);
+    c.ops = {
+        ops::Matmul{.a = x, .b = weight, .out = y},
+        ops::Matmul{.a = x, .b = weight, .out = c.output(kF32, m, n)},
+        ops::Matmul{.form = kAB, .a = grad_y, .b = weight, .out = grad_x},
+        ops::Matmul{.form = kAtB, .a = grad_y, .b = x, .out = grad_weight, .accumulate = true}};
+    c.results = {{y, grad_y}};
+    c.gradients = {{x, grad_x}, {weight, grad_weight}};
+
+    Case& added = cases.emplace_back(c.name + " with an addend", dtype);
+    added.terms = k;
+    added.roundings = 1;  // cuBLAS rounds a matmul to out's type before it adds to it.
+    const Tensor a = added.random(m, k);
+    const Tensor b = added.random(n, k);
+    const Tensor part = added.random(m, n + 8).slice_cols(0, n);
+    added.ops = {ops::Matmul{.a = a, .b = b, .out = added.output(m, n), .bias = added.random(1, n)},
+                 ops::Matmul{.a = a, .b = b, .out = part, .scale = 0.25F, .accumulate = true}};
+  }
+  for (const auto& [n, k] : {Shape{5, 7}, {136, 72}, {256, 320}}) {
+    Case& c = cases.emplace_back(fmt::format("groups of {}x{}", n, k), dtype);
+    c.terms = 320;
+    const std::vector<int32_t> starts = {0, 3, 3, 259, 301, 301};
+    const Tensor groups = c.integers(starts);
+    const Tensor x = c.random(301, k);
+    const Tensor weight = c.random(5 * n, k);
+    const Tensor y = c.output(301, n);
+    const Tensor grad_y = c.random(301, n);
+    const Tensor grad_x = c.output(301, k);
+    const Tensor grad_weight = c.random(kF32, 5 * n, k);
+    c.ops = {ops::Matmul{.a = x, .b = weight, .out = y, .groups = groups},
+             ops::Matmul{kABt, x, weight, c.random(301, n), {}, groups, 0.5F, true},
+             ops::ColumnSum{grad_y, c.random(kF32, 5, n), groups},
+             ops::Matmul{kAB, grad_y, weight, grad_x, {}, groups},
+             ops::Matmul{kAtB, grad_y, x, c.output(kF32, 5 * n, k), {}, groups},
+             ops::Matmul{kAtB, grad_y, x, grad_weight, {}, groups, 1, true}};
+    c.results = {{y, grad_y}};
+    c.gradients = {{x, grad_x}, {weight, grad_weight}};
+
+    Case& biased = cases.emplace_back(c.name + " with biases", dtype);
+    biased.terms = k;
+    biased.roundings = 1;  // Hopper's kernel rounds a matmul before it adds the bias.
+    biased.ops = {ops::Matmul{kABt, biased.random(301, k), biased.random(5 * n, k),
+                              biased.output(301, n), biased.random(5, n, 10),
+                              biased.integers(starts)}};
+  }
+}
+
+// From 256 rows on, bf16 has a kernel of its own. It has a form for great depths, and the last size
+// gives its blocks several tiles each.
+void add_fused_matmul(DType dtype, Cases& cases) {
+  using enum ops::Nonlinearity;
+  using enum ops::MatmulForm;
+  for (const auto& [m, n, k] :
+       {std::array<int64_t, 3>{5, 7, 3}, {300, 136, 200}, {260, 24, 2056}, {2600, 1800, 8}}) {
+    if (m > 1000 && dtype != kBF16) continue;
+    for (const int64_t parts : {1, 2}) {
+      Case& c = cases.emplace_back(fmt::format("{}x{}x{}x{}", m, parts, n, k), dtype);
+      c.terms = std::max(m, k);
+      c.roundings = 3;  // LoRA's matmul, the sum, and the sum with its bias; or twice, through a
+                        // slope above 1.
+      const auto kind = parts == 2 ? kSilu : kGeluTanh;
+      const float small = 1 / std::sqrt(static_cast<float>(k));
+      const Tensor x = c.random(m, k, small), inner = c.output(m, parts * n);
+      const Tensor saved = c.random(m, parts * n), hidden = c.output(m, n);
+      const Tensor lora = m < 1000 ? c.random(m, 72, 0.1F) : Tensor();
+      const auto factor = [&](int64_t rows, int64_t cols) {
+        return lora ? c.random(rows, cols) : Tensor();
+      };
+      const Tensor bias = parts == 1 ? c.random(1, n) : Tensor(),
+                   sums = bias ? c.random(kF32, 1, n) : Tensor();
+      c.ops = {ops::FusedMatmul{{kABt, x, c.random(parts * n, k), inner, bias},
+                                lora,
+                                factor(parts * n, 72),
+                                ops::Activation{kind, inner, c.output(m, n)}},
+               ops::FusedMatmul{{kAB, x, c.random(k, n), hidden},
+                                lora,
+                                factor(72, n),
+                                ops::ActivationBackward{kind, saved, hidden, saved, hidden, sums},
+                                kAB}};
+      if (!lora) continue;
+      const Tensor low_rank = lora.slice_cols(0, 16);
+      c.ops.emplace_back(ops::FusedMatmul{
+          {kABt, x, c.random(n, k), c.output(m, n), bias}, low_rank, c.random(n, 16)});
+      c.ops.emplace_back(ops::FusedMatmul{
+          {kAB, x, c.random(k, n), c.output(m, n)}, low_rank, c.random(16, n), {}, kAB});
+    }
+  }
+  // With no activation, an H100 takes full tiles for the first size. Each block takes several
+  // middle tiles for the second, and several half tiles for the third.
+  for (const auto& [m, n] : {Shape{2040, 1736}, {2600, 1544}, {2900, 1288}}) {
+    if (dtype != kBF16) continue;
+    Case& c = cases.emplace_back(fmt::format("{}x{} with an adapter", m, n), dtype);
+    c.terms = 32;
+    c.roundings = 3;
+    const Tensor x = c.random(m, 16), lora = c.random(m, 8);
+    c.ops = {
+        ops::FusedMatmul{
+            {kABt, x, c.random(n, 16), c.output(m, n), c.random(1, n)}, lora, c.random(n, 8)},
+        ops::FusedMatmul{{kAB, x, c.random(16, n), c.output(m, n)}, lora, c.random(8, n), {}, kAB}};
+  }
+}
+
+struct MlpSize {
+  ops::Nonlinearity kind;
+  int64_t parts, width, inner;
+  bool bias = false;
+};
+
+// The four matmuls of an MLP under LoRA, and of experts if there are several `sizes`.
+void add_mlp(const MlpSize& mlp, const std::vector<int32_t>& sizes, DType dtype, Cases& cases) {
+  using enum ops::MatmulForm;
+  constexpr int64_t kRank = 16;
+  const int64_t count = std::ssize(sizes), width = mlp.width, n = mlp.inner, both = mlp.parts * n;
+  Case& c = cases.emplace_back(fmt::format("{} MLPs of kind {}, {}x{}x{}", count,
+                                           static_cast<int>(mlp.kind), width, mlp.parts, n),
+                               dtype);
+  c.terms = std::max(width, both);
+  c.roundings = 3;  // As in add_fused_matmul.
+  std::vector<int32_t> starts(count + 1);
+  std::partial_sum(sizes.begin(), sizes.end(), starts.begin() + 1);
+  const int64_t m = starts.back();
+  const Tensor groups = count > 1 ? c.integers(starts) : Tensor();
+  // Each term of a result has a deviation of 2, so that many pass the SwiGLU's limit.
+  const auto input = [&](int64_t cols) {
+    return c.random(m, cols, 2 / std::sqrt(static_cast<float>(cols)));
+  };
+  const auto stack = [&](int64_t rows, int64_t cols) { return c.random(count * rows, cols); };
+  const auto bias = [&](int64_t cols) { return mlp.bias ? c.random(count, cols, 2) : Tensor(); };
+  const Tensor x = input(width), low = input(kRank), up = stack(both, width),
+               down = stack(width, n);
+  const Tensor inner = c.output(m, both), saved = c.random(m, both, 4), hidden = c.output(m, n);
+  c.ops = {ops::FusedMatmul{{kABt, x, up, inner, bias(both), groups},
+                            low,
+                            stack(both, kRank),
+                            ops::Activation{mlp.kind, inner, c.output(m, n)}},
+           ops::FusedMatmul{{kABt, input(n), down, c.output(m, width), bias(width), groups},
+                            low,
+                            stack(width, kRank)},
+           ops::FusedMatmul{{kAB, x, down, hidden, {}, groups},
+                            low,
+                            stack(kRank, n),
+                            ops::ActivationBackward{mlp.kind, saved, hidden, saved, hidden},
+                            kAB},
+           ops::FusedMatmul{{kAB, input(both), up, c.output(m, width), {}, groups},
+                            low,
+                            stack(kRank, width),
+                            {},
+                            kAB},
+           ops::Matmul{kABt, x, stack(2 * kRank, width), c.output(m, 2 * kRank), {}, groups, 0.5F},
+           ops::Matmul{kAB,
+                       x,
+                       stack(width, kRank),
+                       c.output(m, 2 * kRank).slice_cols(kRank, kRank),
+                       {},
+                       groups,
+                       0.5F}};
+}
+
+// Each of a published model's two sizes, beside a small one that keeps the reference quick.
+void add_real_mlps(DType dtype, Cases& cases) {
+  using enum ops::Nonlinearity;
+  const auto add = [&](const MlpSize& mlp, const std::vector<int32_t>& sizes) {
+    add_mlp({mlp.kind, mlp.parts, mlp.width, 136, mlp.bias}, sizes, dtype, cases);
+    add_mlp({mlp.kind, mlp.parts, 72, mlp.inner, mlp.bias}, sizes, dtype, cases);
+  };
+  const std::vector<int32_t> experts = {260, 0, 70, 130};
+  add({kGeluTanh, 2, 2304, 9216}, {260});               // Gemma 4
+  add({kGeluTanh, 2, 2816, 704}, experts);              // Gemma 4's experts
+  add({kClampedSwiglu, 2, 2880, 2880, true}, experts);  // gpt-oss
+  add({kRelu2, 1, 2688, 1856}, experts);                // Nemotron
+  add({kSilu, 2, 2048, 512}, experts);                  // Qwen3.5's experts
+  add_mlp({kSilu, 2, 12352, 8}, {260}, dtype, cases);   // The width of its DeltaNet's projection
+}
+
+// Groups that are empty, end within a tile, or fill several; and more tiles than a GPU has blocks.
+void add_fused_groups(DType dtype, Cases& cases) {
+  using enum ops::MatmulForm;
+  constexpr std::array kSizes = {0, 1, 300, 64, 0, 129, 7};
+  for (const auto& [count, n, k] : {std::array<int64_t, 3>{7, 136, 72}, {98, 8, 24}}) {
+    std::vector<int32_t> starts = {0};
+    for (int64_t g = 0; g < count; ++g) starts.push_back(starts.back() + kSizes[g % kSizes.size()]);
+    const int64_t m = starts.back();
+    Case& c = cases.emplace_back(fmt::format("{} groups of {}x{}", count, n, k), dtype);
+    c.terms = 300;
+    c.roundings = 2;  // The matmul, through a slope above 1.
+    const Tensor groups = c.integers(starts), x = c.random(m, k, 0.125F);
+    const Tensor inner = c.output(m, 2 * n), saved = c.random(m, 2 * n), hidden = c.output(m, n);
+    const auto kind = ops::Nonlinearity::kSilu;
+    c.ops = {
+        ops::FusedMatmul{.matmul = {kABt, x, c.random(count * 2 * n, k), inner, {}, groups},
+                         .epilogue = ops::Activation{kind, inner, c.output(m, n)}},
+        ops::FusedMatmul{.matmul = {kAB, x, c.random(count * k, n), hidden, {}, groups},
+                         .epilogue = ops::ActivationBackward{kind, saved, hidden, saved, hidden}},
+        ops::Matmul{kAtB, c.random(m, n), x, c.random(kF32, count * n, k), {}, groups, 1, true}};
+  }
+  using enum ops::Nonlinearity;
+  for (const MlpSize& mlp : {MlpSize{kGeluTanh, 2, 24, 136},
+                             {kClampedSwiglu, 2, 24, 136, true},
+                             {kRelu2, 1, 24, 264, true}})
+    add_mlp(mlp, {kSizes.begin(), kSizes.end()}, dtype, cases);
+}
+
+void add_fp8(DType dtype, Cases& cases) {
+  using enum ops::Nonlinearity;
+  if (dtype != kBF16) return;
+  for (const auto& [rows, cols] : {Shape{1, 16}, {37, 48}, {260, 272}}) {
+    // None yet, one that would clip, right ones for each type, and one that is too coarse.
+    for (const float last_scale : {0.0F, 0x1p-30F, 0x1p-6F, 0x1p-8F, 64.0F}) {
+      Case& c = cases.emplace_back(fmt::format("{}x{} from {}", rows, cols, last_scale), kBF16);
+      const auto round = [&, count = rows](const ops::Pointwise& prologue, const Tensor& in,
+                                           bool keeps, DType type) {
+        const Tensor transposed =
+            keeps && prologue.index() > 0 ? Tensor() : c.output(type, in.cols, round_up(count, 16));
+        c.ops.emplace_back(
+            ops::Quantize{prologue,
+                          in,
+                          keeps,
+                          c.floats({last_scale}),
+                          {c.output(type, count, in.cols), transposed, c.output(kF32, 1, 1)}});
+      };
+      for (const DType type : {kE4M3, kE5M2}) round({}, c.random(rows, cols), true, type);
+      for (const auto& [kind, parts] : {std::pair(kSilu, int64_t{2}),
+                                        {kGeluTanh, 1},
+                                        {kGeluTanh, 2},
+                                        {kClampedSwiglu, 2},
+                                        {kRelu2, 1}}) {
+        // What a wrong scale does is the same for all activations.
+        if (kind != (parts == 2 ? kSilu : kGeluTanh) && last_scale != 0) continue;
+        for (const bool keeps : {false, true}) {
+          const Tensor out = c.output(rows, cols), in = c.random(rows, parts * cols),
+                       grad = c.random(rows, cols);
+          round(ops::Activation{kind, c.random(rows, parts * cols), out}, out, keeps, kE4M3);
+          round(ops::ActivationBackward{kind, in, grad, in, keeps ? grad : Tensor()}, in, keeps,
+                kE5M2);
+        }
+      }
+    }
+    Case& c = cases.emplace_back(fmt::format("matmul of {}x{}", rows, cols), kBF16);
+    c.terms = cols;
+    c.roundings = 1;  // The matrix units' sums keep fewer bits than fp32's, and more than bf16's.
+    const Tensor b = c.random(kE4M3, 80, cols, 50), a_scale = c.floats({0x1p-3F}),
+                 b_scale = c.floats({0x1p-7F});
+    for (const DType type : {kE4M3, kE5M2}) {
+      const Tensor a = c.random(type, rows, cols, 50);
+      const auto form = ops::MatmulForm::kABt;
+      c.ops.emplace_back(ops::Matmul{
+          form, a, b, c.output(rows, 80), c.random(1, 80), {}, 1, false, a_scale, b_scale});
+      c.ops.emplace_back(
+          ops::Matmul{form, a, b, c.random(rows, 80), {}, {}, 1, true, a_scale, b_scale});
+      c.ops.emplace_back(
+          ops::Matmul{form, a, b, c.random(kF32, rows, 80), {}, {}, 1, true, a_scale, b_scale});
+    }
+  }
+}
+
+// Adapters on experts, at a rank that packs and at one that doesn't.
+void add_experts_adapters(DType dtype, Cases& cases) {
+  using enum ops::MatmulForm;
+  constexpr int64_t kExperts = 5, kRows = 400, kInputs = 72, kOutputs = 48;
+  for (const int64_t rank : {3, 16}) {
+    Case& c = cases.emplace_back(fmt::format("rank {}", rank), dtype);
+    c.terms = 300;
+    c.roundings = 3;  // LoRA's matmul, the sum, and the sum with its bias.
+    const Tensor groups = c.integers({0, 0, 1, 301, 301, kRows});
+    const Tensor x = c.random(kRows, kInputs), grad = c.random(kRows, kOutputs);
+    const Tensor weight = c.random(kExperts * kOutputs, kInputs), low = c.random(kRows, rank);
+    const Tensor a = c.random(kExperts * rank, kInputs), b = c.random(kExperts * kOutputs, rank);
+    c.ops = {ops::Matmul{kABt, x, a, c.output(kRows, rank), {}, groups, 1.5F},
+             ops::Matmul{kAB, grad, b, c.output(kRows, rank), {}, groups, 1.5F},
+             ops::Matmul{kAtB, grad, low, c.random(kF32, b.rows, rank), {}, groups, 1, true},
+             ops::Matmul{kAtB, low, x, c.random(kF32, a.rows, kInputs), {}, groups, 1, true},
+             ops::FusedMatmul{
+                 {kABt, x, weight, c.output(kRows, kOutputs), c.random(kExperts, kOutputs), groups},
+                 low,
+                 b},
+             ops::FusedMatmul{
+                 {kAB, grad, weight, c.output(kRows, kInputs), {}, groups}, low, a, {}, kAB},
+             // A router's logits may be fp32.
+             ops::FusedMatmul{{kABt, x, weight, c.output(kF32, kRows, b.rows)}, low, b}};
+  }
+}
+
+void add_dropout_and_dora(DType dtype, Cases& cases) {
+  for (const auto& [rows, cols] : {Shape{1, 1}, {7, 13}, {300, 64}, {33, 2056}}) {
+    Case& c = cases.emplace_back(fmt::format("{}x{}", rows, cols), dtype);
+    c.terms = std::max(rows, cols);
+    const Tensor in = c.random(rows, cols), scales = c.random(kF32, 1, cols);
+    const Tensor slice = c.random(rows, 2 * cols).slice_cols(cols, cols);
+    const int64_t rank = std::min<int64_t>(cols, 40);
+    c.ops = {ops::Dropout{in, c.output(rows, cols), {5}, 0.3F, int64_t{1} << 33, cols + 3},
+             ops::Dropout{slice, c.random(rows, cols), {6}, 0.5F, 0, cols, true},
+             ops::AdaptedNorms{in, c.random(rows, rank, 0.1F), c.random(kF32, rows, rank),
+                               c.random(kF32, rank, rank), c.output(kF32, 1, rows), 1.5F},
+             ops::DoraGains{c.floats({2, -1, 3}), c.floats({5, 0.25F, 0}), c.output(kF32, 1, 3),
+                            c.output(kF32, 1, 3)},
+             ops::ScaleColumns{in, scales, c.random(1, cols), c.output(kF32, rows, cols), 1},
+             ops::ScaleColumns{in, scales, {}, c.random(rows, cols), 0, true},
+             ops::ColumnDots{in, slice, scales, c.random(kF32, 1, cols)}};
+  }
+}
+
+}  // namespace
+
+std::vector<CaseFamily> matmul_cases() {
+  return {{"matmul", add_matmul},
+          {"fused_matmul", add_fused_matmul},
+          {"fused_groups", add_fused_groups},
+          {"fp8", add_fp8},
+          {"experts_adapters", add_experts_adapters},
+          {"dropout_and_dora", add_dropout_and_dora}};
+}
+
+CaseFamily real_mlps() { return {"real_mlps", add_real_mlps}; }
+
+}  // namespace weft::test

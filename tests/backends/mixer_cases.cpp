@@ -1,0 +1,426 @@
+// Cases of the operations in attention and in recurrent layers.
+
+#include <fmt/core.h>
+
+#include <array>
+#include <numeric>
+
+#include "backends/case.h"
+
+namespace weft::test {
+namespace {
+
+void add_rope(DType dtype, Cases& cases) {
+  struct Head {
+    int64_t dim, rotated = dim, first = 0;
+    bool adjacent = false;
+  };
+  for (const bool normed : {false, true}) {
+    for (const auto& [dim, rotated, first, adjacent] : {Head{2},
+                                                        {6},
+                                                        {64},
+                                                        {80},
+                                                        {128},
+                                                        {250},
+                                                        {256},
+                                                        {528},
+                                                        {64, 16},
+                                                        {32, 32, 0, true},
+                                                        {192, 64, 128, true},
+                                                        {11, 4, 3}}) {
+      Case& c =
+          cases.emplace_back(fmt::format("{} of {} from {}{}{}", rotated, dim, first,
+                                         adjacent ? " adjacent" : "", normed ? " normed" : ""),
+                             dtype);
+      const float offset = dim == 64 || dim == 6 ? 1 : 0;
+      const int64_t tokens = dim == 128 ? 1501 : 37;  // Then a GPU's blocks take several turns.
+      const ops::Heads heads{.query_heads = 4, .kv_heads = 2, .dim = dim};
+      c.terms = 4 * tokens;
+      const Tensor in = c.random(tokens, 8 * dim).slice_cols(0, 6 * dim);
+      const auto weight = [&](DType type) { return normed ? c.random(type, 1, dim) : Tensor(); };
+      const ops::Rope rope{heads,
+                           0.1F,
+                           in,
+                           c.output(tokens, 6 * dim),
+                           c.random_integers(tokens, 0, 19),
+                           c.random(kF32, 20, rotated),
+                           weight(dtype),
+                           weight(dtype),
+                           offset,
+                           first,
+                           adjacent};
+      ops::Rope in_place = rope;
+      in_place.in = in_place.out = c.random(tokens, 8 * dim).slice_cols(0, 6 * dim);
+      const Tensor grad_out = c.random(tokens, 6 * dim);
+      const ops::RopeBackward backward{
+          heads,          0.1F,          c.output(tokens, 8 * dim).slice_cols(0, 6 * dim),
+          rope.positions, rope.angles,   normed ? in : Tensor(),
+          rope.q_weight,  rope.k_weight, weight(kF32),
+          weight(kF32),   offset,        first,
+          adjacent};
+      c.ops = {rope, in_place, ops::Copy{grad_out, backward.grad}, backward};
+      c.results = {{rope.out, grad_out}};
+      c.gradients = {{in, backward.grad}};
+      if (normed) c.gradients.push_back({rope.q_weight, backward.grad_q_weight});
+      if (normed) c.gradients.push_back({rope.k_weight, backward.grad_k_weight});
+    }
+  }
+}
+
+struct Qkv {
+  Qkv(const Tensor& all, const ops::Heads& heads)
+      : q(all.slice_cols(0, heads.query_width())),
+        k(all.slice_cols(q.cols, heads.kv_width())),
+        v(all.slice_cols(q.cols + k.cols, heads.value_width())) {}
+  Tensor q, k, v;
+};
+
+Case& add_case_for(const ops::Heads& heads, DType dtype, Cases& cases) {
+  return cases.emplace_back(fmt::format("#{}: {}/{} heads of {} and {}, window {}, cap {}",
+                                        cases.size(), heads.query_heads, heads.kv_heads, heads.dim,
+                                        heads.v_dim(), heads.window, heads.cap),
+                            dtype);
+}
+
+void add_attention(DType dtype, Cases& cases) {
+  struct Batch {
+    ops::Heads heads;
+    std::vector<int32_t> lengths;
+    bool normed = false;  // After their norm, q and k have another stride than their gradients.
+    bool has_sinks = false;
+  };
+  const Batch shapes[] = {
+      {{1, 1, 2, 0, 0.7F}, {3}},
+      {{3, 1, 6, 4, 0.4F}, {5, 1, 11}},
+      {{2, 2, 64, 0, 0.125F}, {128, 128}},
+      {{4, 2, 64, 0, 0.125F}, {1, 300, 70, 33, 2}},
+      {{4, 1, 128, 50, 0.09F}, {131, 131}},
+      {{2, 1, 16, 70, 0.25F}, {280, 9}},
+      {{4, 2, 128, 0, 0.09F}, {70, 150, 44}, true},
+      {{2, 2, 64, 0, 0.125F}, {70, 150, 44}, true},
+      {{4, 2, 128, 0, 0.09F}, {64, 64, 64}, true},
+      {{4, 2, 24, 0, 0.2F}, {30, 41}, true},
+      {{2, 2, 260, 0, 0.06F}, {40, 7}},
+      {{2, 1, 5, 0, 0.9F, 1.5F}, {7, 3}},
+      {{2, 2, 5, 4, 0.5F, 0, 3}, {9, 2}},
+      {{4, 2, 3, 5, 0.6F, 2, 7}, {1, 12}, false, true},
+      {{8, 1, 64, 20, 0.125F}, {64, 64}, false, true},
+      {{4, 2, 64, 0, 0.125F}, {1, 90, 33}, true, true},
+      {{2, 1, 256, 40, 0.0625F, 2}, {70, 31}},
+      {{2, 2, 192, 0, 0.07F, 0, 128}, {66, 17}},
+      {{2, 2, 192, 0, 0.07F, 0, 128}, {64}},
+      {{2, 1, 512, 0, 0.04F}, {5, 67}, true},
+      {{2, 2, 96, 0, 0.1F}, {64}},
+      {{1, 1, 16, 500, 0.25F}, {600}}};  // Queries 512 to 524 see none of the CPU's second tile.
+  for (const auto& [heads, lengths, normed, has_sinks] : shapes) {
+    Case& c = add_case_for(heads, dtype, cases);
+    const ops::Sequences sequences = c.sequences(lengths);
+    const int64_t tokens = sequences.host.back();
+    const int64_t width = heads.query_width() + heads.cache_width();
+    c.terms = std::max(heads.dim, sequences.longest());
+    c.roundings =
+        3;  // The probabilities, the output that the backward reads, the scores' gradient.
+    Qkv in(c.random(tokens, width), heads);
+    if (normed) {
+      const Tensor both = c.random(tokens, in.q.cols + in.k.cols);
+      in.q = both.slice_cols(0, in.q.cols);
+      in.k = both.slice_cols(in.q.cols, in.k.cols);
+    }
+    const Qkv grad(c.output(tokens, width), heads);
+    const Tensor out = c.output(tokens, heads.out_width());
+    const Tensor grad_out = c.random(tokens, out.cols);
+    const Tensor lse = c.output(kF32, tokens, heads.query_heads);
+    const Tensor sinks = has_sinks ? c.random(1, heads.query_heads, 2) : Tensor();
+    const Tensor grad_sinks =
+        has_sinks ? c.floats(std::vector<float>(heads.query_heads)) : Tensor();
+    c.ops = {
+        ops::Attention{heads, sequences, in.q, in.k, in.v, out, lse, sinks},
+        ops::Attention{heads, sequences, in.q, in.k, in.v, c.output(tokens, out.cols), {}, sinks},
+        ops::AttentionBackward{heads, sequences, in.q, in.k, in.v, out, lse, grad_out, grad.q,
+                               grad.k, grad.v, sinks, grad_sinks}};
+    if (tokens > 50) continue;
+    c.results = {{out, grad_out}};
+    c.gradients = {{in.q, grad.q}, {in.k, grad.k}, {in.v, grad.v}};
+    if (has_sinks) c.gradients.push_back({sinks, grad_sinks});
+  }
+}
+
+void add_cached_attention(DType dtype, Cases& cases) {
+  for (const ops::Heads& heads : {ops::Heads{3, 1, 6, 0, 0.4F},
+                                  {4, 4, 64, 20, 0.125F},
+                                  {12, 2, 128, 0, 0.09F},
+                                  {2, 1, 260, 0, 0.06F},
+                                  {4, 2, 5, 9, 0.5F, 1.5F, 7},
+                                  {2, 2, 192, 0, 0.07F, 0, 128},
+                                  {4, 1, 512, 40, 0.04F, 3}}) {
+    Case& c = add_case_for(heads, dtype, cases);
+    constexpr int32_t kCapacity = 300;
+    c.terms = kCapacity;
+    c.roundings = 1;
+    const Tensor cache = c.output(3 * kCapacity, heads.cache_width());
+    const Tensor sinks = heads.window > 0 ? c.random(1, heads.query_heads, 2) : Tensor();
+    const auto feed = [&](const std::vector<int32_t>& slots,
+                          const std::vector<int32_t>& positions) {
+      const int64_t tokens = std::ssize(slots);
+      const Qkv in(c.random(tokens, heads.query_width() + heads.cache_width()), heads);
+      c.ops.emplace_back(ops::CachedAttention{heads, kCapacity, in.q, in.k, in.v, c.integers(slots),
+                                              c.integers(positions), cache,
+                                              c.output(tokens, heads.out_width()), sinks});
+    };
+    std::vector<int32_t> prompt(kCapacity - 2);
+    std::iota(prompt.begin(), prompt.end(), 0);
+    feed(std::vector<int32_t>(prompt.size(), 2), prompt);
+    feed({0, 0, 2}, {0, 1, kCapacity - 2});
+    feed({2}, {kCapacity - 1});
+  }
+}
+
+// Inputs whose q, k and v are slices of one matrix, in sequences that begin at `first_positions`,
+// or at 0. From head to head, decays go from nearly none to below -50 in a token.
+ops::Recurrence recurrence(Case& c, const ops::RecurrentHeads& heads,
+                           const std::vector<int32_t>& lengths,
+                           const std::vector<int32_t>& first_positions = {}) {
+  std::vector<int32_t> positions;
+  for (size_t s = 0; s < lengths.size(); ++s) {
+    for (int32_t t = 0; t < lengths[s]; ++t)
+      positions.push_back(t + (first_positions.empty() ? 0 : first_positions[s]));
+  }
+  const int64_t tokens = std::ssize(positions), keys = heads.key_width();
+  constexpr std::array kRates = {0.004F, 0.2F, 60.0F, 2.0F};
+  std::vector<float> log_decay, beta;
+  for (int64_t i = 0; i < tokens * heads.value_heads; ++i) {
+    const float draw = RandomKey{c.tensors.size()}.uniform(i);
+    log_decay.push_back(-kRates[i % heads.value_heads % kRates.size()] * draw * draw);
+    beta.push_back(RandomKey{c.tensors.size() + 1}.uniform(i));
+  }
+  const Tensor qkv = c.random(tokens, 2 * keys + heads.value_width());
+  return {heads,
+          c.sequences(lengths),
+          c.integers(positions),
+          qkv.slice_cols(0, keys),
+          qkv.slice_cols(keys, keys),
+          qkv.slice_cols(2 * keys, heads.value_width()),
+          c.floats(log_decay).reshape(tokens, heads.value_heads),
+          c.floats(beta).reshape(tokens, heads.value_heads)};
+}
+
+void add_linear_attention(DType dtype, Cases& cases) {
+  struct Size {
+    ops::RecurrentHeads heads;
+    std::vector<int32_t> lengths;
+  };
+  const std::vector<Size> sizes = {{{1, 1, 1, 1, false}, {1}},
+                                   {{2, 4, 5, 3, true}, {7, 1, 12}},
+                                   {{1, 3, 18, 20, false}, {9, 2}},
+                                   {{1, 2, 4, 17, true}, {256, 30}},
+                                   {{1, 2, 6, 4, false}, {3, 520}},
+                                   // Real heads. Chunks of 64 begin with a sequence, end with one,
+                                   // hold several, or lie within one.
+                                   {{2, 4, 128, 128, true}, {64, 1, 63, 65, 2, 1, 5, 200, 47, 1}},
+                                   {{1, 1, 128, 128, true}, {1}},
+                                   {{1, 3, 128, 128, true}, {127, 1}},
+                                   {{1, 9, 128, 64, false}, {63, 3, 2, 131}},
+                                   {{2, 2, 128, 80, false}, {65, 130}},
+                                   {{1, 2, 128, 128, false}, {1, 140}}};
+  for (const auto& [heads, lengths] : sizes) {
+    if (dtype == kF32 && heads.state_size() > 40000) continue;  // `reference` is slow on these.
+    Case& c = cases.emplace_back(
+        fmt::format("{} and {} heads of {}x{}{}", heads.key_heads, heads.value_heads, heads.key_dim,
+                    heads.value_dim, heads.delta_rule ? " with the delta rule" : ""),
+        dtype);
+    c.terms = (heads.key_dim + heads.value_dim) * std::ranges::max(lengths);
+    // Tensor cores round up to nine operands on the way to a result, which add like a random walk.
+    if (dtype == kBF16 && heads.key_dim == 128) c.roundings = 3;
+    const auto forward = [&c](const ops::Recurrence& in) {
+      const int64_t size = ops::LinearAttention::workspace_size(in.heads, in.v.rows);
+      return ops::LinearAttention{in, c.output(in.v.rows, in.v.cols), c.output(kF32, 1, size)};
+    };
+    const ops::Recurrence in = recurrence(c, heads, lengths);
+    const int64_t tokens = in.q.rows, keys = in.q.cols;
+    const Tensor grads = c.output(tokens, 2 * keys + in.v.cols);
+    const ops::LinearAttention training = forward(in);
+    const ops::LinearAttentionBackward backward{
+        in,
+        c.random(tokens, in.v.cols),
+        grads.slice_cols(0, keys),
+        grads.slice_cols(keys, keys),
+        grads.slice_cols(2 * keys, in.v.cols),
+        c.output(kF32, tokens, heads.value_heads),
+        c.output(kF32, tokens, heads.value_heads),
+        c.output(kF32, 1, ops::LinearAttentionBackward::workspace_size(heads, tokens))};
+    c.ops = {training, backward};
+    c.results = {{training.out, backward.grad_out}};
+    c.gradients = {{in.q, backward.grad_q},
+                   {in.k, backward.grad_k},
+                   {in.v, backward.grad_v},
+                   {in.log_decay, backward.grad_log_decay},
+                   {in.beta, backward.grad_beta}};
+
+    // A prompt in two pieces, and then a token for its slot, for an empty one and for a third.
+    const Tensor states = c.random(kF32, 4, heads.state_size(), 0.1F);
+    const auto generate = [&](const ops::Recurrence& piece, const std::vector<int32_t>& slots) {
+      ops::LinearAttention op = forward(piece);
+      op.slots = c.integers(slots);
+      op.states = states;
+      c.ops.emplace_back(op);
+    };
+    generate(recurrence(c, heads, {9}), std::vector(9, 2));
+    generate(recurrence(c, heads, {67}, {9}), std::vector(67, 2));
+    generate(recurrence(c, heads, {1, 1, 1}, {76, 0, 5}), {2, 0, 3});
+  }
+}
+
+void add_convolve(DType dtype, Cases& cases) {
+  std::vector<int32_t> places;  // Sequences end on both sides of where the kernel's runs do.
+  for (const int32_t length : {6, 1, 10, 14, 2, 20, 80}) {
+    for (int32_t i = 0; i < length; ++i) places.push_back(i);
+  }
+  for (const auto& [channels, taps] : {Shape{1, 1}, {13, 3}, {16, 2}, {24, 3}, {520, 4}}) {
+    for (const bool silu : {false, true}) {
+      Case& c = cases.emplace_back(
+          fmt::format("{} channels, {} taps, silu {}", channels, taps, silu), dtype);
+      const Tensor positions = c.integers(places);
+      const int64_t tokens = c.terms = positions.cols;
+      c.roundings = silu ? 1 : 0;
+      const ops::Convolve forward{silu,
+                                  c.random(tokens, 2 * channels).slice_cols(channels, channels),
+                                  positions,
+                                  c.random(channels, taps),
+                                  c.random(1, channels),
+                                  c.output(tokens, channels)};
+      const Tensor grad_out = c.random(tokens, channels);
+      const ops::ConvolveBackward backward{silu,
+                                           forward.in,
+                                           positions,
+                                           forward.filters,
+                                           forward.bias,
+                                           grad_out,
+                                           c.output(tokens, 2 * channels).slice_cols(0, channels),
+                                           c.output(kF32, channels, taps),
+                                           c.output(kF32, 1, channels)};
+      ops::ConvolveBackward frozen = backward;
+      frozen.grad = c.random(tokens, channels);
+      frozen.grad_in = c.output(tokens, channels);
+      frozen.bias = frozen.grad_filters = frozen.grad_bias = {};
+      // Three sequences in slots of their own, and then one more token for two of them.
+      const Tensor recent = c.random(kF32, 3, taps * channels);
+      const auto generating = [&](const std::vector<int32_t>& at,
+                                  const std::vector<int32_t>& slots) {
+        const int64_t count = std::ssize(at);
+        return ops::Convolve{silu, c.random(count, channels), c.integers(at),    forward.filters,
+                             {},   c.output(count, channels), c.integers(slots), recent};
+      };
+      c.ops = {forward,
+               ops::Fill{backward.grad_filters},
+               ops::Fill{backward.grad_bias},
+               backward,
+               frozen,
+               generating({0, 1, 2, 3, 4, 5, 0, 0, 1, 2}, {2, 2, 2, 2, 2, 2, 0, 1, 1, 1}),
+               generating({1, 6}, {0, 2})};
+      c.results = {{forward.out, grad_out}};
+      c.gradients = {{forward.in, backward.grad_in},
+                     {forward.filters, backward.grad_filters},
+                     {forward.bias, backward.grad_bias}};
+    }
+  }
+}
+
+void add_gates(DType dtype, Cases& cases) {
+  for (const auto& [heads, dim] : {Shape{1, 1}, {3, 5}, {4, 6}, {32, 64}}) {
+    const int64_t tokens = 9, cols = heads * dim;
+    Case& c = cases.emplace_back(fmt::format("{} heads of {}", heads, dim), dtype);
+    c.terms = tokens * dim;
+    const auto slice = [&] { return c.random(tokens, 2 * cols).slice_cols(cols, cols); };
+    const auto room = [&] { return c.output(tokens, 2 * cols).slice_cols(0, cols); };
+    const ops::Gate gate{dim == 5 ? ops::Nonlinearity::kGeluTanh : ops::Nonlinearity::kSigmoid,
+                         slice(), slice(), room()};
+    const ops::GateBackward back{gate.kind, gate.gate, gate.in, slice(), room(), room()};
+    const ops::Scale scale{slice(), c.random(kF32, 1, heads), room()};
+    const ops::ScaleGradient of_factors{scale.in, slice(), c.output(kF32, 1, heads)};
+    c.ops = {gate, back, scale, ops::Fill{of_factors.grad_factors}, of_factors};
+    c.results = {{gate.out, back.grad_out}, {scale.out, of_factors.grad_out}};
+    c.gradients = {{gate.gate, back.grad_gate},
+                   {gate.in, back.grad_in},
+                   {scale.factors, of_factors.grad_factors}};
+  }
+}
+
+void add_group_norm(DType dtype, Cases& cases) {
+  enum Form : uint8_t { kPlain, kDeltaNet, kMamba };
+  for (const auto& [groups, dim] : {Shape{1, 7}, {4, 6}, {3, 24}, {32, 128}, {2, 960}, {2, 4104}}) {
+    for (const Form form : {kPlain, kDeltaNet, kMamba}) {
+      const int64_t tokens = 5, cols = groups * dim, gains = form == kMamba ? cols : dim;
+      Case& c = cases.emplace_back(fmt::format("{} groups of {}, form {}", groups, dim, int{form}),
+                                   dtype);
+      c.terms = tokens * cols;
+      const auto slice = [&] { return c.random(tokens, 2 * cols).slice_cols(cols, cols); };
+      const auto room = [&] { return c.output(tokens, 2 * cols).slice_cols(0, cols); };
+      ops::GroupNormBackward backward{{.eps = 1e-3F,
+                                       .gates_first = form == kMamba,
+                                       .in = slice(),
+                                       .scales = c.output(kF32, tokens, groups),
+                                       .out = c.output(tokens, cols)},
+                                      slice(),
+                                      room()};
+      ops::GroupNorm& forward = backward.forward;
+      c.results = {{forward.out, backward.grad_out}};
+      c.gradients = {{forward.in, backward.grad_in}};
+      if (form != kPlain) {
+        c.gradients.push_back({forward.gate = slice(), backward.grad_gate = room()});
+        c.gradients.push_back(
+            {forward.weight = c.random(1, gains), backward.grad_weight = c.output(kF32, 1, gains)});
+        c.ops = {ops::Fill{backward.grad_weight}};
+      }
+      ops::GroupNormBackward frozen{forward, backward.grad_out, room(),
+                                    forward.gate ? room() : Tensor()};
+      c.ops.insert(c.ops.end(), {forward, backward, frozen});
+    }
+  }
+}
+
+void add_time_step(DType dtype, Cases& cases) {
+  for (const auto& [tokens, heads] : {Shape{1, 1}, {7, 5}, {300, 32}}) {
+    for (const bool is_mamba : {false, true}) {
+      Case& c = cases.emplace_back(fmt::format("{}x{}, Mamba {}", tokens, heads, is_mamba), dtype);
+      c.terms = tokens;
+      const Tensor logits = c.random(tokens, 2 * heads, 3), grads = c.output(tokens, 2 * heads);
+      const auto second = [&](const Tensor& both) {
+        return is_mamba ? Tensor() : both.slice_cols(heads, heads);
+      };
+      const ops::TimeStep forward{is_mamba ? 0.05F : 0,          is_mamba ? 3 : INFINITY,
+                                  logits.slice_cols(0, heads),   second(logits),
+                                  c.random(kF32, 1, heads),      c.random(kF32, 1, heads),
+                                  c.output(kF32, tokens, heads), c.output(kF32, tokens, heads)};
+      const ops::TimeStepBackward backward{forward,
+                                           c.random(kF32, tokens, heads),
+                                           c.random(kF32, tokens, heads),
+                                           grads.slice_cols(0, heads),
+                                           second(grads),
+                                           c.output(kF32, 1, heads),
+                                           c.output(kF32, 1, heads)};
+      c.ops = {forward, ops::Fill{backward.grad_step_bias}, ops::Fill{backward.grad_log_rates},
+               backward};
+      if (is_mamba) continue;  // Its limits are kinks, which a finite difference would step across.
+      c.results = {{forward.log_decay, backward.grad_log_decay},
+                   {forward.beta, backward.grad_beta}};
+      c.gradients = {{logits, grads},
+                     {forward.step_bias, backward.grad_step_bias},
+                     {forward.log_rates, backward.grad_log_rates}};
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<CaseFamily> mixer_cases() {
+  return {{"rope", add_rope},
+          {"attention", add_attention},
+          {"cached_attention", add_cached_attention},
+          {"linear_attention", add_linear_attention},
+          {"convolve", add_convolve},
+          {"gates", add_gates},
+          {"group_norm", add_group_norm},
+          {"time_step", add_time_step}};
+}
+
+}  // namespace weft::test
