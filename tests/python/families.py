@@ -368,6 +368,24 @@ def torch_steps(model, batches, loss_of, lr, weight_decay=0.0, clip=1.0, eps=1e-
     return history
 
 
+def magnifies_rounding(family):
+    """In these families' gradient norms, which reach 20, PyTorch's own fp32 strays from fp64 by
+    3e-4 over ten steps. With Adam's usual eps it strays by 2e-2, since a gradient that is only
+    rounding is then scaled up to the full rate."""
+    return family.startswith(("qwen3.5", "qwen3-next", "gemma4"))
+
+
+def adam_eps(family):
+    return 1e-4 if magnifies_rounding(family) else 1e-8
+
+
+def assert_same_history(actual, expected, family):
+    """Losses within 1e-4, and so the gradient norms, or for those families within 1e-4 of them."""
+    loss_error, norm_error = abs(np.array(actual) - expected).max(0)
+    assert loss_error <= 1e-4
+    assert norm_error <= 1e-4 * (np.max(expected, 0)[1] if magnifies_rounding(family) else 1)
+
+
 def metrics(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 

@@ -86,19 +86,11 @@ def test_other_activations(weft, shard, tmp_path, device, family, activation):
 @each_family
 def test_ten_steps_and_the_saved_model(train, tiny, family):
     options = ["--steps", 10, "--lr", 1e-3, "--schedule", "constant", "--weight-decay", 0.1]
-    # These magnify rounding: in their gradients' norms, which reach 20, PyTorch's own fp32 strays
-    # from fp64 by 3e-4, so the bound there is relative. With a small eps it strays by 2e-2, since
-    # Adam scales a gradient that is only rounding up to the full rate.
-    sensitive = family.startswith(("qwen3.5", "qwen3-next", "gemma4"))
-    eps = 1e-4 if sensitive else 1e-8
+    eps = families.adam_eps(family)
     out = train(family, *SHAPE, *options, "--eps", eps)
     model, batches = families.load(tiny(family)), ROWS[:30].split(BATCH)
-    expected = np.array(
-        families.torch_steps(model, batches, families.token_loss, 1e-3, 0.1, eps=eps)
-    )
-    loss_error, norm_error = abs(families.history(out) - expected).max(0)
-    assert loss_error <= 1e-4
-    assert norm_error <= 1e-4 * (expected[:, 1].max() if sensitive else 1)
+    expected = families.torch_steps(model, batches, families.token_loss, 1e-3, 0.1, eps=eps)
+    families.assert_same_history(families.history(out), expected, family)
     losses = [families.token_loss(m, ROWS[30:])[0].item() for m in (families.load(out), model)]
     assert losses[0] == pytest.approx(losses[1], abs=1e-4)
 

@@ -1,7 +1,6 @@
 """The sycl back end against the cpu back end, through whole commands."""
 
 import families
-import numpy as np
 import pytest
 from conftest import BUILD, TOOLS, from_hub
 
@@ -22,10 +21,11 @@ def test_training_gives_the_same_losses(weft, tiny, shard, tmp_path, device, fam
     def history(device):
         model = ["--model", tiny(family), "--device", device, "--precision", "fp32"]
         steps = ["--batch", 3, "--seq", 40, "--steps", 10, "--lr", 1e-3]
+        steps += ["--eps", families.adam_eps(family)]
         weft("train", *model, *steps, "--data", shard, "--out", tmp_path / device)
         return families.history(tmp_path / device)
 
-    np.testing.assert_allclose(history(device), history("cpu"), atol=1e-4, rtol=0)
+    families.assert_same_history(history(device), history("cpu"), family)
 
 
 @on_sycl
