@@ -14,12 +14,8 @@ Convolution::Convolution(const Builder& builder, const LinearSpec::Module& chann
   filters_ = builder.add(std::move(filters));
   state_ = builder.add_state(taps * share.outputs, DType::kF32);
   if (!bias) return;
-  Parameter biases{.placement = Placement::kSplit};
-  for (const auto& [first, count] : share.output_runs) {
-    biases.pieces.push_back(
-        {{name + ".bias", 1, share.all_outputs, Weight::Form::kVector}, 0, first, 1, count});
-  }
-  biases.cols = share.outputs;
+  Parameter biases{.cols = share.outputs, .placement = Placement::kSplit};
+  share.add_biases(biases, name);
   bias_ = builder.add(std::move(biases));
 }
 

@@ -6,12 +6,8 @@ DotProductAttention::DotProductAttention(const Builder& builder, const ops::Head
                                          const Options& options)
     : heads_(heads), cache_(builder.add_cache(heads.cache_width(), options.shared_cache)) {
   if (options.sinks.empty()) return;
-  const int64_t own = heads.query_heads;
-  const Weight all{builder.prefix + options.sinks, 1, own * builder.place.layout.tp,
-                   Weight::Form::kVector};
-  sinks_ = builder.add({.cols = own,
-                        .pieces = {{all, 0, builder.place.tp() * own, 1, own}},
-                        .placement = Placement::kSplit});
+  sinks_ =
+      builder.add(builder.split_vector(options.sinks, heads.query_heads * builder.place.layout.tp));
 }
 
 Var DotProductAttention::operator()(const Var& q, const Var& k, const Var& v) const {

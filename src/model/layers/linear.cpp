@@ -25,11 +25,7 @@ Linear::Linear(const Builder& builder, const LinearSpec& spec)
     const ModuleShare share(spec, module, builder.place);
     share.add_rows(weight, {name + ".weight", share.all_outputs, spec.inputs, form},
                    share.first_input, share.inputs);
-    if (!spec.bias) continue;
-    for (const auto& [first, count] : share.output_runs) {
-      bias.pieces.push_back(
-          {{name + ".bias", 1, share.all_outputs, Weight::Form::kVector}, 0, first, 1, count});
-    }
+    if (spec.bias) share.add_biases(bias, name);
   }
   outputs_ = weight.is_expert ? weight.rows / (spec.routing.experts / builder.place.layout.ep)
                               : weight.rows;

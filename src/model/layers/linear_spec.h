@@ -69,6 +69,12 @@ struct ModuleShare {
     to.cols = cols;
   }
 
+  // Appends to `to`'s pieces this rank's entries of the bias of the module `name`.
+  void add_biases(Parameter& to, const std::string& name) const {
+    const Weight whole{name + ".bias", 1, all_outputs, Weight::Form::kVector};
+    for (const auto& [first, count] : output_runs) to.pieces.push_back({whole, 0, first, 1, count});
+  }
+
   int64_t all_outputs = 0, outputs = 0;
   std::vector<std::pair<int64_t, int64_t>> output_runs;  // First, count.
   int64_t first_input = 0, inputs = 0;
