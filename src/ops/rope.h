@@ -46,7 +46,7 @@ struct RopeBackward {
   float eps = 0;
   Tensor grad, positions, angles;
   Tensor in, q_weight, k_weight;        // Optional, together.
-  Tensor grad_q_weight, grad_k_weight;  // Optional, together.
+  Tensor grad_q_weight, grad_k_weight;  // Each optional.
   float weight_offset = 0;
   int64_t first_rotated = 0;
   bool adjacent_pairs = false;
