@@ -135,10 +135,18 @@ Blas::Blas(Device& device) : device_(device) { check_blas(cublasLtCreate(&handle
 
 Blas::~Blas() { cublasLtDestroy(handle_); }
 
+void Blas::end_finished_trials() {
+  for (const auto& [key, tuner] : tuners_) {
+    if (tuner) tuner->decide();
+  }
+}
+
 void Blas::multiply(const ops::Matmul& op) {
   Description d(op);
-  // Packed batches differ a little in their number of tokens, and share their choice.
-  const int64_t tokens = op.a.rows > 512 ? round_up(op.a.rows, 512) : op.a.rows;
+  // Packed batches and a server's steps may have any number of tokens. Those that differ little
+  // share their choice, so there are few to make.
+  const int64_t rows = op.a.rows;
+  const int64_t tokens = rows > 512 ? round_up(rows, 512) : rows > 64 ? rows / 32 * 32 : rows;
   std::unique_ptr<Tuner>& tuner =
       tuners_[{static_cast<int64_t>(op.form), tokens, op.a.cols, op.out.cols,
                static_cast<int64_t>(op.a.dtype), static_cast<int64_t>(op.out.dtype),

@@ -17,6 +17,8 @@ class Blas {
   ~Blas();
 
   void multiply(const ops::Matmul& op);
+  // Chooses for each shape whose trials have all run. Nothing is tried or chosen during a capture.
+  void end_finished_trials();
 
  private:
   struct Tuner;

@@ -3,6 +3,8 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include <algorithm>
+#include <exception>
+#include <optional>
 
 #include "backends/cuda/blas.h"
 #include "backends/cuda/fast_paths.h"
@@ -66,6 +68,7 @@ Device::Device(int index) : index_(select_device(index)) {
   const cudaDeviceProp properties = properties_of(index);
   generation_ = generation_of(properties);
   multiprocessors_ = properties.multiProcessorCount;
+  has_sm90_launches_ = std::min(generation_.sm, compiled_sm()) >= 90;
   cudaStream_t stream = nullptr;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
   stream_.reset(stream);
@@ -122,6 +125,7 @@ std::byte* Device::workspace(int64_t bytes) {
   if (bytes > workspace_bytes_) {
     workspace_.reset();  // cudaFree waits for the work that uses it.
     workspace_bytes_ = 0;
+    ++workspace_moves_;
     workspace_ = allocate(bytes);
     workspace_bytes_ = bytes;
   }
@@ -174,30 +178,50 @@ std::unique_ptr<Backend::Mark> Device::mark() {
   return result;
 }
 
+Device::Graph Device::capture(const std::function<void()>& work) {
+  finish();
+  blas_->end_finished_trials();
+  check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal), "capturing a graph");
+  capturing_ = true;
+  std::exception_ptr failure;
+  try {
+    work();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  capturing_ = false;
+  cudaGraph_t captured = nullptr;
+  const cudaError_t status = cudaStreamEndCapture(stream(), &captured);
+  const Owned<cudaGraph_t, cudaGraphDestroy> owner(captured);
+  cudaGetLastError();  // Or the next operation would be blamed for it.
+  if (failure) std::rethrow_exception(failure);
+  check(status, "capturing a graph");
+  cudaGraphExec_t executable = nullptr;
+  check(cudaGraphInstantiateWithFlags(&executable, captured, 0), "preparing a graph");
+  return Graph(executable);
+}
+
 // The first call runs as it is, so that plans are made and the workspace grows; the second is
-// captured in a graph.
+// captured in a graph. That holds the workspace's address, so it is captured again if other work
+// has made the workspace grow.
 std::function<void()> Device::repeatable(std::function<void()> work) {
-  auto graph = std::make_shared<Owned<cudaGraphExec_t, cudaGraphExecDestroy>>();
-  return [this, graph, run = std::move(work), calls = 0]() mutable {
+  struct Record {
+    std::optional<int64_t> workspace_bytes;  // Enough for the work, once it has run.
+    Graph graph;
+    int64_t workspace_moves = 0;
+  };
+  return [this, record = std::make_shared<Record>(), run = std::move(work)] {
     make_current();
-    if (calls == 0) {
-      calls = 1;
-      return run();
-    }
-    if (!*graph) {
-      check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal),
-            "capturing a graph");
-      capturing_ = true;
+    if (!record->workspace_bytes || workspace_bytes_ < *record->workspace_bytes) {
       run();
-      capturing_ = false;
-      cudaGraph_t captured = nullptr;
-      check(cudaStreamEndCapture(stream(), &captured), "capturing a graph");
-      const Owned<cudaGraph_t, cudaGraphDestroy> owner(captured);
-      cudaGraphExec_t executable = nullptr;
-      check(cudaGraphInstantiateWithFlags(&executable, captured, 0), "preparing a graph");
-      graph->reset(executable);
+      record->workspace_bytes = workspace_bytes_;
+      return;
     }
-    check(cudaGraphLaunch(graph->get(), stream()), "starting a graph");
+    if (!record->graph || record->workspace_moves != workspace_moves_) {
+      record->graph = capture(run);
+      record->workspace_moves = workspace_moves_;
+    }
+    check(cudaGraphLaunch(record->graph.get(), stream()), "starting a graph");
   };
 }
 

@@ -35,12 +35,14 @@ class Device : public Backend {
   cudaStream_t stream() const { return stream_.get(); }
   const Generation& generation() const { return generation_; }
   int multiprocessors() const { return multiprocessors_; }
+  // Whether kernels can start early, and in clusters. See dependent_launch.cuh.
+  bool has_sm90_launches() const { return has_sm90_launches_; }
   bool capturing() const { return capturing_; }
   Blas& blas() { return *blas_; }
   FastPaths& fast_paths() { return *fast_paths_; }
   FusedAttention& fused_attention() { return *fused_attention_; }
 
-  // Scratch memory for the current operation. It grows in the first step, and then stays.
+  // Scratch memory for the current operation. It moves whenever it grows.
   std::byte* workspace(int64_t bytes);
 
  private:
@@ -49,7 +51,10 @@ class Device : public Backend {
     Owned<void*, cudaFreeHost> memory;
     Event emptied;
   };
+  using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
+
   void next_stage();
+  Graph capture(const std::function<void()>& work);
   // CUDA's current device belongs to the thread, and others may change it, so each entry sets it.
   void make_current() const;
 
@@ -57,17 +62,22 @@ class Device : public Backend {
   DeviceInfo info_;
   Generation generation_;
   int multiprocessors_ = 0;
+  bool has_sm90_launches_ = false;
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
   std::array<Stage, 2> stages_;  // The first is being filled.
   int64_t staged_ = 0;
   Memory workspace_;
-  int64_t workspace_bytes_ = 0;
+  int64_t workspace_bytes_ = 0, workspace_moves_ = 0;
   bool capturing_ = false;
   std::unique_ptr<Blas> blas_;
   std::unique_ptr<FastPaths> fast_paths_;
   std::unique_ptr<FusedAttention> fused_attention_;
   std::unique_ptr<GemmBatch> gemm_batch_;  // Made on first use.
 };
+
+// The generation that the current device's kernels were compiled for. The driver may have
+// translated them from an earlier one than its own.
+int compiled_sm();
 
 // Runs an operation's override below, or else its portable kernel. See ops/dispatch.h.
 void dispatch(Device& device, const ops::Op& op);

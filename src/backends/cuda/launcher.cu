@@ -76,6 +76,14 @@ __global__ void __launch_bounds__(kSize* kTeams, 1) each_row_kernel(int64_t rows
   if (row < rows) body(kernels::Team<Lanes<kSize>>(), row);
 }
 
+__global__ void empty_kernel() {}
+
+int compiled_sm() {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, empty_kernel), "loading the kernels");
+  return attributes.ptxVersion;
+}
+
 struct Launcher {
   static constexpr int kPack = 8;
   using Bf16View = Matrix<Bf16, kPack>;
