@@ -18,9 +18,9 @@ class Generate : public Command {
 
   int run() override {
     TextGenerator generator(config_, standard_error_sink());
-    const TextGenerator::Reply reply = generator.complete(prompt_, json ? nullptr : write_output);
+    const Reply reply = generator.complete(prompt_, json ? nullptr : write_output);
     Json result = {
-        {"text", reply.text}, {"ids", reply.ids}, {"stop", reply.stop}, {"prompt", prompt_}};
+        {"text", reply.text}, {"ids", reply.ids}, {"stop", reply.stop()}, {"prompt", prompt_}};
     if (generator.seed()) result["seed"] = *generator.seed();
     print(result, "");
     return 0;

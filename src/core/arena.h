@@ -21,6 +21,7 @@ class Arena {
 
   Memory take(int64_t bytes);
   int64_t peak() const { return peak_; }
+  void forget_peak() { peak_ = top_; }
   int64_t in_use() const;
 
  private:

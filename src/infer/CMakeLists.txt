@@ -1,1 +1,1 @@
-weft_library(infer USES weft_model PRIVATE weft_dry)
+weft_library(infer USES weft_model weft_text PRIVATE weft_dry)

@@ -80,22 +80,15 @@ struct Builder {
     return index;
   }
 
-  // Has generation keep `width` values for each token. Returns the index in KvCache::tensors.
-  // Layers that give the same name get the same tensor.
-  int64_t add_cache(int64_t width, const std::string& shared_name = "") const {
+  // Returns its index in KvCache::layers. Layers that give the same name get the same one.
+  int64_t add_cache(const CacheSpec& cache, const std::string& shared_name = "") const {
+    const int64_t index = std::ssize(description.caches);
     if (!shared_name.empty()) {
-      const auto [entry, is_new] =
-          description.shared_caches.try_emplace(shared_name, std::ssize(description.cache_widths));
+      const auto [entry, is_new] = description.shared_caches.try_emplace(shared_name, index);
       if (!is_new) return entry->second;
     }
-    description.cache_widths.push_back(width);
-    return std::ssize(description.cache_widths) - 1;
-  }
-
-  // Has generation keep `values` for each slot. Returns the index in KvCache::states.
-  int64_t add_state(int64_t values, DType dtype) const {
-    description.states.push_back({values, dtype});
-    return std::ssize(description.states) - 1;
+    description.caches.push_back(cache);
+    return index;
   }
 };
 

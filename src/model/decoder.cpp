@@ -117,11 +117,13 @@ Decoder::Decoder(ModelConfig config, Lora lora, const MeshCoordinate& place, boo
                           Unit::Tie::kCopy);
 }
 
-std::vector<Tensor> Decoder::rope_tables(Backend& backend, int64_t positions) const {
+std::vector<Tensor> Decoder::rope_tables(Backend& backend, int64_t positions, Arena* arena) const {
   std::vector<Tensor> tables;
   for (const RopeConfig& rope : description_.ropes) {
-    tables.push_back(
-        backend.allocate(DType::kF32, rope.table_rows(positions), rope.rotated_features()));
+    const int64_t rows = rope.table_rows(positions), cols = rope.rotated_features();
+    const int64_t bytes = rows * cols * size_of(DType::kF32);
+    tables.push_back(Tensor::over(arena != nullptr ? arena->take(bytes) : backend.allocate(bytes),
+                                  DType::kF32, rows, cols));
     if (backend.holds_data()) backend.upload(rope_angles(rope, positions), tables.back());
   }
   return tables;
@@ -210,12 +212,11 @@ Decoder::Carried Decoder::backward(Pass& pass, Carried grads) {
   return grads;
 }
 
-Tensor Decoder::logits(const Pass& pass, const Tensor& hidden) const {
+void Decoder::logits(const Pass& pass, const Tensor& hidden, const Tensor& out) const {
   const Scope scope(*pass.tokens.backend, "head");
   pass.weights.open(head_->unit(), false);
-  Tensor result = head_->logits(pass, hidden);
+  head_->logits(pass, hidden, out);
   pass.weights.close(head_->unit(), false);
-  return result;
 }
 
 Tensor Decoder::losses(const Pass& pass, const Tensor& hidden, const Tensor& weights) const {

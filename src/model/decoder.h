@@ -20,10 +20,11 @@ class Decoder {
   const std::vector<LoraTarget>& lora_targets() const { return description_.lora_targets; }
   const std::deque<Unit>& units() const { return units_; }
 
-  // For Pass::rope_tables, and sequences of up to `positions` tokens.
-  std::vector<Tensor> rope_tables(Backend& backend, int64_t positions) const;
-  const std::vector<int64_t>& cache_widths() const { return description_.cache_widths; }
-  const std::vector<LayerDescription::State>& states() const { return description_.states; }
+  // For Pass::rope_tables, and sequences of up to `positions` tokens. They lie in `arena` if there
+  // is one.
+  std::vector<Tensor> rope_tables(Backend& backend, int64_t positions,
+                                  Arena* arena = nullptr) const;
+  const std::vector<CacheSpec>& caches() const { return description_.caches; }
 
   // What passes between two chunks: the residual stream and then any side values, or their
   // gradients.
@@ -38,7 +39,7 @@ class Decoder {
   static Carried backward(Pass& pass, Carried grads);
 
   // The head, as Vocabulary has it.
-  Tensor logits(const Pass& pass, const Tensor& hidden) const;
+  void logits(const Pass& pass, const Tensor& hidden, const Tensor& out) const;
   Tensor losses(const Pass& pass, const Tensor& hidden, const Tensor& weights = {}) const;
 
  private:

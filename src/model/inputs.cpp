@@ -9,7 +9,7 @@
 namespace weft {
 namespace {
 
-constexpr int64_t kLists = 10;
+constexpr int64_t kLists = 11;
 
 // The lists are the rows of one buffer, so that one transfer carries them all.
 Inputs lists_in(const Tensor& buffer, const Batch& batch) {
@@ -20,6 +20,7 @@ Inputs lists_in(const Tensor& buffer, const Batch& batch) {
           .trained_rows = next(tokens),
           .positions = next(tokens),
           .slots = next(tokens),
+          .adapters = next(tokens),
           .angle_rows = next(tokens),
           .selection = next(tokens),
           .selected = next(supervised),
@@ -49,7 +50,7 @@ void fill_lists(const Inputs& host, const VocabularyShard& shard, const ModelCon
       return source.positions.empty() ? t - batch.starts[s] : source.positions[t];
     };
     const int64_t length =
-        std::max<int64_t>(source.whole_length, position(batch.starts[s + 1] - 1) + 1);
+        source.lengths.empty() ? batch.starts[s + 1] - batch.starts[s] : source.lengths[s];
     for (int32_t t = batch.starts[s]; t < batch.starts[s + 1]; ++t) {
       const int32_t id = batch.tokens[t], target = batch.targets[t];
       if (std::max(id, target) >= config.vocab) {
@@ -63,6 +64,7 @@ void fill_lists(const Inputs& host, const VocabularyShard& shard, const ModelCon
       list(host.positions)[t] = position(t);
       list(host.angle_rows)[t] = static_cast<int32_t>(config.first_angle_row(length)) + position(t);
       list(host.slots)[t] = source.slots.empty() ? 0 : source.slots[t];
+      list(host.adapters)[t] = source.adapters.empty() ? 0 : source.adapters[t];
       list(host.selection)[t] = target == kNoTarget ? -1 : selected;
       if (target == kNoTarget) continue;
       list(host.selected)[selected] = t;

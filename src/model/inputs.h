@@ -24,9 +24,10 @@ struct Inputs {
   // For each token.
   Tensor rows;          // Of this rank's embedding, or -1.
   Tensor trained_rows;  // Of the same or, under LoRA, of its trained rows; or -1.
-  Tensor positions, slots;
-  Tensor angle_rows;  // Of the RoPE tables. They are the positions, but for LongRoPE.
-  Tensor selection;   // Its place among the selected tokens, or -1.
+  Tensor positions;
+  Tensor slots, adapters;  // In generation: of its recurrent state, and in a stack of adapters.
+  Tensor angle_rows;       // Of the RoPE tables. They are the positions, but for LongRoPE.
+  Tensor selection;        // Its place among the selected tokens, or -1.
   // For each selected token.
   Tensor selected, targets;
   Tensor selected_starts;  // Where each of the batch's sides begins among them.
@@ -34,12 +35,11 @@ struct Inputs {
 };
 
 struct InputSource {
-  const Batch& batch;  // It must outlive the inputs.
-  // Each token's slot of the KV cache, and its position there. Without them, positions count from
-  // each sequence's start.
-  std::span<const int32_t> slots, positions;
+  const Batch& batch;                       // It must outlive the inputs.
   std::span<const int32_t> trained_tokens;  // The embedding's, under LoRA.
-  int64_t whole_length = 0;                 // Of a prompt of which the batch is only a piece.
+  // For generation, and together. Without them, positions count from each sequence's start.
+  std::span<const int32_t> positions, slots, adapters;  // Of each token.
+  std::span<const int32_t> lengths;  // Of each sequence, of which the batch may have only a chunk.
 };
 
 Inputs upload_inputs(const Rows& tokens, const MeshCoordinate& place, const ModelConfig& config,

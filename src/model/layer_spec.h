@@ -34,15 +34,20 @@ struct SideValue {
   bool operator==(const SideValue&) const = default;
 };
 
+// What a layer keeps of earlier tokens during generation.
+struct CacheSpec {
+  int64_t width = 0;      // Values for each token, in the activations' type.
+  int64_t window = 0;     // How many tokens matter, as ops::Heads has it.
+  bool is_state = false;  // Then `width` is of fp32 values for a whole sequence.
+
+  auto operator<=>(const CacheSpec&) const = default;
+};
+
 // What layers say of themselves as they are built. It is all that the rest of weft knows of them.
 struct LayerDescription {
   struct Split {
     int64_t count;
     const char* what;  // "KV heads"
-  };
-  struct State {
-    int64_t values;
-    DType dtype;
   };
 
   double matmul_weights = 0;  // That one token is multiplied by, which is a measure of its time.
@@ -51,10 +56,8 @@ struct LayerDescription {
   std::vector<RopeConfig> ropes;
   std::vector<SideValue> gives, takes;
   std::vector<LoraTarget> lora_targets;  // Listed only under LoRA, and then adapted or not.
-  // Of the tensors in which generation keeps a row for each token.
-  std::vector<int64_t> cache_widths;
+  std::vector<CacheSpec> caches;
   std::map<std::string, int64_t> shared_caches;  // The indices of those that have names.
-  std::vector<State> states;  // What it keeps for each slot, however many tokens that has.
 };
 
 // One block's settings, of any family. A family's own struct has them, with

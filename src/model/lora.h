@@ -71,6 +71,8 @@ struct Lora {
   std::set<std::string> saved_weights;
   bool dora = false;
   double dropout = 0;  // Of each adapter's input, in training.
+  // In generation, this many adapters may share the ranks equally, and each token has one of them.
+  int64_t stacked = 0;
 
   bool saves(const Weight& weight) const { return saved_weights.contains(weight.name); }
   bool adapts(const LoraTarget& module) const {

@@ -5,7 +5,7 @@
 namespace weft {
 
 // A decoder, with this rank's weights for it and the memory for its activations. Its owner lends it
-// to a Trainer, a Generator or both. They take turns in the arena, and each sees what the other has
+// to a Trainer, an Engine or both. They take turns in the arena, and each sees what the other has
 // done to the weights.
 struct Model {
   struct Options {

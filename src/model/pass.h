@@ -20,10 +20,15 @@ std::string_view name_of(Recompute recompute);
 
 // What layers keep of earlier tokens during generation.
 struct KvCache {
-  int64_t capacity = 0;  // Positions in a slot.
-  // [slots * capacity, width], for each of Decoder::cache_widths().
-  std::vector<Tensor> tensors;
-  std::vector<Tensor> states;  // [slots, values], for each of Decoder::states().
+  struct Layer {
+    // Keys and values, with their page table, as ops::PagedAttention has them. Or else states, with
+    // a row for each slot.
+    Tensor values, table;
+  };
+
+  int64_t context = 0;                 // No position reaches this.
+  std::vector<Layer> layers;           // For each of Decoder::caches().
+  std::span<const int32_t> positions;  // Of the pass's tokens, on the host.
 };
 
 // How the routers of a mixture of experts take part in the balance loss.
@@ -50,6 +55,7 @@ struct Pass {
   Recompute recompute = Recompute::kNone;
   bool is_last_micro_batch = false;  // Its backward completes the step's gradients.
   Balance balance;
+  Tensor routed_tokens;  // While experts run, the token that each of their rows is a copy of.
   std::optional<DropoutDraw> dropout;  // Only in training.
   Tape tape;
   struct Side {

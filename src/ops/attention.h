@@ -53,6 +53,12 @@ struct Sequences {
   std::span<const int32_t> host;  // The same numbers, for sizing work.
 
   int64_t count() const { return std::ssize(host) - 1; }
+  // How many sequences of one token come first. In generation, those are the ones that decode.
+  int64_t leading_singles() const {
+    int64_t singles = 0;
+    while (singles < count() && host[singles + 1] == singles + 1) ++singles;
+    return singles;
+  }
   int64_t longest() const {
     int64_t most = 0;
     for (int64_t i = 0; i < count(); ++i) most = std::max<int64_t>(most, host[i + 1] - host[i]);
@@ -123,30 +129,6 @@ struct AttentionBackward {
              parameter_gradient("grad_sinks", grad_sinks, heads.query_heads)},
             // The scores are computed again.
             attention_flops(heads, sequences, 3 * heads.dim + 2 * heads.v_dim())};
-  }
-};
-
-// For generation. Stores every token's k and v at its slot and position; then each token attends
-// to its slot's rows up to its own position.
-struct CachedAttention {
-  Heads heads;
-  int64_t capacity = 0;  // Positions in a slot.
-  Tensor q, k, v;
-  Tensor slots, positions;  // int32 [1, tokens]
-  Tensor cache;             // [slots * capacity, heads.cache_width()]: a row is [k | v].
-  Tensor out;
-  Tensor sinks;  // Optional.
-
-  Signature signature() {
-    return {"cached_attention",
-            {head_rows("q", q, kRead, q, heads.query_width()),
-             head_rows("k", k, kRead, q, heads.kv_width()),
-             head_rows("v", v, kRead, q, heads.value_width()), indices("slots", slots, q.rows),
-             indices("positions", positions, q.rows),
-             shaped("cache", cache, kPrivate, q.dtype, cache.rows, heads.cache_width()),
-             shaped("out", out, kWrite, q.dtype, q.rows, heads.out_width()),
-             sink_logits(sinks, q, heads)},
-            (elements(q) + elements(out)) * static_cast<double>(capacity)};  // At half full.
   }
 };
 

@@ -20,6 +20,7 @@ struct DeviceInfo {
   bool has_fp8 = true;
   bool fuses = false;             // Has one kernel for the whole of a FusedMatmul in bf16.
   bool uses_host_memory = false;  // So the host can address its tensors.
+  bool replays = false;           // Backend::repeatable() makes work faster.
 
   DeviceKind kind() const { return kind_of_device(name); }
 };

@@ -76,6 +76,20 @@ struct LinearAttention {
     return ceil_div(tokens, Recurrence::kChunk) * heads.value_heads * Recurrence::kChunkFloats;
   }
 
+  // The same for some of the sequences alone. Their `starts` don't begin at 0.
+  LinearAttention part(int64_t first, int64_t count) const {
+    const Sequences own{in.sequences.starts.slice_cols(first, count + 1),
+                        in.sequences.host.subspan(first, count + 1)};
+    const int64_t begin = own.host[0], tokens = own.host[count] - begin;
+    const auto rows = [&](const Tensor& all) { return all.slice_rows(begin, tokens); };
+    return {{in.heads, own, in.positions.slice_cols(begin, tokens), rows(in.q), rows(in.k),
+             rows(in.v), rows(in.log_decay), rows(in.beta)},
+            rows(out),
+            workspace,
+            slots.slice_cols(begin, tokens),
+            states};
+  }
+
   Signature signature() {
     return {
         "linear_attention",
@@ -196,8 +210,8 @@ struct ScanShare : Columns<N> {
                         int64_t col)
       : Columns<N>(row % heads * dim + col, dim - col),
         head(row % heads),
-        begin(in.starts[row / heads]),
-        end(in.starts[row / heads + 1]) {}
+        begin(in.starts[row / heads] - in.starts[0]),
+        end(in.starts[row / heads + 1] - in.starts[0]) {}
 };
 
 template <bool kKeepsStates, class Launcher>

@@ -14,9 +14,12 @@
 #include "ops/gate.h"
 #include "ops/group_norm.h"
 #include "ops/linear_attention.h"
+#include "ops/logits.h"
 #include "ops/matmul.h"
 #include "ops/multiply.h"
 #include "ops/norm.h"
+#include "ops/own_ranks.h"
+#include "ops/paged_attention.h"
 #include "ops/preference.h"
 #include "ops/quantize.h"
 #include "ops/repeat_rows.h"
@@ -35,12 +38,12 @@ namespace weft::ops {
 using Op =
     std::variant<Fill, FillNormal, Copy, GatherRows, ScatterRows, ColumnSum, Sum, Matmul, Norm,
                  NormBackward, Activation, ActivationBackward, Rope, RopeBackward, Attention,
-                 AttentionBackward, CachedAttention, LinearAttention, LinearAttentionBackward,
-                 Route, RouteBackward, Combine, CombineBackward, CapLogits, ShardLoss, CrossEntropy,
+                 AttentionBackward, PagedAttention, LinearAttention, LinearAttentionBackward, Route,
+                 RouteBackward, Combine, CombineBackward, CapLogits, ShardLoss, CrossEntropy,
                  Preference, Sample, AdamW, FusedMatmul, Quantize, Multiply, Convolve,
                  ConvolveBackward, RepeatRows, Dropout, AdaptedNorms, DoraGains, ScaleColumns,
                  ColumnDots, Gate, GateBackward, Scale, ScaleGradient, GroupNorm, GroupNormBackward,
-                 TimeStep, TimeStepBackward>;
+                 TimeStep, TimeStepBackward, EditLogits, LogProbabilities, KeepOwnRanks>;
 
 // Its arguments point into `op`.
 Signature signature_of(Op& op);

@@ -3,23 +3,20 @@
 // Draws each sequence's next token from its logits.
 
 #include "core/random.h"
-#include "kernels/launch.h"
-#include "kernels/rank.h"
-#include "ops/signature.h"
+#include "ops/logits.h"
 
 namespace weft::ops {
 
-struct Sampling {
-  float temperature = 0;  // 0 takes the likeliest token, the lowest id in a tie.
-  int64_t top_k = 0;      // Keep logits no lower than the k-th largest. 0 keeps all.
-  float top_p = 1;        // Then keep those that have less than this probability above them.
+// How one row's token is drawn. The cuts apply in this order, after the temperature.
+struct Draw {
   RandomKey key;
-  // Before all that, lowers the logits of tokens that the sequence already has. 1 is no penalty.
-  float repetition_penalty = 1;
+  float temperature = 0;  // 0 takes the likeliest token, the lowest id in a tie.
+  int32_t top_k = 0;      // Keep logits no lower than the k-th largest. 0 keeps all.
+  float top_p = 1;        // Keep those that have less than this probability above them.
+  float min_p = 0;        // Keep those with at least this share of the likeliest one's probability.
+  int64_t given = -1;     // If it is an id, nothing is drawn, and this is the row's token.
 
-  WEFT_SCALAR float penalized(float logit) const {
-    return logit < 0 ? logit * repetition_penalty : logit / repetition_penalty;
-  }
+  WEFT_SCALAR bool cuts() const { return temperature > 0 && (top_k > 0 || top_p < 1 || min_p > 0); }
 };
 
 // Adding this to scaled logits and taking the largest draws from their softmax.
@@ -27,24 +24,19 @@ WEFT_SCALAR float gumbel_noise(RandomKey key, int64_t token) {
   return -logf(-logf((static_cast<float>(key.bits(token) >> 41) + 0.5F) * 0x1p-23F));
 }
 
-// tokens[i] = the kept id with the largest
-// logit / temperature + gumbel_noise(key.with(slots[i]).with(positions[i]), id).
+// tokens[i] = the kept id with the largest logit / temperature + gumbel_noise(key, id). A NaN
+// counts as -infinity, and a row whose largest logit isn't finite gets -1.
 struct Sample {
-  Sampling sampling;
   int64_t vocab = 0;
-  Tensor logits;            // fp32 [rows, at least vocab]
-  Tensor slots, positions;  // int32 [1, rows]
-  Tensor tokens;            // int32 [1, rows]
-  // Optional, int32 [rows, vocab]: 1 for the ids that each row's sequence has, and 0 for the rest.
-  // Their logits are first penalized, in place, and the new token is then marked too.
-  Tensor seen;
+  Tensor logits;  // fp32 [rows, at least vocab]
+  Tensor draws;   // A Draw for each row.
+  Tensor tokens;  // int32 [1, rows]
+  // False promises that no Draw cuts(), so that a back end may leave out that work.
+  bool cuts = true;
 
   Signature signature() {
     return {"sample",
-            {shaped("logits", logits, seen ? kUpdate : kRead, kF32, logits.rows,
-                    std::max(vocab, logits.cols)),
-             indices("slots", slots, logits.rows), indices("positions", positions, logits.rows),
-             optional(shaped("seen", seen, kUpdate, kI32, logits.rows, vocab)),
+            {logit_rows(logits, kRead, vocab), records<Draw>("draws", draws, logits.rows),
              shaped("tokens", tokens, kWrite, kI32, 1, logits.rows)},
             elements(logits)};
   }
@@ -82,54 +74,51 @@ WEFT_DEVICE float highest_cut(const Team& team, const float* logits, int vocab, 
   return value_at(rank);
 }
 
-// The lowest logit that top-k and top-p keep.
+// The lowest logit that the cuts keep, in a row whose largest is `peak`.
 template <class Team>
-WEFT_DEVICE float lowest_kept(const Team& team, const float* logits, int vocab,
-                              const ops::Sampling& sampling) {
+WEFT_DEVICE float lowest_kept(const Team& team, const float* logits, int vocab, float peak,
+                              const ops::Draw& draw) {
   float lowest = -INFINITY;
-  if (sampling.top_k > 0 && sampling.top_k < vocab) {
-    lowest = highest_cut(team, logits, vocab, static_cast<float>(sampling.top_k),
+  if (draw.top_k > 0 && draw.top_k < vocab) {
+    lowest = highest_cut(team, logits, vocab, static_cast<float>(draw.top_k),
                          [](float) { return 1.0F; });
   }
-  if (sampling.top_p >= 1) return lowest;
-  const float peak = team.largest(vocab, [&](int id) { return logits[id]; });
-  const auto mass = [&](float logit) {
-    return logit >= lowest ? expf((logit - peak) / sampling.temperature) : 0;
-  };
-  // The likeliest token, whose mass is 1, is always kept.
-  const float needed =
-      fmaxf(1, sampling.top_p * team.sum(vocab, [&](int id) { return mass(logits[id]); }));
-  return fmaxf(lowest, highest_cut(team, logits, vocab, needed, mass));
+  if (draw.top_p < 1) {
+    const auto mass = [&](float logit) {
+      return logit >= lowest ? expf((logit - peak) / draw.temperature) : 0;
+    };
+    // The likeliest token, whose mass is 1, is always kept.
+    const float needed =
+        fmaxf(1, draw.top_p * team.sum(vocab, [&](int id) { return mass(logits[id]); }));
+    lowest = fmaxf(lowest, highest_cut(team, logits, vocab, needed, mass));
+  }
+  return fmaxf(lowest, peak + draw.temperature * logf(draw.min_p));
+}
+
+template <class Team>
+WEFT_DEVICE int drawn_token(const Team& team, const float* logits, int vocab,
+                            const ops::Draw& draw) {
+  if (draw.given >= 0) return static_cast<int>(draw.given);
+  const int likeliest = argmax(team, vocab, [&](int id) { return logits[id]; });
+  const float peak = logits[likeliest];
+  if (!(fabsf(peak) < INFINITY)) return -1;
+  if (draw.temperature == 0) return likeliest;
+  const float lowest = lowest_kept(team, logits, vocab, peak, draw);
+  return argmax(team, vocab, [&](int id) {
+    if (!(logits[id] >= lowest)) return -INFINITY;
+    return logits[id] / draw.temperature + ops::gumbel_noise(draw.key, id);
+  });
 }
 
 template <class Launcher>
 void launch(Launcher& launcher, const ops::Sample& op) {
-  const TypedView<float> all_logits = op.logits;
-  const TypedView<int32_t> slots = op.slots, positions = op.positions;
-  const TypedView<int32_t> tokens = op.tokens, seen = op.seen;
-  const ops::Sampling sampling = op.sampling;
+  const TypedView<float> logits = op.logits;
+  const TypedView<int32_t> tokens = op.tokens;
+  const ops::Draw* draws = ops::records_in<ops::Draw>(op.draws);
   const int vocab = op.vocab;
   for_each_row(launcher, op.logits.rows, vocab, [=] WEFT_DEVICE(auto team, int64_t r) {
-    float* logits = &all_logits(r, 0);
-    if (seen) {  // A thread reads the same ids in every loop, so this needs no barrier.
-      team.each(vocab, [&](int id) {
-        if (seen(r, id) != 0) logits[id] = sampling.penalized(logits[id]);
-      });
-    }
-    int token = 0;
-    if (sampling.temperature > 0) {
-      const float lowest = lowest_kept(team, logits, vocab, sampling);
-      const RandomKey key = sampling.key.with(slots[r]).with(positions[r]);
-      token = argmax(team, vocab, [&](int id) {
-        if (logits[id] < lowest) return -INFINITY;
-        return logits[id] / sampling.temperature + ops::gumbel_noise(key, id);
-      });
-    } else {
-      token = argmax(team, vocab, [&](int id) { return logits[id]; });
-    }
-    if (!team.leads()) return;
-    tokens[r] = token;
-    if (seen) seen(r, token) = 1;
+    const int token = drawn_token(team, &logits(r, 0), vocab, draws[r]);
+    if (team.leads()) tokens[r] = token;
   });
 }
 

@@ -62,6 +62,15 @@ inline Argument strided(Argument argument) {
 inline Argument indices(std::string_view name, Tensor& tensor, int64_t count) {
   return shaped(name, tensor, kRead, kI32, 1, count);
 }
+// A list of `count` plain structs, each in a row of int32.
+template <class Record>
+Argument records(std::string_view name, Tensor& tensor, int64_t count) {
+  return shaped(name, tensor, kRead, kI32, count, sizeof(Record) / sizeof(int32_t));
+}
+template <class Record>
+const Record* records_in(const Tensor& tensor) {
+  return reinterpret_cast<const Record*>(tensor.memory.get());
+}
 inline Argument parameter_gradient(std::string_view name, Tensor& tensor, int64_t count) {
   return optional(shaped(name, tensor, kUpdate, kF32, 1, count));
 }

@@ -85,8 +85,15 @@ struct GenerationOptions {
   int64_t max_tokens = 128;
   std::optional<double> temperature;
   int64_t top_k = 0;
-  double top_p = 1;
+  double top_p = 1, min_p = 0;
   std::optional<double> repetition_penalty;  // By default, the model's.
+  double presence_penalty = 0, frequency_penalty = 0;
+  std::vector<std::string> stop;
+};
+
+// As EngineSettings has them. The job chooses those that are left empty.
+struct EngineOptions {
+  std::optional<int64_t> sequences, cache_tokens;
 };
 
 struct JobConfig {
@@ -108,6 +115,7 @@ struct JobConfig {
   ValidationOptions validation;
   CheckpointOptions checkpoints;
   GenerationOptions generation;
+  EngineOptions engine;
 };
 
 // The kind of rows that --objective needs, if it was given.

@@ -229,16 +229,33 @@ Options job_options(JobConfig& config) {
   GenerationOptions& generation = config.generation;
   t.add("--max-tokens", &generation.max_tokens, "The most new tokens").within(0, 1 << 24);
   t.add("--temperature", &generation.temperature,
-        "0 is greedy (the default; 1 with --top-k or --top-p)")
+        "0 is greedy (the default; 1 with --top-k, --top-p or --min-p)")
       .within(0, 1e6);
   t.add("--top-k", &generation.top_k, "Sample among this many likeliest tokens; 0 is all")
       .within(0);
   t.add("--top-p", &generation.top_p,
         "Sample among the likeliest tokens that reach this probability")
       .within(0, 1);
+  t.add("--min-p", &generation.min_p,
+        "Sample among tokens with at least this share of the likeliest one's probability")
+      .within(0, 1);
   t.add("--repetition-penalty", &generation.repetition_penalty,
         "Above 1, tokens that the text already has become less likely (default: the model's)")
       .within(1e-3, 1e3);
+  t.add("--presence-penalty", &generation.presence_penalty,
+        "Subtracted from the logit of each token that the reply has")
+      .within(-2, 2);
+  t.add("--frequency-penalty", &generation.frequency_penalty,
+        "The same, for each time that the reply has it")
+      .within(-2, 2);
+  t.add("--stop", &generation.stop, "Texts that end a reply, and are left out of it");
+
+  t.section("Engine");
+  t.add("--sequences", &config.engine.sequences, "The most replies that are generated at once")
+      .within(1, 4096);
+  t.add("--cache-tokens", &config.engine.cache_tokens,
+        "The size of the KV cache (default: enough for them all, or what fits)")
+      .within(1, int64_t{1} << 30);
   return t;
 }
 

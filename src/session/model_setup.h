@@ -2,7 +2,6 @@
 
 // From a job's options to a model on its device, for training, evaluation or generation.
 
-#include "infer/generator.h"
 #include "pretrained/model_files.h"
 #include "session/worker.h"
 #include "train/memory_plan.h"

@@ -1,55 +1,58 @@
 #pragma once
 
 #include "core/log.h"
+#include "infer/engine.h"
 #include "session/model_setup.h"
-#include "text/chat_template.h"
+#include "session/prompter.h"
 
 namespace weft {
 
-// A model and its tokenizer on one device, which continue one text at a time.
+// A model on one device, with its tokenizer and an engine, for a job that only generates.
 class TextGenerator {
  public:
-  struct Reply {
-    std::string text;
-    Tokens ids;             // With the end token, if one came.
-    std::string_view stop;  // "end" or "length".
-  };
-  // Gets each piece of a reply's text as soon as it is generated.
-  using OnText = std::function<void(std::string_view)>;
-
-  // The weights are loaded later, when the size of the KV cache is known.
-  TextGenerator(JobConfig config, LogSink sink);
+  // The weights are loaded later, when the size of the cache is known. `adapters` are folders of
+  // LoRA adapters for the model, which Request::adapter chooses among.
+  TextGenerator(JobConfig config, LogSink sink, const std::vector<std::string>& adapters = {});
   ~TextGenerator();
 
-  // Continues `prompt`. Under --chat, the prompt is a user's message instead, and this replies.
-  Reply complete(const std::string& prompt, const OnText& on_text = {});
+  const ModelFiles& files() const { return files_; }
+  // An adapter may have a chat template and end tokens of its own.
+  const Prompter& prompter(int32_t adapter = Request::kNoAdapter) const {
+    return prompters_.at(adapter + 1);
+  }
 
-  // Loads the chat template, and the weights with a KV cache of `context` tokens.
+  // Loads the weights, with an engine for up to `sequences` requests at once, unless the options
+  // give that number. Each may have `context` tokens, or all the model's positions if those are
+  // fewer. If that many don't fit, it settles for `least_context` or more.
+  Engine& load(int64_t context, int64_t sequences, int64_t least_context = 0);
+
+  // Continues `prompt`. Under --chat, the prompt is a user's message instead, and this replies.
+  Reply complete(const std::string& prompt, const Prompter::OnText& on_text = {});
+
+  // Loads the chat template, and the weights with a cache of `context` tokens.
   void begin_chat(int64_t context);
   // After begin_chat(): replies to a list of {"role", "content"}. The oldest exchanges are left out
-  // if they leave no room for a reply.
-  Reply reply_to(Json messages, const OnText& on_text = {});
+  // if they leave no room for a reply. The reply is cut short once `should_stop` returns true.
+  Reply reply_to(Json messages, const Prompter::OnText& on_text = {},
+                 const std::function<bool()>& should_stop = {});
 
   // The seed that repeats the replies, or none if they are greedy.
   std::optional<uint64_t> seed() const;
 
  private:
-  const ChatTemplate& chat_template();
-  Tokens encode_text(const std::string& text) const;
-  void require_positions_for(const Tokens& prompt) const;
-  void reserve(int64_t tokens);
-  Reply generate(const Tokens& prompt, bool is_turn, const OnText& on_text);
+  void require_positions_for(const Prompt& prompt) const;
+  Reply generate(const Prompt& prompt, const Prompter::OnText& on_text,
+                 const std::function<bool()>& should_stop = {});
 
   Log log_;
   std::optional<LogScope> log_scope_;  // Open while the members below are made and destroyed.
   JobConfig config_;
   ModelFiles files_;
-  Tokenizer tokenizer_;
-  std::optional<ChatTemplate> chat_template_;
-  ops::Sampling sampling_;
+  std::vector<ModelFiles> adapters_;
+  std::vector<Prompter> prompters_;  // The model's, and then the adapters'.
   Worker worker_;
   std::unique_ptr<Model> model_;
-  std::optional<Generator> generator_;
+  std::optional<Engine> engine_;
 };
 
 }  // namespace weft

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstring>
 #include <deque>
 #include <functional>
 #include <string>
@@ -24,6 +25,13 @@ class Case {
   Tensor integers(const std::vector<int32_t>& values);
   Tensor floats(const std::vector<float>& values);
   Tensor random_integers(int64_t count, int32_t least, int32_t most);
+  // As ops::records() describes them.
+  template <class Record>
+  Tensor records(const std::vector<Record>& list) {
+    std::vector<int32_t> words(list.size() * sizeof(Record) / sizeof(int32_t));
+    std::memcpy(words.data(), list.data(), list.size() * sizeof(Record));
+    return integers(words).reshape(std::ssize(list), sizeof(Record) / sizeof(int32_t));
+  }
   ops::Sequences sequences(const std::vector<int32_t>& lengths);
 
   // Runs the operations on copies of the tensors, and returns those copies afterwards.

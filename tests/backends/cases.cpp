@@ -235,27 +235,47 @@ void add_losses(DType dtype, Cases& cases) {
 void add_sample(DType dtype, Cases& cases) {
   for (const auto& [vocab, padded] : {Shape{3, 3}, {1001, 1024}, {50257, 50304}}) {
     Case& c = cases.emplace_back(fmt::format("vocabulary {}", vocab), dtype);
-    const Tensor logits = c.output(kF32, 6, padded);
-    c.ops = {ops::Copy{c.random(6, padded, 3), logits}};  // From bf16, there are ties.
-    for (const ops::Sampling& sampling : {ops::Sampling{},
-                                          {1, 0, 1, {1}},
-                                          {2, 5, 1, {2}},
-                                          {0.7F, 0, 0.6F, {3}},
-                                          {1.5F, 40, 0.9F, {4}}}) {
-      c.ops.emplace_back(ops::Sample{sampling, vocab, logits, c.random_integers(6, 0, 9),
-                                     c.random_integers(6, 0, 99), c.output(kI32, 1, 6)});
+    const std::vector<ops::Draw> draws = {{},
+                                          {{1}, 1},
+                                          {{2}, 2, 5},
+                                          {{3}, 0.7F, 0, 0.6F},
+                                          {{4}, 1.5F, 40, 0.9F},
+                                          {{5}, 3, 0, 1, 0.3F},
+                                          {{6}, 2, 50, 0.95F, 0.05F},
+                                          {.temperature = 1, .given = 2},
+                                          {{7}, 1}};
+    const int64_t rows = std::ssize(draws);
+    const Tensor logits = c.output(kF32, rows, padded), tokens = c.output(kI32, 1, rows);
+    c.terms = vocab;
+    c.ops = {ops::Copy{c.random(rows, padded, 3), logits},  // From bf16, there are ties.
+             ops::Sample{vocab, logits, c.records(draws), tokens}};
+    const Tensor temperatures = c.floats({1, 1, 0, 0.7F, 2, 1, 0, 1, 1});
+    for (const int64_t count : {0, 3}) {
+      c.ops.emplace_back(ops::LogProbabilities{vocab, logits, temperatures, tokens,
+                                               c.output(kF32, rows, 1 + count),
+                                               count > 0 ? c.output(kI32, rows, count) : Tensor()});
     }
-    // The second draw is penalized for the first one's token too.
-    for (const ops::Sampling& sampling :
-         {ops::Sampling{0, 0, 1, {}, 4}, {1.5F, 40, 0.9F, {5}, 1.3F}}) {
-      const Tensor seen = c.random_integers(6 * vocab, 0, 1).reshape(6, vocab);
-      for (int draw = 0; draw < 2; ++draw) {
-        c.ops.emplace_back(ops::Sample{sampling, vocab, c.random(kF32, 6, padded, 3),
-                                       c.random_integers(6, 0, 9), c.random_integers(6, 0, 99),
-                                       c.output(kI32, 1, 6), seen});
-      }
-    }
+
+    // The last row's mask allows nothing. The logits are then replaced, since they hold infinities.
+    const int64_t words = ops::mask_words(vocab);
+    std::vector<int32_t> masks(2 * words);
+    for (int64_t i = 0; i < words; ++i) masks[i] = static_cast<int32_t>(RandomKey().bits(i) | 2);
+    const std::vector<ops::LogitEdit> edits = {{0, 2, 1, 50}, {1, 0, 1.5F, -1}, {3, 1, 0.25F, 9}};
+    c.ops.emplace_back(ops::EditLogits{vocab, logits, c.records(edits), c.integers({4, 8}),
+                                       c.integers(masks).reshape(2, words)});
+    c.ops.emplace_back(ops::Sample{vocab, logits, c.records(draws), c.output(kI32, 1, rows)});
+    c.ops.emplace_back(ops::Sample{vocab, logits.slice_rows(0, 2),
+                                   c.records(std::vector(draws.begin(), draws.begin() + 2)),
+                                   c.output(kI32, 1, 2), false});
+    c.ops.emplace_back(ops::Fill{logits.slice_rows(4, 5)});
   }
+}
+
+void add_own_ranks(DType dtype, Cases& cases) {
+  Case& c = cases.emplace_back("three adapters", dtype);
+  const Tensor adapters = c.integers({2, -1, 0, 1, 2});
+  c.ops = {ops::KeepOwnRanks{3, 8, adapters, {}, c.random(5, 48)},
+           ops::KeepOwnRanks{3, 5, adapters, c.random_integers(10, 0, 4), c.random(10, 15)}};
 }
 
 void add_adamw(DType dtype, Cases& cases) {
@@ -277,9 +297,9 @@ void add_adamw(DType dtype, Cases& cases) {
 const std::vector<CaseFamily>& case_families() {
   static const std::vector<CaseFamily> kFamilies = [] {
     std::vector<CaseFamily> all = {
-        {"rows", add_rows},       {"norm", add_norm},     {"activation", add_activation},
-        {"experts", add_experts}, {"losses", add_losses}, {"sample", add_sample},
-        {"adamw", add_adamw}};
+        {"rows", add_rows},           {"norm", add_norm},     {"activation", add_activation},
+        {"experts", add_experts},     {"losses", add_losses}, {"sample", add_sample},
+        {"own_ranks", add_own_ranks}, {"adamw", add_adamw}};
     for (const auto& more : {matmul_cases(), mixer_cases()})
       all.insert(all.end(), more.begin(), more.end());
     return all;

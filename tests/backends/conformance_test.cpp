@@ -385,20 +385,14 @@ TEST(Fp8, TheScaleIsTheLeastStepAtWhichThePeakFits) {
 }
 
 // Transformers divides a positive logit by the penalty, and multiplies a negative one.
-TEST(Reference, ARepeatedTokenIsPenalizedOnce) {
+TEST(Reference, EditsPenalizeBiasAndMaskLogits) {
   std::vector<float> logits = {3, -1, 2, -1.5F};
-  std::vector<int32_t> seen = {1, 1, 0, 0}, zero = {0}, token = {-1};
+  const ops::LogitEdit edits[] = {{0, 0, 2, 0}, {0, 1, 2, 0.5F}};
+  std::vector<int32_t> row = {0}, mask = {0b0111};
   open_device("reference")
-      ->run(ops::Sample{{.repetition_penalty = 2},
-                        4,
-                        Tensor::borrow(logits),
-                        Tensor::borrow(zero),
-                        Tensor::borrow(zero),
-                        Tensor::borrow(token),
-                        Tensor::borrow(seen)});
-  EXPECT_EQ(logits, (std::vector<float>{1.5F, -2, 2, -1.5F}));
-  EXPECT_EQ(token[0], 2);
-  EXPECT_EQ(seen, (std::vector{1, 1, 1, 0}));
+      ->run(ops::EditLogits{4, Tensor::borrow(logits), Tensor::borrow(edits, DType::kI32, 2, 4),
+                            Tensor::borrow(row), Tensor::borrow(mask)});
+  EXPECT_EQ(logits, (std::vector<float>{1.5F, -1.5F, 2, -INFINITY}));
 }
 
 // Worked by hand. Expert 0 has the best score, but its group's two best have the lowest sum; the

@@ -145,7 +145,7 @@ void add_attention(DType dtype, Cases& cases) {
   }
 }
 
-void add_cached_attention(DType dtype, Cases& cases) {
+void add_paged_attention(DType dtype, Cases& cases) {
   for (const ops::Heads& heads : {ops::Heads{3, 1, 6, 0, 0.4F},
                                   {4, 4, 64, 20, 0.125F},
                                   {12, 2, 128, 0, 0.09F},
@@ -154,24 +154,34 @@ void add_cached_attention(DType dtype, Cases& cases) {
                                   {2, 2, 192, 0, 0.07F, 0, 128},
                                   {4, 1, 512, 40, 0.04F, 3}}) {
     Case& c = add_case_for(heads, dtype, cases);
-    constexpr int32_t kCapacity = 300;
-    c.terms = kCapacity;
+    constexpr int32_t kContext = 300, kPages = 19;
+    c.terms = kContext;
     c.roundings = 1;
-    const Tensor cache = c.output(3 * kCapacity, heads.cache_width());
+    const Tensor cache = c.output(2 * kPages * ops::kPageTokens, heads.cache_width());
     const Tensor sinks = heads.window > 0 ? c.random(1, heads.query_heads, 2) : Tensor();
-    const auto feed = [&](const std::vector<int32_t>& slots,
-                          const std::vector<int32_t>& positions) {
-      const int64_t tokens = std::ssize(slots);
-      const Qkv in(c.random(tokens, heads.query_width() + heads.cache_width()), heads);
-      c.ops.emplace_back(ops::CachedAttention{heads, kCapacity, in.q, in.k, in.v, c.integers(slots),
-                                              c.integers(positions), cache,
-                                              c.output(tokens, heads.out_width()), sinks});
+    struct Chunk {
+      int32_t text, first, count;  // Two texts have alternate pages, from the last one down.
     };
-    std::vector<int32_t> prompt(kCapacity - 2);
-    std::iota(prompt.begin(), prompt.end(), 0);
-    feed(std::vector<int32_t>(prompt.size(), 2), prompt);
-    feed({0, 0, 2}, {0, 1, kCapacity - 2});
-    feed({2}, {kCapacity - 1});
+    const auto feed = [&](const std::vector<Chunk>& chunks) {
+      std::vector<int32_t> table(chunks.size()), lengths, positions;
+      for (const auto& [text, first, count] : chunks) {
+        const auto page = static_cast<int32_t>(ops::first_visible(first, heads.window) / 16);
+        table[lengths.size()] = static_cast<int32_t>(table.size()) - page;
+        for (int32_t p = page; p * 16 < first + count; ++p)
+          table.push_back(2 * (kPages - 1 - p) + text);
+        lengths.push_back(count);
+        for (int32_t i = 0; i < count; ++i) positions.push_back(first + i);
+      }
+      const int64_t tokens = std::ssize(positions);
+      const Qkv in(c.random(tokens, heads.query_width() + heads.cache_width()), heads);
+      c.ops.emplace_back(ops::PagedAttention{heads, c.sequences(lengths), in.q, in.k, in.v,
+                                             c.integers(positions), c.integers(table), cache,
+                                             c.output(tokens, heads.out_width()), sinks, kContext});
+    };
+    feed({{0, 0, 1}, {1, 0, 170}});
+    feed({{1, 170, 128}, {0, 1, 2}});
+    feed({{0, 3, 1}, {1, 298, 1}});
+    feed({{1, 299, 1}});
   }
 }
 
@@ -415,7 +425,7 @@ void add_time_step(DType dtype, Cases& cases) {
 std::vector<CaseFamily> mixer_cases() {
   return {{"rope", add_rope},
           {"attention", add_attention},
-          {"cached_attention", add_cached_attention},
+          {"paged_attention", add_paged_attention},
           {"linear_attention", add_linear_attention},
           {"convolve", add_convolve},
           {"gates", add_gates},

@@ -192,7 +192,7 @@ TEST_F(TinyJob, TheResultContinuesItsText) {
   const auto reply = generator.complete("a", [&](std::string_view text) { streamed += text; });
   EXPECT_EQ(reply.text, "bcdefg");
   EXPECT_EQ(streamed, reply.text);
-  EXPECT_EQ(reply.stop, "length");
+  EXPECT_EQ(reply.stop(), "length");
   EXPECT_EQ(generator.complete("cde").text, "fgabcd");  // This needs a larger KV cache.
   EXPECT_FALSE(generator.seed());
 

@@ -191,14 +191,17 @@ void execute(const ops::AttentionBackward& op) {
   }
 }
 
-void execute(const ops::CachedAttention& op) {
+void execute(const ops::PagedAttention& op) {
   const Vectors& vec = vectors();
   const ops::Heads& heads = op.heads;
   const Floats sinks = sinks_of(op.sinks, heads);
   const int32_t* positions = op.positions.data<int32_t>();
-  const auto slot_start = [&](int64_t t) { return op.slots.data<int32_t>()[t] * op.capacity; };
+  const auto row_of = [&](int64_t t, int64_t position) {
+    const int64_t sequence = ops::sequence_of(op.sequences.host.data(), op.sequences.count(), t);
+    return ops::cache_row(op.table.data<int32_t>(), sequence, position);
+  };
   for (int64_t t = 0; t < op.q.rows; ++t) {
-    const Tensor row = op.cache.slice_rows(slot_start(t) + positions[t], 1);
+    const Tensor row = op.cache.slice_rows(row_of(t, positions[t]), 1);
     convert_on_host(op.k.slice_rows(t, 1), row.slice_cols(0, op.k.cols));
     convert_on_host(op.v.slice_rows(t, 1), row.slice_cols(op.k.cols, op.v.cols));
   }
@@ -208,7 +211,7 @@ void execute(const ops::CachedAttention& op) {
     const int64_t first = ops::first_visible(positions[t], heads.window);
     const int64_t count = positions[t] + 1 - first;
     const Slab query{heads, t, 1, head / heads.group()};
-    const Slab seen{heads, slot_start(t) + first, count, query.key_head};
+    const Slab seen{heads, 0, op.cache.rows, query.key_head};
     const Tensor key_rows = seen.of_key_head(op.cache.slice_cols(0, op.k.cols));
     const Tensor value_rows = seen.of_key_head(op.cache.slice_cols(op.k.cols, op.v.cols));
     RowBuffer keys(key_rows);
@@ -216,13 +219,14 @@ void execute(const ops::CachedAttention& op) {
     const Floats q = floats_of(query.of_head(op.q, head));
     Floats scores(count + 1, sinks[head]);
     for (int64_t j = 0; j < count; ++j) {
-      scores[j] = heads.score(vec.dot(q.data(), keys.load(j), heads.dim));
+      scores[j] = heads.score(vec.dot(q.data(), keys.load(row_of(t, first + j)), heads.dim));
     }
     const float peak = vec.largest(scores.data(), count + 1);
     const float total = vec.exponentials(scores.data(), peak, scores.data(), count + 1);
     Floats out(heads.v_dim());
     for (int64_t j = 0; j < count; ++j) {
-      vec.add_scaled(values.load(j), scores[j] / total, out.data(), heads.v_dim());
+      vec.add_scaled(values.load(row_of(t, first + j)), scores[j] / total, out.data(),
+                     heads.v_dim());
     }
     store_floats(out, query.of_head(op.out, head));
   });

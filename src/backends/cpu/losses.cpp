@@ -6,7 +6,7 @@ namespace weft::cpu {
 namespace {
 
 // The lowest logit that top-k and top-p keep. Only as much is sorted as top-p needs.
-float lowest_kept(Floats logits, const ops::Sampling& sampling) {
+float lowest_kept(Floats logits, const ops::Draw& sampling) {
   if (sampling.top_k > 0 && sampling.top_k < std::ssize(logits)) {
     std::ranges::nth_element(logits, logits.begin() + sampling.top_k - 1, std::greater());
     std::erase_if(logits, [least = logits[sampling.top_k - 1]](float x) { return x < least; });
@@ -61,25 +61,25 @@ void execute(const ops::CrossEntropy& op) {
 
 void execute(const ops::Sample& op) {
   parallel_for(op.logits.rows, 1, [&](int64_t r, int64_t) {
-    auto* logits = op.logits.row<float>(r);
-    for (int64_t id = 0; id < op.seen.cols; ++id) {
-      if (op.seen.row<int32_t>(r)[id] != 0) logits[id] = op.sampling.penalized(logits[id]);
+    const ops::Draw& draw = ops::records_in<ops::Draw>(op.draws)[r];
+    Floats scores(op.logits.row<float>(r), op.logits.row<float>(r) + op.vocab);
+    for (float& score : scores) score = std::isnan(score) ? -HUGE_VALF : score;
+    const float peak = std::ranges::max(scores);
+    if (draw.given >= 0 || !std::isfinite(peak)) {
+      op.tokens.data<int32_t>()[r] = static_cast<int32_t>(draw.given);
+      return;
     }
-    Floats scores(logits, logits + op.vocab);
-    if (op.sampling.temperature > 0) {
-      for (float& score : scores) score = std::isnan(score) ? -HUGE_VALF : score;  // For sorting.
-      const float lowest = lowest_kept(scores, op.sampling);
-      const RandomKey key =
-          op.sampling.key.with(op.slots.data<int32_t>()[r]).with(op.positions.data<int32_t>()[r]);
+    if (draw.temperature > 0) {
+      const float lowest =
+          std::max(lowest_kept(scores, draw), peak + draw.temperature * std::log(draw.min_p));
       for (int64_t id = 0; id < op.vocab; ++id) {
         scores[id] = scores[id] < lowest
                          ? -HUGE_VALF
-                         : scores[id] / op.sampling.temperature + ops::gumbel_noise(key, id);
+                         : scores[id] / draw.temperature + ops::gumbel_noise(draw.key, id);
       }
     }
     op.tokens.data<int32_t>()[r] =
         static_cast<int32_t>(std::ranges::max_element(scores) - scores.begin());
-    if (op.seen) op.seen.row<int32_t>(r)[op.tokens.data<int32_t>()[r]] = 1;
   });
 }
 

@@ -58,7 +58,7 @@ bool has_bf16_matmuls();
 void execute(const ops::Matmul& op);
 void execute(const ops::Attention& op);
 void execute(const ops::AttentionBackward& op);
-void execute(const ops::CachedAttention& op);
+void execute(const ops::PagedAttention& op);
 void execute(const ops::Norm& op);
 void execute(const ops::NormBackward& op);
 void execute(const ops::Activation& op);

@@ -87,7 +87,7 @@ bool execute(Device& device, const ops::FusedMatmul& op);
 bool execute(Device& device, const ops::Quantize& op);
 void execute(Device& device, const ops::Attention& op);
 void execute(Device& device, const ops::AttentionBackward& op);
-void execute(Device& device, const ops::CachedAttention& op);
+void execute(Device& device, const ops::PagedAttention& op);
 void execute(Device& device, const ops::LinearAttention& op);
 void execute(Device& device, const ops::LinearAttentionBackward& op);
 bool execute(Device& device, const ops::Norm& op);

@@ -317,8 +317,15 @@ void FastPaths::run_linear_attention(const Op& op) {
     run_plain_kernel(device_, op);
 }
 
+// In generation, the sequences that decode go together, and each prompt's chunk goes alone.
 void execute(Device& device, const ops::LinearAttention& op) {
-  if (!run_decode_step(device, op)) device.fast_paths().run_linear_attention(op);
+  FastPaths& fast = device.fast_paths();
+  if (!op.states) return fast.run_linear_attention(op);
+  const int64_t singles = op.in.sequences.leading_singles();
+  if (singles > 0 && !run_decode_step(device, op.part(0, singles)))
+    fast.run_linear_attention(op.part(0, singles));
+  for (int64_t s = singles; s < op.in.sequences.count(); ++s)
+    fast.run_linear_attention(op.part(s, 1));
 }
 
 void execute(Device& device, const ops::LinearAttentionBackward& op) {

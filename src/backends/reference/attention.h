@@ -103,19 +103,24 @@ inline void execute(const ops::AttentionBackward& op) {
   }
 }
 
-inline void execute(const ops::CachedAttention& op) {
-  const Tensor keys = op.cache.slice_cols(0, op.k.cols);
-  const Tensor values = op.cache.slice_cols(op.k.cols, op.v.cols);
-  const auto slot_start = [&](int64_t t) { return index_at(op.slots, 0, t) * op.capacity; };
-  for (int64_t t = 0; t < op.q.rows; ++t) {
-    put_row(keys, slot_start(t) + index_at(op.positions, 0, t), get_row(op.k, t));
-    put_row(values, slot_start(t) + index_at(op.positions, 0, t), get_row(op.v, t));
-  }
-  for (int64_t t = 0; t < op.q.rows; ++t) {
-    const int64_t position = index_at(op.positions, 0, t);
-    const int64_t first = slot_start(t) + ops::first_visible(position, op.heads.window);
-    for (int64_t h = 0; h < op.heads.query_heads; ++h) {
-      Query{op.heads, t, h, first, slot_start(t) + position}.attend(op, keys, values);
+inline void execute(const ops::PagedAttention& op) {
+  const auto* table = op.table.data<int32_t>();
+  const int64_t width = op.k.cols;
+  for (int64_t s = 0; s < op.sequences.count(); ++s) {
+    const int64_t begin = op.sequences.host[s], end = op.sequences.host[s + 1];
+    const auto position = [&](int64_t t) { return index_at(op.positions, 0, t); };
+    for (int64_t t = begin; t < end; ++t) {
+      put_row(op.cache, ops::cache_row(table, s, position(t)), get_row(op.k, t));
+      put_row(op.cache, ops::cache_row(table, s, position(t)), get_row(op.v, t), width);
+    }
+    const Tensor seen = Tensor::on_host(op.cache.dtype, position(end - 1) + 1, op.cache.cols);
+    for (int64_t p = ops::first_visible(position(begin), op.heads.window); p < seen.rows; ++p)
+      put_row(seen, p, get_row(op.cache, ops::cache_row(table, s, p)));
+    for (int64_t t = begin; t < end; ++t) {
+      for (int64_t h = 0; h < op.heads.query_heads; ++h) {
+        Query{op.heads, t, h, ops::first_visible(position(t), op.heads.window), position(t)}.attend(
+            op, seen.slice_cols(0, width), seen.slice_cols(width, op.v.cols));
+      }
     }
   }
 }

@@ -7,24 +7,6 @@
 
 namespace weft::reference {
 
-// The lowest logit that top-k and top-p keep.
-inline double lowest_kept(Vector logits, const ops::Sampling& sampling) {
-  std::ranges::sort(logits, std::greater());
-  if (sampling.top_k > 0 && sampling.top_k < std::ssize(logits)) {
-    std::erase_if(logits, [least = logits[sampling.top_k - 1]](double x) { return x < least; });
-  }
-  if (sampling.top_p >= 1) return logits.back();
-  Vector probabilities = logits;
-  for (double& value : probabilities) value /= sampling.temperature;
-  softmax(probabilities);
-  double mass = 0;
-  for (size_t i = 0; i < logits.size(); ++i) {
-    mass += probabilities[i];
-    if (mass >= sampling.top_p) return logits[i];
-  }
-  return logits.back();
-}
-
 inline Vector capped_logits(Vector logits, double cap) {
   for (double& logit : logits) logit = cap > 0 ? cap * std::tanh(logit / cap) : logit;
   return logits;
@@ -76,28 +58,6 @@ inline void execute(const ops::Preference& op) {
     for (int64_t t = start(s); t < start(s + 2); ++t) {
       put(op.weights, 0, t, t < start(s + 1) ? weight : -weight);
     }
-  }
-}
-
-inline void execute(const ops::Sample& op) {
-  for (int64_t r = 0; r < op.logits.rows; ++r) {
-    for (int64_t id = 0; id < op.seen.cols; ++id) {
-      float& logit = op.logits.row<float>(r)[id];
-      if (index_at(op.seen, r, id) != 0) logit = op.sampling.penalized(logit);
-    }
-    Vector scores = get_row(op.logits, r, 0, op.vocab);
-    if (op.sampling.temperature > 0) {
-      const double lowest = lowest_kept(scores, op.sampling);
-      const RandomKey key =
-          op.sampling.key.with(index_at(op.slots, 0, r)).with(index_at(op.positions, 0, r));
-      for (int64_t id = 0; id < op.vocab; ++id) {
-        const double noisy = scores[id] / op.sampling.temperature + ops::gumbel_noise(key, id);
-        scores[id] = scores[id] >= lowest ? noisy : -HUGE_VAL;
-      }
-    }
-    index_at(op.tokens, 0, r) =
-        static_cast<int32_t>(std::ranges::max_element(scores) - scores.begin());
-    if (op.seen) index_at(op.seen, r, index_at(op.tokens, 0, r)) = 1;
   }
 }
 

@@ -9,6 +9,7 @@
 #include "backends/reference/linear_attention.h"
 #include "backends/reference/losses.h"
 #include "backends/reference/rows.h"
+#include "backends/reference/sampling.h"
 #include "kernels/host.h"
 #include "ops/dispatch.h"
 #include "ops/host_backend.h"

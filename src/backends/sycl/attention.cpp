@@ -178,14 +178,16 @@ void execute(Device& device, const ops::AttentionBackward& op) {
 
 // A work-group for each token and head. Its work-items take a key each to score, and then an
 // element each of the result.
-void execute(Device& device, const ops::CachedAttention& op) {
+void execute(Device& device, const ops::PagedAttention& op) {
   const View q = op.q, k = op.k, v = op.v, cache = op.cache, out = op.out, sinks = op.sinks;
-  const TypedView<int32_t> slots = op.slots, positions = op.positions;
+  const TypedView<int32_t> positions = op.positions;
+  const int32_t *starts = op.sequences.starts.data<int32_t>(), *table = op.table.data<int32_t>();
   const ops::Heads heads = op.heads;
-  const int64_t capacity = op.capacity, width = heads.kv_width(), dim = heads.dim,
+  const int64_t sequences = op.sequences.count(), width = heads.kv_width(), dim = heads.dim,
                 v_dim = heads.v_dim();
   Launcher{device}.for_each_pack<1>(op.q.rows, heads.cache_width(), [=](int64_t t, int64_t c) {
-    cache.put(slots[t] * capacity + positions[t], c, c < width ? k(t, c) : v(t, c - width));
+    cache.put(ops::cache_row(table, ops::sequence_of(starts, sequences, t), positions[t]), c,
+              c < width ? k(t, c) : v(t, c - width));
   });
   const int64_t size = device.limits.team_size;
   device.queue.submit([&](sycl::handler& handler) {
@@ -196,14 +198,17 @@ void execute(Device& device, const ops::CachedAttention& op) {
           const int64_t t = item.get_group(0) / heads.query_heads,
                         head = item.get_group(0) % heads.query_heads;
           const int64_t lane = item.get_local_id(0), key_head = head / heads.group();
-          const int64_t slot = slots[t] * capacity, end = slot + positions[t] + 1;
+          const int64_t sequence = ops::sequence_of(starts, sequences, t), end = positions[t] + 1;
+          const auto row = [&](int64_t position) {
+            return ops::cache_row(table, sequence, position);
+          };
           team.each(v_dim, [&](int64_t d) { sum[d] = 0; });
           float peak = sinks ? sinks(0, head) : kHidden;
           float total = sinks ? 1 : 0;
-          for (int64_t first = slot + ops::first_visible(positions[t], heads.window); first < end;
+          for (int64_t first = ops::first_visible(positions[t], heads.window); first < end;
                first += size) {
             const int64_t count = sycl::min(size, end - first),
-                          key = sycl::min(first + lane, end - 1);
+                          key = row(sycl::min(first + lane, end - 1));
             float score = 0;
             for (int64_t d = 0; d < dim; ++d)
               score += q(t, head * dim + d) * cache(key, key_head * dim + d);
@@ -217,7 +222,7 @@ void execute(Device& device, const ops::CachedAttention& op) {
             team.each(v_dim, [&](int64_t d) {
               float value = keep * sum[d];
               for (int64_t j = 0; j < count; ++j)
-                value += weights[j] * cache(first + j, width + key_head * v_dim + d);
+                value += weights[j] * cache(row(first + j), width + key_head * v_dim + d);
               sum[d] = value;
             });
             team.barrier();

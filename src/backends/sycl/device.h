@@ -65,6 +65,6 @@ void multiply(Device& device, const ops::Gemm& gemm);
 void execute(Device& device, const ops::Matmul& op);
 void execute(Device& device, const ops::Attention& op);
 void execute(Device& device, const ops::AttentionBackward& op);
-void execute(Device& device, const ops::CachedAttention& op);
+void execute(Device& device, const ops::PagedAttention& op);
 
 }  // namespace weft::sycl_backend

@@ -26,6 +26,10 @@ void AdapterCall::prepare(const Tensor& x, ops::Matmul frozen) {
                          own,
                          weights.value(adapter.b)});
   }
+  if (const int64_t count = adapters_->stacked; count > 0) {
+    rows_.run(ops::KeepOwnRanks{count, adapters_->each[0].rank / count, pass_->inputs.adapters,
+                                pass_->routed_tokens, low_rank_});
+  }
   if (!has_dora() || drops()) return;
   frozen.out = ungained_;
   run(ops::FusedMatmul{std::move(frozen), low_rank_, joined_b()});

@@ -98,7 +98,9 @@ Parameter magnitudes_parameter(const Builder& builder, const LinearSpec& spec,
 }  // namespace
 
 Adapters::Adapters(const Builder& builder, const LinearSpec& spec)
-    : all_inputs(spec.inputs), dropout(static_cast<float>(builder.lora.dropout)) {
+    : all_inputs(spec.inputs),
+      dropout(static_cast<float>(builder.lora.dropout)),
+      stacked(builder.lora.stacked) {
   const Lora& lora = builder.lora;
   if (lora.rank == 0) return;
   // A's variance is that of PEFT's uniform start.

@@ -32,6 +32,7 @@ struct Adapters {
   int64_t experts = 1, outputs = 0, ranks = 0;
   int64_t first_input = 0, all_inputs = 0;
   float dropout = 0;
+  int64_t stacked = 0;                // As Lora has it.
   const Derived* joined_b = nullptr;  // [outputs, ranks], unless one B is that already.
   const Derived* gains = nullptr;     // Under DoRA, fp32 [2, outputs]: see ops::DoraGains.
 };

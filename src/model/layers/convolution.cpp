@@ -12,7 +12,7 @@ Convolution::Convolution(const Builder& builder, const LinearSpec::Module& chann
   share.add_rows(filters, {name + ".weight", share.all_outputs, taps, Weight::Form::kDepthwise}, 0,
                  taps);
   filters_ = builder.add(std::move(filters));
-  state_ = builder.add_state(taps * share.outputs, DType::kF32);
+  state_ = builder.add_cache({.width = taps * share.outputs, .is_state = true});
   if (!bias) return;
   Parameter biases{.cols = share.outputs, .placement = Placement::kSplit};
   share.add_biases(biases, name);
@@ -31,7 +31,7 @@ Var Convolution::operator()(const Var& x) const {
                    .out = y.value()};
   if (pass.cache != nullptr) {
     op.slots = pass.inputs.slots;
-    op.recent = pass.cache->states[state_];
+    op.recent = pass.cache->layers[state_].values;
   }
   rows.run(op);
 

@@ -1,10 +1,21 @@
 #include "model/layers/dot_product_attention.h"
 
 namespace weft {
+namespace {
+
+double mean_visible(std::span<const int32_t> positions, int64_t window) {
+  int64_t keys = 0;
+  for (const int32_t position : positions)
+    keys += position + 1 - ops::first_visible(position, window);
+  return static_cast<double>(keys) / static_cast<double>(positions.size());
+}
+
+}  // namespace
 
 DotProductAttention::DotProductAttention(const Builder& builder, const ops::Heads& heads,
                                          const Options& options)
-    : heads_(heads), cache_(builder.add_cache(heads.cache_width(), options.shared_cache)) {
+    : heads_(heads),
+      cache_(builder.add_cache({heads.cache_width(), heads.window}, options.shared_cache)) {
   if (options.sinks.empty()) return;
   sinks_ =
       builder.add(builder.split_vector(options.sinks, heads.query_heads * builder.place.layout.tp));
@@ -15,9 +26,11 @@ Var DotProductAttention::operator()(const Var& q, const Var& k, const Var& v) co
   const Rows& rows = q.rows();
   Var y = q.with(rows.matrix(heads_.out_width()));
   if (pass.cache != nullptr) {
-    rows.run(ops::CachedAttention{
-        heads_, pass.cache->capacity, q.value(), k.value(), v.value(), pass.inputs.slots,
-        pass.inputs.positions, pass.cache->tensors[cache_], y.value(), pass.weights.value(sinks_)});
+    const auto& [cache, table] = pass.cache->layers[cache_];
+    rows.run(ops::PagedAttention{heads_, pass.inputs.sequences, q.value(), k.value(), v.value(),
+                                 pass.inputs.positions, table, cache, y.value(),
+                                 pass.weights.value(sinks_), pass.cache->context,
+                                 mean_visible(pass.cache->positions, heads_.window)});
     return y;
   }
   const Tensor lse = pass.tape.records() ? rows.matrix(heads_.query_heads, DType::kF32) : Tensor();

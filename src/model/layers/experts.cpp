@@ -41,7 +41,9 @@ Var Experts::routed(const Var& x, const Var& scored) const {
   const Dispatch dispatch(*x.pass().groups().ep, x.rows().times(k), k, routes.groups);
   Var rows = copies_by_expert(to_latent_ ? (*to_latent_)(x) : x, routes);  // [tokens * k, width]
   rows = dispatch.to_experts(rows);
+  x.pass().routed_tokens = routes.sources;
   rows = experts_.partial(rows, dispatch.groups());
+  x.pass().routed_tokens = {};
   rows = dispatch.from_experts(rows);
   Var y = combine(rows, routes.weights, routes.places);
   return from_latent_ ? (*from_latent_)(y) : y;

@@ -12,7 +12,8 @@ Tensor recurrent_workspace(const Rows& rows, const ops::RecurrentHeads& heads) {
 }  // namespace
 
 LinearAttention::LinearAttention(const Builder& builder, const ops::RecurrentHeads& own_heads)
-    : heads_(own_heads), state_(builder.add_state(own_heads.state_size(), DType::kF32)) {
+    : heads_(own_heads),
+      state_(builder.add_cache({.width = own_heads.state_size(), .is_state = true})) {
   if (std::max(heads_.key_dim, heads_.value_dim) > ops::RecurrentHeads::kMostDim) {
     refuse("config.json gives a recurrent layer a state of {} × {}. Neither may exceed {}.",
            heads_.key_dim, heads_.value_dim, ops::RecurrentHeads::kMostDim);
@@ -30,7 +31,7 @@ Var LinearAttention::operator()(const Var& q, const Var& k, const Var& v, const 
   ops::LinearAttention op{in, y.value(), recurrent_workspace<ops::LinearAttention>(rows, heads_)};
   if (pass.cache != nullptr) {
     op.slots = pass.inputs.slots;
-    op.states = pass.cache->states[state_];
+    op.states = pass.cache->layers[state_].values;
   }
   rows.run(op);
 

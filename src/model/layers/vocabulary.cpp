@@ -56,12 +56,10 @@ void Vocabulary::look_up_backward(const Pass& pass, const Tensor& grad) const {
   pass.tokens.run(ops::ScatterRows{grad, pass.inputs.trained_rows, pass.weights.grad(learner())});
 }
 
-Tensor Vocabulary::logits(const Pass& pass, const Tensor& hidden) const {
+void Vocabulary::logits(const Pass& pass, const Tensor& hidden, const Tensor& out) const {
   const Rows rows = pass.supervised();
-  Tensor result = rows.matrix(shard_.padded, DType::kF32);
-  rows.run(ops::Matmul{.a = hidden, .b = table(pass.weights, rows), .out = result});
-  if (logit_cap_ > 0) rows.run(ops::CapLogits{logit_cap_, result});
-  return result;
+  rows.run(ops::Matmul{.a = hidden, .b = table(pass.weights, rows), .out = out});
+  if (logit_cap_ > 0) rows.run(ops::CapLogits{logit_cap_, out});
 }
 
 // The trained tokens' columns of the logits' gradient are gathered into `room`, for one matmul.

@@ -17,7 +17,7 @@ class Vocabulary {
   void look_up_backward(const Pass& pass, const Tensor& grad) const;
 
   // As the head. hidden: [supervised tokens, width] -> fp32 [supervised tokens, ids]
-  Tensor logits(const Pass& pass, const Tensor& hidden) const;
+  void logits(const Pass& pass, const Tensor& hidden, const Tensor& out) const;
   // Each token's cross-entropy: fp32 [1, supervised tokens]. With `weights`, it goes on backward
   // from the sum of weights * losses, and overwrites `hidden` with this rank's share of its
   // gradient. Only some rows' logits exist at once.

@@ -16,8 +16,8 @@ struct Problem {
   ops::Heads heads;
   Matrix<T, N> q, cache;
   Matrix<T> out, sinks;
-  const int32_t *slots, *positions;
-  int64_t capacity;
+  const int32_t *starts, *positions, *table;
+  int64_t sequences;
   float* partials;  // [tokens, heads, splits, value dim + 2]: sums, then their peak and total.
 };
 
@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(Problem<T, N> p) {
   const int head = blockIdx.y, key_dim = p.heads.dim, dim = p.heads.v_dim();
   const int64_t key_head = head / p.heads.group();
   const int64_t key_col = key_head * key_dim, value_col = p.heads.kv_width() + key_head * dim;
-  const int64_t base = p.slots[token] * p.capacity;
+  const int64_t sequence = ops::sequence_of(p.starts, p.sequences, token);
   const int end = p.positions[token] + 1;
   for (int i = threadIdx.x; i < key_dim; i += kThreads)
     query[i] = static_cast<float>(p.q(token, head * key_dim + i));
@@ -50,7 +50,8 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(Problem<T, N> p) {
       score = 0;
 #pragma unroll 8
       for (int c = 0; c < key_dim; c += N) {
-        const Floats<N> key = p.cache.load(base + first + threadIdx.x, key_col + c);
+        const Floats<N> key =
+            p.cache.load(ops::cache_row(p.table, sequence, first + threadIdx.x), key_col + c);
         for (int i = 0; i < N; ++i) score += key[i] * query[c + i];
       }
       score = p.heads.score(score);
@@ -66,7 +67,8 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(Problem<T, N> p) {
       for (int i = 0; i < N; ++i) sums[o][i] *= fade;
 #pragma unroll 8
       for (int j = team; j < count; j += teams) {
-        const Floats<N> value = p.cache.load(base + first + j, value_col + col);
+        const Floats<N> value =
+            p.cache.load(ops::cache_row(p.table, sequence, first + j), value_col + col);
         for (int i = 0; i < N; ++i) sums[o][i] += weights[j] * value[i];
       }
     }
@@ -92,11 +94,11 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(Problem<T, N> p) {
 }
 
 template <class T, int N>
-void attend(Device& device, const ops::CachedAttention& op) {
+void attend(Device& device, const ops::PagedAttention& op) {
   const Matrix<T, N> k = op.k, v = op.v;
   const int64_t pairs = op.q.rows * op.heads.query_heads, dim = op.heads.v_dim(), width = op.k.cols;
   // Joining splits is one more launch, which two rounds of keys don't repay.
-  const int64_t rounds = ceil_div(op.capacity, kThreads);
+  const int64_t rounds = ceil_div(op.context, kThreads);
   const int64_t splits =
       rounds <= 2 ? 1 : std::min(rounds, ceil_div(2 * device.multiprocessors(), pairs));
   const Problem<T, N> p{
@@ -105,12 +107,14 @@ void attend(Device& device, const ops::CachedAttention& op) {
       op.cache,
       op.out,
       op.sinks,
-      op.slots.data<int32_t>(),
+      op.sequences.starts.data<int32_t>(),
       op.positions.data<int32_t>(),
-      op.capacity,
+      op.table.data<int32_t>(),
+      op.sequences.count(),
       reinterpret_cast<float*>(device.workspace(splits > 1 ? pairs * splits * (dim + 2) * 4 : 0))};
   for_each_pack<N>(device, op.k.rows, op.heads.cache_width(), [=] __device__(int64_t t, int64_t c) {
-    p.cache.store_packed(p.slots[t] * p.capacity + p.positions[t], c,
+    const int64_t sequence = ops::sequence_of(p.starts, p.sequences, t);
+    p.cache.store_packed(ops::cache_row(p.table, sequence, p.positions[t]), c,
                          c < width ? k.load_packed(t, c) : v.load_packed(t, c - width));
   });
   attend_kernel<<<dim3(op.q.rows, op.heads.query_heads, splits), kThreads, 0, device.stream()>>>(p);
@@ -129,7 +133,7 @@ void attend(Device& device, const ops::CachedAttention& op) {
 
 }  // namespace
 
-void execute(Device& device, const ops::CachedAttention& op) {
+void execute(Device& device, const ops::PagedAttention& op) {
   require_at_most(std::max(op.heads.dim, op.heads.v_dim()), kMostDim, "the width of a head");
   with_packs({op.q, op.k, op.v, op.cache, op.q.slice_cols(0, op.heads.dim),
               op.v.slice_cols(0, op.heads.v_dim())},
