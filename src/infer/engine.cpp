@@ -6,6 +6,9 @@
 #include "infer/scheduler.h"
 
 namespace weft {
+
+using namespace infer;
+
 namespace {
 
 // Scoring a prompt samples every position, and would go slowly with fewer rows than this.

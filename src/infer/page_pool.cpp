@@ -2,7 +2,7 @@
 
 #include "core/error.h"
 
-namespace weft {
+namespace weft::infer {
 
 std::vector<Tensor> PagePool::add_layers(const Rows& memory, DType dtype, int64_t layers,
                                          int64_t width) {
@@ -35,4 +35,4 @@ void PagePool::make_private(Page& page, Backend& backend) {
   }
 }
 
-}  // namespace weft
+}  // namespace weft::infer

@@ -2,7 +2,7 @@
 
 #include "ops/arena_rows.h"
 
-namespace weft {
+namespace weft::infer {
 
 // A page's number. The page goes back to its pool when the last copy of this is destroyed.
 using Page = std::shared_ptr<const int32_t>;
@@ -35,4 +35,4 @@ class PagePool {
   int32_t ever_taken_ = 0;
 };
 
-}  // namespace weft
+}  // namespace weft::infer

@@ -1,6 +1,6 @@
 #include "infer/paged_cache.h"
 
-namespace weft {
+namespace weft::infer {
 namespace {
 
 int64_t pages_for(int64_t tokens) { return ceil_div(tokens, ops::kPageTokens); }
@@ -130,4 +130,4 @@ double PagedCache::use_by(std::span<const Context* const> contexts) const {
   return most;
 }
 
-}  // namespace weft
+}  // namespace weft::infer

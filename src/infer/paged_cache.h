@@ -7,7 +7,7 @@
 #include "infer/request.h"
 #include "model/decoder.h"
 
-namespace weft {
+namespace weft::infer {
 
 // A text, and what the model's layers remember of its start. A copy shares all the pages, and
 // whichever writes to one of them first gets a copy of it.
@@ -73,4 +73,4 @@ class PagedCache {
   KvCache layers_;
 };
 
-}  // namespace weft
+}  // namespace weft::infer

@@ -1,6 +1,6 @@
 #include "infer/penalties.h"
 
-namespace weft {
+namespace weft::infer {
 
 Penalties::Penalties(const Sampling& sampling, const Tokens& prompt) {
   for (const auto& [token, bias] : sampling.logit_bias) edits_[entry_of(token).edit].bias = bias;
@@ -26,4 +26,4 @@ Penalties::Entry& Penalties::entry_of(int32_t token) {
   return entry->second;
 }
 
-}  // namespace weft
+}  // namespace weft::infer

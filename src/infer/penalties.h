@@ -5,7 +5,7 @@
 #include "infer/request.h"
 #include "ops/logits.h"
 
-namespace weft {
+namespace weft::infer {
 
 // What a request's penalties and biases do to its next logits: an edit for each token that they
 // concern.
@@ -29,4 +29,4 @@ class Penalties {
   std::unordered_map<int32_t, Entry> entries_;
 };
 
-}  // namespace weft
+}  // namespace weft::infer

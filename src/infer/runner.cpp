@@ -2,7 +2,7 @@
 
 #include <bit>
 
-namespace weft {
+namespace weft::infer {
 namespace {
 
 // A step's lists, as InputSource has them.
@@ -79,4 +79,4 @@ void Runner::forward(const Step& step) const {
   model_.decoder.logits(pass, hidden, logits_.slice_rows(0, hidden.rows));
 }
 
-}  // namespace weft
+}  // namespace weft::infer

@@ -3,7 +3,7 @@
 #include "infer/sequence.h"
 #include "model/model.h"
 
-namespace weft {
+namespace weft::infer {
 
 // Runs the model over a step's chunks. A step that only decodes is recorded once for each batch
 // size, and replayed from then on: on CUDA, as a graph.
@@ -34,4 +34,4 @@ class Runner {
   std::map<int64_t, std::function<void()>> decoders_;  // By batch size.
 };
 
-}  // namespace weft
+}  // namespace weft::infer

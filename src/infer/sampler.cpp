@@ -1,6 +1,6 @@
 #include "infer/sampler.h"
 
-namespace weft {
+namespace weft::infer {
 namespace {
 
 constexpr int64_t kEditsAtOnce = 1 << 16;
@@ -136,4 +136,4 @@ void Sampler::score(std::span<const Row> rows, const Tensor& logits, const Tenso
   }
 }
 
-}  // namespace weft
+}  // namespace weft::infer

@@ -2,7 +2,7 @@
 
 #include "infer/sequence.h"
 
-namespace weft {
+namespace weft::infer {
 
 // Turns a step's logits into tokens, each row by its own request's settings. The host prepares
 // penalties and masks while the device is still computing the logits.
@@ -47,4 +47,4 @@ class Sampler {
   Tensor edits_, masked_, masks_, draws_, tokens_, temperatures_, logprobs_, likeliest_;
 };
 
-}  // namespace weft
+}  // namespace weft::infer

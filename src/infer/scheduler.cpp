@@ -2,10 +2,10 @@
 
 #include "core/error.h"
 
-namespace weft {
+namespace weft::infer {
 namespace {
 
-// Fewer tokens than this are computed again, since waiting for them would take a step too.
+// A prefix shorter than this is computed again, since waiting for it would take a step too.
 constexpr int64_t kWorthWaiting = 8;
 
 // How many of the sequence's tokens `other` has too, and the sequence needs no logits of.
@@ -74,7 +74,7 @@ void Scheduler::admit() {
   for (const Sequence& sequence : running_) backlog += sequence.pending();
   auto next = waiting_.begin();
   for (int64_t places = settings_.sequences - std::ssize(running_);
-       places > 0 && next != waiting_.end() && backlog < settings_.step_tokens; --places) {
+       places > 0 && next != waiting_.end() && backlog <= settings_.step_tokens; --places) {
     const auto sequence = next++;
     const Prefix prefix = best_prefix(*sequence);
     if (waits_for_another(*sequence, prefix)) continue;
@@ -104,8 +104,7 @@ bool Scheduler::waits_for_another(const Sequence& sequence, const Prefix& prefix
   if (prefix.shared == prefix.length) return false;
   for (Sequence& other : running_) {
     const int64_t shared = shared_length(sequence, other);
-    if (shared <= std::max(other.computed, prefix.length)) continue;
-    if (shared < prefix.length + kWorthWaiting && shared != other.branch) continue;
+    if (shared <= std::max(other.computed, prefix.length) || shared < kWorthWaiting) continue;
     if (other.branch <= other.computed || shared < other.branch) other.branch = shared;
     return true;
   }
@@ -162,4 +161,4 @@ void Scheduler::keep(const Context& context) {
   if (std::ssize(kept_) > 2 * settings_.sequences + 16) kept_.pop_front();
 }
 
-}  // namespace weft
+}  // namespace weft::infer

@@ -4,7 +4,7 @@
 
 #include "infer/sequence.h"
 
-namespace weft {
+namespace weft::infer {
 
 // Decides which tokens each step computes. Requests start in the order in which they came, each
 // from the longest prefix of it that the cache has. When pages run out, kept prefixes go first, and
@@ -58,4 +58,4 @@ class Scheduler {
   Counts counts_;
 };
 
-}  // namespace weft
+}  // namespace weft::infer

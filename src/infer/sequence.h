@@ -3,7 +3,7 @@
 #include "infer/paged_cache.h"
 #include "infer/penalties.h"
 
-namespace weft {
+namespace weft::infer {
 
 // A request that hasn't ended. Its tokens are the prompt, and the reply so far.
 struct Sequence : Context {
@@ -21,4 +21,4 @@ struct Sequence : Context {
   int64_t chunk = 0;              // Its tokens in this step.
 };
 
-}  // namespace weft
+}  // namespace weft::infer

@@ -141,7 +141,7 @@ Request random_request(uint64_t seed) {
   };
   Request request{.prompt = random_tokens(below(2) == 0 ? 40 : 1 + below(40), below(3))};
   if (below(2) == 0) request.prompt = joined(request.prompt, random_tokens(below(40), seed + 3));
-  request.max_tokens = below(30);
+  request.max_tokens = below(below(4) == 0 ? 80 : 16);
   request.end_tokens = {below(kVocab)};
   request.adapter = below(3) - 1;
   request.sampling = {sometimes(0, 1.5F),
@@ -181,13 +181,13 @@ TEST_P(Generation, RequestsInACrowdedCacheGiveWhatTheyGiveAlone) {
   std::vector<Result> expected(kRequests), results(kRequests);
   for (size_t i = 0; i < kRequests; ++i) expected[i] = alone(random_request(i));
 
-  const EngineSettings crowded{kContext, 12, kContext, 24};
+  const EngineSettings crowded{kContext, 8, kContext, 24};
   load(crowded, stack);
   Engine engine(*model_, crowded);
   std::vector<Engine::Id> ids;
   for (uint64_t step = 0; ids.size() < kRequests || !engine.is_idle(); ++step) {
     const uint64_t chance = RandomKey().bits(step);
-    if (ids.size() < kRequests && chance % 2 == 0)
+    if (ids.size() < kRequests && chance % 4 != 0)
       ids.push_back(submit(engine, random_request(ids.size()), results[ids.size()]));
     if (chance % 31 == 1 && !ids.empty()) engine.cancel(ids[chance / 31 % ids.size()]);
     engine.step();
