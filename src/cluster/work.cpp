@@ -39,9 +39,21 @@ Work fused_work(ops::FusedMatmul op, double flops) {
     work.epilogue_bytes += forward->signature().bytes();
   if (auto* backward = std::get_if<ops::ActivationBackward>(&op.epilogue))
     work.epilogue_bytes += backward->signature().bytes();
-  constexpr std::string_view kNames[] = {"matmul_adapted", "matmul_activation",
-                                         "matmul_activation_backward"};
-  if (!op.matmul.groups) work.name = kNames[op.epilogue.index()];
+  // A shallow matmul waits for its epilogue, so it says little about one that has none.
+  const std::string_view names[][2] = {
+      {"matmul_adapted", work.name},
+      {"matmul_activation", "matmul_activation_groups"},
+      {"matmul_activation_backward", "matmul_activation_backward_groups"}};
+  work.name = names[op.epilogue.index()][op.matmul.groups ? 1 : 0];
+  return work;
+}
+
+// Without a kernel for the whole, the gradient is read again for B's.
+Work low_rank_work(const ops::LowRankBackward& op) {
+  ops::Matmul matmul = op.gradient_of_low_rank();
+  Work work = matmul_work(matmul, matmul.signature().flops);
+  work.name = op.groups ? "matmul_low_rank_groups" : "matmul_low_rank";
+  work.epilogue_bytes = static_cast<double>(op.grad_out.bytes());
   return work;
 }
 
@@ -70,9 +82,10 @@ double matmul_rate(const Work& work, const DeviceModel& device) {
   const auto padded = [](double side) { return std::ceil(side / (kTile / 2)) * (kTile / 2); };
   const bool grouped = work.name.ends_with("groups"),
              of_weights = work.name.starts_with("matmul_atb");
-  // The idle time, in multiplications. Groups share their waves, but each ends with a partial tile.
+  // The idle time, in multiplications. Groups share their waves, but each ends with a tile that is
+  // half empty on average.
   double idle = kIdleWave * device.units * kTile * kTile * std::min(k, kMostDepth);
-  if (grouped) idle = of_weights ? 0 : kTile * padded(n) * k;
+  if (grouped) idle = of_weights ? 0 : kTile / 2 * padded(n) * k;
   const double computing = 2 * (padded(m) * padded(n) * (k + device.ramp) + idle) /
                            (peak_flops(device, work.dtype) * device.matmul_efficiency);
   const double out = std::max<double>(size_of(work.dtype), of_weights ? 4 : 2);
@@ -178,6 +191,8 @@ Work work_of(const ops::Op& op) {
     return matmul_work(*matmul, signature.flops);
   if (const auto* fused = std::get_if<ops::FusedMatmul>(&op))
     return fused_work(*fused, signature.flops);
+  if (const auto* low_rank = std::get_if<ops::LowRankBackward>(&op))
+    return low_rank_work(*low_rank);
   if (const auto* forward = std::get_if<ops::Attention>(&op))
     return attention_work(*forward, signature);
   if (const auto* backward = std::get_if<ops::AttentionBackward>(&op))

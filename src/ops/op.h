@@ -15,6 +15,7 @@
 #include "ops/group_norm.h"
 #include "ops/linear_attention.h"
 #include "ops/logits.h"
+#include "ops/low_rank.h"
 #include "ops/matmul.h"
 #include "ops/multiply.h"
 #include "ops/norm.h"
@@ -43,7 +44,8 @@ using Op =
                  Preference, Sample, AdamW, FusedMatmul, Quantize, Multiply, Convolve,
                  ConvolveBackward, RepeatRows, Dropout, AdaptedNorms, DoraGains, ScaleColumns,
                  ColumnDots, Gate, GateBackward, Scale, ScaleGradient, GroupNorm, GroupNormBackward,
-                 TimeStep, TimeStepBackward, EditLogits, LogProbabilities, KeepOwnRanks>;
+                 TimeStep, TimeStepBackward, EditLogits, LogProbabilities, KeepOwnRanks,
+                 LowRankBackward>;
 
 // Its arguments point into `op`.
 Signature signature_of(Op& op);

@@ -7,20 +7,22 @@
 
 namespace weft::ops {
 
-// out[r, c] = in[r, c] * factors[c / run]. The two may be the same, and may be slices of columns.
-// It is its own backward.
+// out[r, c] = (in[r, c] + addend[r, c]) * factors[c / run]. They may be the same, and may be slices
+// of columns. It is its own backward.
 struct Scale {
   Tensor in;
   Tensor factors;  // fp32 [1, in.cols / run]
   Tensor out;
+  Tensor addend;  // Optional.
 
   Signature signature() {
     require(factors.cols > 0 && in.cols % factors.cols == 0, "scale: the runs should be equal");
-    return {"scale",
-            {strided(like("in", in, kRead, in)),
-             shaped("factors", factors, kRead, kF32, 1, factors.cols),
-             strided(like("out", out, kWrite, in))},
-            elements(in)};
+    return {
+        "scale",
+        {strided(like("in", in, kRead, in)), optional(strided(like("addend", addend, kRead, in))),
+         shaped("factors", factors, kRead, kF32, 1, factors.cols),
+         strided(like("out", out, kWrite, in))},
+        elements(in)};
   }
 };
 
@@ -44,11 +46,12 @@ template <class Launcher>
 void launch(Launcher& launcher, const ops::Scale& op) {
   const TypedView<float> factors = op.factors;
   const int run = op.in.cols / op.factors.cols;
-  for_each_pack(launcher, op.in.rows, op.in.cols, {op.in, op.out},
-                [=] WEFT_DEVICE(int64_t r, int64_t col, auto in, auto out) {
+  for_each_pack(launcher, op.in.rows, op.in.cols, {op.in, op.addend, op.out},
+                [=] WEFT_DEVICE(int64_t r, int64_t col, auto in, auto addend, auto out) {
                   constexpr int N = decltype(in)::kWidth;
                   const int c = col;
                   Floats<N> x = in.load(r, c);
+                  if (addend) x += addend.load(r, c);
                   if (run % N == 0) return out.store(r, c, x * factors[c / run]);
                   for (int i = 0; i < N; ++i) x[i] *= factors[(c + i) / run];
                   out.store(r, c, x);

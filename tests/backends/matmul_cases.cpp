@@ -284,6 +284,49 @@ void add_fp8(DType dtype, Cases& cases) {
   }
 }
 
+// A layer's adapters, with a module among them that has none. Hopper's kernel takes all but the
+// first and the last size, and gives its blocks several tiles each for the largest.
+void add_low_rank(DType dtype, Cases& cases) {
+  struct Size {
+    int64_t tokens, rank;
+    std::vector<int64_t> outputs;
+  };
+  for (const auto& [tokens, rank, outputs] : {Size{7, 3, {5, 9}},
+                                              {1, 8, {8}},
+                                              {333, 16, {520, 72, 264}},
+                                              {130, 32, {256, 32, 32, 40}},
+                                              {70, 24, {1032, 8}},
+                                              {9000, 8, {264, 264}},
+                                              {40, 64, {72}}}) {
+    if (tokens > 1000 && dtype != kBF16) continue;
+    Case& c = cases.emplace_back(fmt::format("{} tokens at rank {}", tokens, rank), dtype);
+    const int64_t all = std::reduce(outputs.begin(), outputs.end(), int64_t{8}),
+                  ranks = rank * std::ssize(outputs);
+    c.terms = std::max(tokens, all);
+    ops::LowRankBackward op{.grad_out = c.random(tokens, all + 8).slice_cols(8, all),
+                            .b = c.output(all, ranks),
+                            .low_rank = c.random(tokens, ranks + 8).slice_cols(8, ranks),
+                            .scale = 1.5F};
+    c.ops = {ops::Fill{op.b}};
+    int64_t first = 8;
+    for (const int64_t count : outputs) {
+      const int64_t first_rank = rank * std::ssize(op.blocks);
+      c.ops.emplace_back(ops::Copy{c.random(count, rank),
+                                   op.b.slice_rows(first, count).slice_cols(first_rank, rank)});
+      op.blocks.push_back({first, first_rank, c.random(kF32, count, rank)});
+      first += count;
+    }
+    c.ops.emplace_back(op);
+    // A's gradient.
+    const Tensor low_rank = c.random(tokens, ranks).slice_cols(0, ranks > 48 ? rank : ranks);
+    c.ops.emplace_back(ops::Matmul{.form = ops::MatmulForm::kAtB,
+                                   .a = low_rank,
+                                   .b = op.grad_out,
+                                   .out = c.random(kF32, low_rank.cols, all),
+                                   .accumulate = true});
+  }
+}
+
 // Adapters on experts, at a rank that packs and at one that doesn't.
 void add_experts_adapters(DType dtype, Cases& cases) {
   using enum ops::MatmulForm;
@@ -296,18 +339,19 @@ void add_experts_adapters(DType dtype, Cases& cases) {
     const Tensor x = c.random(kRows, kInputs), grad = c.random(kRows, kOutputs);
     const Tensor weight = c.random(kExperts * kOutputs, kInputs), low = c.random(kRows, rank);
     const Tensor a = c.random(kExperts * rank, kInputs), b = c.random(kExperts * kOutputs, rank);
-    c.ops = {ops::Matmul{kABt, x, a, c.output(kRows, rank), {}, groups, 1.5F},
-             ops::Matmul{kAB, grad, b, c.output(kRows, rank), {}, groups, 1.5F},
-             ops::Matmul{kAtB, grad, low, c.random(kF32, b.rows, rank), {}, groups, 1, true},
-             ops::Matmul{kAtB, low, x, c.random(kF32, a.rows, kInputs), {}, groups, 1, true},
-             ops::FusedMatmul{
-                 {kABt, x, weight, c.output(kRows, kOutputs), c.random(kExperts, kOutputs), groups},
-                 low,
-                 b},
-             ops::FusedMatmul{
-                 {kAB, grad, weight, c.output(kRows, kInputs), {}, groups}, low, a, {}, kAB},
-             // A router's logits may be fp32.
-             ops::FusedMatmul{{kABt, x, weight, c.output(kF32, kRows, b.rows)}, low, b}};
+    c.ops = {
+        ops::Matmul{kABt, x, a, c.output(kRows, rank), {}, groups, 1.5F},
+        ops::LowRankBackward{
+            grad, b, c.random(kRows, rank), {{0, 0, c.random(kF32, b.rows, rank)}}, 1.5F, groups},
+        ops::Matmul{kAtB, low, x, c.random(kF32, a.rows, kInputs), {}, groups, 1, true},
+        ops::FusedMatmul{
+            {kABt, x, weight, c.output(kRows, kOutputs), c.random(kExperts, kOutputs), groups},
+            low,
+            b},
+        ops::FusedMatmul{
+            {kAB, grad, weight, c.output(kRows, kInputs), {}, groups}, low, a, {}, kAB},
+        // A router's logits may be fp32.
+        ops::FusedMatmul{{kABt, x, weight, c.output(kF32, kRows, b.rows)}, low, b}};
   }
 }
 
@@ -337,6 +381,7 @@ std::vector<CaseFamily> matmul_cases() {
           {"fused_matmul", add_fused_matmul},
           {"fused_groups", add_fused_groups},
           {"fp8", add_fp8},
+          {"low_rank", add_low_rank},
           {"experts_adapters", add_experts_adapters},
           {"dropout_and_dora", add_dropout_and_dora}};
 }

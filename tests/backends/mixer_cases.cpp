@@ -347,7 +347,9 @@ void add_gates(DType dtype, Cases& cases) {
     const ops::GateBackward back{gate.kind, gate.gate, gate.in, slice(), room(), room()};
     const ops::Scale scale{slice(), c.random(kF32, 1, heads), room()};
     const ops::ScaleGradient of_factors{scale.in, slice(), c.output(kF32, 1, heads)};
-    c.ops = {gate, back, scale, ops::Fill{of_factors.grad_factors}, of_factors};
+    c.ops = {gate,       back,
+             scale,      ops::Fill{of_factors.grad_factors},
+             of_factors, ops::Scale{slice(), scale.factors, room(), slice()}};
     c.results = {{gate.out, back.grad_out}, {scale.out, of_factors.grad_out}};
     c.gradients = {{gate.gate, back.grad_gate},
                    {gate.in, back.grad_in},

@@ -26,7 +26,7 @@ endif()
 set_source_files_properties(quantize.cu PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_89,code=sm_89)
 
 # Hopper's own instructions need a target of their own, which no other GPU can run.
-add_library(weft_hopper OBJECT hopper/attention.cu hopper/matmul.cu hopper/expert_gradients.cu)
+add_library(weft_hopper OBJECT hopper/attention.cu hopper/matmul.cu hopper/expert_gradients.cu hopper/low_rank.cu)
 target_link_libraries(weft_hopper PRIVATE weft_ops)
 target_compile_options(weft_hopper PRIVATE ${flags} -gencode=arch=compute_90a,code=sm_90a)
 set_target_properties(weft_hopper PROPERTIES CUDA_ARCHITECTURES OFF)

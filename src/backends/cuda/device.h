@@ -84,6 +84,7 @@ void dispatch(Device& device, const ops::Op& op);
 
 void execute(Device& device, const ops::Matmul& op);
 bool execute(Device& device, const ops::FusedMatmul& op);
+bool execute(Device& device, const ops::LowRankBackward& op);
 bool execute(Device& device, const ops::Quantize& op);
 void execute(Device& device, const ops::Attention& op);
 void execute(Device& device, const ops::AttentionBackward& op);

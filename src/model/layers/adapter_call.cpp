@@ -64,19 +64,18 @@ void AdapterCall::input_gradient(const Tensor& grad, const ops::Matmul& frozen,
   const Weights& weights = pass_->weights;
   const Tensor a = weights.value(adapters_->a);
   const Tensor grad_l = has_dora() ? std::exchange(ungained_, {}) : grad;
-  for (const Adapter& adapter : adapters_->each) {
-    run(ops::Matmul{.form = kAtB,
-                    .a = adapter.outputs_of(grad_l),
-                    .b = adapter.ranks_of(low_rank_),
-                    .out = weights.grad(adapter.b),
-                    .accumulate = true});
-  }
   for (const Adapter& adapter : runs()) {
-    run(ops::Matmul{.form = kAB,
-                    .a = adapter.outputs_of(grad_l),
-                    .b = adapter.b != nullptr ? weights.value(adapter.b) : joined_b(),
-                    .out = adapter.ranks_of(low_rank_),
-                    .scale = adapter.scale});
+    const bool is_joined = adapter.b == nullptr;
+    ops::LowRankBackward op{.grad_out = adapter.outputs_of(grad_l),
+                            .b = is_joined ? joined_b() : weights.value(adapter.b),
+                            .low_rank = adapter.ranks_of(low_rank_),
+                            .scale = adapter.scale,
+                            .groups = groups_};
+    for (const Adapter& part : is_joined ? std::span(adapters_->each) : std::span(&adapter, 1)) {
+      op.blocks.push_back({part.first_output - adapter.first_output,
+                           part.first_rank - adapter.first_rank, weights.grad(part.b)});
+    }
+    rows_.run(std::move(op));
   }
   if (!drops()) return run(ops::FusedMatmul{frozen, low_rank_, a, epilogue, kAB});
 

@@ -49,9 +49,12 @@ Var scaled(const Var& x, const Parameter* factors, bool learn) {
   learn = learn && !factors->frozen;
   const Saves saves = learn ? Saves::kValues : Saves::kNothing;
   Var y = x.with(pass.tape.needs_result(saves) ? rows.matrix(x.cols()) : Tensor());
-  if (y.value()) rows.run(ops::Scale{x.value(), pass.weights.value(factors), y.value()});
-  y.on_backward(saves, [=, &pass, in = learn ? x.value() : Tensor(),
-                        to_x = x.gradient()](const Gradient& grad) {
+  const Tensor in = learn ? x.value() : Tensor();
+  if (y.value()) {
+    const Var::Terms terms = x.terms();
+    rows.run(ops::Scale{terms.base, pass.weights.value(factors), y.value(), terms.update});
+  }
+  y.on_backward(saves, [=, &pass, to_x = x.gradient()](const Gradient& grad) {
     if (learn) rows.run(ops::ScaleGradient{in, grad.values, pass.weights.grad(factors)});
     Tensor result = grad.may_overwrite() ? grad.values : rows.matrix(grad.values.cols);
     rows.run(ops::Scale{grad.values, pass.weights.value(factors), result});

@@ -40,6 +40,8 @@ class Var {
   static Var pending_sum(const Var& base, const Var& update);
   // The caller must write base + update into `sum`, which is this value from then on.
   Terms take_terms() const;
+  // For a reader that adds them itself, and has no use for the sum. It stays pending.
+  Terms terms() const { return {node_->value, node_->update}; }
 
   SavedValue saved() const;
   // The same, but by its recipe if it has one: that costs a pass over memory, and keeps nothing.
