@@ -68,11 +68,19 @@ struct Backward {
   float weight_offset;
 };
 
+// Makes the compiler unpack it again, where it would keep twice as many registers of floats.
+template <class T, int N>
+__device__ void keep_packed(Packed<T, N>& packed) {
+  for (uint32_t& word : reinterpret_cast<uint32_t(&)[4]>(packed)) asm volatile("" : "+r"(word));
+}
+
 // Takes R rows at a time, so that enough loads are in flight and the rows share one barrier.
 // It keeps the first K of the totals: with one, two blocks fit, and one computes while the other
-// waits.
+// waits. With none, as under LoRA, more fit, and each takes a single turn.
 template <class T, int N, int P, int K, int R = P == 1 && K == 3 ? 2 : 1>
-__global__ void __launch_bounds__(kThreads, K* P == 1 ? 2 : 1)
+__global__ void __launch_bounds__(kThreads, K == 0       ? 4 - P
+                                            : K * P == 1 ? 2
+                                                         : 1)
     norm_backward_kernel(Backward<T, N> a) {
   const float share = 1.0F / a.cols;
   Floats<N> sums[3][P] = {};
@@ -118,6 +126,7 @@ __global__ void __launch_bounds__(kThreads, K* P == 1 ? 2 : 1)
     });
     moments = across_row(moments);
     for_own_values([&](int r, int p, int col) {
+      if (K == 0) keep_packed(in[r][p]), keep_packed(grad_out[r][p]);
       const float shift = a.centred ? moments[2 * r] * share : 0;
       const float along = moments[2 * r + 1] * share * scale[r];
       const Floats<N> x = unpack(in[r][p]), grad = unpack(grad_out[r][p]);
@@ -128,6 +137,7 @@ __global__ void __launch_bounds__(kThreads, K* P == 1 ? 2 : 1)
       sums[2][p] += result;
       a.grad_in.store(first + r, col, result);
     });
+    if (K == 0) return;
   }
 #pragma unroll
   for (int k = 0; k < K; ++k) {
@@ -171,30 +181,35 @@ bool execute(Device& device, const ops::Norm& op) {
 }
 
 bool execute(Device& device, const ops::NormBackward& op) {
-  return with_row_shape(
-      {op.in, op.weight, op.grad_out, op.grad_residual, op.grad_in},
-      [&]<class T, int N, int P>(int threads) {
-        const dim3 block(threads, std::max(128 / threads, 1));
-        auto kernel = norm_backward_kernel<T, N, P, 3>;
-        if (!op.grad_bias && !op.grad_in_sum) kernel = norm_backward_kernel<T, N, P, 1>;
-        int resident = 0;
-        cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, block.x * block.y, 0);
-        const int64_t blocks =
-            std::min<int64_t>(ceil_div(op.in.rows, block.y), resident * device.multiprocessors());
-        kernel<<<blocks, block, 0, device.stream()>>>(
-            {op.in,
-             op.weight,
-             op.grad_out,
-             op.grad_residual,
-             op.grad_in,
-             op.stats,
-             {op.grad_weight.data<float>(), op.grad_bias.data<float>(),
-              op.grad_in_sum.data<float>()},
-             op.in.rows,
-             static_cast<int>(op.in.cols),
-             op.kind == ops::NormKind::kLayer,
-             op.weight_offset});
-      });
+  return with_row_shape({op.in, op.weight, op.grad_out, op.grad_residual, op.grad_in},
+                        [&]<class T, int N, int P>(int threads) {
+                          const dim3 block(threads, std::max(128 / threads, 1));
+                          auto kernel = norm_backward_kernel<T, N, P, 3>;
+                          if (!op.grad_bias && !op.grad_in_sum)
+                            kernel = norm_backward_kernel<T, N, P, 1>;
+                          int64_t blocks = ceil_div(op.in.rows, block.y);
+                          if (op.grad_weight || op.grad_bias || op.grad_in_sum) {
+                            int resident = 0;
+                            cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel,
+                                                                          block.x * block.y, 0);
+                            blocks = std::min<int64_t>(blocks, resident * device.multiprocessors());
+                          } else {
+                            kernel = norm_backward_kernel<T, N, P, 0>;
+                          }
+                          kernel<<<blocks, block, 0, device.stream()>>>(
+                              {op.in,
+                               op.weight,
+                               op.grad_out,
+                               op.grad_residual,
+                               op.grad_in,
+                               op.stats,
+                               {op.grad_weight.data<float>(), op.grad_bias.data<float>(),
+                                op.grad_in_sum.data<float>()},
+                               op.in.rows,
+                               static_cast<int>(op.in.cols),
+                               op.kind == ops::NormKind::kLayer,
+                               op.weight_offset});
+                        });
 }
 
 }  // namespace weft::cuda

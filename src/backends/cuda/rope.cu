@@ -8,15 +8,15 @@ namespace {
 struct Rotation {
   const int32_t* positions;
   const float* angles;
-  int half;
+  int pairs;
   float direction;  // 1, or -1 to rotate back.
 
-  // Rotates the pairs (i + j, half + i + j) of one head.
+  // Rotates the pairs (i + j, pairs + i + j) of one head.
   template <int N>
   __device__ void rotate(int64_t token, int i, Floats<N>& low, Floats<N>& high) const {
-    const float* row = angles + int64_t{positions[token]} * 2 * half + i;
+    const float* row = angles + int64_t{positions[token]} * 2 * pairs + i;
     const Floats<N> cos = unpack(*reinterpret_cast<const Packed<float, N>*>(row));
-    const Floats<N> sin = unpack(*reinterpret_cast<const Packed<float, N>*>(row + half));
+    const Floats<N> sin = unpack(*reinterpret_cast<const Packed<float, N>*>(row + pairs));
     for (int j = 0; j < N; ++j) {
       const float x = low[j];
       low[j] = x * cos[j] - high[j] * direction * sin[j];
@@ -28,19 +28,38 @@ struct Rotation {
 template <class Op>
 Rotation rotation_of(const Op& op, float direction) {
   return {op.positions.template data<int32_t>(), op.angles.template data<float>(),
-          static_cast<int>(op.heads.dim / 2), direction};
+          static_cast<int>(op.angles.cols / 2), direction};
+}
+
+// Where a head is one cache line, a thread takes one pack and gets the other from its neighbour.
+// A warp's loads and stores are then of whole lines.
+template <class T, int N>
+void rotate_lines(Device& device, Rotation rotation, const Tensor& from, const Tensor& to) {
+  const Matrix<T, N> in = from, out = to;
+  for_each_pack<N>(device, from.rows, from.cols, [=] __device__(int64_t r, int64_t col) {
+    const bool is_high = threadIdx.x % 8 >= 4;
+    const Packed<T, N> own = in.load_packed(r, col);
+    Packed<T, N> other = own;
+    for (uint32_t& word : reinterpret_cast<uint32_t(&)[4]>(other))
+      word = __shfl_xor_sync(0xffU << (threadIdx.x & 24), word, 4);
+    Floats<N> low = unpack(is_high ? other : own), high = unpack(is_high ? own : other);
+    rotation.rotate(r, threadIdx.x % 4 * N, low, high);
+    if (is_high) low = high;
+    out.store(r, col, low);
+  });
 }
 
 template <class T, int N>
 void rotate(Device& device, Rotation rotation, const Tensor& from, const Tensor& to) {
+  if (rotation.pairs == 4 * N) return rotate_lines<T, N>(device, rotation, from, to);
   const Matrix<T, N> in = from, out = to;
   for_each_pack<N>(device, from.rows, from.cols / 2, [=] __device__(int64_t r, int64_t pair) {
-    const int i = static_cast<int>(pair) % rotation.half;
+    const int i = static_cast<int>(pair) % rotation.pairs;
     const int64_t col = 2 * pair - i;
-    Floats<N> low = in.load(r, col), high = in.load(r, col + rotation.half);
+    Floats<N> low = in.load(r, col), high = in.load(r, col + rotation.pairs);
     rotation.rotate(r, i, low, high);
     out.store(r, col, low);
-    out.store(r, col + rotation.half, high);
+    out.store(r, col + rotation.pairs, high);
   });
 }
 
@@ -48,7 +67,8 @@ constexpr int kThreads = 256;
 constexpr int kMostPairs = 8;  // For a thread.
 
 // With a norm, a head is shared out over threadIdx.x, a power of two within a warp, and a block
-// takes neighbouring heads. Each thread has P packs of both halves.
+// takes neighbouring heads. Each thread has P pairs of packs. Where only the first features are
+// rotated, the rest are paired in the same way.
 template <class T, int N, int P>
 struct NormedHeads {
   using Part = Floats<N>[P][2];
@@ -56,7 +76,7 @@ struct NormedHeads {
   Rotation rotation;
   Matrix<T, N> in, q_weight, k_weight;
   int64_t count;  // Of all tokens' heads.
-  int queries, heads;
+  int queries, heads, half;
   float eps, weight_offset;
 
   template <class Op>
@@ -68,32 +88,37 @@ struct NormedHeads {
         count(op.in.size() / op.heads.dim),
         queries(op.heads.query_heads),
         heads(op.heads.query_heads + op.heads.kv_heads),
+        half(op.heads.dim / 2),
         eps(op.eps),
         weight_offset(op.weight_offset) {}
 
   dim3 block() const {
-    const unsigned across = std::bit_ceil<unsigned>(ceil_div(rotation.half, N * P));
+    const unsigned across = std::bit_ceil<unsigned>(ceil_div(half, N * P));
     return {across, kThreads / across};
   }
-  __device__ int dim() const { return 2 * rotation.half; }
+  __device__ int dim() const { return 2 * half; }
+  // The first (h = 0) or the second feature of pair i.
+  __device__ int feature(int i, int h) const {
+    if (h == 0) return i < rotation.pairs ? i : rotation.pairs + i;
+    return i < rotation.pairs ? rotation.pairs + i : half + i;
+  }
 
   // visit(p, i) for each pack, whose pairs start at i.
   template <class Visitor>
   __device__ void for_own_packs(const Visitor& visit) const {
 #pragma unroll
     for (int p = 0; p < P; ++p) {
-      if (const int i = (p * blockDim.x + threadIdx.x) * N; i < rotation.half) visit(p, i);
+      if (const int i = (p * blockDim.x + threadIdx.x) * N; i < half) visit(p, i);
     }
   }
   __device__ void load(const Matrix<T, N>& from, int64_t token, int head, Part& part) const {
     for_own_packs([&](int p, int i) {
-      for (int h = 0; h < 2; ++h)
-        part[p][h] = from.load(token, head * dim() + h * rotation.half + i);
+      for (int h = 0; h < 2; ++h) part[p][h] = from.load(token, head * dim() + feature(i, h));
     });
   }
   __device__ void store(const Matrix<T, N>& to, int64_t token, int head, const Part& part) const {
     for_own_packs([&](int p, int i) {
-      for (int h = 0; h < 2; ++h) to.store(token, head * dim() + h * rotation.half + i, part[p][h]);
+      for (int h = 0; h < 2; ++h) to.store(token, head * dim() + feature(i, h), part[p][h]);
     });
   }
   __device__ void load_weight(int head, Part& part) const {
@@ -103,7 +128,9 @@ struct NormedHeads {
     zip([&](float& value) { value += weight_offset; }, part);
   }
   __device__ void rotate(int64_t token, Part& part) const {
-    for_own_packs([&](int p, int i) { rotation.rotate(token, i, part[p][0], part[p][1]); });
+    for_own_packs([&](int p, int i) {
+      if (i < rotation.pairs) rotation.rotate(token, i, part[p][0], part[p][1]);
+    });
   }
   // visit(value...) for each place in the parts.
   template <class Visitor, class... Parts>
@@ -137,8 +164,9 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // The grid is a multiple of the heads, so a thread stays with one, and sums its weight's gradient.
-template <class T, int N, int P>
-__global__ void __launch_bounds__(kThreads, 2)
+// If the weights don't learn, more blocks fit, and each takes a single turn.
+template <bool kLearns, class T, int N, int P>
+__global__ void __launch_bounds__(kThreads, kLearns ? 2 : 3)
     normed_backward_kernel(NormedHeads<T, N, P> a, Matrix<T, N> grads, float* grad_q_weight,
                            float* grad_k_weight) {
   const int first = blockIdx.x * blockDim.y, head = (first + threadIdx.y) % a.heads;
@@ -166,13 +194,14 @@ __global__ void __launch_bounds__(kThreads, 2)
     const float along = a.mean_product(grad, x);
     a.zip([&](float value, float& g) { g = (g - value * along) * scale; }, x, grad);
     if (exists) a.store(grads, token, head, grad);
+    if (!kLearns) break;
   }
-  if (grad_q_weight == nullptr && grad_k_weight == nullptr) return;
+  if (!kLearns) return;
 
   __shared__ float joined[kThreads * 2 * N * P];  // [blockDim.y, dim]
   a.for_own_packs([&](int p, int i) {
     for (int j = 0; j < 2 * N; ++j)
-      joined[threadIdx.y * a.dim() + j / N * a.rotation.half + i + j % N] = sums[p][j / N][j % N];
+      joined[threadIdx.y * a.dim() + a.feature(i, j / N) + j % N] = sums[p][j / N][j % N];
   });
   __syncthreads();
   for (int i = threadIdx.y * blockDim.x + threadIdx.x; i < a.dim(); i += kThreads) {
@@ -187,12 +216,15 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-// Calls visit.operator()<T, N>() and returns true, if whole heads are rotated, each half of one is
-// made of whole packs, and with a norm a head fits in a warp.
+// Calls visit.operator()<T, N>() and returns true, if the pairs are made of whole packs. With a
+// norm, a head must fit in a warp, and be rotated from its start. Without, all of it is rotated.
 template <class Op, class Visitor>
 bool with_head_packs(const Op& op, const Tensor& out, const Visitor& visit) {
   const int64_t half = op.heads.dim / 2, per_pack = 16 / size_of(out.dtype);
-  if (!ops::rotates_halves(op) || half % per_pack != 0 || (op.q_weight && half > 32 * kMostPairs) ||
+  const bool fits = op.q_weight
+                        ? half <= 32 * kMostPairs && op.first_rotated == 0 && !op.adjacent_pairs
+                        : ops::rotates_halves(op);
+  if (!fits || op.heads.dim % (2 * per_pack) != 0 || op.angles.cols % (2 * per_pack) != 0 ||
       !can_pack({op.in, out, op.q_weight, op.k_weight, op.angles}, per_pack))
     return false;
   with_type(out.dtype, [&]<class T>() { visit.template operator()<T, 16 / sizeof(T)>(); });
@@ -214,9 +246,15 @@ bool execute(Device& device, const ops::RopeBackward& op) {
   return with_head_packs(op, op.grad, [&]<class T, int N>() {
     if (!op.q_weight) return rotate<T, N>(device, rotation_of(op, -1), op.grad, op.grad);
     const NormedHeads<T, N, kMostPairs / N> heads(op, -1);
+    const dim3 block = heads.block();
+    if (!op.grad_q_weight && !op.grad_k_weight) {
+      normed_backward_kernel<false><<<ceil_div(heads.count, block.y), block, 0, device.stream()>>>(
+          heads, {op.grad}, nullptr, nullptr);
+      return;
+    }
     const int resident = 2 * device.multiprocessors();
     const int blocks = std::max(resident / heads.heads, 1) * heads.heads;
-    normed_backward_kernel<<<blocks, heads.block(), 0, device.stream()>>>(
+    normed_backward_kernel<true><<<blocks, block, 0, device.stream()>>>(
         heads, {op.grad}, op.grad_q_weight.data<float>(), op.grad_k_weight.data<float>());
   });
 }
