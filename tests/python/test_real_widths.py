@@ -88,6 +88,23 @@ def torch_gradients(folder, shown, scratch, autocast=False, dtype=torch.float32)
     return families.stored_gradients(model, scratch)
 
 
+def keep_clear_of_clamps(folder, shown, device="cuda"):
+    """gpt-oss's gradient jumps where a gate or an `up` crosses its limit. Among a hundred million
+    of them, a few lie nearer to it than fp32 can tell, so their columns' biases are moved. The
+    margin is some ten times the rounding."""
+    margin = 1e-4
+    model = families.load(folder).to(device).requires_grad_(False)
+    for experts in (layer.mlp.experts for layer in model.model.layers):
+        inputs = []
+        with experts.register_forward_pre_hook(lambda _, args, to=inputs: to.append(args[0])):
+            list(families.losses_alone(model, shown))
+        products = torch.cat(inputs) @ experts.gate_up_proj  # [experts, tokens, columns]
+        bias = experts.gate_up_proj_bias
+        while (near := ((products + bias[:, None]).abs() - experts.limit).abs() < margin).any():
+            bias += 3 * margin * near.any(1)
+    model.save_pretrained(folder)
+
+
 @pytest.mark.parametrize("family", PUBLISHED)
 def test_gradients_on_a_gpu(weft, working, tmp_path, family):
     if "cuda:0" not in working:
@@ -99,6 +116,8 @@ def test_gradients_on_a_gpu(weft, working, tmp_path, family):
     lengths = [(1, 1), (31, 30), (200, 240), (2, 60), (90, 7), (150, 249), (64, 64), (3, 2)] * 2
     job = ["--model", model, "--data", families.write_examples(tmp_path, lengths), "--seq", 1024]
     shown = weft("data", *job, "--show", 99)["shown"]
+    if family == "gpt-oss":
+        keep_clear_of_clamps(model, shown)
 
     def gradients(precision):
         out = tmp_path / precision
