@@ -156,7 +156,7 @@ INSTANTIATE_TEST_SUITE_P(, PortableKernels,
 TEST(Cpu, ResultsAreTheSameBytesOnAnyNumberOfThreads) {
   const auto cpu = open_device("cpu");
   const int usual = thread_count();
-  for (const char* family : {"rows", "rope", "experts"}) {
+  for (const char* family : {"rows", "rope", "experts", "sample", "paged_attention"}) {
     for (const Case& c : cases_of(family_named(family), {DType::kF32})) {
       set_thread_count(1);
       const std::vector<Tensor> alone = c.run_on(*cpu);
@@ -168,6 +168,22 @@ TEST(Cpu, ResultsAreTheSameBytesOnAnyNumberOfThreads) {
     }
   }
   set_thread_count(usual);
+}
+
+TEST(Cpu, ARowOfASmallBatchGivesTheSameBytesAlone) {
+  constexpr int64_t kRows = 15;
+  for (const DType dtype : {DType::kF32, DType::kBF16}) {
+    Case c("", dtype);
+    const Tensor x = c.random(kRows, 200), weight = c.random(70, 200);
+    const Tensor together = c.output(kRows, 70), alone = c.output(kRows, 70);
+    c.ops = {ops::Matmul{.a = x, .b = weight, .out = together}};
+    for (int64_t r = 0; r < kRows; ++r) {
+      c.ops.emplace_back(
+          ops::Matmul{.a = x.slice_rows(r, 1), .b = weight, .out = alone.slice_rows(r, 1)});
+    }
+    const std::vector<Tensor> after = c.run_on(*open_device("cpu"));
+    EXPECT_TRUE(bytes_of(c.view_in(after, together)) == bytes_of(c.view_in(after, alone)));
+  }
 }
 
 class UnknownType : public testing::TestWithParam<std::string> {};

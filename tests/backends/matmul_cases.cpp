@@ -203,6 +203,16 @@ void add_real_mlps(DType dtype, Cases& cases) {
   add_mlp({kSilu, 2, 12352, 8}, {260}, dtype, cases);   // The width of its DeltaNet's projection
 }
 
+// The batches of generation, with widths that end within a vector and within a tile.
+void add_small_batches(DType dtype, Cases& cases) {
+  using enum ops::Nonlinearity;
+  for (const int32_t rows : {1, 2, 5, 8, 13, 64}) {
+    add_mlp({kSilu, 2, 576, 136}, {rows}, dtype, cases);
+    add_mlp({kGeluTanh, 1, 43, 301, true}, {rows}, dtype, cases);
+  }
+  add_mlp({kClampedSwiglu, 2, 72, 136, true}, {0, 1, 0, 7, 2, 0}, dtype, cases);
+}
+
 // Groups that are empty, end within a tile, or fill several; and more tiles than a GPU has blocks.
 void add_fused_groups(DType dtype, Cases& cases) {
   using enum ops::MatmulForm;
@@ -380,6 +390,7 @@ std::vector<CaseFamily> matmul_cases() {
   return {{"matmul", add_matmul},
           {"fused_matmul", add_fused_matmul},
           {"fused_groups", add_fused_groups},
+          {"small_batches", add_small_batches},
           {"fp8", add_fp8},
           {"low_rank", add_low_rank},
           {"experts_adapters", add_experts_adapters},

@@ -1,9 +1,9 @@
 // Attention in tiles of queries by keys, with a running softmax, so the T × T scores never exist.
 
+#include "backends/cpu/attention.h"
+
 #include <algorithm>
 #include <utility>
-
-#include "backends/cpu/overrides.h"
 
 namespace weft::cpu {
 namespace {
@@ -41,11 +41,6 @@ void store_floats(const Floats& values, const Tensor& to) {
   for (int64_t t = 0; t < to.rows; ++t) out.store(t, &values[t * to.cols]);
 }
 
-// A head without a sink has one of -inf.
-Floats sinks_of(const Tensor& sinks, const ops::Heads& heads) {
-  return sinks ? floats_of(sinks) : Floats(heads.query_heads, -HUGE_VALF);
-}
-
 void for_each_slab(const ops::Heads& heads, const ops::Sequences& sequences,
                    const std::function<void(const Slab&)>& work) {
   parallel_for(sequences.count() * heads.kv_heads, 1, [&](int64_t i, int64_t) {
@@ -54,19 +49,30 @@ void for_each_slab(const ops::Heads& heads, const ops::Sequences& sequences,
   });
 }
 
+// `length` queries, which also see up to `earlier` keys before their own.
+struct Band {
+  const ops::Heads& heads;
+  int64_t length, earlier = 0;
+
+  int64_t first_key(int64_t query) const {
+    return ops::first_visible(earlier + query, heads.window);
+  }
+};
+
 struct Tile {
-  const Slab& slab;
+  const Band& band;
   int64_t first_query, queries, first_key, keys;
 
   Tensor of_queries(const Floats& all) const {
-    return matrix(all, slab.length, std::ssize(all) / slab.length).slice_rows(first_query, queries);
+    return matrix(all, band.length, std::ssize(all) / band.length).slice_rows(first_query, queries);
   }
   Tensor of_keys(const Floats& all) const {
-    return matrix(all, slab.length, std::ssize(all) / slab.length).slice_rows(first_key, keys);
+    const int64_t count = band.earlier + band.length;
+    return matrix(all, count, std::ssize(all) / count).slice_rows(first_key, keys);
   }
   // Writes the scores of all its pairs.
   void score(const Floats& q, const Floats& k, const Tensor& scores) const {
-    const ops::Heads& heads = slab.heads;
+    const ops::Heads& heads = band.heads;
     multiply(kABt, heads.cap > 0 ? 1 : heads.scale, of_queries(q), of_keys(k), 0, scores);
     if (heads.cap == 0) return;
     for (float& x : std::span(scores.data<float>(), scores.size())) x = heads.score(x);
@@ -75,9 +81,8 @@ struct Tile {
   // than the single values that would end a shorter row.
   float* masked_row(const Tensor& scores, int64_t t) const {
     float* row = scores.row<float>(t - first_query);
-    const int64_t end = std::clamp<int64_t>(t + 1 - first_key, 0, keys);
-    const int64_t begin =
-        std::clamp<int64_t>(ops::first_visible(t, slab.heads.window) - first_key, 0, end);
+    const int64_t end = std::clamp<int64_t>(band.earlier + t + 1 - first_key, 0, keys);
+    const int64_t begin = std::clamp<int64_t>(band.first_key(t) - first_key, 0, end);
     std::fill(row, row + begin, -HUGE_VALF);
     std::fill(row + end, row + keys, -HUGE_VALF);
     return row;
@@ -85,49 +90,60 @@ struct Tile {
 };
 
 // Only the tiles that the mask leaves something of.
-void for_each_tile(const Slab& slab, const std::function<void(const Tile&)>& work) {
-  for (int64_t query = 0; query < slab.length; query += kQueryTile) {
-    const int64_t end = std::min(slab.length, query + kQueryTile);
-    for (int64_t key = ops::first_visible(query, slab.heads.window); key < end; key += kKeyTile) {
-      work({slab, query, end - query, key, std::min(kKeyTile, end - key)});
+void for_each_tile(const Band& band, const std::function<void(const Tile&)>& work) {
+  for (int64_t query = 0; query < band.length; query += kQueryTile) {
+    const int64_t queries = std::min(kQueryTile, band.length - query);
+    const int64_t end = band.earlier + query + queries;
+    for (int64_t key = band.first_key(query); key < end; key += kKeyTile) {
+      work({band, query, queries, key, std::min(kKeyTile, end - key)});
     }
   }
 }
 
 }  // namespace
 
-void execute(const ops::Attention& op) {
+Floats sinks_of(const Tensor& sinks, const ops::Heads& heads) {
+  return sinks ? floats_of(sinks) : Floats(heads.query_heads, -HUGE_VALF);
+}
+
+void attend(const ops::Heads& heads, const Tensor& queries, const Floats& k, const Floats& v,
+            float sink, const Tensor& result, const Tensor& lse) {
   const Vectors& vec = vectors();
-  const int64_t dim = op.heads.v_dim();
+  const int64_t dim = heads.v_dim(), length = queries.rows, keys = std::ssize(k) / heads.dim;
+  const Floats q = floats_of(queries);
+  const Floats room(std::min(kQueryTile, length) * std::min(kKeyTile, keys));
+  Floats out(length * dim);
+  Floats peaks(length, sink);
+  Floats totals(length, 1);
+  for_each_tile({heads, length, keys - length}, [&](const Tile& tile) {
+    const Tensor scores = matrix(room, tile.queries, tile.keys);
+    tile.score(q, k, scores);
+    for (int64_t t = tile.first_query; t < tile.first_query + tile.queries; ++t) {
+      float* row = tile.masked_row(scores, t);
+      const float peak = std::max(peaks[t], vec.largest(row, tile.keys));
+      const float fade = std::exp(std::exchange(peaks[t], peak) - peak);
+      totals[t] *= fade;
+      totals[t] += vec.exponentials(row, peak, row, tile.keys);
+      vec.affine(&out[t * dim], fade, 0, &out[t * dim], dim);
+    }
+    multiply(kAB, 1, scores, tile.of_keys(v), 1, tile.of_queries(out));
+  });
+  for (int64_t t = 0; t < length; ++t) {
+    vec.affine(&out[t * dim], 1 / totals[t], 0, &out[t * dim], dim);
+    if (lse) *lse.row<float>(t) = peaks[t] + std::log(totals[t]);
+  }
+  store_floats(out, result);
+}
+
+void execute(const ops::Attention& op) {
   const Floats sinks = sinks_of(op.sinks, op.heads);
   for_each_slab(op.heads, op.sequences, [&](const Slab& slab) {
     const Floats k = floats_of(slab.of_key_head(op.k));
     const Floats v = floats_of(slab.of_key_head(op.v));
-    const Floats room(kQueryTile * std::min(kKeyTile, slab.length));
     for (int64_t i = 0; i < op.heads.group(); ++i) {
       const int64_t head = slab.query_head(i);
-      const Floats q = floats_of(slab.of_head(op.q, head));
-      Floats out(slab.length * dim);
-      Floats peaks(slab.length, sinks[head]);
-      Floats totals(slab.length, 1);
-      for_each_tile(slab, [&](const Tile& tile) {
-        const Tensor scores = matrix(room, tile.queries, tile.keys);
-        tile.score(q, k, scores);
-        for (int64_t t = tile.first_query; t < tile.first_query + tile.queries; ++t) {
-          float* row = tile.masked_row(scores, t);
-          const float peak = std::max(peaks[t], vec.largest(row, tile.keys));
-          const float fade = std::exp(std::exchange(peaks[t], peak) - peak);
-          totals[t] *= fade;
-          totals[t] += vec.exponentials(row, peak, row, tile.keys);
-          vec.affine(&out[t * dim], fade, 0, &out[t * dim], dim);
-        }
-        multiply(kAB, 1, scores, tile.of_keys(v), 1, tile.of_queries(out));
-      });
-      for (int64_t t = 0; t < slab.length; ++t) {
-        vec.affine(&out[t * dim], 1 / totals[t], 0, &out[t * dim], dim);
-        if (op.lse) op.lse.row<float>(slab.start + t)[head] = peaks[t] + std::log(totals[t]);
-      }
-      store_floats(out, slab.of_head(op.out, head));
+      attend(op.heads, slab.of_head(op.q, head), k, v, sinks[head], slab.of_head(op.out, head),
+             op.lse ? slab.of_head(op.lse, head) : Tensor());
     }
   });
 }
@@ -154,7 +170,7 @@ void execute(const ops::AttentionBackward& op) {
       const Floats grad_q(q.size());
       for (int64_t t = 0; t < slab.length; ++t)
         expected[(slab.start + t) * heads + head] = vec.dot(&out[t * dim], &grad_out[t * dim], dim);
-      for_each_tile(slab, [&](const Tile& tile) {
+      for_each_tile({op.heads, slab.length}, [&](const Tile& tile) {
         const Tensor weights = matrix(room, tile.queries, tile.keys);
         const Tensor grad_dots = matrix(grad_room, tile.queries, tile.keys);
         tile.score(q, k, weights);
@@ -189,47 +205,6 @@ void execute(const ops::AttentionBackward& op) {
       sum += std::exp(sinks[head] - op.lse.row<float>(t)[head]) * expected[t * heads + head];
     op.grad_sinks.data<float>()[head] -= static_cast<float>(sum);
   }
-}
-
-void execute(const ops::PagedAttention& op) {
-  const Vectors& vec = vectors();
-  const ops::Heads& heads = op.heads;
-  const Floats sinks = sinks_of(op.sinks, heads);
-  const int32_t* positions = op.positions.data<int32_t>();
-  const auto row_of = [&](int64_t t, int64_t position) {
-    const int64_t sequence = ops::sequence_of(op.sequences.host.data(), op.sequences.count(), t);
-    return ops::cache_row(op.table.data<int32_t>(), sequence, position);
-  };
-  for (int64_t t = 0; t < op.q.rows; ++t) {
-    const Tensor row = op.cache.slice_rows(row_of(t, positions[t]), 1);
-    convert_on_host(op.k.slice_rows(t, 1), row.slice_cols(0, op.k.cols));
-    convert_on_host(op.v.slice_rows(t, 1), row.slice_cols(op.k.cols, op.v.cols));
-  }
-  parallel_for(op.q.rows * heads.query_heads, 1, [&](int64_t i, int64_t) {
-    const int64_t t = i / heads.query_heads;
-    const int64_t head = i % heads.query_heads;
-    const int64_t first = ops::first_visible(positions[t], heads.window);
-    const int64_t count = positions[t] + 1 - first;
-    const Slab query{heads, t, 1, head / heads.group()};
-    const Slab seen{heads, 0, op.cache.rows, query.key_head};
-    const Tensor key_rows = seen.of_key_head(op.cache.slice_cols(0, op.k.cols));
-    const Tensor value_rows = seen.of_key_head(op.cache.slice_cols(op.k.cols, op.v.cols));
-    RowBuffer keys(key_rows);
-    RowBuffer values(value_rows);
-    const Floats q = floats_of(query.of_head(op.q, head));
-    Floats scores(count + 1, sinks[head]);
-    for (int64_t j = 0; j < count; ++j) {
-      scores[j] = heads.score(vec.dot(q.data(), keys.load(row_of(t, first + j)), heads.dim));
-    }
-    const float peak = vec.largest(scores.data(), count + 1);
-    const float total = vec.exponentials(scores.data(), peak, scores.data(), count + 1);
-    Floats out(heads.v_dim());
-    for (int64_t j = 0; j < count; ++j) {
-      vec.add_scaled(values.load(row_of(t, first + j)), scores[j] / total, out.data(),
-                     heads.v_dim());
-    }
-    store_floats(out, query.of_head(op.out, head));
-  });
 }
 
 }  // namespace weft::cpu

@@ -2,39 +2,100 @@
 
 #include "backends/cpu/gemm.h"
 #include "backends/cpu/overrides.h"
+#include "backends/cpu/streaming.h"
+#include "core/units.h"
 
 namespace weft::cpu {
 namespace {
 
 using enum ops::MatmulForm;
 
-// A few rows against a weight, as in generation: memory sets the pace, so each of the weight's rows
-// is read once, in its own type.
-void multiply_few_rows(const ops::Matmul& op) {
-  const Floats a = floats_of(op.a);
-  const Floats bias = floats_of(op.bias);
-  parallel_for(op.b.rows, std::max<int64_t>(16, 65536 / op.b.cols),
-               [&](int64_t begin, int64_t end) {
-                 const Tensor columns = op.out.slice_cols(begin, end - begin);
-                 Floats sums = op.accumulate ? floats_of(columns) : Floats(columns.size());
-                 RowBuffer b(op.b);
-                 for (int64_t c = begin; c < end; ++c) {
-                   const float* weights = b.load(c);
-                   for (int64_t r = 0; r < op.a.rows; ++r) {
-                     sums[r * columns.cols + c - begin] +=
-                         op.scale * vectors().dot(&a[r * op.a.cols], weights, op.a.cols) +
-                         (op.bias ? bias[c] : 0);
-                   }
-                 }
-                 RowBuffer out(columns);
-                 for (int64_t r = 0; r < op.a.rows; ++r) out.store(r, &sums[r * columns.cols]);
-               });
+// This many rows are always few. oneDNN first copies a weight into a layout of its own, which
+// takes many rows to repay, and fewer with a matrix unit.
+int64_t always_few(DType dtype) { return dtype == DType::kBF16 && has_matrix_unit() ? 16 : 32; }
+
+// Whether each weight meets so few rows that streaming it past them is fastest. Those rows are read
+// again and again, so they must fit in a core's L2 cache.
+bool has_few_rows(const ops::Matmul& op) {
+  if (op.form != kABt || is_fp8(op.a.dtype)) return false;
+  int64_t rows = op.groups ? 0 : op.a.rows;
+  for (int64_t g = 1; g < op.groups.cols; ++g)
+    rows = std::max<int64_t>(rows, op.groups.data<int32_t>()[g] - op.groups.data<int32_t>()[g - 1]);
+  const int64_t least = always_few(op.a.dtype);
+  return rows <= least || (rows <= 4 * least && rows * op.a.cols * 4 <= 512 * kKiB);
+}
+
+// The rows as the streaming kernels take them.
+Tensor left_factor(const Tensor& rows) {
+  if (!rows || rows.dtype == DType::kF32 || streaming().has_bf16_dots) return rows;
+  Tensor wide = Tensor::on_host(DType::kF32, rows.rows, rows.cols);
+  for (int64_t r = 0; r < rows.rows; ++r)
+    vectors().to_fp32(rows.row<BFloat16>(r), wide.row<float>(r), rows.cols);
+  return wide;
+}
+
+// The columns [left, left + cols) of a matmul without groups, with LoRA's term if there is one.
+void multiply_columns(const ops::Matmul& op, const Factors& lora, int64_t left, int64_t cols) {
+  constexpr int64_t kAhead = 8;  // Rows of the weight.
+  const Vectors& v = vectors();
+  const Factors terms[] = {{op.a, op.b.slice_rows(left, cols)},
+                           {lora.a, lora.b ? lora.b.slice_rows(left, cols) : Tensor()}};
+  const Tensor sums = Tensor::on_host(DType::kF32, op.a.rows, cols);
+  streaming().multiply_transposed(
+      std::span(terms, lora.a ? 2 : 1), sums,
+      terms[0].b.data<std::byte>() + kAhead * op.b.stride * size_of(op.b.dtype));
+  const Floats bias = op.bias ? floats_of(op.bias.slice_cols(left, cols)) : Floats();
+  const Tensor columns = op.out.slice_cols(left, cols);
+  RowBuffer out(columns);
+  for (int64_t r = 0; r < sums.rows; ++r) {
+    auto* row = sums.row<float>(r);
+    if (op.scale != 1) v.affine(row, op.scale, 0, row, cols);
+    if (op.bias) v.add_scaled(bias.data(), 1, row, cols);
+    if (op.accumulate) v.add_scaled(out.load(r), 1, row, cols);
+    out.store(r, row);
+  }
+}
+
+// The threads share the columns of all groups, so a few chosen experts keep them all busy.
+void multiply_few_rows(ops::Matmul op, Factors lora = {}) {
+  op.a = left_factor(op.a);
+  lora.a = left_factor(lora.a);
+  const int64_t n = op.out.cols;
+  std::vector<std::pair<ops::Matmul, Factors>> groups;
+  if (!op.groups) groups.emplace_back(op, lora);
+  for (int64_t g = 0; g + 1 < op.groups.cols; ++g) {
+    const int64_t begin = op.groups.data<int32_t>()[g], end = op.groups.data<int32_t>()[g + 1];
+    if (begin == end) continue;
+    groups.emplace_back(
+        op.group(g, begin, end),
+        lora.a ? Factors{lora.a.slice_rows(begin, end - begin), lora.b.slice_rows(g * n, n)}
+               : Factors());
+  }
+  // Prefetching starts anew in each piece, so pieces are large, but a thread has several.
+  const int64_t share = ceil_div(n * std::ssize(groups), 4 * int64_t{thread_count()});
+  const int64_t worthwhile = ceil_div(1 << 14, op.a.cols * op.a.rows);
+  const int64_t width = round_up(std::clamp<int64_t>(std::max(share, worthwhile), 16, 256), 4);
+  const int64_t pieces = ceil_div(n, width);
+  parallel_for(std::ssize(groups) * pieces, 1, [&](int64_t i, int64_t) {
+    const auto& [matmul, adapter] = groups[i / pieces];
+    const int64_t left = i % pieces * width;
+    multiply_columns(matmul, adapter, left, std::min(width, n - left));
+  });
 }
 
 void multiply_plain(const ops::Matmul& op) {
   if (op.out.rows == 0) return;  // An expert that no token chose.
-  if (op.form == kABt && op.a.rows <= 4) return multiply_few_rows(op);
-  multiply(ops::Gemm::of(op));
+  if (has_few_rows(op)) return multiply_few_rows(op);
+  // In bf16, oneDNN generates and keeps a kernel for each shape, and a step may have any number of
+  // rows. So it gets a round number of them, and the others are few.
+  const bool generates = op.form == kABt && op.a.dtype == DType::kBF16 && has_bf16_matmuls();
+  const int64_t rest = generates ? op.a.rows % always_few(op.a.dtype) : 0;
+  if (rest == 0) {
+    multiply(ops::Gemm::of(op));
+    return;
+  }
+  multiply(ops::Gemm::of(op.group(0, 0, op.a.rows - rest)));
+  multiply_few_rows(op.group(0, op.a.rows - rest, op.a.rows));
 }
 
 // A processor has no fp8 matmuls, and bf16 holds their values exactly.
@@ -65,12 +126,23 @@ void multiply(ops::MatmulForm form, float alpha, const Tensor& a, const Tensor& 
 void execute(const ops::Matmul& op) {
   if (is_fp8(op.a.dtype)) return multiply_plain(in_bf16(op));
   if (!op.groups) return multiply_plain(op);
+  if (has_few_rows(op)) return multiply_few_rows(op);
   // With enough experts, each thread takes whole ones.
   const int64_t count = op.group_count();
   parallel_for(count, count >= 2 * thread_count() ? 1 : count, [&](int64_t begin, int64_t end) {
     const int32_t* starts = op.groups.data<int32_t>();
     for (int64_t g = begin; g < end; ++g) multiply_plain(op.group(g, starts[g], starts[g + 1]));
   });
+}
+
+bool execute(const ops::FusedMatmul& op) {
+  const auto* activation = std::get_if<ops::Activation>(&op.epilogue);
+  const bool is_forward =
+      op.lora_form == kABt && !std::holds_alternative<ops::ActivationBackward>(op.epilogue);
+  if (!is_forward || op.matmul.scale != 1 || !has_few_rows(op.matmul)) return false;
+  multiply_few_rows(op.matmul, {op.lora_a, op.lora_b});
+  if (activation != nullptr) execute(*activation);
+  return true;
 }
 
 }  // namespace weft::cpu

@@ -132,6 +132,7 @@ void multiply_bf16(const ops::Gemm& g) {
 }  // namespace
 
 bool has_bf16_matmuls() { return processor_has(dnnl::cpu_isa::avx512_core_bf16); }
+bool has_matrix_unit() { return processor_has(dnnl::cpu_isa::avx512_core_amx); }
 
 // Without VNNI, oneDNN adds int8 products in pairs that saturate at 16 bits.
 bool onednn_has(ops::Number in) {

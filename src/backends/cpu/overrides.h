@@ -51,11 +51,10 @@ void parallel_rows_summing(const Tensor& rows, const std::vector<Tensor>& totals
 // out [m, n] = alpha * a · b + beta * out, in fp32. Inside parallel work it uses one thread.
 void multiply(ops::MatmulForm form, float alpha, const Tensor& a, const Tensor& b, float beta,
               const Tensor& out);
-// Whether the processor multiplies bf16 faster than fp32.
-bool has_bf16_matmuls();
 
 // The rest run their portable kernels. See ops/dispatch.h.
 void execute(const ops::Matmul& op);
+bool execute(const ops::FusedMatmul& op);
 void execute(const ops::Attention& op);
 void execute(const ops::AttentionBackward& op);
 void execute(const ops::PagedAttention& op);
@@ -70,6 +69,7 @@ bool execute(const ops::ColumnSum& op);
 void execute(const ops::CombineBackward& op);
 void execute(const ops::CrossEntropy& op);
 void execute(const ops::Sample& op);
+void execute(const ops::LogProbabilities& op);
 void execute(const ops::AdamW& op);
 
 }  // namespace weft::cpu

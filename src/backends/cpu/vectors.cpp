@@ -71,9 +71,13 @@ float sum(const float* x, int64_t n) {
 
 float largest(const float* x, int64_t n) {
   const auto lanes = static_cast<int64_t>(hn::Lanes(kFull));
-  auto most = hn::Set(kFull, x[0]);
+  const auto lowest = hn::Set(kFull, -HUGE_VALF);
+  auto most = lowest;
   int64_t i = 0;
-  for (; i + lanes <= n; i += lanes) most = hn::Max(most, hn::LoadU(kFull, x + i));
+  for (; i + lanes <= n; i += lanes) {
+    const auto values = hn::LoadU(kFull, x + i);
+    most = hn::Max(most, hn::IfThenElse(hn::IsNaN(values), lowest, values));
+  }
   float result = hn::GetLane(hn::MaxOfLanes(kFull, most));
   for (; i < n; ++i) result = std::max(result, x[i]);
   return result;
@@ -158,6 +162,39 @@ void soft_cap(float cap, const float* x, float* values, float* slopes, int64_t n
   });
 }
 
+int64_t keep_between(const float* x, float low, float high, float* out, int64_t n) {
+  int64_t count = 0, i = 0;
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3  // Elsewhere, Compress is slower than the loop below.
+  for (const auto lanes = static_cast<int64_t>(hn::Lanes(kFull)); i + lanes <= n; i += lanes) {
+    const auto values = hn::LoadU(kFull, x + i);
+    const auto kept =
+        hn::And(hn::Gt(values, hn::Set(kFull, low)), hn::Lt(values, hn::Set(kFull, high)));
+    hn::StoreU(hn::Compress(values, kept), kFull, out + count);
+    count += static_cast<int64_t>(hn::CountTrue(kFull, kept));
+  }
+#endif
+  for (; i < n; ++i) {
+    const float value = out[count] = x[i];
+    count += static_cast<int>(value > low) & static_cast<int>(value < high);
+  }
+  return count;
+}
+
+void gumbel_scores(const float* x, float lowest, float temperature, RandomKey key, int64_t first,
+                   float* out, int64_t n) {
+#pragma omp simd
+  for (int64_t i = 0; i < n; ++i)
+    out[i] =
+        (static_cast<float>(static_cast<int32_t>(key.bits(first + i) >> 41)) + 0.5F) * 0x1p-23F;
+  for_each_vector(n, [&](auto d, int64_t i) HWY_ATTR {
+    const auto logits = hn::LoadU(d, x + i);
+    const auto noise = hn::Neg(hn::Log(d, hn::Neg(hn::Log(d, hn::LoadU(d, out + i)))));
+    const auto scores = hn::Add(hn::Div(logits, hn::Set(d, temperature)), noise);
+    const auto kept = hn::Ge(logits, hn::Set(d, lowest));
+    hn::StoreU(hn::IfThenElse(kept, scores, hn::Set(d, -HUGE_VALF)), d, out + i);
+  });
+}
+
 void adamw(const ops::AdamWRule& rule, float* grad, float* weights, float* mean, float* variance,
            int64_t n) {
   const ops::AdamWRule local = rule;
@@ -185,6 +222,8 @@ Vectors table() {
           activate,
           up_factors,
           soft_cap,
+          keep_between,
+          gumbel_scores,
           adamw};
 }
 

@@ -2,6 +2,7 @@
 
 // The inner loops, on runs of n floats. vectors.cpp is compiled once for each vector unit.
 
+#include "core/random.h"
 #include "ops/activation.h"
 #include "ops/adamw.h"
 
@@ -14,7 +15,7 @@ struct Vectors {
   void (*to_bf16)(const float* in, BFloat16* out, int64_t n);
 
   float (*sum)(const float* x, int64_t n);
-  float (*largest)(const float* x, int64_t n);
+  float (*largest)(const float* x, int64_t n);  // A NaN counts as -infinity.
   float (*dot)(const float* x, const float* y, int64_t n);
   // out = x * scale + shift
   void (*affine)(const float* x, float scale, float shift, float* out, int64_t n);
@@ -32,6 +33,12 @@ struct Vectors {
                      int64_t n);
   // values = cap * tanh(x / cap), which may overwrite x.
   void (*soft_cap)(float cap, const float* x, float* values, float* slopes, int64_t n);
+  // Copies the values with low < x < high, and returns how many. `out` has room for n, and may be
+  // x.
+  int64_t (*keep_between)(const float* x, float low, float high, float* out, int64_t n);
+  // out[i] = x[i] / temperature + ops::gumbel_noise(key, first + i), or -infinity below `lowest`.
+  void (*gumbel_scores)(const float* x, float lowest, float temperature, RandomKey key,
+                        int64_t first, float* out, int64_t n);
   void (*adamw)(const ops::AdamWRule& rule, float* grad, float* weights, float* mean,
                 float* variance, int64_t n);
 };
