@@ -89,6 +89,7 @@ struct GenerationOptions {
   std::optional<double> repetition_penalty;  // By default, the model's.
   double presence_penalty = 0, frequency_penalty = 0;
   std::vector<std::string> stop;
+  std::optional<std::string> json_schema;  // A file.
 };
 
 // As EngineSettings has them. The job chooses those that are left empty.

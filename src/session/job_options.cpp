@@ -249,6 +249,8 @@ Options job_options(JobConfig& config) {
         "The same, for each time that the reply has it")
       .within(-2, 2);
   t.add("--stop", &generation.stop, "Texts that end a reply, and are left out of it");
+  t.add("--json-schema", &generation.json_schema, "A file with a JSON schema that each reply fits")
+      .per_rank();
 
   t.section("Engine");
   t.add("--sequences", &config.engine.sequences, "The most replies that are generated at once")

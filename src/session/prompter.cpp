@@ -3,6 +3,7 @@
 #include <random>
 
 #include "core/error.h"
+#include "core/log.h"
 #include "infer/reply_text.h"
 #include "text/conversation.h"
 
@@ -23,6 +24,12 @@ Sampling sampling_of(const GenerationOptions& o, const ModelFiles& files) {
           .frequency_penalty = static_cast<float>(o.frequency_penalty)};
 }
 
+ReplyRules rules_of(const GenerationOptions& options) {
+  if (!options.json_schema) return {};
+  return {.schema = std::make_shared<const Json>(read_json_object(*options.json_schema)),
+          .schema_name = *options.json_schema};
+}
+
 // A turn loses the space that follows its header, because the template writes that again.
 struct ReplyWriter {
   bool push(const Token& token) {
@@ -33,6 +40,10 @@ struct ReplyWriter {
   }
 
   Reply finish(Finish why) {
+    if (why == Finish::kFailed && has_schema)
+      fail("no token could be drawn. Check the model's weights, or simplify the schema.");
+    if (why == Finish::kLength && has_schema)
+      note_once("warning: a reply is cut off before its JSON ends. Raise --max-tokens.");
     if (why == Finish::kFailed) fail("the model's logits are not finite. Check its weights.");
     emit(tags.push(text.finish(), true));
     reply.finish = why;
@@ -47,7 +58,7 @@ struct ReplyWriter {
 
   ReplyText text;
   ThinkTagWriter tags;
-  bool is_turn;
+  bool is_turn, has_schema;
   Prompter::OnText on_text;
   Reply reply;
 };
@@ -66,8 +77,11 @@ Prompter::Prompter(const JobConfig& config, const ModelFiles& files, int32_t ada
       end_tokens_(files.config.end_tokens),
       seed_(config.model.seed ? static_cast<uint64_t>(*config.model.seed) : std::random_device()()),
       sampling_(sampling_of(options_, files)),
-      adapter_(adapter) {
+      adapter_(adapter),
+      rules_(rules_of(options_)),
+      constraints_(std::make_shared<Constraints>(tokenizer_)) {
   if (const std::optional<int32_t> end = tokenizer_.eos()) end_tokens_.push_back(*end);
+  constraints_->make(rules_, {}, end_tokens_);  // Refuses a bad schema before any weights are read.
 }
 
 const ChatTemplate& Prompter::chat_template() const {
@@ -86,7 +100,9 @@ Prompt Prompter::plain(const std::string& text) const {
 }
 
 Prompt Prompter::turn(const Conversation& conversation) const {
-  return {chat_template().prompt(conversation), true};
+  Prompt prompt{chat_template().prompt(conversation), true};
+  prompt.format = ReplyFormat::of(chat_template(), conversation, prompt.ids);
+  return prompt;
 }
 
 Request Prompter::request(const Prompt& prompt, uint64_t sample) const {
@@ -97,6 +113,7 @@ Request Prompter::request(const Prompt& prompt, uint64_t sample) const {
     chat_template();
     request.end_tokens.insert(request.end_tokens.end(), turn_ends_.begin(), turn_ends_.end());
   }
+  request.constraint = constraints_->make(rules_, prompt.format, request.end_tokens);
   return request;
 }
 
@@ -106,7 +123,7 @@ Request Prompter::request(const Prompt& prompt, uint64_t sample,
   const auto writer = std::make_shared<ReplyWriter>(
       ReplyWriter{ReplyText(tokenizer_, prompt.ids, options_.stop),
                   ThinkTagWriter(prompt.is_turn ? chat_template().reasoning_tags() : kThinkTags),
-                  prompt.is_turn, std::move(on_text)});
+                  prompt.is_turn, rules_.schema != nullptr, std::move(on_text)});
   result.on_token = [writer](const Token& token) { return writer->push(token); };
   result.on_finish = [writer, done = std::move(on_reply)](Finish why, int64_t /*reused*/) {
     done(writer->finish(why));

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "infer/request.h"
+#include "grammar/constraints.h"
 #include "pretrained/model_files.h"
 #include "session/job_config.h"
 #include "text/chat_template.h"
@@ -20,6 +20,7 @@ struct Reply {
 struct Prompt {
   Tokens ids;
   bool is_turn = false;
+  ReplyFormat format;
 };
 
 // Makes requests from text, with a model's tokenizer and template and a job's generation options.
@@ -34,14 +35,17 @@ class Prompter {
   const Tokenizer& tokenizer() const { return tokenizer_; }
   // It is loaded by the first call. From then on, threads may share this object.
   const ChatTemplate& chat_template() const;
+  // The job's --json-schema, and what makes the constraints for that or for any other rules.
+  const ReplyRules& rules() const { return rules_; }
+  const Constraints& constraints() const { return *constraints_; }
   uint64_t seed() const { return seed_; }
   bool samples() const { return sampling_.temperature > 0; }
 
   Prompt plain(const std::string& text) const;
   Prompt turn(const Conversation& conversation) const;
 
-  // With the job's sampling and length, and the tokens at which such a reply ends. `sample` tells
-  // apart the replies that one seed gives. It has no callbacks.
+  // With the job's sampling, length and schema, and the tokens at which such a reply ends. `sample`
+  // tells apart the replies that one seed gives. It has no callbacks.
   Request request(const Prompt& prompt, uint64_t sample = 0) const;
   // The same, with callbacks that make the reply's text. That ends at the job's stop strings, and a
   // turn has its reasoning in <think> tags. If the logits aren't finite, the engine's step throws.
@@ -59,6 +63,8 @@ class Prompter {
   uint64_t seed_;
   Sampling sampling_;
   int32_t adapter_;
+  ReplyRules rules_;
+  std::shared_ptr<const Constraints> constraints_;
 };
 
 }  // namespace weft

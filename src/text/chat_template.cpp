@@ -6,7 +6,9 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "text/adapted_template.h"
+#include "text/call_format.h"
 #include "text/replies.h"
+#include "text/reply_format.h"
 #include "text/tokenizer_files.h"
 #include "text/turn_sequences.h"
 
@@ -53,11 +55,13 @@ struct TemplateVariant {
                   const Tokenizer& tokenizer)
       : source(given.text),
         adapted(given, config, now),
-        frame(find_frame(adapted.original(), tokenizer)) {}
+        frame(find_frame(adapted.original(), tokenizer)),
+        call_formats(CallFormat::of(source, adapted.source())) {}
 
   std::string source;
   AdaptedTemplate adapted;
   ReplyFrame frame;
+  std::vector<const CallFormat*> call_formats;
 };
 
 // The tokens that would forge a turn if a message could hold them, in ascending order. Any other
@@ -225,6 +229,27 @@ bool ChatTemplate::renders_alike(const Conversation& a, const Conversation& b) c
   } catch (const InputError&) {
     return false;
   }
+}
+
+ReplyFormat ReplyFormat::of(const ChatTemplate& chat_template, const Conversation& conversation,
+                            std::span<const int32_t> prompt) {
+  constexpr size_t kTailTokens = 48;  // Enough for any tag, even if each byte is a token.
+  const ChatTemplate::State& state = *chat_template.state_;
+  const TemplateVariant& variant = state.variant_for(conversation);
+  const ReasoningTags& tags = variant.adapted.reasoning_tags();
+  const std::string tail =
+      state.tokenizer.decode(prompt.last(std::min(prompt.size(), kTailTokens)));
+  // In gpt-oss's format, the text that closes the reasoning is also the header of a reply.
+  const bool is_closed = tags.answer.empty() && stripped(tail).ends_with(tags.close);
+  ReplyFormat format{
+      .reasoning = &tags,
+      .starts_in_reasoning = stripped(tail).ends_with(tags.open),
+      .may_reason = !is_closed && variant.source.find(tags.open) != std::string::npos};
+  if (!conversation.tools.empty()) {
+    format.calls = variant.call_formats;
+    format.tools = std::make_shared<const Json>(conversation.tools);
+  }
+  return format;
 }
 
 bool ChatTemplate::is_marker(int32_t id) const {

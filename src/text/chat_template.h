@@ -13,6 +13,7 @@
 namespace weft {
 
 struct Conversation;
+struct ReplyFormat;
 
 struct TemplateOptions {
   std::optional<std::string> file;     // In place of the model's template.
@@ -72,6 +73,7 @@ class ChatTemplate {
   bool is_marker(int32_t id) const;
 
  private:
+  friend struct ReplyFormat;
   struct State;
   explicit ChatTemplate(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 

@@ -13,7 +13,8 @@ constexpr ReasoningTags kMistralTags{"[THINK]", "[/THINK]", "", "", "[/THINK]", 
 constexpr ReasoningTags kHarmonyTags{.open = "<|channel|>analysis<|message|>",
                                      .close = "<|end|><|start|>assistant",
                                      .empty_closing = "<|end|><|start|>assistant",
-                                     .answer = "<|channel|>final<|message|>"};
+                                     .answer = "<|channel|>final<|message|>",
+                                     .aside = "<|channel|>commentary<|message|>"};
 
 }  // namespace
 

@@ -22,10 +22,11 @@ struct ReasoningTags {
   std::string_view open, close, padding, gap;
   std::string_view empty_closing;  // In place of closing(), after no reasoning at all.
   std::string_view answer;         // Begins the answer, even in a reply without reasoning.
+  std::string_view aside;          // Begins a remark to the user, which `close` ends.
 };
 
 inline constexpr std::string_view kThink = "<think>", kEndThink = "</think>";
-inline constexpr ReasoningTags kThinkTags{kThink, kEndThink, "\n", "\n\n", "\n</think>\n\n", ""};
+inline constexpr ReasoningTags kThinkTags{kThink, kEndThink, "\n", "\n\n", "\n</think>\n\n"};
 
 // A text that begins with reasoning in <think> tags, of which the first may be missing.
 struct ReasonedText {

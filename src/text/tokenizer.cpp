@@ -139,6 +139,10 @@ std::string_view Tokenizer::token(int32_t id) const {
 
 bool Tokenizer::is_added(int32_t id) const { return !pipeline_->added.token(id).empty(); }
 
+std::string Tokenizer::bytes(int32_t id) const {
+  return token(id).empty() ? "" : pipeline_->decoder.bytes_of(token(id), false);
+}
+
 bool Tokenizer::is_special(int32_t id) const {
   return id >= 0 && id < std::ssize(pipeline_->special) && pipeline_->special[id];
 }

@@ -65,6 +65,8 @@ class Tokenizer {
   std::optional<int32_t> id_of(std::string_view token) const;
   // As tokenizer.json spells it; empty for an id with no token.
   std::string_view token(int32_t id) const;
+  // What a token adds to a text, which may be part of a character.
+  std::string bytes(int32_t id) const;
   bool is_special(int32_t id) const;
   bool is_added(int32_t id) const;  // Added tokens, including special ones, are matched whole.
 

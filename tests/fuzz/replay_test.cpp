@@ -24,6 +24,7 @@ constexpr NamedTarget kTargets[] = {{"jinja", jinja},
                                     {"records", records},
                                     {"rendezvous", rendezvous},
                                     {"safetensors", safetensors},
+                                    {"schema", schema},
                                     {"tokenizer", tokenizer},
                                     {"workbook", workbook}};
 

@@ -13,7 +13,7 @@ namespace weft::fuzz {
 using Target = void(std::string_view bytes);
 
 Target jinja, llmc_model, llmc_tokenizer, llmc_tokens, npy, records, rendezvous, safetensors,
-    tokenizer, workbook;
+    schema, tokenizer, workbook;
 
 inline bool accepts(Target* target, std::string_view bytes) try {
   target(bytes);

@@ -1,0 +1,1 @@
+weft_library(grammar USES weft_text)

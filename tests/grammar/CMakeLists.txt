@@ -1,0 +1,1 @@
+weft_test(grammar weft_grammar)
