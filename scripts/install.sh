@@ -14,8 +14,10 @@ BUILD_PACKAGES=(
   g++
   libbz2-dev
   libcli11-dev
+  libcpp-httplib-dev
   libcurl4-openssl-dev
   libdnnl-dev
+  libedit-dev
   libexpat1-dev
   libfabric-dev
   libfmt-dev

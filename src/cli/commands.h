@@ -25,6 +25,7 @@ std::unique_ptr<Command> generate_command();
 std::unique_ptr<Command> plan_command();
 std::unique_ptr<Command> probe_command();
 std::unique_ptr<Command> report_command();
+std::unique_ptr<Command> serve_command();
 std::unique_ptr<Command> simulate_command();
 std::unique_ptr<Command> simulate_transfer_command();
 std::unique_ptr<Command> train_command();

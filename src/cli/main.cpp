@@ -9,6 +9,7 @@ int main(int argc, char** argv) {
   commands.push_back({"eval", "Measure a model's loss on data", eval_command()});
   commands.push_back({"generate", "Continue a prompt", generate_command()});
   commands.push_back({"chat", "Talk to a model", chat_command()});
+  commands.push_back({"serve", "Serve a model with the OpenAI API", serve_command()});
   commands.push_back(
       {"export", "Write a model in another format, with its adapter merged", export_command()});
   commands.push_back({"tokenize", "Turn text into token ids", tokenize_command()});

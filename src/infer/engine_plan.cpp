@@ -67,8 +67,13 @@ EnginePlan plan_engine(const DeviceInfo& device, const ModelConfig& config, cons
   const auto whole_cache = [&] {
     return has_size ? settings.cache_tokens : settings.sequences * settings.context;
   };
+  int64_t grown_room = usual_room;
+  if (wish.most_spare_bytes) {
+    grown_room = std::min(
+        usual_room, planner.plan(settings, least_context).arena_bytes + *wish.most_spare_bytes);
+  }
   if (const EnginePlan whole = planner.plan(settings, whole_cache());
-      whole.arena_bytes <= (has_size ? room : usual_room))
+      whole.arena_bytes <= (has_size ? room : grown_room))
     return whole;
 
   // Each sequence takes memory of its own too, for its logits and any recurrent state.
@@ -87,7 +92,7 @@ EnginePlan plan_engine(const DeviceInfo& device, const ModelConfig& config, cons
   for (int64_t too_many = whole_cache() + 1; too_many - fitting > ops::kPageTokens;) {
     const int64_t middle = (fitting + too_many) / 2;
     const EnginePlan plan = planner.plan(settings, middle);
-    if (plan.arena_bytes > usual_room) {
+    if (plan.arena_bytes > grown_room) {
       too_many = middle;
     } else {
       fitting = middle;

@@ -27,6 +27,8 @@ struct EngineWish {
   // For an engine that borrows a model: the largest arena that there is memory for. By default, it
   // is what the model's own weights leave of the device.
   std::optional<int64_t> most_arena_bytes;
+  // The most that a cache of no given size may take, beyond what the least context needs.
+  std::optional<int64_t> most_spare_bytes;
 };
 
 // Gives the cache room for all the sequences at their longest or, if that doesn't fit, as much as

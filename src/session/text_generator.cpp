@@ -25,18 +25,39 @@ TextGenerator::TextGenerator(JobConfig config, LogSink sink,
 TextGenerator::~TextGenerator() { log_scope_.emplace(log_); }
 
 Engine& TextGenerator::load(int64_t context, int64_t sequences, int64_t least_context) {
+  return load({{context, sequences}, least_context}, /*touches_memory=*/false);
+}
+
+// Kept prefixes fill any cache in the end. So on the host, which has other programs to run, a
+// server takes a modest one, and touches all of it now: its memory then doesn't grow.
+Engine& TextGenerator::load_to_serve(std::optional<int64_t> context) {
+  constexpr int64_t kLeastContext = 1024;
+  const bool on_host = worker_.device().uses_host_memory;
+  EngineWish wish{{context.value_or(INT32_MAX), on_host ? 64 : 256}};
+  if (!context)
+    wish.least_context = std::min(kLeastContext, config_.engine.cache_tokens.value_or(INT32_MAX));
+  if (on_host) wish.most_spare_bytes = 2 * kGiB;
+  return load(wish, on_host);
+}
+
+Engine& TextGenerator::load(EngineWish wish, bool touches_memory) {
   const LogScope log_scope(log_);
   engine_.reset();
   model_.reset();
   const Lora lora = adapters_.empty() ? files_.lora : stacked_lora(adapters_);
-  const EngineWish wish{{.context = std::min(context, files_.config.positions()),
-                         .sequences = config_.engine.sequences.value_or(sequences),
-                         .cache_tokens = config_.engine.cache_tokens.value_or(0)},
-                        least_context};
+  EngineSettings& settings = wish.settings;
+  settings.context = std::min(settings.context, files_.config.positions());
+  settings.sequences = config_.engine.sequences.value_or(settings.sequences);
+  settings.cache_tokens = config_.engine.cache_tokens.value_or(0);
   const EnginePlan plan =
       plan_engine(worker_.device(), files_.config, lora, worker_.precision(), wish);
   model_ = std::make_unique<Model>(worker_.backend(), Groups::alone(), files_.config, lora,
                                    Model::Options{worker_.precision(), false, plan.arena_bytes});
+  if (touches_memory) {
+    const int64_t values = plan.arena_bytes / size_of(DType::kF32);
+    worker_.backend().run(ops::Fill{
+        .out = Tensor::over(model_->arena.take(plan.arena_bytes), DType::kF32, 1, values)});
+  }
   RegionSource weights = stored_weights(config_.model, files_);
   if (!adapters_.empty()) weights.add_all(stacked_weights(adapters_, lora));
   load_weights(*model_, weights, config_.model);

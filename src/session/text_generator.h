@@ -25,6 +25,8 @@ class TextGenerator {
   // give that number. Each may have `context` tokens, or all the model's positions if those are
   // fewer. If that many don't fit, it settles for `least_context` or more.
   Engine& load(int64_t context, int64_t sequences, int64_t least_context = 0);
+  // The same, for a server. Without a `context`, it has as many of the model's positions as fit.
+  Engine& load_to_serve(std::optional<int64_t> context);
 
   // Continues `prompt`. Under --chat, the prompt is a user's message instead, and this replies.
   Reply complete(const std::string& prompt, const Prompter::OnText& on_text = {});
@@ -40,6 +42,7 @@ class TextGenerator {
   std::optional<uint64_t> seed() const;
 
  private:
+  Engine& load(EngineWish wish, bool touches_memory);
   void require_positions_for(const Prompt& prompt) const;
   Reply generate(const Prompt& prompt, const Prompter::OnText& on_text,
                  const std::function<bool()>& should_stop = {});

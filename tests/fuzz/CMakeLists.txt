@@ -1,7 +1,8 @@
 file(GLOB targets CONFIGURE_DEPENDS targets/*.cpp)
 add_library(fuzz_targets STATIC ${targets})
 target_include_directories(fuzz_targets PUBLIC ..)
-target_link_libraries(fuzz_targets PUBLIC weft_core PRIVATE weft_comm weft_data weft_grammar weft_pretrained)
+target_link_libraries(fuzz_targets PUBLIC weft_core PRIVATE weft_comm weft_data weft_grammar weft_pretrained
+  weft_serve)
 
 weft_test(fuzz fuzz_targets)
 target_compile_definitions(test_fuzz PRIVATE WEFT_CORPUS="${CMAKE_CURRENT_SOURCE_DIR}/corpus")

@@ -12,8 +12,8 @@ namespace weft::fuzz {
 
 using Target = void(std::string_view bytes);
 
-Target jinja, llmc_model, llmc_tokenizer, llmc_tokens, npy, records, rendezvous, safetensors,
-    schema, tokenizer, workbook;
+Target api_request, jinja, llmc_model, llmc_tokenizer, llmc_tokens, npy, records, rendezvous,
+    safetensors, schema, tokenizer, workbook;
 
 inline bool accepts(Target* target, std::string_view bytes) try {
   target(bytes);

@@ -11,6 +11,7 @@ import pytest
 from byte_model import TEMPLATE, jsonl
 from conftest import ROOT
 from runs import running
+from serving import serving
 
 CPU = ["--device", "cpu", "--threads", 1]
 STEP = [*CPU, "--batch", 2, "--seq", 16]
@@ -73,6 +74,17 @@ def test_an_adapter_is_trained_merged_and_talked_to(weft, chat_model, tmp_path):
     assert (tmp_path / "model.gguf").read_bytes().startswith(b"GGUF")
     sampling = ["--max-tokens", 3, "--top-k", 5, "--top-p", 0.9, "--repetition-penalty", 1.2]
     assert len(weft("chat", "--model", out, *CPU, *sampling, input="a\nb\n")["messages"]) == 4
+
+
+def test_a_model_is_served(weft, chat_model):
+    with serving(weft, "--model", chat_model, "--sequences", 2) as server:
+        fields = {"messages": CHATS[0]["messages"][:1], "n": 3, "max_tokens": 3, "stop": "ab"}
+        fields |= {"logprobs": True, "response_format": {"type": "json_object"}}
+        for stream in (False, True):
+            server.send({**fields, "stream": stream}, "/v1/chat/completions").close()
+            assert server.ask({**fields, "stream": stream}, "/v1/chat/completions")[0] == 200
+        assert server.ask({"prompt": "ab", "echo": True, "logprobs": 2, "max_tokens": 2})[0] == 200
+        assert server.ask(b"{")[0] == 400
 
 
 @pytest.mark.parametrize("lora", [0, 4])
