@@ -232,7 +232,28 @@ void add_losses(DType dtype, Cases& cases) {
                            c.random(kF32, 1, 6, 10), c.output(kF32, 1, 500)}};
 }
 
+// Flat logits, where the cuts keep many tokens and reject many draws. Those from bf16 have ties.
+void add_flat_sample(DType dtype, Cases& cases, int64_t vocab, int64_t rows) {
+  Case& c = cases.emplace_back(fmt::format("{} flat rows of {}", rows, vocab), dtype);
+  const ops::Draw settings[] = {{{}, 1, 0, 0.3F},     {{}, 1, 50, 0.5F}, {{}, 0.5F, 2000},
+                                {{}, 1, 0, 1e-6F},    {{}, 1, 1},        {{}, 2, 0, 0.9F, 0.5F},
+                                {{}, 1, 0, 1, 0.05F}, {{}, 0, 5, 0.5F}};
+  std::vector<ops::Draw> draws;
+  for (int64_t r = 0; r < rows; ++r)
+    draws.emplace_back(settings[r % std::size(settings)]).key = RandomKey().with(r);
+  const Tensor logits = c.output(kF32, rows, vocab), tokens = c.output(kI32, 1, rows);
+  c.terms = vocab;
+  c.ops = {
+      ops::Copy{c.random(rows, vocab), logits},
+      ops::Fill{logits.flat().slice_cols(vocab / 2, vocab), NAN},
+      ops::Sample{vocab, logits, c.records(draws), tokens},
+      ops::LogProbabilities{vocab, logits.slice_rows(2, 1), c.floats({0.8F}),
+                            tokens.slice_cols(2, 1), c.output(kF32, 1, 21), c.output(kI32, 1, 20)}};
+}
+
 void add_sample(DType dtype, Cases& cases) {
+  add_flat_sample(dtype, cases, 3001, 48);
+  if (dtype == kBF16) add_flat_sample(dtype, cases, 262208, 3);
   for (const auto& [vocab, padded] : {Shape{3, 3}, {1001, 1024}, {50257, 50304}}) {
     Case& c = cases.emplace_back(fmt::format("vocabulary {}", vocab), dtype);
     const std::vector<ops::Draw> draws = {{},

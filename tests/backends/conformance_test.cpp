@@ -225,8 +225,8 @@ std::string name_of_path(const testing::TestParamInfo<OtherPaths::ParamType>& te
 INSTANTIATE_TEST_SUITE_P(Generations, OtherPaths,
                          testing::Combine(testing::Values(CudaSettings{80}, CudaSettings{89}),
                                           testing::Values("matmul", "fused_matmul", "fused_groups",
-                                                          "attention", "linear_attention",
-                                                          "losses")),
+                                                          "attention", "paged_attention",
+                                                          "linear_attention", "losses")),
                          name_of_path);
 // The cases' sequences are too short to reach cuDNN otherwise.
 INSTANTIATE_TEST_SUITE_P(Cudnn, OtherPaths,
@@ -261,6 +261,7 @@ TEST_P(PlantedFault, ShowsWhereNothingIsChecked) {
 INSTANTIATE_TEST_SUITE_P(, PlantedFault,
                          testing::Values(std::pair("attention", "attention"),
                                          std::pair("attention_backward", "attention"),
+                                         std::pair("paged_attention", "paged_attention"),
                                          std::pair("linear_attention", "linear_attention"),
                                          std::pair("linear_attention_backward", "linear_attention"),
                                          std::pair("matmul", "matmul")),

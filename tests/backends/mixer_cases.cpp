@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <array>
+#include <map>
 #include <numeric>
 
 #include "backends/case.h"
@@ -145,6 +146,96 @@ void add_attention(DType dtype, Cases& cases) {
   }
 }
 
+// Steps of generation over pages in a shuffled order. The rows of the cache that no query may see
+// are NaN, and the table leaves out the pages that a window has passed.
+class PagedSteps {
+ public:
+  struct Chunk {
+    int32_t text, first, count;
+  };
+
+  PagedSteps(Case& c, const ops::Heads& heads)
+      : case_(c), cache_(c.output(int64_t{kPages} * ops::kPageTokens, heads.cache_width())) {}
+
+  // Gives `text` the first pages of another.
+  void share(int32_t text, int32_t other, int32_t pages) {
+    for (int32_t page = 0; page < pages; ++page) pages_[{text, page}] = page_of(other, page);
+  }
+
+  void run(const ops::Heads& heads, const std::vector<Chunk>& chunks, const Tensor& sinks = {}) {
+    std::vector<int32_t> table(chunks.size()), lengths, positions;
+    for (const auto& [text, first, count] : chunks) {
+      const auto oldest = static_cast<int32_t>(ops::first_visible(first, heads.window));
+      table[lengths.size()] = static_cast<int32_t>(table.size()) - oldest / ops::kPageTokens;
+      for (int32_t page = oldest / ops::kPageTokens; page * ops::kPageTokens < first + count;
+           ++page)
+        table.push_back(page_of(text, page));
+      lengths.push_back(count);
+      for (int32_t i = 0; i < count; ++i) positions.push_back(first + i);
+    }
+    const int64_t tokens = std::ssize(positions);
+    const Qkv in(case_.random(tokens, heads.query_width() + heads.cache_width()), heads);
+    case_.ops.emplace_back(ops::PagedAttention{
+        heads, case_.sequences(lengths), in.q, in.k, in.v, case_.integers(positions),
+        case_.integers(table), cache_, case_.output(tokens, heads.out_width()), sinks, kContext});
+  }
+
+ private:
+  static constexpr int32_t kPages = 127, kContext = 2000;
+
+  // kPages is prime, so these steps reach every page once.
+  int32_t page_of(int32_t text, int32_t page) {
+    const auto [entry, is_new] = pages_.try_emplace({text, page}, taken_ * 61 % kPages);
+    taken_ += is_new ? 1 : 0;
+    ops::require(taken_ <= kPages, "the case has too few pages");
+    return entry->second;
+  }
+
+  Case& case_;
+  Tensor cache_;
+  std::map<std::pair<int32_t, int32_t>, int32_t> pages_;
+  int32_t taken_ = 0;
+};
+
+// Real heads, in a batch that a GPU divides unevenly. The scores are spread widely, so that a few
+// keys stand out even in a long sequence.
+void add_uneven_generation(Cases& cases) {
+  for (const ops::Heads& heads : {ops::Heads{8, 2, 128, 0, 0.27F},
+                                  {16, 2, 64, 128, 0.38F},
+                                  {16, 1, 128, 0, 0.27F},
+                                  {19, 1, 80, 0, 0.33F},
+                                  {2, 1, 256, 1000, 0.19F, 20},
+                                  {1, 1, 192, 0, 0.22F, 0, 128},
+                                  {9, 1, 512, 0, 0.13F}}) {
+    Case& c = add_case_for(heads, kBF16, cases);
+    c.terms = 1200;
+    c.roundings = 1;
+    std::vector<PagedSteps::Chunk> mixed = {{0, 1135, 1}, {1, 1030, 1}, {2, 0, 1}};
+    for (int32_t text = 3; text < 35; ++text) mixed.push_back({text, text % 18, 1});
+    mixed.insert(mixed.end(), {{35, 150, 18}, {36, 5, 1}, {37, 0, 9}});
+
+    // The earlier tokens are stored by heads that cost little: each token sees only itself.
+    constexpr int32_t kSharedPages = 63;
+    std::vector<PagedSteps::Chunk> earlier;
+    for (const auto& [text, first, count] : mixed) {
+      const int64_t oldest = ops::first_visible(text == 0 ? mixed[1].first : first, heads.window);
+      const int32_t own =
+          text == 1 ? kSharedPages * ops::kPageTokens : static_cast<int32_t>(oldest);
+      if (own < first) earlier.push_back({text, own, first - own});
+    }
+    ops::Heads storing = heads;
+    storing.query_heads = heads.kv_heads;
+    storing.window = 1;
+    PagedSteps steps(c, heads);
+    steps.share(1, 0, kSharedPages);
+    steps.run(storing, earlier);
+
+    const Tensor sinks = heads.window > 0 ? c.random(1, heads.query_heads, 5) : Tensor();
+    steps.run(heads, mixed, sinks);
+    steps.run(heads, {{0, 1136, 1}}, sinks);
+  }
+}
+
 void add_paged_attention(DType dtype, Cases& cases) {
   for (const ops::Heads& heads : {ops::Heads{3, 1, 6, 0, 0.4F},
                                   {4, 4, 64, 20, 0.125F},
@@ -154,35 +245,16 @@ void add_paged_attention(DType dtype, Cases& cases) {
                                   {2, 2, 192, 0, 0.07F, 0, 128},
                                   {4, 1, 512, 40, 0.04F, 3}}) {
     Case& c = add_case_for(heads, dtype, cases);
-    constexpr int32_t kContext = 300, kPages = 19;
-    c.terms = kContext;
+    c.terms = 300;
     c.roundings = 1;
-    const Tensor cache = c.output(2 * kPages * ops::kPageTokens, heads.cache_width());
     const Tensor sinks = heads.window > 0 ? c.random(1, heads.query_heads, 2) : Tensor();
-    struct Chunk {
-      int32_t text, first, count;  // Two texts have alternate pages, from the last one down.
-    };
-    const auto feed = [&](const std::vector<Chunk>& chunks) {
-      std::vector<int32_t> table(chunks.size()), lengths, positions;
-      for (const auto& [text, first, count] : chunks) {
-        const auto page = static_cast<int32_t>(ops::first_visible(first, heads.window) / 16);
-        table[lengths.size()] = static_cast<int32_t>(table.size()) - page;
-        for (int32_t p = page; p * 16 < first + count; ++p)
-          table.push_back(2 * (kPages - 1 - p) + text);
-        lengths.push_back(count);
-        for (int32_t i = 0; i < count; ++i) positions.push_back(first + i);
-      }
-      const int64_t tokens = std::ssize(positions);
-      const Qkv in(c.random(tokens, heads.query_width() + heads.cache_width()), heads);
-      c.ops.emplace_back(ops::PagedAttention{heads, c.sequences(lengths), in.q, in.k, in.v,
-                                             c.integers(positions), c.integers(table), cache,
-                                             c.output(tokens, heads.out_width()), sinks, kContext});
-    };
-    feed({{0, 0, 1}, {1, 0, 170}});
-    feed({{1, 170, 128}, {0, 1, 2}});
-    feed({{0, 3, 1}, {1, 298, 1}});
-    feed({{1, 299, 1}});
+    PagedSteps steps(c, heads);
+    steps.run(heads, {{0, 0, 1}, {1, 0, 170}}, sinks);
+    steps.run(heads, {{1, 170, 128}, {0, 1, 2}}, sinks);
+    steps.run(heads, {{0, 3, 1}, {1, 298, 1}}, sinks);
+    steps.run(heads, {{1, 299, 1}}, sinks);
   }
+  if (dtype == kBF16) add_uneven_generation(cases);
 }
 
 // Inputs whose q, k and v are slices of one matrix, in sequences that begin at `first_positions`,
@@ -312,7 +384,7 @@ void add_convolve(DType dtype, Cases& cases) {
       frozen.grad = c.random(tokens, channels);
       frozen.grad_in = c.output(tokens, channels);
       frozen.bias = frozen.grad_filters = frozen.grad_bias = {};
-      // Three sequences in slots of their own, and then one more token for two of them.
+      // Three sequences in slots of their own, and then more tokens for them.
       const Tensor recent = c.random(kF32, 3, taps * channels);
       const auto generating = [&](const std::vector<int32_t>& at,
                                   const std::vector<int32_t>& slots) {
@@ -320,13 +392,15 @@ void add_convolve(DType dtype, Cases& cases) {
         return ops::Convolve{silu, c.random(count, channels), c.integers(at),    forward.filters,
                              {},   c.output(count, channels), c.integers(slots), recent};
       };
-      c.ops = {forward,
-               ops::Fill{backward.grad_filters},
-               ops::Fill{backward.grad_bias},
-               backward,
-               frozen,
-               generating({0, 1, 2, 3, 4, 5, 0, 0, 1, 2}, {2, 2, 2, 2, 2, 2, 0, 1, 1, 1}),
-               generating({1, 6}, {0, 2})};
+      c.ops = {
+          forward,
+          ops::Fill{backward.grad_filters},
+          ops::Fill{backward.grad_bias},
+          backward,
+          frozen,
+          generating({0, 1, 2, 3, 4, 5, 0, 0, 1, 2}, {2, 2, 2, 2, 2, 2, 0, 1, 1, 1}),
+          generating({1, 6}, {0, 2}),
+          generating({7, 2, 3, 4, 5, 6, 7, 8, 9, 10, 3, 4}, {2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1})};
       c.results = {{forward.out, grad_out}};
       c.gradients = {{forward.in, backward.grad_in},
                      {forward.filters, backward.grad_filters},

@@ -48,6 +48,20 @@ struct ConvolveInputs {
         rows[i] = *reinterpret_cast<const uint2*>(place + int64_t{i} * stride);
     }
   }
+
+  // weights[back] is for the token that many back.
+  template <int kTaps>
+  __device__ void load_filters(int channel, Channels (&weights)[kTaps]) const {
+#pragma unroll
+    for (int part = 0; part < kTaps; ++part) {
+      const Channels values = filters.load(channel, part * kChannels);
+#pragma unroll
+      for (int i = 0; i < kChannels; ++i) {
+        const int index = part * kChannels + i;
+        weights[kTaps - 1 - index % kTaps][index / kTaps] = values[i];
+      }
+    }
+  }
 };
 
 __device__ Channels widen(uint2 row) {
@@ -62,15 +76,7 @@ class Window {
     op.load_rows(op.in, op.first_token() - (kTaps - 1), rows_);
     lanes_position_ = op.positions[min(op.first_token() + threadIdx.x, op.tokens - 1U)];
     const int channel = min(op.first_channel(), op.channels - kChannels);
-#pragma unroll
-    for (int part = 0; part < kTaps; ++part) {
-      const Channels values = op.filters.load(channel, part * kChannels);
-#pragma unroll
-      for (int i = 0; i < kChannels; ++i) {
-        const int index = part * kChannels + i;
-        weights[kTaps - 1 - index % kTaps][index / kTaps] = values[i];
-      }
-    }
+    op.load_filters(channel, weights);
     bias_ = op.bias ? op.bias.load(0, channel) : Channels{};
 #pragma unroll
     for (int back = 0; back < kTaps - 1; ++back) inputs[back] = widen(rows_[kTaps - 2 - back]);
@@ -157,6 +163,53 @@ __global__ void __launch_bounds__(32 * kRunsInBlock, 3)
   }
 }
 
+// For generation, with a thread for each token. That of a slot's first token also takes the others
+// that look back into `recent`, and then updates it, so one launch is enough.
+template <int kTaps>
+void convolve_from_recent(Device& device, const ops::Convolve& whole) {
+  const ConvolveInputs op(whole);
+  const ChannelMatrix out = whole.out;
+  const Matrix<float, kChannels> recent = whole.recent;
+  const int32_t* slots = whole.slots.data<int32_t>();
+  for_each_pack<kChannels>(device, op.tokens, op.channels, [=] __device__(int t, int channel) {
+    const int slot = slots[t], position = op.positions[t];
+    const auto is_in_slot = [&](unsigned token) {
+      return token < op.tokens && slots[token] == slot;
+    };
+    const auto place_of = [&](unsigned at) { return at % kTaps * op.channels + channel; };
+    const bool leads = !is_in_slot(t - 1);
+    if (!leads && !is_in_slot(t - (kTaps - 1))) return;
+
+    Channels weights[kTaps], earlier[kTaps] = {};
+    op.load_filters(channel, weights);
+#pragma unroll
+    for (int back = 1; back < kTaps; ++back) {
+      if (back > position) continue;
+      earlier[back] =
+          leads ? recent.load(slot, place_of(position - back)) : op.in.load(t - back, channel);
+    }
+    int end = t;
+    do {
+      earlier[0] = op.in.load(end, channel);
+      Channels sum = op.bias ? op.bias.load(0, channel) : Channels{};
+#pragma unroll
+      for (int back = kTaps - 1; back >= 0; --back) {
+        sum += weights[back] * earlier[back];
+        if (back > 0) earlier[back] = earlier[back - 1];
+      }
+      if (op.silu) sum = Activator<Nonlinearity::kSilu>().forward(false, sum, sum);
+      out.store(end++, channel, sum);
+    } while (leads && end < t + kTaps - 1 && is_in_slot(end));
+    if (!leads) return;
+
+    // A binary search finds the end of the slot's tokens.
+    for (int step = is_in_slot(end) ? 1 << (31 - __clz(op.tokens)) : 0; step > 0; step /= 2)
+      end += is_in_slot(end + step - 1) ? step : 0;
+    for (int token = max(t, end - kTaps); token < end; ++token)
+      recent.store(slot, place_of(position + token - t), op.in.load(token, channel));
+  });
+}
+
 // Published models have 3 or 4 taps.
 template <class Op>
 bool has_fast_shape(const Op& op, std::initializer_list<Tensor> others) {
@@ -168,7 +221,11 @@ bool has_fast_shape(const Op& op, std::initializer_list<Tensor> others) {
 }  // namespace
 
 bool execute(Device& device, const ops::Convolve& op) {
-  if (op.recent || !has_fast_shape(op, {op.out})) return false;
+  if (!has_fast_shape(op, {op.out, op.recent})) return false;
+  if (op.recent) {
+    (op.filters.cols == 3 ? convolve_from_recent<3> : convolve_from_recent<4>)(device, op);
+    return true;
+  }
   const ConvolveInputs inputs(op);
   const auto kernel = op.filters.cols == 3 ? convolve_kernel<3> : convolve_kernel<4>;
   kernel<<<inputs.grid(), dim3(32, kRunsInBlock), 0, device.stream()>>>(inputs, op.out);

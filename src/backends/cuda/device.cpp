@@ -77,6 +77,8 @@ Device::Device(int index) : index_(select_device(index)) {
     check(cudaMallocHost(&memory, kStageBytes), "pinning memory");
     stage.memory.reset(memory);
   }
+  counters_ = Device::allocate_uncounted(kCounters * sizeof(unsigned));
+  check(cudaMemsetAsync(counters(), 0, kCounters * sizeof(unsigned), stream), "clearing memory");
   size_t free = 0;
   size_t total = 0;
   check(cudaMemGetInfo(&free, &total), "asking about memory");

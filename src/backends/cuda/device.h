@@ -44,6 +44,9 @@ class Device : public Backend {
 
   // Scratch memory for the current operation. It moves whenever it grows.
   std::byte* workspace(int64_t bytes);
+  // kCounters zeros, at which blocks count their arrivals. A kernel leaves them at zero again.
+  static constexpr int kCounters = 1 << 16;
+  unsigned* counters() const { return reinterpret_cast<unsigned*>(counters_.get()); }
 
  private:
   // Pinned memory through which transfers pass, so that an upload needn't wait for the stream.
@@ -66,7 +69,7 @@ class Device : public Backend {
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
   std::array<Stage, 2> stages_;  // The first is being filled.
   int64_t staged_ = 0;
-  Memory workspace_;
+  Memory workspace_, counters_;
   int64_t workspace_bytes_ = 0, workspace_moves_ = 0;
   bool capturing_ = false;
   std::unique_ptr<Blas> blas_;
@@ -104,6 +107,8 @@ bool execute(Device& device, const ops::RopeBackward& op);
 void execute(Device& device, const ops::ShardLoss& op);
 void execute(Device& device, const ops::CrossEntropy& op);
 void execute(Device& device, const ops::ScatterRows& op);
+bool execute(Device& device, const ops::Sample& op);
+bool execute(Device& device, const ops::LogProbabilities& op);
 bool execute(Device& device, const ops::AdamW& op);
 
 }  // namespace weft::cuda

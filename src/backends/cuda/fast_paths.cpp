@@ -45,12 +45,16 @@ class SmallTensors {
 constexpr int32_t kEvenStarts[] = {0, 256, 512};
 constexpr int32_t kUnevenStarts[] = {0, 77, 78, 278, 408};
 
-// Each small input keeps what decides which kernel runs: the heads, the mask, and the layout.
-ops::Attention small_input(SmallTensors& make, const ops::Attention& op) {
-  ops::Heads heads = op.heads;
-  heads.window = std::min<int64_t>(heads.window, 50);
+ops::Heads for_small_input(ops::Heads heads, int64_t widest_window) {
+  heads.window = std::min(heads.window, widest_window);
   heads.scale = 1 / std::sqrt(static_cast<float>(heads.dim));
   heads.cap = std::min(heads.cap, 2.0F);  // Low enough to bend these scores.
+  return heads;
+}
+
+// Each small input keeps what decides which kernel runs: the heads, the mask, and the layout.
+ops::Attention small_input(SmallTensors& make, const ops::Attention& op) {
+  const ops::Heads heads = for_small_input(op.heads, 50);
   const auto starts =
       is_dense(op.sequences) ? std::span<const int32_t>(kEvenStarts) : kUnevenStarts;
   const int64_t tokens = starts.back(), q = heads.query_width(), k = heads.kv_width();
@@ -84,6 +88,34 @@ ops::AttentionBackward small_input(SmallTensors& make, const ops::AttentionBackw
           grads.slice_cols(q, k),
           grads.slice_cols(q + k, f.v.cols),
           f.sinks};
+}
+
+// Two sequences decode, of which one is long enough to be split, and two have chunks of prompts.
+ops::PagedAttention small_input(SmallTensors& make, const ops::PagedAttention& op) {
+  constexpr int32_t kContext = 1200, kCached[] = {1100, 20, 0, 37};
+  static constexpr int32_t kStarts[] = {0, 1, 2, 79, 219};
+  std::vector<int32_t> table(std::size(kCached)), positions;
+  int32_t pages = 0;
+  for (size_t s = 0; s < std::size(kCached); ++s) {
+    const int32_t end = kCached[s] + kStarts[s + 1] - kStarts[s];
+    table[s] = static_cast<int32_t>(table.size());
+    for (int32_t p = 0; p < end; p += ops::kPageTokens) table.push_back(pages++);
+    for (int32_t p = kCached[s]; p < end; ++p) positions.push_back(p);
+  }
+  ops::Heads heads = for_small_input(op.heads, 1000);
+  heads.scale *= 3;  // A few keys then stand out among so many, and the sums stay large.
+  const int64_t tokens = std::ssize(positions);
+  return {heads,
+          {make.integers(kStarts), kStarts},
+          make.random(tokens, heads.query_width()),
+          make.random(tokens, heads.kv_width()),
+          make.random(tokens, heads.value_width()),
+          make.integers(positions),
+          make.integers(table),
+          make.random(int64_t{pages} * ops::kPageTokens, heads.cache_width()),
+          make.random(tokens, heads.out_width()),
+          op.sinks ? make.random(1, heads.query_heads) : Tensor(),
+          kContext};
 }
 
 ops::Matmul small_input(SmallTensors& make, const ops::Matmul& op) {
@@ -142,19 +174,28 @@ ops::LinearAttentionBackward small_input(SmallTensors& make,
           make.filled(1, ops::LinearAttentionBackward::workspace_size(in.heads, in.v.rows), 0)};
 }
 
+template <class Op>
+std::string describe_heads(const Op& op) {
+  return fmt::format(
+      "{} heads and {} KV heads of {}{}{}{}{}", op.heads.query_heads, op.heads.kv_heads,
+      op.heads.dim,
+      op.heads.v_dim() != op.heads.dim ? fmt::format(", values of {}", op.heads.v_dim()) : "",
+      op.heads.window > 0 ? ", a sliding window" : "", op.heads.cap > 0 ? ", a soft cap" : "",
+      op.sinks ? ", sinks" : "");
+}
+
 // Uses of a kernel that have the same description share one check.
 template <class Op>
 std::string describe_use(const Op& op) {
   const char* pass = std::is_same_v<Op, ops::AttentionBackward> ? "backward"
                      : op.lse                                   ? "forward"
                                                                 : "inference";
-  return fmt::format(
-      "{}, {} sequences, {} heads and {} KV heads of {}{}{}{}{}", pass,
-      is_dense(op.sequences) ? "even" : "packed", op.heads.query_heads, op.heads.kv_heads,
-      op.heads.dim,
-      op.heads.v_dim() != op.heads.dim ? fmt::format(", values of {}", op.heads.v_dim()) : "",
-      op.heads.window > 0 ? ", a sliding window" : "", op.heads.cap > 0 ? ", a soft cap" : "",
-      op.sinks ? ", sinks" : "");
+  return fmt::format("{}, {} sequences, {}", pass, is_dense(op.sequences) ? "even" : "packed",
+                     describe_heads(op));
+}
+
+std::string describe_use(const ops::PagedAttention& op) {
+  return fmt::format("generation, {}", describe_heads(op));
 }
 
 std::string describe_use(const ops::Matmul& op) {
@@ -219,6 +260,8 @@ double usual_short_length(const Generation& generation) {
   if (generation.is_hopper()) return 4096;
   return generation.takes_ragged_attention() ? 384 : 1024;
 }
+
+constexpr const char* kOwnAttention = "weft's attention on tensor cores";
 
 template <class Op>
 bool run_cudnn(Device& device, const Op& op) {
@@ -287,7 +330,7 @@ bool FastPaths::prefers_flash(const Op& op) const {
 template <class Op>
 void FastPaths::run_attention(const Op& op) {
   if (op.q.dtype == DType::kBF16) {
-    const Kernel<Op> flash{"weft's attention on tensor cores", run_flash_attention};
+    const Kernel<Op> flash{kOwnAttention, run_flash_attention};
     const bool flash_first = prefers_flash(op);
     if (flash_first && attempt(flash, op)) return;
     if (cudnn_takes(op) && attempt<Op>({"cuDNN's attention", run_cudnn}, op)) return;
@@ -301,6 +344,12 @@ void FastPaths::attend(const ops::Attention& op) { run_attention(op); }
 void FastPaths::attend(const ops::AttentionBackward& op) {
   run_attention(op);
   if (op.grad_sinks) add_sink_gradients(device_, op);
+}
+
+void FastPaths::attend(const ops::PagedAttention& op) {
+  if (op.q.dtype != DType::kBF16 ||
+      !attempt<ops::PagedAttention>({kOwnAttention, run_flash_attention}, op))
+    run_plain_kernel(device_, op);
 }
 
 void FastPaths::multiply_groups(const ops::Matmul& op) {
@@ -335,5 +384,7 @@ void execute(Device& device, const ops::LinearAttentionBackward& op) {
 void execute(Device& device, const ops::Attention& op) { device.fast_paths().attend(op); }
 
 void execute(Device& device, const ops::AttentionBackward& op) { device.fast_paths().attend(op); }
+
+void execute(Device& device, const ops::PagedAttention& op) { device.fast_paths().attend(op); }
 
 }  // namespace weft::cuda

@@ -15,6 +15,7 @@ class FastPaths {
 
   void attend(const ops::Attention& op);
   void attend(const ops::AttentionBackward& op);
+  void attend(const ops::PagedAttention& op);
   void multiply_groups(const ops::Matmul& op);
   template <class Op>
   void run_linear_attention(const Op& op);
@@ -50,9 +51,11 @@ class FastPaths {
 // do the job.
 void run_plain_kernel(Device& device, const ops::Attention& op);
 void run_plain_kernel(Device& device, const ops::AttentionBackward& op);
+void run_plain_kernel(Device& device, const ops::PagedAttention& op);
 void run_plain_kernel(Device& device, const ops::Matmul& op);
 bool run_flash_attention(Device& device, const ops::Attention& op);
 bool run_flash_attention(Device& device, const ops::AttentionBackward& op);
+bool run_flash_attention(Device& device, const ops::PagedAttention& op);
 // The rest of the backward needs no change for sinks, since lse has them.
 void add_sink_gradients(Device& device, const ops::AttentionBackward& op);
 bool run_tensor_core_kernel(Device& device, const ops::Matmul& op);

@@ -30,37 +30,47 @@ __global__ void __launch_bounds__(kSummaryThreads)
   a.summary(1, head, token) = sum;
 }
 
+// No sequence is longer than `longest`.
 template <class Op>
-Arguments arguments_of(const Device& device, const Op& op) {
+Arguments arguments_of(const Device& device, const Op& op, const Tensor& lse, int64_t longest) {
   const ops::Heads& heads = op.heads;
-  return {
-      .starts = op.sequences.starts.template data<int32_t>(),
-      .sequences = static_cast<int>(op.sequences.count()),
-      .tokens = static_cast<int>(op.q.rows),
-      .heads = static_cast<int>(heads.query_heads),
-      .kv_heads = static_cast<int>(heads.kv_heads),
-      .dim = static_cast<int>(heads.dim),
-      .value_dim = static_cast<int>(heads.v_dim()),
-      .window = static_cast<int>(heads.window > 0 ? std::min(heads.window, op.q.rows) : op.q.rows),
-      .scale = heads.scale,
-      .inner = heads.cap > 0 ? heads.scale / heads.cap : 0,
-      .outer = flash::kLog2E * (heads.cap > 0 ? heads.cap : heads.scale),
-      .q = op.q,
-      .k = op.k,
-      .v = op.v,
-      .out = op.out,
-      .sinks = op.sinks,
-      .lse = {op.lse.template data<float>(), heads, op.sequences},
-      .shared_memory = static_cast<size_t>(device.generation().shared_memory)};
+  return {.starts = op.sequences.starts.template data<int32_t>(),
+          .sequences = static_cast<int>(op.sequences.count()),
+          .tokens = static_cast<int>(op.q.rows),
+          .heads = static_cast<int>(heads.query_heads),
+          .kv_heads = static_cast<int>(heads.kv_heads),
+          .dim = static_cast<int>(heads.dim),
+          .value_dim = static_cast<int>(heads.v_dim()),
+          .window = static_cast<int>(heads.window > 0 ? std::min(heads.window, longest) : longest),
+          .scale = heads.scale,
+          .inner = heads.cap > 0 ? heads.scale / heads.cap : 0,
+          .outer = flash::kLog2E * (heads.cap > 0 ? heads.cap : heads.scale),
+          .q = op.q,
+          .k = op.k,
+          .v = op.v,
+          .out = op.out,
+          .sinks = op.sinks,
+          .lse = {lse.data<float>(), heads, op.sequences},
+          .shared_memory = static_cast<size_t>(device.generation().shared_memory)};
 }
 
 // These shapes fit in the 99 KiB of the smallest GPUs.
-Kernels kernels_for(const Device& device, const Arguments& a) {
-  if (device.generation().is_hopper()) return flash::hopper_kernels(a);
+template <class Kind>
+Kind kernels_for(const Device& device, const Arguments& a) {
+  if (device.generation().is_hopper()) return flash::hopper_kernels<Kind>(a);
   return flash::narrowest<
-      Shape<Warps, 64, 64, 64, 64, 64, 4, 3>, Shape<Warps, 128, 128, 64, 32, 32, 3, 2>,
+      Kind, Shape<Warps, 64, 64, 64, 64, 64, 4, 3>, Shape<Warps, 128, 128, 64, 32, 32, 3, 2>,
       Shape<Warps, 192, 128, 64, 32, 32, 2, 2>, Shape<Warps, 256, 256, 64, 32, 16, 2, 2>,
       Shape<Warps, 256, 256, 32, 16, 16, 2, 2, 2>>(a);
+}
+
+// Leaves out the first `singles` sequences, which have one token each. Their blocks would be last.
+template <class Kind>
+void run_forward(Device& device, const Arguments& a, int singles) {
+  const Kind kernel = kernels_for<Kind>(device, a);
+  const int blocks = (a.tiles(kernel.rows) - singles / kernel.rows - singles) * a.heads;
+  allow_shared(device, kernel.forward, kernel.forward_bytes);
+  kernel.forward<<<blocks, kernel.threads, kernel.forward_bytes, device.stream()>>>(a);
 }
 
 // A block that owns early keys meets all the later queries of its whole group. With few KV heads it
@@ -98,11 +108,20 @@ void add_up_parts(Device& device, const Tensor& parts, int count,
 
 bool run_flash_attention(Device& device, const ops::Attention& op) {
   if (!flash_takes(op.heads) || !can_pack({op.q, op.k, op.v, op.out}, 8)) return false;
-  const Arguments a = arguments_of(device, op);
-  const Kernels kernels = kernels_for(device, a);
-  allow_shared(device, kernels.forward, kernels.forward_bytes);
-  kernels.forward<<<a.tiles(kernels.rows) * a.heads, kernels.threads, kernels.forward_bytes,
-                    device.stream()>>>(a);
+  run_forward<Kernels>(device, arguments_of(device, op, op.lse, op.q.rows), 0);
+  return true;
+}
+
+bool run_flash_attention(Device& device, const ops::PagedAttention& op) {
+  if (!flash_takes(op.heads) || !can_pack({op.q, op.k, op.v, op.cache, op.out}, 8)) return false;
+  Arguments a = arguments_of(device, op, Tensor(), op.context);
+  a.cache = CachePages<Bf16>(op);
+  a.positions = op.positions.data<int32_t>();
+  const int singles = op.sequences.leading_singles();
+  if (singles > 0) flash::decode(device, a, singles);
+  if (singles == a.sequences) return true;
+  store_in_cache<Bf16, 8>(device, op, singles);
+  run_forward<flash::PrefillKernel>(device, a, singles);
   return true;
 }
 
@@ -110,8 +129,8 @@ bool run_flash_attention(Device& device, const ops::AttentionBackward& op) {
   if (!flash_takes(op.heads) ||
       !can_pack({op.q, op.k, op.v, op.out, op.grad_out, op.grad_q, op.grad_k, op.grad_v}, 8))
     return false;
-  Arguments a = arguments_of(device, op);
-  const Kernels kernels = kernels_for(device, a);
+  Arguments a = arguments_of(device, op, op.lse, op.q.rows);
+  const Kernels kernels = kernels_for<Kernels>(device, a);
   a.parts = parts_of_group(device, op, a, kernels);
   std::byte* workspace = device.workspace(flash_workspace(op.heads, a.tokens, a.parts));
   const Tensor parts =

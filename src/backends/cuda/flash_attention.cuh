@@ -11,10 +11,13 @@
 // A warp's registers hold at most 256 columns of sums. So the gradients of wide keys and values
 // have separate blocks, and a head of 512 is cut into two slices. Each slice has its own warps,
 // which work as if it were a whole head, except that they add the other slice's scores to theirs.
+//
+// In generation, prompts take the same forward, which then reads its keys and values from pages.
 
 #include <cfloat>
 
 #include "backends/cuda/attention_layouts.h"
+#include "backends/cuda/cache_pages.cuh"
 #include "backends/cuda/warp_tiles.cuh"
 
 namespace weft::cuda::flash {
@@ -27,7 +30,7 @@ struct Arguments {
   const int32_t* starts;
   int sequences, tokens;
   int heads, kv_heads, dim, value_dim;
-  int window;  // At most `tokens`, and never 0.
+  int window;  // Never 0, and at most the length that a sequence can have.
   float scale;
   // A score in base 2 is outer * q · k, or with a cap outer * tanh(inner * q · k).
   float inner, outer;
@@ -41,6 +44,10 @@ struct Arguments {
   // Of each group of query heads. Each part has its own blocks, and its own head in grad_k and
   // grad_v.
   int parts = 1;
+
+  // For generation alone.
+  CachePages<Bf16> cache;
+  const int32_t* positions = nullptr;
 
   // The blocks of `rows` tokens for each head. Sequence s has those from number starts[s] / rows +
   // s on, and its last may be spare.
@@ -86,7 +93,7 @@ enum class Owner { kQueries, kKeys };
 template <class S, Owner kOwner>
 struct Share {
   const Arguments& a;
-  int head, start, length, first;
+  int head, sequence, start, length, first;
 
   // Late queries and early keys have the most work, so their blocks come first.
   __device__ Share(const Arguments& arguments, int block) : a(arguments) {
@@ -97,11 +104,11 @@ struct Share {
 #pragma unroll 4
     for (int s = threadIdx.x % 32; s < a.sequences; s += 32)
       begun += a.starts[s] / S::kRows + s <= number ? 1 : 0;
-    const int s = __reduce_add_sync(kAllLanes, begun) - 1;
+    sequence = __reduce_add_sync(kAllLanes, begun) - 1;
     head = block % heads;
-    start = a.starts[s];
-    length = a.starts[s + 1] - start;
-    first = (number - s - start / S::kRows) * S::kRows;
+    start = a.starts[sequence];
+    length = a.starts[sequence + 1] - start;
+    first = (number - sequence - start / S::kRows) * S::kRows;
   }
 
   // This slice of a head from `position` on, in a matrix like q or k, or in one like v or out.
@@ -110,6 +117,12 @@ struct Share {
   }
   __device__ Region like_values(const Matrix<Bf16>& all, int position, int of_head) const {
     return rows(all, position, of_head, a.value_dim, S::kValueDim);
+  }
+  __device__ Region keys(int position, int kv_head) const {
+    return like_keys(a.k, position, kv_head);
+  }
+  __device__ Region values(int position, int kv_head) const {
+    return like_values(a.v, position, kv_head);
   }
   // Of one of this lane's two rows of sums.
   __device__ int position(int half) const { return first + Sums<8>::row(half); }
@@ -145,6 +158,49 @@ struct Share {
   static __device__ int2 distances(int own, int owned, int other, int others) {
     if (kOwner == Owner::kQueries) return {own - other - (others - 1), own - other + owned - 1};
     return {other - own - (owned - 1), other - own + others - 1};
+  }
+};
+
+// The queries of a sequence that has earlier tokens in the cache. Its positions count those too, as
+// if they were the rows before its first.
+template <class S>
+struct PagedShare : Share<S, Owner::kQueries> {
+  // Reads as zeros where no query of the sequence looks, since those rows may hold NaN or have no
+  // page.
+  struct Rows {
+    const PagedShare& share;
+    int position, kv_head, first_col, cols;
+
+    __device__ bool has(int row, int run) const {
+      return position + row >= share.oldest && position + row < share.length && 8 * run < cols;
+    }
+    __device__ const uint4* at(int row, int run) const {
+      const int nearest = min(max(position + row, share.oldest), share.length - 1);
+      const int page = __ldg(share.pages + static_cast<unsigned>(nearest) / ops::kPageTokens);
+      return reinterpret_cast<uint4*>(share.a.cache.row(page, kv_head, row) + first_col) + run;
+    }
+  };
+
+  const int32_t* pages;
+  int oldest;  // The first key that any query sees.
+
+  __device__ PagedShare(const Arguments& a, int block) : Share<S, Owner::kQueries>(a, block) {
+    const int cached = a.positions[this->start];
+    this->start -= cached;
+    this->length += cached;
+    this->first += cached;
+    pages = a.cache.pages_of(this->sequence);
+    oldest = max(cached + 1 - a.window, 0);
+  }
+
+  // `position` is the first of a page.
+  __device__ Rows keys(int position, int kv_head) const {
+    const int skipped = S::kSlices > 1 ? threadIdx.y * S::kDim : 0;
+    return {*this, position, kv_head, skipped, this->a.dim - skipped};
+  }
+  __device__ Rows values(int position, int kv_head) const {
+    const int skipped = S::kSlices > 1 ? threadIdx.y * S::kValueDim : 0;
+    return {*this, position, kv_head, this->a.dim + skipped, this->a.value_dim - skipped};
   }
 };
 
@@ -243,16 +299,16 @@ struct Room : Exchange<S> {
   }
 
   // use(first key's position, keys and values, meanwhile) for all that the warp's queries see.
-  template <class Use>
-  __device__ void stream_keys(const Share<S, Owner::kQueries>& share, const Use& use) {
+  template <class Queries, class Use>
+  __device__ void stream_keys(const Queries& share, const Use& use) {
     const Arguments& a = share.a;
     const int begin = max(share.first + 1 - a.window, 0) / kStep * kStep;
     const int end = min(share.first + S::kRows, share.length), head = share.head / a.group();
     stream(
         a, (end - begin + kStep - 1) / kStep,
         [&](int i, int stage) {
-          load(streamed(stage).first, share.like_keys(a.k, begin + i * kStep, head));
-          load(streamed(stage).second, share.like_values(a.v, begin + i * kStep, head));
+          load(streamed(stage).first, share.keys(begin + i * kStep, head));
+          load(streamed(stage).second, share.values(begin + i * kStep, head));
         },
         [&](int i, int stage, const auto& meanwhile) {
           if (!share.meets(begin + i * kStep, kStep)) return meanwhile();
@@ -260,17 +316,17 @@ struct Room : Exchange<S> {
         });
   }
 
-  template <class AnyTile>
-  static __device__ void load(AnyTile& tile, const Region& from) {
+  template <class AnyTile, class From>
+  static __device__ void load(AnyTile& tile, const From& from) {
     tile.template start_loading<S::kThreads>(from);
   }
 };
 
-template <class S>
+template <class S, class Queries>
 __global__ void __launch_bounds__(S::kThreads* S::kSlices, S::kBlocks)
     forward_kernel(const __grid_constant__ Arguments a) {
   using Units = typename S::Units;
-  const Share<S, Owner::kQueries> share(a, blockIdx.x);
+  const Queries share(a, blockIdx.x);
   if (share.first >= share.length) return;
   auto& room = Room<S, false>::of_block();
   auto& queries = room.own().first;
@@ -463,7 +519,7 @@ struct Kernels {
         .value_dim = S::kSlices * S::kValueDim,
         .rows = S::kRows,
         .threads = dim3(S::kThreads, S::kSlices),
-        .forward = forward_kernel<S>,
+        .forward = forward_kernel<S, Share<S, Owner::kQueries>>,
         .backward = backward_kernel<S>,
         .forward_bytes = owning_one,
         .backward_bytes = S::kSumsKeysWithValues ? owning_both : std::max(owning_one, owning_both),
@@ -472,16 +528,40 @@ struct Kernels {
   }
 };
 
+// The same for the forward over pages.
+struct PrefillKernel {
+  int dim, value_dim;
+  int rows;
+  dim3 threads;
+  void (*forward)(Arguments);
+  int64_t forward_bytes;
+
+  template <class S>
+  static PrefillKernel of(size_t shared_memory) {
+    static_assert(S::kStep % ops::kPageTokens == 0);
+    return {.dim = S::kSlices * S::kDim,
+            .value_dim = S::kSlices * S::kValueDim,
+            .rows = S::kRows,
+            .threads = dim3(S::kThreads, S::kSlices),
+            .forward = forward_kernel<S, PagedShare<S>>,
+            .forward_bytes = Room<S, false>::bytes(shared_memory)};
+  }
+};
+
 // Those of the first shape that holds the heads.
-template <class... Shapes>
-Kernels narrowest(const Arguments& a) {
-  const Kernels all[] = {Kernels::of<Shapes>(a.shared_memory)...};
-  return *std::find_if(all, std::end(all) - 1, [&](const Kernels& kernels) {
+template <class Kind, class... Shapes>
+Kind narrowest(const Arguments& a) {
+  const Kind all[] = {Kind::template of<Shapes>(a.shared_memory)...};
+  return *std::find_if(all, std::end(all) - 1, [&](const Kind& kernels) {
     return a.dim <= kernels.dim && a.value_dim <= kernels.value_dim;
   });
 }
 
 // With Hopper's matmul instructions, from hopper/attention.cu.
-Kernels hopper_kernels(const Arguments& a);
+template <class Kind>
+Kind hopper_kernels(const Arguments& a);
+
+// Of the first `count` sequences, which have one token each. From decode_attention.cu.
+void decode(Device& device, const Arguments& a, int count);
 
 }  // namespace weft::cuda::flash

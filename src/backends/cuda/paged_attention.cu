@@ -1,9 +1,11 @@
-// One block for each query head of each token, and where those are too few to fill the GPU, for
+// The plain kernel of PagedAttention, for fp32 and for heads that the tensor cores don't take. It
+// has a block for each query head of each token, and where those are too few to fill the GPU, for
 // each of several splits of its keys.
 
 #include <cfloat>
 
-#include "backends/cuda/kernel.cuh"
+#include "backends/cuda/cache_pages.cuh"
+#include "backends/cuda/fast_paths.h"
 
 namespace weft::cuda {
 namespace {
@@ -14,9 +16,9 @@ constexpr int kMostDim = 512;
 template <class T, int N>
 struct Problem {
   ops::Heads heads;
-  Matrix<T, N> q, cache;
-  Matrix<T> out, sinks;
-  const int32_t *starts, *positions, *table;
+  Matrix<T> q, out, sinks;
+  CachePages<T> cache;
+  const int32_t *starts, *positions;
   int64_t sequences;
   float* partials;  // [tokens, heads, splits, value dim + 2]: sums, then their peak and total.
 };
@@ -27,10 +29,13 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(Problem<T, N> p) {
       joined[kThreads * N > kMostDim ? kThreads * N : kMostDim];
   const int64_t token = blockIdx.x;
   const int head = blockIdx.y, key_dim = p.heads.dim, dim = p.heads.v_dim();
-  const int64_t key_head = head / p.heads.group();
-  const int64_t key_col = key_head * key_dim, value_col = p.heads.kv_width() + key_head * dim;
+  const int kv_head = head / p.heads.group();
   const int64_t sequence = ops::sequence_of(p.starts, p.sequences, token);
   const int end = p.positions[token] + 1;
+  const auto cached = [&](int position, int col) {
+    const T* row = p.cache.row_at(sequence, kv_head, position);
+    return unpack(*reinterpret_cast<const Packed<T, N>*>(row + col));
+  };
   for (int i = threadIdx.x; i < key_dim; i += kThreads)
     query[i] = static_cast<float>(p.q(token, head * key_dim + i));
   __syncthreads();
@@ -50,8 +55,7 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(Problem<T, N> p) {
       score = 0;
 #pragma unroll 8
       for (int c = 0; c < key_dim; c += N) {
-        const Floats<N> key =
-            p.cache.load(ops::cache_row(p.table, sequence, first + threadIdx.x), key_col + c);
+        const Floats<N> key = cached(first + threadIdx.x, c);
         for (int i = 0; i < N; ++i) score += key[i] * query[c + i];
       }
       score = p.heads.score(score);
@@ -67,8 +71,7 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(Problem<T, N> p) {
       for (int i = 0; i < N; ++i) sums[o][i] *= fade;
 #pragma unroll 8
       for (int j = team; j < count; j += teams) {
-        const Floats<N> value =
-            p.cache.load(ops::cache_row(p.table, sequence, first + j), value_col + col);
+        const Floats<N> value = cached(first + j, key_dim + col);
         for (int i = 0; i < N; ++i) sums[o][i] += weights[j] * value[i];
       }
     }
@@ -95,8 +98,7 @@ __global__ void __launch_bounds__(kThreads) attend_kernel(Problem<T, N> p) {
 
 template <class T, int N>
 void attend(Device& device, const ops::PagedAttention& op) {
-  const Matrix<T, N> k = op.k, v = op.v;
-  const int64_t pairs = op.q.rows * op.heads.query_heads, dim = op.heads.v_dim(), width = op.k.cols;
+  const int64_t pairs = op.q.rows * op.heads.query_heads, dim = op.heads.v_dim();
   // Joining splits is one more launch, which two rounds of keys don't repay.
   const int64_t rounds = ceil_div(op.context, kThreads);
   const int64_t splits =
@@ -104,19 +106,14 @@ void attend(Device& device, const ops::PagedAttention& op) {
   const Problem<T, N> p{
       op.heads,
       op.q,
-      op.cache,
       op.out,
       op.sinks,
+      CachePages<T>(op),
       op.sequences.starts.data<int32_t>(),
       op.positions.data<int32_t>(),
-      op.table.data<int32_t>(),
       op.sequences.count(),
       reinterpret_cast<float*>(device.workspace(splits > 1 ? pairs * splits * (dim + 2) * 4 : 0))};
-  for_each_pack<N>(device, op.k.rows, op.heads.cache_width(), [=] __device__(int64_t t, int64_t c) {
-    const int64_t sequence = ops::sequence_of(p.starts, p.sequences, t);
-    p.cache.store_packed(ops::cache_row(p.table, sequence, p.positions[t]), c,
-                         c < width ? k.load_packed(t, c) : v.load_packed(t, c - width));
-  });
+  store_in_cache<T, N>(device, op, 0);
   attend_kernel<<<dim3(op.q.rows, op.heads.query_heads, splits), kThreads, 0, device.stream()>>>(p);
   if (splits == 1) return;
   for_each_pack<1>(device, pairs, dim, [=] __device__(int64_t pair, int64_t c) {
@@ -133,7 +130,7 @@ void attend(Device& device, const ops::PagedAttention& op) {
 
 }  // namespace
 
-void execute(Device& device, const ops::PagedAttention& op) {
+void run_plain_kernel(Device& device, const ops::PagedAttention& op) {
   require_at_most(std::max(op.heads.dim, op.heads.v_dim()), kMostDim, "the width of a head");
   with_packs({op.q, op.k, op.v, op.cache, op.q.slice_cols(0, op.heads.dim),
               op.v.slice_cols(0, op.heads.v_dim())},

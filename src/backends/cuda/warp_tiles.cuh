@@ -91,9 +91,9 @@ struct Tile {
 
   __device__ uint4& at(unsigned row, unsigned run) { return runs[run / 8][row][(run ^ row) % 8]; }
 
-  // By the kThreads along threadIdx.x.
-  template <int kThreads = kBlockThreads>
-  __device__ void start_loading(const Region& from) {
+  // By the kThreads along threadIdx.x, from anything that has a Region's has() and at().
+  template <int kThreads = kBlockThreads, class From = Region>
+  __device__ void start_loading(const From& from) {
     static_assert(kRows % (kThreads / 8) == 0);
     const int row = threadIdx.x / 8, run = threadIdx.x % 8;
     uint4* to = &at(row, run);

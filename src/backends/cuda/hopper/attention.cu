@@ -120,11 +120,18 @@ struct WarpGroups {
 
 }  // namespace
 
-Kernels hopper_kernels(const Arguments& a) {
-  return narrowest<
-      Shape<WarpGroups, 64, 64, 64, 64, 64, 4, 3>, Shape<WarpGroups, 128, 128, 64, 32, 64, 4, 2>,
-      Shape<WarpGroups, 192, 128, 64, 32, 32, 3, 2>, Shape<WarpGroups, 256, 256, 128, 64, 32, 1, 1>,
-      Shape<WarpGroups, 256, 256, 64, 32, 16, 1, 1, 2>>(a);
+template <class Kind>
+Kind hopper_kernels(const Arguments& a) {
+  // At heads of 128, the forward over long prompts is fastest with larger tiles than the backward.
+  using Usual = std::conditional_t<std::is_same_v<Kind, PrefillKernel>,
+                                   Shape<WarpGroups, 128, 128, 128, 64, 64, 2, 2>,
+                                   Shape<WarpGroups, 128, 128, 64, 32, 64, 4, 2>>;
+  return narrowest<Kind, Shape<WarpGroups, 64, 64, 64, 64, 64, 4, 3>, Usual,
+                   Shape<WarpGroups, 192, 128, 64, 32, 32, 3, 2>,
+                   Shape<WarpGroups, 256, 256, 128, 64, 32, 1, 1>,
+                   Shape<WarpGroups, 256, 256, 64, 32, 16, 1, 1, 2>>(a);
 }
+template Kernels hopper_kernels(const Arguments& a);
+template PrefillKernel hopper_kernels(const Arguments& a);
 
 }  // namespace weft::cuda::flash
