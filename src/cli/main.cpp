@@ -6,8 +6,10 @@ int main(int argc, char** argv) {
   weft::deploy::take_up_ipc_lock();
   std::vector<CommandEntry> commands;
   commands.push_back({"train", "Train or fine-tune a model", train_command()});
-  commands.push_back({"eval", "Measure a model's loss on data", eval_command()});
-  commands.push_back({"generate", "Continue a prompt", generate_command()});
+  commands.push_back(
+      {"eval", "Measure a model's loss on data, or score its replies", eval_command()});
+  commands.push_back(
+      {"generate", "Continue a prompt, or each prompt in a file", generate_command()});
   commands.push_back({"chat", "Talk to a model", chat_command()});
   commands.push_back({"serve", "Serve a model with the OpenAI API", serve_command()});
   commands.push_back(

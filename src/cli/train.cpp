@@ -20,9 +20,11 @@ class Train : public RankedCommand {
     if (!leads(rendezvous)) return;
     const Json& line = outcome.metrics;
     std::string text;
-    for (const char* key : {"step", "loss", "eval_loss"}) {
-      if (!line.contains(key) || !line[key].is_number()) continue;
-      text += fmt::format("{}{} {:.6g}", text.empty() ? "" : ", ", key, line[key].get<double>());
+    for (const auto& [key, value] : line.items()) {
+      const bool is_shown =
+          key == "step" || key == "loss" || (key.starts_with("eval_") && key != "eval_cut_off");
+      if (!is_shown || !value.is_number()) continue;
+      text += fmt::format("{}{} {:.6g}", text.empty() ? "" : ", ", key, value.get<double>());
     }
     print(line, text);
   }

@@ -202,10 +202,6 @@ Conversation to_conversation(const Json& fields, const std::string& reply,
   auto [messages, first_learned] = lacks_chosen ? side_of(with_chosen_side(fields), reply, unused)
                                                 : side_of(fields, reply, unused);
   if (messages.empty()) refuse("the conversation has no messages.");
-  if (!messages.back().is_assistants()) {
-    refuse("the last turn is the {}'s, so there is nothing to learn.",
-           messages.back().json["role"].get<std::string>());
-  }
 
   Conversation conversation{.tools = tools_of(fields), .arguments = arguments_of(fields)};
   const auto add = [&](Message& message, bool learned) {
@@ -223,7 +219,8 @@ Conversation to_conversation(const Json& fields, const std::string& reply,
     // A greeting that opens the conversation follows no prompt, so no model ever generates it.
     const bool wanted = messages[i].is_assistants() && i >= first_learned && !messages[i].masked;
     const bool opens = conversation.messages.empty();
-    if (opens && messages.size() == 1) refuse("the reply has no prompt.");
+    if (opens && messages.size() == 1 && messages[i].is_assistants())
+      refuse("the reply has no prompt.");
     if (opens && wanted) unused.emplace_back("a reply with no message before it, but as context");
     add(messages[i], wanted && !opens);
   }

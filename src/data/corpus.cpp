@@ -61,7 +61,7 @@ std::string describe(const Columns::Match& match, const Json& record) {
 Corpus::Corpus(const DataOptions& options)
     : options_(options),
       files_(list_data_files(options.files, options.split)),
-      columns_(options.columns, options.kind, options.chat) {
+      columns_(options.columns, options.kind, options.chat, options.needs_replies) {
   first_ = next_source();
   if (!first_) {
     refuse("{} {} empty. Name a file that holds data.", name(), files() == 1 ? "is" : "are");
@@ -107,7 +107,8 @@ void Corpus::find_shape(Source& source) {
 std::optional<Source> Corpus::next_source() {
   if (first_) return std::exchange(first_, std::nullopt);
   while (opened_ < files_.size()) {
-    Source source = open_source(files_[opened_++], columns_, options_.split);
+    Source source =
+        open_source(files_[opened_++], columns_, options_.split, options_.keeps_prompts);
     if (!source.empty()) return source;
     report_.count_loss(report_.empty_files, source.path, "the file is empty. Skipped.");
   }
@@ -115,8 +116,10 @@ std::optional<Source> Corpus::next_source() {
   return {};
 }
 
-Json Corpus::fields_of(const Record& record) {
+Json Corpus::fields_of(const Record& record, Example& example) {
   Json parsed = record.parse();
+  if (options_.keeps_prompts && parsed.is_object())
+    example.prompt.fields = record.json.empty() ? to_json_line(parsed) : record.json;
   const Columns::Match match = columns_.match(parsed);
   columns_.require_no_media(parsed, match);
   if (!options_.kind && match.shape->kind != report_.kind) {
@@ -146,14 +149,15 @@ void Corpus::read_records(Source& source, const Encode& encode,
     parallel_for(std::ssize(batch), 4, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) {
         examples[i].where = source.where(batch[i]);
+        if (options_.keeps_prompts) examples[i].prompt.where = examples[i].where;
         try {
-          examples[i].sequences = encode(fields_of(batch[i]));
+          encode(fields_of(batch[i], examples[i]), examples[i]);
         } catch (const SetupError&) {
           throw;
         } catch (const LeftOut& reason) {
           reasons_to_leave[i] = reason.what();
         } catch (const InputError& error) {
-          faults[i] = error.what();
+          (options_.needs_replies ? faults[i] : examples[i].prompt.fault) = error.what();
         }
       }
     });

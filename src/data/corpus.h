@@ -38,9 +38,10 @@ class Corpus {
 
   std::optional<Source> next_source();
 
-  // Turns the fields of each record into sequences, on all cores, and hands those to `take` in file
-  // order. A record that `encode` refuses stops the pass, or is counted under --skip-bad.
-  using Encode = std::function<std::vector<Sequence>(const Json& fields)>;
+  // Turns the fields of each record into an example, on all cores, and hands those to `take` in
+  // file order. A record that `encode` refuses stops the pass, or is counted under --skip-bad. But
+  // where only prompts are read, it too goes to `take`, with its prompt's fault.
+  using Encode = std::function<void(const Json& fields, Example& example)>;
   void read_records(Source& source, const Encode& encode,
                     const std::function<void(Example&)>& take);
 
@@ -59,7 +60,7 @@ class Corpus {
 
  private:
   void find_shape(Source& source);
-  Json fields_of(const Record& record);
+  Json fields_of(const Record& record, Example& example);
 
   const DataOptions& options_;
   std::vector<Path> files_;

@@ -5,6 +5,8 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "data/conversation.h"
+#include "data/message.h"
+#include "text/reply_format.h"
 #include "text/template_source.h"
 #include "text/tokenizer_files.h"
 
@@ -20,6 +22,11 @@ size_t shared_prompt_bytes(const std::string& chosen, const std::string& rejecte
   const size_t shared = std::ranges::mismatch(chosen, rejected).in1 - chosen.begin();
   const size_t space = std::string_view(chosen).substr(0, shared).find_last_of(" \n");
   return space == std::string_view::npos ? 0 : space;
+}
+
+std::vector<int32_t> ids_before_learning(const Sequence& sequence) {
+  const auto count = std::ranges::find(sequence.learned, 1) - sequence.learned.begin();
+  return {sequence.ids.begin(), sequence.ids.begin() + count};
 }
 
 }  // namespace
@@ -103,9 +110,13 @@ Sequence ExampleEncoder::encode_raw(const std::string& text, size_t prompt_bytes
 std::vector<Sequence> ExampleEncoder::encode_chat(const Json& fields, const std::string& reply) {
   std::vector<std::string> unused;
   const Conversation conversation = to_conversation(fields, reply, unused);
+  const Json& last = conversation.messages.back();
+  if (last["role"] != "assistant") {
+    refuse("the last turn is the {}'s, so there is nothing to learn.",
+           last["role"].get<std::string>());
+  }
   if (std::ranges::count(conversation.learned, true) == 0)
     throw LeftOut("each of its replies is marked as not to be learned.");
-  const Json& last = conversation.messages.back();
   if (conversation.learned.back() && says_nothing(last) && !last.contains("tool_calls"))
     check_silence_is_allowed();
 
@@ -125,6 +136,91 @@ std::vector<Sequence> ExampleEncoder::encode_chat(const Json& fields, const std:
   for (auto& [ids, learned] : lessons.sequences)
     sequences.push_back({std::move(ids), std::move(learned)});
   return sequences;
+}
+
+void ExampleEncoder::find_prompt(const Json& fields, PromptRecord& prompt) {
+  const std::string reply = fields.contains("rejected") ? "chosen" : "completion";
+  const auto text = [&](const std::string& field) {
+    return text_of(fields.value(field, Json("")), field);
+  };
+  if (fields.contains("text") && options_.chat) {
+    find_chat_prompt({{"prompt", text("text")}}, reply, prompt);
+  } else if (fields.contains("text")) {
+    find_raw_prompt(text("text"), "", prompt);
+  } else if (!fields.contains("raw")) {
+    find_chat_prompt(fields, reply, prompt);
+  } else if (fields.contains("prompt")) {
+    find_raw_prompt(text("prompt"), text(reply), prompt);
+  } else {
+    const size_t shared = shared_prompt_bytes(text("chosen"), text("rejected"));
+    find_raw_prompt(text(reply).substr(0, shared), text(reply).substr(shared), prompt);
+  }
+  Corpus::check_ids(prompt.ids, options_.vocab_size, "the prompt");
+  if (prompt.expected == "" || truth_of(fields.value("label", Json())) == false)
+    prompt.expected.reset();
+  // In training, encode() has counted the record.
+  if (!options_.needs_replies) ++(prompt.is_turn ? conversations_ : raw_records_);
+}
+
+// Training leaves a token that spans the prompt's end to the reply. So does this, if all that the
+// prompt loses is space. With any more, the place where it ends would tell how the reply begins.
+void ExampleEncoder::find_raw_prompt(const std::string& text, const std::string& reply,
+                                     PromptRecord& prompt) const {
+  if (stripped(text).empty()) refuse("the prompt is empty.");
+  prompt.text = text;
+  prompt.expected = reply;
+  prompt.starts_in_reasoning = stripped(text).ends_with(kThink);
+  prompt.ids = ids_before_learning(encode_raw(text, text.size()));
+  if (reply.empty() || stripped(text).ends_with(text.back())) return;
+  std::vector<int32_t> trained = ids_before_learning(encode_raw(text + reply, text.size()));
+  const std::string whole = tokenizer_.decode(prompt.ids), start = tokenizer_.decode(trained);
+  if (!whole.starts_with(start) || stripped(whole) != stripped(start)) return;
+  prompt.ids = std::move(trained);
+  prompt.overlap = whole.substr(start.size());
+}
+
+void ExampleEncoder::find_chat_prompt(const Json& fields, const std::string& reply,
+                                      PromptRecord& prompt) {
+  std::vector<std::string> unused;
+  Conversation conversation = to_conversation(fields, reply, unused);
+  Json& messages = conversation.messages;
+  if (!options_.system.empty() && messages[0]["role"] == "system") {
+    unused.emplace_back("--system, where a record has a system message of its own");
+  } else if (!options_.system.empty()) {
+    messages.insert(messages.begin(), message_from("system", options_.system).json);
+    conversation.learned.insert(conversation.learned.begin(), false);
+  }
+  for (const std::string& what : unused) corpus_.name_unused(what);
+  if (messages.back()["role"] == "assistant") {
+    if (conversation.learned.back()) prompt.expected = written_reply(conversation);
+    messages.erase(messages.size() - 1);
+    conversation.learned.pop_back();
+  }
+  check_system_messages(conversation);
+  prompt.is_turn = true;
+  prompt.text = messages.back()["content"];
+  prompt.ids = chat_template().prompt(conversation, options_.parse_special);
+  if (prompt.ids.empty()) refuse("the prompt is empty.");
+  const ReplyFormat format = ReplyFormat::of(chat_template(), conversation, prompt.ids);
+  prompt.starts_in_reasoning = format.starts_in_reasoning;
+  prompt.may_reason = format.may_reason;
+}
+
+// The text of the last message. Tool calls have none until the template writes them.
+std::string ExampleEncoder::written_reply(Conversation conversation) {
+  const Json& last = conversation.messages.back();
+  if (!last.contains("tool_calls")) return last["content"];
+  std::fill(conversation.learned.begin(), conversation.learned.end() - 1, false);
+  const ChatTemplate::Lessons lessons =
+      chat_template().lessons(conversation, options_.parse_special);
+  const auto& [ids, learned] = lessons.sequences.back();
+  std::vector<int32_t> reply;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (learned[i] == 0) continue;
+    if (std::ranges::count(lessons.ends, ids[i]) > 0) break;
+    reply.push_back(ids[i]);
+  }
+  return ThinkTagWriter(chat_template().reasoning_tags()).push(tokenizer_.decode(reply), true);
 }
 
 // Reports the message keys that the template ignores. Each is tested on the first conversation that

@@ -9,7 +9,8 @@
 
 namespace weft {
 
-// Turns the fields of a record into what SFT or DPO learns from. Safe to share among threads.
+// Turns the fields of a record into what SFT or DPO learns from, or into a prompt. Safe to share
+// among threads.
 class ExampleEncoder {
  public:
   explicit ExampleEncoder(Corpus& corpus);
@@ -17,6 +18,9 @@ class ExampleEncoder {
   // For DPO, the chosen side's sequences and then the rejected side's. Throws LeftOut for a record
   // that is marked as not to be learned.
   std::vector<Sequence> encode(const Json& fields);
+  // Fills in the tokens that encode() puts before the record's last reply, or its chosen one, and
+  // that reply's text. The record need not have a reply.
+  void find_prompt(const Json& fields, PromptRecord& prompt);
 
   // Call these once all records are encoded. finish() reports what only the whole dataset shows.
   void finish() const;
@@ -27,6 +31,10 @@ class ExampleEncoder {
   std::vector<Sequence> encode_side(const Json& fields, const std::string& reply);
   Sequence encode_raw(const std::string& text, size_t prompt_bytes) const;
   std::vector<Sequence> encode_chat(const Json& fields, const std::string& reply);
+  void find_raw_prompt(const std::string& text, const std::string& reply,
+                       PromptRecord& prompt) const;
+  void find_chat_prompt(const Json& fields, const std::string& reply, PromptRecord& prompt);
+  std::string written_reply(Conversation conversation);
   void name_unused_keys(const Conversation& conversation);
   void check_system_messages(const Conversation& conversation);
   void check_silence_is_allowed() const;

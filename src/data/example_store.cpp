@@ -77,6 +77,7 @@ void ExampleStore::append_entry(int64_t index, Batch& batch) const {
 std::shared_ptr<const ExampleStore> store_examples(Corpus& corpus, int64_t shown) {
   DataReport& report = corpus.report();
   auto store = std::make_shared<ExampleStore>(ExampleStore{report.kind});
+  if (corpus.options().keeps_prompts) store->prompts.emplace();
   std::optional<ExampleEncoder> encoder;
   Spool<int32_t> tokens;
   Spool<ExampleStore::Entry> entries;
@@ -107,9 +108,18 @@ std::shared_ptr<const ExampleStore> store_examples(Corpus& corpus, int64_t shown
   const auto keep = [&](Example& example) {
     if (!make_fit(example, corpus.options(), report)) return;
     if (report.examples++ < shown) report.first_examples.push_back(example);
-    const uint64_t record = checksum_of(example);
+    const uint64_t record = example.prompt.example = checksum_of(example);
+    if (store->prompts) store->prompts->append(example.prompt);
     if (report.kind == DataKind::kPairs) return add_entry(example.sequences, record);
     for (Sequence& sequence : example.sequences) add_entry({&sequence, 1}, record);
+  };
+  const auto encode = [&](const Json& fields, Example& example) {
+    example.sequences = encoder->encode(fields);
+    try {
+      if (store->prompts) encoder->find_prompt(fields, example.prompt);
+    } catch (const InputError& error) {
+      example.prompt.fault = error.what();  // It matters only if the record is held out.
+    }
   };
   while (std::optional<Source> source = corpus.next_source()) {
     if (!source->records) {
@@ -118,7 +128,7 @@ std::shared_ptr<const ExampleStore> store_examples(Corpus& corpus, int64_t shown
              default_objective(report.kind));
     }
     if (!encoder) encoder.emplace(corpus);
-    corpus.read_records(*source, [&](const Json& fields) { return encoder->encode(fields); }, keep);
+    corpus.read_records(*source, encode, keep);
   }
   encoder->finish();
   store->tokens = tokens.map();

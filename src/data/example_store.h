@@ -30,6 +30,7 @@ struct ExampleStore {
   std::vector<TokenUse> uses;  // By id.
   uint64_t fingerprint;
   ChatForm chat_form;
+  std::optional<PromptSet> prompts;  // One for each record, under DataOptions::keeps_prompts.
 
   int64_t sides() const { return kind == DataKind::kPairs ? 2 : 1; }
   void append_entry(int64_t index, Batch& batch) const;

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "data/listing.h"
 #include "data/packed_rows.h"
+#include "data/prompts.h"
 #include "data/row_length.h"
 #include "data/token_stream.h"
 
@@ -133,6 +134,10 @@ Datasets split_examples(Corpus& corpus, double fraction) {
         corpus.name(), corpus.report().examples, fraction);
   }
   note_summary(corpus, *data.training);
+  if (store->prompts && fraction > 0) {
+    data.prompts.emplace(select_prompts(
+        *store->prompts, options, [&](uint64_t record) { return held_out.contains(record); }));
+  }
   return data;
 }
 
@@ -152,6 +157,9 @@ Datasets examples_beside(Corpus& corpus, Corpus& validation) {
   note_overlap(store->entries.size - data.training->examples());
   note_summary(corpus, *data.training);
   note_summary(validation, *data.validation);
+  if (const std::optional<PromptSet>& kept = held_store->prompts)
+    data.prompts.emplace(
+        select_prompts(*kept, validation.options(), [](uint64_t) { return true; }));
   return data;
 }
 
@@ -199,6 +207,7 @@ Datasets open_with_validation(DataOptions options, const std::vector<std::string
   held_out.split = split;
   held_out.shuffle = false;
   held_out.keep_tail = true;
+  options.keeps_prompts = false;
 
   const std::vector<Path> held_files = list_data_files(files, split);
   std::vector<std::string> others;

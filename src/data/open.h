@@ -13,6 +13,8 @@ std::unique_ptr<Dataset> open_dataset(const DataOptions& options);
 
 struct Datasets {
   std::unique_ptr<Dataset> training, validation;
+  // Those of the validation examples, under DataOptions::keeps_prompts. A stream has none.
+  std::optional<PromptSet> prompts;
 };
 
 // Whole records are held out, drawn by the seed or, without shuffling, from the end. For

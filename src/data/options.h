@@ -41,6 +41,11 @@ struct DataOptions {
   bool skip_bad = false;
   bool parse_special = false;  // A special token typed in a message acts as one.
 
+  bool keeps_prompts = false;  // Each record also gives a PromptRecord, with all its columns.
+  bool needs_replies = true;   // Otherwise a prompt alone is a record too.
+  std::optional<int64_t> max_prompts;
+  std::string system;  // For the prompts that have no system message.
+
   int64_t longest_sequence() const { return seq.value_or(max_positions); }
 };
 

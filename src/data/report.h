@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "data/dataset.h"
+#include "data/prompt_set.h"
 
 namespace weft {
 
@@ -22,7 +23,8 @@ struct Sequence {
 // differently once another follows it. In a pair, the chosen side's sequences come first.
 struct Example {
   std::vector<Sequence> sequences;
-  std::string where;  // "chats.jsonl line 212"
+  std::string where;    // "chats.jsonl line 212"
+  PromptRecord prompt;  // Only under DataOptions::keeps_prompts.
 };
 
 // What reading the data found. For pretraining, an example is a record or a whole file.

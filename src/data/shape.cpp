@@ -50,6 +50,7 @@ Names joined(std::initializer_list<Names> lists) {
 }
 
 const Names kBesidePair = joined({kPrompts, kPromptParts, kChatSettings});
+const Names kBesidePrompt = joined({kPromptParts, kChatSettings});
 const Names kBesideReply = joined({kPromptParts, kChatSettings, {"reasoning", "label"}});
 
 // The first that fits is taken.
@@ -62,6 +63,10 @@ const std::vector<Shape> kShapes = {
     {"prompts and completions", DataKind::kExamples, {"prompt", "completion"}, kBesideReply},
     {"questions and answers", DataKind::kExamples, {"question", "completion"}, kBesideReply},
     {"inputs and outputs", DataKind::kExamples, {"input", "completion"}, kBesideReply},
+    {"instructions", DataKind::kExamples, {"instruction"}, kBesidePrompt, true},
+    {"prompts", DataKind::kExamples, {"prompt"}, kBesidePrompt, true},
+    {"questions", DataKind::kExamples, {"question"}, kBesidePrompt, true},
+    {"inputs", DataKind::kExamples, {"input"}, kBesidePrompt, true},
     {"text", DataKind::kStream, {"text"}, {}},
 };
 
@@ -79,7 +84,9 @@ bool serves(const Shape& shape, std::optional<DataKind> kind) {
   return !kind || kind == DataKind::kExamples || kind == shape.kind;
 }
 
-std::string_view needs_of(std::optional<DataKind> kind) {
+std::string_view needs_of(std::optional<DataKind> kind, bool needs_replies) {
+  if (!needs_replies)
+    return "a prompt is in messages, question, instruction, prompt, input or text";
   if (kind == DataKind::kStream) return "pretraining needs text";
   if (kind == DataKind::kPairs) return "DPO needs chosen and rejected";
   return "weft needs messages, question and answer, instruction and output, prompt and "
@@ -149,8 +156,8 @@ bool holds_media(std::string_view name, const Json& value) {
           (value.is_string() && !value.get<std::string_view>().empty() && value != "[]"));
 }
 
-Columns::Columns(const Names& renames, std::optional<DataKind> kind, bool chat)
-    : kind_(kind), chat_(chat) {
+Columns::Columns(const Names& renames, std::optional<DataKind> kind, bool chat, bool needs_replies)
+    : kind_(kind), chat_(chat), needs_replies_(needs_replies) {
   for (const std::string& rename : renames) {
     const size_t equals = rename.find('=');
     const std::string spelling = folded(rename.substr(0, equals));
@@ -184,6 +191,7 @@ std::optional<Columns::Match> Columns::match(const Names& names) const {
   }
 
   for (const Shape& shape : kShapes) {
+    if (shape.lacks_reply && needs_replies_) continue;
     const auto is_found = [&](const std::string& field) { return found.contains(field); };
     const auto is_unused = [&](const auto& entry) {
       return !holds(shape.required, entry.first) && !holds(shape.optional, entry.first);
@@ -261,7 +269,8 @@ Columns::Match Columns::match(const Json& record) const {
       refuse("the record has {}, and not the {} that --columns names.", has, rename.column);
     }
   }
-  refuse("the record has {}, and {}. Other names go in --columns, as in {}.", has, needs_of(kind_),
+  refuse("the record has {}, and {}. Other names go in --columns, as in {}.", has,
+         needs_of(kind_, needs_replies_),
          kind_ == DataKind::kStream ? "text=body" : "question=problem,answer=solution");
 }
 

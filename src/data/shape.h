@@ -17,6 +17,7 @@ struct Shape {
   DataKind kind;  // The kind that this shape implies.
   std::vector<std::string> required;
   std::vector<std::string> optional;
+  bool lacks_reply = false;
 };
 
 // The name of the objective that such data is trained with, unless --objective names another.
@@ -33,8 +34,10 @@ bool holds_media(std::string_view name, const Json& value);
 class Columns {
  public:
   // `renames` are the FIELD=COLUMN of --columns. With a `kind`, only shapes that can serve it
-  // are found. With `chat`, every prompt goes through the chat template.
-  Columns(const std::vector<std::string>& renames, std::optional<DataKind> kind, bool chat = false);
+  // are found. With `chat`, every prompt goes through the chat template. Without `needs_replies`, a
+  // prompt alone is a shape too.
+  Columns(const std::vector<std::string>& renames, std::optional<DataKind> kind, bool chat = false,
+          bool needs_replies = true);
 
   struct Match {
     const Shape* shape;
@@ -62,7 +65,7 @@ class Columns {
 
   std::map<std::string, Rename> renames_;  // By field.
   std::optional<DataKind> kind_;
-  bool chat_;
+  bool chat_, needs_replies_;
 };
 
 // The matched values of `record`, under their fields' names, and "raw": true if the match is.

@@ -110,7 +110,7 @@ std::string Source::where(const Record& record) const {
   return fmt::format("{} {}{} {}", path.string(), record.part, unit, record.place);
 }
 
-Source open_source(const Path& path, const Columns& columns, Split split) {
+Source open_source(const Path& path, const Columns& columns, Split split, bool all_columns) {
   if (is_token_shard(path)) {
     const MappedTokens shard = read_token_shard(path);
     return shard.count > 0 ? Source{path, shard} : Source{path};
@@ -119,7 +119,10 @@ Source open_source(const Path& path, const Columns& columns, Split split) {
   const auto wanted = [columns](const std::string& name) { return columns.might_use(name); };
   Input bytes = decompressed(Input::from_file(path));
   if (const std::optional<ArrowFormat> format = arrow_format_of(bytes.peek(kKiB))) {
-    return with_records(path, arrow_records(seekable(path, bytes), path, *format, wanted), "row");
+    const auto is_read = [=](const std::string& name) {
+      return wanted(name) || (all_columns && !names_media(folded(name)));
+    };
+    return with_records(path, arrow_records(seekable(path, bytes), path, *format, is_read), "row");
   }
   if (bytes.peek(kKiB).starts_with("PK\3\4")) {
     const auto choose = [&](const auto& names) { return sheets_of_split(path, names, split); };

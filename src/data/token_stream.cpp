@@ -45,11 +45,9 @@ void tokenize_text(Corpus& corpus, Source& source, const Take& take) {
 void tokenize_records(Corpus& corpus, Source& source, const std::function<void(Example&)>& take) {
   const Tokenizer& tokenizer = corpus.tokenizer();
   const int32_t end = corpus.end_token();
-  const auto encode = [&](const Json& fields) {
-    std::vector<Sequence> document(1);
-    document[0].ids = tokenizer.encode(text_of(fields.at("text"), "text"));
-    document[0].ids.push_back(end);
-    return document;
+  const auto encode = [&](const Json& fields, Example& document) {
+    document.sequences.push_back({tokenizer.encode(text_of(fields.at("text"), "text"))});
+    document.sequences[0].ids.push_back(end);
   };
   corpus.read_records(source, encode, take);
 }

@@ -35,11 +35,12 @@ Records arrow_records(const File& file, const std::string& name, ArrowFormat for
              format == ArrowFormat::kParquet ? "Parquet" : "Arrow", error.what());
     }
     if (!next) return {};
-    const int64_t bytes = std::ssize(next->json);
-    return Record{++place, bytes, [row = std::move(*next)] {
-                    if (!row.fault.empty()) refuse("{}", row.fault);
-                    return parse_record(row.json);
-                  }};
+    const auto parse = [row = *next] {
+      if (!row.fault.empty()) refuse("{}", row.fault);
+      return parse_record(row.json);
+    };
+    return Record{
+        .place = ++place, .bytes = std::ssize(next->json), .parse = parse, .json = next->json};
   };
 }
 

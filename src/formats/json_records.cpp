@@ -101,9 +101,10 @@ class JsonReader {
     text_.skip(size);
     const int64_t first_line = line_;
     line_ += std::ranges::count(record, '\n');
-    return Record{first_line, std::ssize(record), [bytes = std::move(record), numbers = numbers_] {
-                    return parse_record(bytes, numbers);
-                  }};
+    return Record{.place = first_line,
+                  .bytes = std::ssize(record),
+                  .parse = [record, numbers = numbers_] { return parse_record(record, numbers); },
+                  .json = record};
   }
 
  private:

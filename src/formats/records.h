@@ -23,6 +23,7 @@ struct Record {
   // and later ones can still be read.
   std::function<Json()> parse;
   std::string part;  // What `place` counts within, if not the whole file: `sheet "Prices" `.
+  std::string json;  // Its text, unless it is a row of a table.
 };
 
 // Returns the next record, or nothing at the end. Refuses a file that is too damaged to read on.

@@ -24,7 +24,7 @@ class Series {
  public:
   void add(double step, double tokens, double value) {
     if (points_.empty() || value < least_) least_ = value, least_step_ = step;
-    most_ = std::max(most_, value);
+    if (points_.empty() || value > most_) most_ = value, most_step_ = step;
     last_ = value;
     if (points_.size() == kMostPoints && points_.back().count == stride_) halve();
     if (points_.empty() || points_.back().count == stride_) points_.emplace_back();
@@ -39,11 +39,9 @@ class Series {
                                    shortened(s.sum / s.count)});
       if (s.count > 1) point.insert(point.end(), {shortened(s.low), shortened(s.high)});
     }
-    return {{"last", last_},
-            {"least", least_},
-            {"most", most_},
-            {"least_step", least_step_},
-            {"points", points}};
+    return {{"last", last_},           {"least", least_},
+            {"most", most_},           {"least_step", least_step_},
+            {"most_step", most_step_}, {"points", points}};
   }
 
  private:
@@ -68,7 +66,7 @@ class Series {
 
   std::vector<Stretch> points_;
   double stride_ = 1;
-  double last_ = 0, least_ = 0, least_step_ = 0, most_ = -HUGE_VAL;
+  double last_ = 0, least_ = 0, least_step_ = 0, most_ = 0, most_step_ = 0;
 };
 
 class Metrics {
@@ -83,8 +81,10 @@ class Metrics {
     if (step <= step_) refuse("step {} follows step {}. Give each run a folder.", step, step_);
     if (number("version", kMetricsVersion) > kMetricsVersion)
       refuse("it is of version {}. Use a newer weft.", number("version", 0));
-    if (const double start = number(kStartLoss, NAN); !std::isnan(start))
-      series_["eval_loss"].add(step - 1, tokens_, start);
+    for (const auto& [name, value] : line.items()) {
+      if (value.is_number() && is_of_start(name))
+        series_[name.substr(kStartPrefix.size())].add(step - 1, tokens_, value.get<double>());
+    }
     step_ = step;
     tokens_ = number("total_tokens", tokens_ + number("tokens", 0));
     skipped_ += line.contains("skipped") || line.value("loss", Json(0)).is_null() ? 1 : 0;
@@ -105,8 +105,12 @@ class Metrics {
   }
 
  private:
+  static bool is_of_start(std::string_view name) {
+    return name.starts_with(kStartPrefix) && name.substr(kStartPrefix.size()).starts_with("eval_");
+  }
+
   static bool is_bookkeeping(std::string_view name) {
-    return name == "step" || name == "epoch" || name == "version" || name == kStartLoss ||
+    return name == "step" || name == "epoch" || name == "version" || is_of_start(name) ||
            name.ends_with("tokens");
   }
 

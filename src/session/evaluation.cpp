@@ -10,6 +10,44 @@
 #include "train/feed.h"
 
 namespace weft {
+namespace {
+
+// The model scores each side just as DPO's reference model would.
+PairScores score_pairs(const Dataset& data, Trainer& trainer) {
+  const Feed feed(data, trainer, 0, false);
+  const MeshCoordinate& place = trainer.groups().place;
+  const bool has_losses = place.tp() == 0 && place.pp() == place.layout.pp - 1;
+  double sums[5] = {};
+  auto& [pairs, likelier, likelier_per_token, chosen, rejected] = sums;
+  ProgressLine progress;
+  for (int64_t row = 0; row < data.rows(); row += feed.rows_per_step()) {
+    progress.update(fmt::format("{}% evaluated", 100 * row / data.rows()));
+    const std::vector<MicroBatch> micros = feed.step_at(row, data.rows());
+    trainer.evaluate(micros);
+    for (int64_t m = 0; m < std::ssize(micros) && has_losses; ++m) {
+      const Batch& batch = micros[m].batch;
+      const std::span<const float> losses = trainer.loss().reference_of(m);
+      const auto per_token = [&](int64_t side) {
+        const auto tokens = std::count_if(batch.targets.begin() + batch.side_starts[side],
+                                          batch.targets.begin() + batch.side_starts[side + 1],
+                                          [](int32_t target) { return target != kNoTarget; });
+        return losses[side] / static_cast<double>(tokens);
+      };
+      for (int64_t side = 0; side < batch.sides(); side += 2) {
+        ++pairs;
+        likelier += losses[side] < losses[side + 1] ? 1 : 0;
+        likelier_per_token += per_token(side) < per_token(side + 1) ? 1 : 0;
+        chosen -= losses[side];
+        rejected -= losses[side + 1];
+      }
+    }
+  }
+  trainer.groups().world.sum_on_host(sums);
+  return {std::llround(pairs), likelier / pairs, likelier_per_token / pairs, chosen / pairs,
+          rejected / pairs};
+}
+
+}  // namespace
 
 Evaluation evaluate_model(JobConfig config, LogSink sink, Rendezvous* rendezvous) {
   Log log{std::move(sink)};
@@ -24,11 +62,8 @@ Evaluation evaluate_model(JobConfig config, LogSink sink, Rendezvous* rendezvous
   config.data.shuffle = false;
   config.data.keep_tail = true;
   const std::unique_ptr<Dataset> data = open_dataset(config.data);
-  if (objective_of(config, data->kind()).needs_reference) {
-    refuse(
-        "--data has preference pairs, whose loss needs a reference model. Give them to train as "
-        "--eval-data, or pass --objective sft for the chosen replies' loss.");
-  }
+  const bool has_pairs = data->kind() == DataKind::kPairs;
+  if (has_pairs) settings.objective = &objective_for(DataKind::kPairs);
   settings.learns = false;
   settings.row_tokens = data->row_tokens();
   fit_to_memory(settings, config.step, worker.groups(), worker.device());
@@ -37,9 +72,17 @@ Evaluation evaluate_model(JobConfig config, LogSink sink, Rendezvous* rendezvous
   load_weights(*model, stored_weights(config.model, files), config.model);
   Trainer trainer(*model, settings);
 
+  const auto require_finite = [&](double loss) {
+    if (!std::isfinite(loss))
+      fail("{}: the loss is not finite. Check the model's weights.", config.model.name);
+  };
+  if (has_pairs) {
+    const PairScores scores = score_pairs(*data, trainer);
+    require_finite(scores.chosen_logprob + scores.rejected_logprob);
+    return {.pairs = scores};
+  }
   const Totals totals = Feed(*data, trainer, 0, false).evaluate(data->rows());
-  if (!std::isfinite(totals.mean_loss()))
-    fail("{}: the loss is not finite. Check the model's weights.", config.model.name);
+  require_finite(totals.mean_loss());
   return {totals.mean_loss(), static_cast<int64_t>(totals.supervised)};
 }
 

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "data/listing.h"
+#include "scoring/scorer.h"
 #include "session/job_options.h"
 #include "session/layout_choice.h"
 
@@ -49,6 +50,12 @@ void check_training_options(const JobConfig& config) {
     refuse("give --eval-data or --eval-split, not both.");
   if ((validation.keep_best || validation.patience > 0) && !has_validation_data(config))
     refuse("--keep-best and --patience go by validation. Add --eval-data or --eval-split.");
+  check_scoring_options(config.scoring);
+  if (config.scoring.any() && !has_validation_data(config))
+    refuse(
+        "--metric and --reward-command score the validation data. Add --eval-data or "
+        "--eval-split.");
+  if (!config.scoring.any()) require_no_generation(config);
   const double warmup = config.schedule.warmup.value_or(0);
   if (warmup > 1 && warmup != std::floor(warmup))
     refuse("--warmup {}: give a whole number of steps, or a share below 1.", warmup);

@@ -4,6 +4,7 @@
 
 #include "comm/protocol.h"
 #include "data/options.h"
+#include "scoring/options.h"
 #include "train/trainer.h"
 
 namespace weft {
@@ -82,6 +83,9 @@ struct CheckpointOptions {
 };
 
 struct GenerationOptions {
+  static constexpr int64_t kTokensToScore = 512;  // The default of `max_tokens` for a metric.
+  static constexpr int64_t kMostSamples = 4096;
+
   int64_t max_tokens = 128;
   std::optional<double> temperature;
   int64_t top_k = 0;
@@ -90,6 +94,7 @@ struct GenerationOptions {
   double presence_penalty = 0, frequency_penalty = 0;
   std::vector<std::string> stop;
   std::optional<std::string> json_schema;  // A file.
+  std::optional<int64_t> samples;          // Replies to each prompt.
 };
 
 // As EngineSettings has them. The job chooses those that are left empty.
@@ -114,6 +119,7 @@ struct JobConfig {
   OptimizerSettings optimizer;
   double dpo_beta = LossSettings().beta;
   ValidationOptions validation;
+  ScoringOptions scoring;
   CheckpointOptions checkpoints;
   GenerationOptions generation;
   EngineOptions engine;

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "comm/launch.h"
+#include "core/error.h"
 #include "train/memory_plan.h"
 
 namespace weft {
@@ -164,9 +165,24 @@ Options job_options(JobConfig& config) {
       .within(1);
   t.add("--eval-steps", &validation.steps, "Validate on no more than this many steps' rows")
       .within(1);
-  t.add("--keep-best", &validation.keep_best, "Write the model of the lowest validation loss");
-  t.add("--patience", &validation.patience, "Stop after so many validations without a better loss")
+  t.add("--keep-best", &validation.keep_best,
+        "Write the model of the lowest validation loss, or of the highest first score");
+  t.add("--patience", &validation.patience, "Stop after so many validations without a better one")
       .within(0);
+
+  t.section("Scoring");
+  ScoringOptions& scoring = config.scoring;
+  t.add("--metric", &scoring.metrics,
+        "Generate replies, and score them by exact, number, json or a reward command's names")
+      .comma_separated()
+      .recorded();
+  t.add("--reward-command", &scoring.command,
+        "A program that reads a line of JSON for each reply, and writes its score");
+  t.add("--reward-timeout", &scoring.timeout, "Seconds that it may take over an answer")
+      .within(1e-3, 1e9)
+      .per_rank();
+  t.add("--max-prompts", &data.max_prompts, "Take only this many prompts, the first ones")
+      .within(1);
 
   t.section("Checkpoints");
   CheckpointOptions& checkpoints = config.checkpoints;
@@ -229,7 +245,7 @@ Options job_options(JobConfig& config) {
   GenerationOptions& generation = config.generation;
   t.add("--max-tokens", &generation.max_tokens, "The most new tokens").within(0, 1 << 24);
   t.add("--temperature", &generation.temperature,
-        "0 is greedy (the default; 1 with --top-k, --top-p or --min-p)")
+        "0 is greedy (the default; 1 with --top-k, --top-p, --min-p or --n)")
       .within(0, 1e6);
   t.add("--top-k", &generation.top_k, "Sample among this many likeliest tokens; 0 is all")
       .within(0);
@@ -252,6 +268,12 @@ Options job_options(JobConfig& config) {
   t.add("--json-schema", &generation.json_schema, "A file with a JSON schema that each reply fits")
       .per_rank();
 
+  t.section("Prompts");
+  t.add("--system", &data.system,
+        "A system message, for each prompt that has none; implies --chat");
+  t.add("--n", &generation.samples, "Sample this many replies to each prompt")
+      .within(1, GenerationOptions::kMostSamples);
+
   t.section("Engine");
   t.add("--sequences", &config.engine.sequences, "The most replies that are generated at once")
       .within(1, 4096);
@@ -262,9 +284,10 @@ Options job_options(JobConfig& config) {
 }
 
 void add_training_options(Options& options, JobConfig& config) {
-  options.take(job_options(config),
-               {"Model", "Output", "Data", "Training", "Steps", "Memory", "Method", "Optimizer",
-                "Validation", "Checkpoints", "Device", "Ranks", "Planning"});
+  config.generation.max_tokens = GenerationOptions::kTokensToScore;
+  options.take(job_options(config), {"Model", "Output", "Data", "Training", "Steps", "Memory",
+                                     "Method", "Optimizer", "Validation", "Scoring", "Generation",
+                                     "Engine", "Checkpoints", "Device", "Ranks", "Planning"});
 }
 
 void add_general_options(Options& options, GeneralOptions& general) {
@@ -288,6 +311,30 @@ Json recorded_options(JobConfig config) {
     if (row.is_recorded) values[row.keyword()] = row.value();
   }
   return values;
+}
+
+Description generation_settings(JobConfig config) {
+  JobConfig usual;
+  Options usual_options = job_options(usual);
+  const Options options = job_options(config);
+  Description values;
+  for (const Option& row : options.rows()) {
+    if ((row.section == "Generation" || row.section == "Prompts") &&
+        row.value() != usual_options[row.name].value())
+      values[row.name] = to_json_line(row.value());
+  }
+  return values;
+}
+
+void require_no_generation(const JobConfig& config) {
+  Description given = generation_settings(config);
+  given.erase("--max-tokens");  // Commands differ in its default.
+  if (config.data.max_prompts) given["--max-prompts"];
+  if (given.empty()) return;
+  refuse(
+      "{} is for the replies that a --metric or a --reward-command scores. Add one, or leave it "
+      "out.",
+      given.begin()->first);
 }
 
 Description shared_options(JobConfig config) {

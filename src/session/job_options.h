@@ -25,6 +25,10 @@ void add_general_options(Options& options, GeneralOptions& general);
 void check_ranges(JobConfig config);
 // The values that run.json holds, by keyword.
 Json recorded_options(JobConfig config);
+// The options that decide what is generated, by name, unless they have their usual values.
+Description generation_settings(JobConfig config);
+// For a job that scores no replies: refuses such options, since they would do nothing.
+void require_no_generation(const JobConfig& config);
 // The values that all ranks must agree on, by name.
 Description shared_options(JobConfig config);
 

@@ -36,6 +36,7 @@ Json run_settings(const JobConfig& config, const RunPlan& plan, const ModelFiles
     if (t.lora.rank == 0) settings.erase(key);
   }
   if (!t.objective->needs_reference) settings.erase("dpo_beta");
+  if (config.scoring.metrics.empty()) settings.erase("metric");
   return settings;
 }
 

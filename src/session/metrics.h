@@ -8,8 +8,8 @@
 
 namespace weft {
 
-// On the first step's line: the validation loss before any update.
-constexpr char kStartLoss[] = "start_eval_loss";
+// On the first step's line, the validation before any update has this before its fields' names.
+constexpr std::string_view kStartPrefix = "start_";
 
 // The contents of run.json: the recorded options, with the values that the run settled on.
 Json run_settings(const JobConfig& config, const RunPlan& plan, const ModelFiles& model,

@@ -1,11 +1,13 @@
 #include "session/model_setup.h"
 
+#include <fmt/chrono.h>
 #include <fmt/format.h>
 
 #include "core/error.h"
 #include "data/row_length.h"
 #include "session/lora_setup.h"
 #include "session/step_size.h"
+#include "train/agreement.h"
 #include "train/start_weights.h"
 
 namespace weft {
@@ -52,6 +54,12 @@ void fit_data_to(const ModelFiles& files, JobConfig& config) {
   data.row_start = files.config.sequence_start;
   data.model_folder = files.tokenizer_folder;
   if (!files.config.end_tokens.empty()) data.end_token = files.config.end_tokens.front();
+}
+
+std::string clock_at(std::time_t time) { return fmt::format("{:%F %T}", fmt::localtime(time)); }
+
+std::string shared_clock(Communicator& world) {
+  return first_ranks_text(world, clock_at(std::time(nullptr)));
 }
 
 RegionSource stored_weights(const ModelOptions& options, const ModelFiles& files) {

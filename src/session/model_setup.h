@@ -17,6 +17,10 @@ TrainerSettings trainer_settings(const JobConfig& config, ModelFiles& files, DTy
 // Tells `config.data` what it needs to know of the model, the objective and the seed.
 void fit_data_to(const ModelFiles& files, JobConfig& config);
 
+// Values for DataOptions::clock: a given time, and rank 0's present one. Every rank asks for that.
+std::string clock_at(std::time_t time);
+std::string shared_clock(Communicator& world);
+
 // The weights in the model's files, which stay mapped while the result lives. There are none under
 // --from-scratch.
 RegionSource stored_weights(const ModelOptions& options, const ModelFiles& files);

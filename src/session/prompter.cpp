@@ -12,10 +12,11 @@ namespace {
 
 Sampling sampling_of(const GenerationOptions& o, const ModelFiles& files) {
   const bool cuts = o.top_k > 0 || o.top_p < 1 || o.min_p > 0;
+  const bool samples = cuts || o.samples > 1;
   double penalty = o.repetition_penalty.value_or(1);
   if (!o.repetition_penalty && !files.generation_file.empty())
     penalty = Settings(files.generation_file).positive("repetition_penalty", 1);
-  return {.temperature = static_cast<float>(o.temperature.value_or(cuts ? 1 : 0)),
+  return {.temperature = static_cast<float>(o.temperature.value_or(samples ? 1 : 0)),
           .top_k = static_cast<int32_t>(std::min(o.top_k, files.config.vocab)),
           .top_p = static_cast<float>(o.top_p),
           .min_p = static_cast<float>(o.min_p),

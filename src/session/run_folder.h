@@ -8,11 +8,12 @@
 
 namespace weft {
 
-// A run's --out folder, which rank 0 holds: its lock, run.json and the metrics.
+// A run's --out folder, which rank 0 holds: its lock, run.json, the metrics and the samples.
 class RunFolder {
  public:
   static constexpr char kCheckpoints[] = "checkpoints";
   static constexpr char kMetrics[] = "metrics.jsonl";
+  static constexpr char kEvalSamples[] = "eval-samples.jsonl";
   static constexpr char kSettings[] = "run.json";
   static constexpr char kProfile[] = "profile.json";
   static constexpr char kEvents[] = "tensorboard";
@@ -21,8 +22,8 @@ class RunFolder {
   RunFolder(const Path& path, bool resume, bool overwrite);
   ~RunFolder();
 
-  // Drops the metrics past `step`. From step 0, it sets an earlier run's record and checkpoints
-  // aside; that run's model stays until this one's replaces it.
+  // Drops the metrics and samples past `step`. From step 0, it sets an earlier run's record and
+  // checkpoints aside; that run's model stays until this one's replaces it.
   void continue_from(int64_t step);
   // Removes what was set aside, once the model has been replaced.
   void remove_replaced() const;
@@ -31,12 +32,13 @@ class RunFolder {
   // From then on, metrics go to TensorBoard too.
   void start_events(int64_t first_step) { events_.emplace(path_ / kEvents, first_step); }
   void append_metrics(const Json& line);
-  void sync_metrics() { metrics_->sync(); }
+  void append_sample(const Json& line);
+  void sync();
 
  private:
   Path path_;
   bool was_new_;
-  std::optional<File> lock_, metrics_;
+  std::optional<File> lock_, metrics_, samples_;
   std::optional<EventFile> events_;
 };
 

@@ -1,6 +1,5 @@
 #include "session/run_plan.h"
 
-#include <fmt/chrono.h>
 #include <fmt/format.h>
 #include <sys/stat.h>
 
@@ -22,8 +21,6 @@
 
 namespace weft {
 namespace {
-
-std::string clock_at(std::time_t time) { return fmt::format("{:%F %T}", fmt::localtime(time)); }
 
 Datasets open_datasets(const JobConfig& config) {
   if (config.validation.split > 0) return open_split(config.data, config.validation.split);
@@ -82,7 +79,8 @@ void complete_data_options(JobConfig& config, const ModelFiles& model,
                            const std::optional<Choices>& kept, int ranks, Communicator& world) {
   fit_data_to(model, config);
   DataOptions& data = config.data;
-  data.clock = first_ranks_text(world, clock_at(std::time(nullptr)));
+  data.clock = shared_clock(world);
+  data.keeps_prompts = config.scoring.any();
   data.step_rows = config.step.batch.value_or(1) * config.step.accum.value_or(1) * ranks;
   if (config.step.batch) data.row_length = data.seq;
   if (!kept) return;
@@ -134,6 +132,30 @@ std::string describe_choices(const RunPlan& plan, const JobConfig& config) {
   return fmt::format("{}", fmt::join(parts, ", "));
 }
 
+// The engine takes turns with the trainer in the arena, which has room for the larger of the two.
+void plan_task(RunPlan& plan, JobConfig& config, const ModelFiles& model, const Worker& worker,
+               std::optional<PromptSet> prompts) {
+  if (!prompts) {
+    refuse(
+        "--metric and --reward-command score replies to prompts, and pretraining has none. Leave "
+        "them out, or train on examples.");
+  }
+  require_whole_model(worker.groups().place.layout);
+  require_agreement(worker.world(), {{"--eval-data", hex(prompts->fingerprint())}});
+  config.model.seed = config.data.seed;  // Each validation draws the same random numbers.
+  MemoryPlan& memory = plan.memory;
+  plan.task = std::make_unique<Task>(config, model, worker, std::move(*prompts),
+                                     worker.device().memory - (memory.total() - memory.arena));
+  const BatchGenerator& generator = plan.task->generator();
+  const EnginePlan& engine = generator.plan();
+  note(
+      "each validation scores {} prompts, up to {} at once. Their cache takes {}, in the same "
+      "memory as training's {} of activations",
+      generator.prompts().size() - generator.prompts().skipped(), engine.settings.sequences,
+      format_bytes(engine.arena_bytes), format_bytes(memory.arena));
+  memory.arena = std::max(memory.arena, engine.arena_bytes);
+}
+
 }  // namespace
 
 RunPlan plan_run(JobConfig& config, ModelFiles& model, TrainerSettings settings, Worker& worker,
@@ -146,7 +168,7 @@ RunPlan plan_run(JobConfig& config, ModelFiles& model, TrainerSettings settings,
   if (state.step > 0 && !kept) kept = choices_of_version_1(config, model.config, ranks);
 
   complete_data_options(config, model, kept, ranks, world);
-  auto [data, validation_data] = open_datasets(config);
+  auto [data, validation_data, prompts] = open_datasets(config);
   require_agreement(world,
                     {{"--data, --eval-split or --seq", hex(data->fingerprint())},
                      {"--eval-data", validation_data ? hex(validation_data->fingerprint()) : ""}});
@@ -180,9 +202,11 @@ RunPlan plan_run(JobConfig& config, ModelFiles& model, TrainerSettings settings,
   choices.batch = settings.batch;
   choices.step_rows = settings.batch * settings.accum * worker.groups().place.layout.dp;
   const MemoryPlan memory = require_memory(settings, worker.groups().place, worker.device());
-  return {
+  RunPlan plan{
       std::move(data), std::move(validation_data), std::move(settings), std::move(choices), memory,
       predicted_step_s};
+  if (config.scoring.any()) plan_task(plan, config, model, worker, std::move(prompts));
+  return plan;
 }
 
 void plan_schedule(RunPlan& plan, const JobConfig& config, const RunState& state,

@@ -3,6 +3,7 @@
 // From a run's options, its data and its last checkpoint to the rows and steps that it trains.
 
 #include "pretrained/model_files.h"
+#include "session/task.h"
 #include "session/worker.h"
 #include "train/memory_plan.h"
 #include "train/run_state.h"
@@ -16,6 +17,7 @@ struct RunPlan {
   Choices choices;
   MemoryPlan memory;
   std::optional<double> predicted_step_s;  // On rank 0, if the planner was asked.
+  std::unique_ptr<Task> task;              // Null unless validation scores replies.
 
   // Set by plan_schedule().
   int64_t end = 0;  // The position in the data at which the run ends.

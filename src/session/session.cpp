@@ -68,7 +68,7 @@ void Session::load_model() {
   trainer_.emplace(*model_, plan_.trainer);
   feed_.emplace(*plan_.data, *trainer_, config_.data.seed, config_.data.shuffle);
   if (plan_.validation_data) {
-    validation_.emplace(config_, *plan_.validation_data, *trainer_, worker_.backend(), state_);
+    validation_.emplace(config_, plan_, *model_, *trainer_, state_, folder_ ? &*folder_ : nullptr);
     validation_->review_best(checkpoints_);
   }
   plan_schedule(plan_, config_, state_, feed_->rows_per_step());
@@ -112,6 +112,7 @@ Json Session::step() {
   if (folder_) folder_->append_metrics(line);
   progress_->show(line);
   give_up_if_diverged();
+  give_up_if_reward_failed();
 
   const bool is_last = state_.step == total_steps();
   stopped_ = any_rank(worker_.world(), should_stop_ && should_stop_()) && !is_last;
@@ -127,7 +128,7 @@ Json Session::step() {
 Json Session::train_and_validate() {
   // The untrained model competes for the best too.
   const Json start =
-      validation_ && state_.step == 0 ? validation_->measure_and_rank(false) : Json();
+      validation_ && state_.step == 0 ? validation_->measure_start() : Json::object();
   Backend& backend = worker_.backend();
   const double lr = plan_.rate.at(++state_.step);
   const Stopwatch watch;
@@ -142,9 +143,13 @@ Json Session::train_and_validate() {
   step_seconds_.push_back(watch.seconds());
   Json line = metrics_line(state_, result, lr, step_seconds_.back(), backend.peak_bytes());
   line["epoch"] = static_cast<double>(state_.position) / plan_.data->rows();
-  if (!start.is_null()) line[kStartLoss] = start["eval_loss"];
-  if (validation_ && validation_->is_due(total_steps()))
-    line.update(validation_->measure_and_rank(!result.applied));
+  line.update(start);
+  try {
+    if (validation_ && validation_->is_due(total_steps()))
+      line.update(validation_->measure_and_rank(!result.applied));
+  } catch (const RewardError& error) {
+    reward_failure_ = error.what();  // The step itself is good, and will be saved.
+  }
   return line;
 }
 
@@ -158,6 +163,12 @@ void Session::give_up_if_diverged() {
       state_.step,
       saved_step_ > 0 ? fmt::format("the checkpoint of step {} stands", saved_step_)
                       : "nothing was saved");
+}
+
+void Session::give_up_if_reward_failed() {
+  if (reward_failure_.empty()) return;
+  save_checkpoint(true);
+  fail("{} Step {} has a checkpoint. Add --resume to go on.", reward_failure_, state_.step);
 }
 
 Json Session::evaluate() {
@@ -176,7 +187,7 @@ void Session::save() {
 // Unless it `waits`, the files are written while the next steps run.
 void Session::save_checkpoint(bool waits) {
   if (const int64_t before = std::exchange(saved_step_, state_.step); before != state_.step) {
-    if (folder_) folder_->sync_metrics();
+    if (folder_) folder_->sync();
     const auto describe = [this](const Path& folder) {
       write_description(folder, files_, storage_type(plan_.trainer.dtype));
     };
@@ -201,6 +212,7 @@ Outcome Session::finish() {
   save_checkpoint(true);
   const int64_t used_bytes = plan_.memory.measured(*model_);
   validation_.reset();
+  plan_.task.reset();
   feed_.reset();
   trainer_.reset();
   model_.reset();
@@ -214,6 +226,10 @@ Outcome Session::finish() {
   if (takes_best && outcome.step == 0) {
     note("warning: no step did better on the validation data than the start. Try a lower --lr.");
     outcome.metrics["eval_loss"] = state_.best_loss;
+    const Json first = folder_->metrics_of(1);
+    for (const auto& [name, value] : first.items()) {
+      if (name.starts_with(kStartPrefix)) outcome.metrics[name.substr(kStartPrefix.size())] = value;
+    }
   }
   write_model(outcome.step);
   note_predictions(plan_, step_seconds_, used_bytes);

@@ -63,6 +63,7 @@ class Session {
   void require_usable(std::string_view call) const;
   Json train_and_validate();
   void give_up_if_diverged();
+  void give_up_if_reward_failed();
   void save_checkpoint(bool waits);
   void write_model(int64_t step);
 
@@ -83,6 +84,7 @@ class Session {
   std::optional<TrainingProgress> progress_;
   int64_t saved_step_ = 0;
   int64_t skipped_in_a_row_ = 0;
+  std::string reward_failure_;
   bool stopped_ = false;
   bool in_step_ = false;  // It stays true if a step throws, which leaves the state undefined.
   std::vector<double> step_seconds_;

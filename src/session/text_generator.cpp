@@ -64,19 +64,40 @@ Engine& TextGenerator::load(EngineWish wish, bool touches_memory) {
   return engine_.emplace(*model_, plan.settings);
 }
 
-Reply TextGenerator::complete(const std::string& prompt, const Prompter::OnText& on_text) {
-  const LogScope log_scope(log_);
+// Encodes a prompt, and loads an engine that has room for it.
+Prompt TextGenerator::prepare(const std::string& prompt, int64_t sequences) {
   const DataOptions& form = config_.data;
-  if (!form.chat && (form.chat_template || !form.template_arguments.empty()))
+  const bool is_turn = form.chat || !form.system.empty();
+  if (!is_turn && (form.chat_template || !form.template_arguments.empty()))
     refuse("without --chat, the prompt goes through no chat template. Add --chat.");
-  const Json message = {{"role", "user"}, {"content", prompt}};
-  const Prompt tokens =
-      form.chat ? prompter().turn({.messages = Json::array({message})}) : prompter().plain(prompt);
+  Json messages = Json::array();
+  if (!form.system.empty()) messages.push_back({{"role", "system"}, {"content", form.system}});
+  messages.push_back({{"role", "user"}, {"content", prompt}});
+  Prompt tokens = is_turn ? prompter().turn({.messages = messages}) : prompter().plain(prompt);
   require_positions_for(tokens);
   const int64_t context =
       std::min(std::ssize(tokens.ids) + config_.generation.max_tokens, files_.config.positions());
-  if (!engine_ || engine_->settings().context < context) load(context, 1);
-  return generate(tokens, on_text);
+  if (!engine_ || engine_->settings().context < context) load(context, sequences);
+  return tokens;
+}
+
+Reply TextGenerator::complete(const std::string& prompt, const Prompter::OnText& on_text) {
+  const LogScope log_scope(log_);
+  return generate(prepare(prompt, 1), on_text);
+}
+
+std::vector<Reply> TextGenerator::complete_each(const std::string& prompt) {
+  constexpr int64_t kMostAtOnce = 64;
+  const LogScope log_scope(log_);
+  std::vector<Reply> replies(config_.generation.samples.value_or(1));
+  const Prompt tokens = prepare(prompt, std::min(std::ssize(replies), kMostAtOnce));
+  if (!engine_) fail("the model is not loaded.");
+  Engine& engine = *engine_;
+  for (size_t i = 0; i < replies.size(); ++i)
+    engine.submit(
+        prompter().request(tokens, i, [&, i](Reply whole) { replies[i] = std::move(whole); }));
+  while (!engine.is_idle()) engine.step();
+  return replies;
 }
 
 void TextGenerator::begin_chat(int64_t context) {

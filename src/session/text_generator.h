@@ -28,8 +28,10 @@ class TextGenerator {
   // The same, for a server. Without a `context`, it has as many of the model's positions as fit.
   Engine& load_to_serve(std::optional<int64_t> context);
 
-  // Continues `prompt`. Under --chat, the prompt is a user's message instead, and this replies.
+  // Continues `prompt`. Under --chat or --system, it is a user's message instead, and this replies.
   Reply complete(const std::string& prompt, const Prompter::OnText& on_text = {});
+  // The same for each of --n samples.
+  std::vector<Reply> complete_each(const std::string& prompt);
 
   // Loads the chat template, and the weights with a cache of `context` tokens.
   void begin_chat(int64_t context);
@@ -43,6 +45,7 @@ class TextGenerator {
 
  private:
   Engine& load(EngineWish wish, bool touches_memory);
+  Prompt prepare(const std::string& prompt, int64_t sequences);
   void require_positions_for(const Prompt& prompt) const;
   Reply generate(const Prompt& prompt, const Prompter::OnText& on_text,
                  const std::function<bool()>& should_stop = {});

@@ -9,23 +9,26 @@
 
 namespace weft {
 
-Validation::Validation(const JobConfig& config, const Dataset& data, Trainer& trainer,
-                       Backend& backend, RunState& state)
+Validation::Validation(const JobConfig& config, const RunPlan& plan, Model& model, Trainer& trainer,
+                       RunState& state, RunFolder* folder)
     : config_(config),
-      data_(data),
-      backend_(backend),
+      data_(*plan.validation_data),
+      task_(plan.task.get()),
+      model_(model),
       state_(state),
-      feed_(data, trainer, 0, false) {}
+      folder_(folder),
+      feed_(data_, trainer, 0, false) {}
 
 void Validation::review_best(Checkpoints& checkpoints) {
   const ValidationOptions& options = config_.validation;
-  const std::string now = fmt::format("{} {}", hex(data_.fingerprint()), rows());
+  std::string now = fmt::format("{} {}", hex(data_.fingerprint()), rows());
+  if (task_ != nullptr) now += " " + task_->fingerprint();
   if (std::exchange(state_.validation, now) != now && state_.best_step != RunState::kNoBest) {
     if ((options.keep_best || options.patience > 0) && !config_.checkpoints.new_data) {
       refuse(
-          "{} was validated on other rows, so its losses can't be compared with those to come. "
-          "Give the validation data and --eval-steps that it had, or leave out --keep-best and "
-          "--patience.",
+          "{} was validated on other rows or in another way, so its results can't be compared with "
+          "those to come. Give the validation data, --eval-steps, --metric and generation options "
+          "that it had, or leave out --keep-best and --patience.",
           config_.out);
     }
     state_.best_step = RunState::kNoBest;
@@ -56,25 +59,76 @@ bool Validation::is_out_of_patience() const {
   return patience > 0 && state_.evaluations_since_best >= patience;
 }
 
-Json Validation::measure() const {
-  const Scope scope(backend_, "validation");
-  Json metrics = Json::object();
-  add_totals(metrics, "eval_", feed_.evaluate(rows()));
-  return metrics;
+Json Validation::Measurement::fields() const {
+  Json all = losses;
+  if (!task) return all;
+  all["eval_cut_off"] = task->counts.cut_off_share();
+  require_free_names(task->means, "eval_", all);
+  for (const auto& [name, mean] : task->means.items()) all["eval_" + name] = mean;
+  return all;
+}
+
+Validation::Measurement Validation::take_measurement() const {
+  constexpr size_t kKeptSamples = 16;
+  const Scope scope(model_.weights.backend(), "validation");
+  Measurement measurement{Json::object()};
+  const Totals totals = feed_.evaluate(rows());
+  add_totals(measurement.losses, "eval_", totals);
+  // A model whose loss has overflowed can't generate.
+  if (task_ == nullptr || !std::isfinite(totals.mean_loss())) return measurement;
+  measurement.task = task_->measure(model_, [&](const Json& reply) {
+    if (measurement.samples.size() < kKeptSamples) measurement.samples.push_back(reply);
+  });
+  return measurement;
+}
+
+// A higher score by the first metric wins, and among equal scores a lower loss.
+void Validation::rank(const Measurement& measurement, bool step_was_skipped) {
+  const auto& [losses, task, samples] = measurement;
+  const double loss = losses["eval_loss"];
+  note("step {}  validation loss {:.4f}{}", state_.step, loss, task ? ", " + task->text() : "");
+  const std::string warning = task ? task->counts.warning(config_.generation.max_tokens) : "";
+  if (!warning.empty() && (state_.step == 0 || !std::exchange(has_warned_, true)))
+    log_line(warning);
+
+  ++state_.evaluations_since_best;
+  const double score = task ? task->first_mean().value_or(NAN) : 0;
+  const bool is_best = !step_was_skipped && std::isfinite(loss) && std::isfinite(score) &&
+                       (state_.best_step == RunState::kNoBest || score > state_.best_score ||
+                        (score == state_.best_score && loss < state_.best_loss));
+  if (is_best) {
+    state_.best_step = state_.step;
+    state_.best_loss = loss;
+    state_.best_score = score;
+    state_.evaluations_since_best = 0;
+  }
+
+  constexpr int kSamplesVersion = 1;
+  for (const Json& sample : samples) {
+    Json line = {{"step", state_.step}, {"kept", is_best || !config_.validation.keep_best}};
+    line.update(sample);
+    line["version"] = kSamplesVersion;
+    folder_->append_sample(line);
+  }
 }
 
 Json Validation::measure_and_rank(bool step_was_skipped) {
-  Json metrics = measure();
-  const double loss = metrics["eval_loss"];
-  note("step {}  validation loss {:.4f}", state_.step, loss);
-  ++state_.evaluations_since_best;
-  if (!step_was_skipped && std::isfinite(loss) &&
-      (state_.best_step == RunState::kNoBest || loss < state_.best_loss)) {
-    state_.best_step = state_.step;
-    state_.best_loss = loss;
-    state_.evaluations_since_best = 0;
+  const Measurement measurement = take_measurement();
+  Json fields = measurement.fields();
+  rank(measurement, step_was_skipped);
+  return fields;
+}
+
+Json Validation::measure_start() {
+  const Measurement measurement = take_measurement();
+  const Json all = measurement.fields();
+  rank(measurement, false);
+  Json fields = Json::object();
+  for (const auto& [name, value] : all.items()) {
+    if (name == "eval_loss" || !measurement.losses.contains(name))
+      fields[std::string(kStartPrefix) + name] = value;
   }
-  return metrics;
+  return fields;
 }
 
 }  // namespace weft

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "session/job_config.h"
+#include "session/run_folder.h"
+#include "session/run_plan.h"
 #include "train/checkpoints.h"
 #include "train/feed.h"
 
@@ -9,11 +10,12 @@ namespace weft {
 // A run's validation: its rows, when it is due, and which step has been the best.
 class Validation {
  public:
-  // Keeps its record of the best step in `state`.
-  Validation(const JobConfig& config, const Dataset& data, Trainer& trainer, Backend& backend,
-             RunState& state);
+  // Keeps its record of the best step in `state`, and samples of replies in `folder`, which only
+  // rank 0 has.
+  Validation(const JobConfig& config, const RunPlan& plan, Model& model, Trainer& trainer,
+             RunState& state, RunFolder* folder);
 
-  // On a resume, the best step so far counts only if its loss was over the same rows, and if its
+  // On a resume, the best step so far counts only if it was measured in the same way, and if its
   // model can still be written.
   void review_best(Checkpoints& checkpoints);
 
@@ -23,17 +25,33 @@ class Validation {
   bool is_out_of_patience() const;
 
   // The metrics of the model as it is now, under names such as eval_loss.
-  Json measure() const;
-  // Also notes the loss, and counts it toward --keep-best and --patience. A step that was skipped
+  Json measure() const { return take_measurement().fields(); }
+  // Also notes them, and counts them toward --keep-best and --patience. A step that was skipped
   // can't be the best.
   Json measure_and_rank(bool step_was_skipped);
+  // The same before the first step, for that step's line: the loss and the task's scores.
+  Json measure_start();
 
  private:
+  struct Measurement {
+    Json losses;  // With the objective's own metrics.
+    std::optional<TaskResult> task;
+    std::vector<Json> samples;  // On rank 0.
+
+    Json fields() const;
+  };
+
+  Measurement take_measurement() const;
+  void rank(const Measurement& measurement, bool step_was_skipped);
+
   const JobConfig& config_;
   const Dataset& data_;
-  Backend& backend_;
+  Task* task_;  // It may be null.
+  Model& model_;
   RunState& state_;
+  RunFolder* folder_;
   Feed feed_;
+  bool has_warned_ = false;  // That a trained model's replies are cut off.
 };
 
 }  // namespace weft

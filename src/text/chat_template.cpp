@@ -174,10 +174,10 @@ std::string ChatTemplate::source(bool adapted) const {
          (texts.size() == 1 ? texts[0] : join_templates(texts[0], texts[1]));
 }
 
-Ids ChatTemplate::prompt(const Conversation& conversation) const {
+Ids ChatTemplate::prompt(const Conversation& conversation, bool parse_special_in_content) const {
   const Text text = state_->render_prompt(conversation, true);
-  return state_->tokenizer.encode_located(text.bytes(), {message_ranges(text), state_->guarded})
-      .ids;
+  const auto ranges = parse_special_in_content ? std::vector<ByteRange>() : message_ranges(text);
+  return state_->tokenizer.encode_located(text.bytes(), {ranges, state_->guarded}).ids;
 }
 
 ChatTemplate::Lessons ChatTemplate::lessons(const Conversation& conversation,

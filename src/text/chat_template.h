@@ -41,7 +41,8 @@ class ChatTemplate {
   std::string source(bool adapted = false) const;
 
   // The token ids of the conversation, followed by the generation prompt.
-  std::vector<int32_t> prompt(const Conversation& conversation) const;
+  std::vector<int32_t> prompt(const Conversation& conversation,
+                              bool parse_special_in_content = false) const;
 
   struct Tokens {
     std::vector<int32_t> ids;

@@ -37,13 +37,30 @@ bool any_rank(Communicator& group, bool own) {
   return ranks > 0;
 }
 
+// Each rank adds its bytes to zeros, four of them to a number.
+std::vector<std::string> all_ranks_texts(Communicator& group, const std::string& own) {
+  std::vector<double> sizes(group.size());
+  sizes[group.rank()] = static_cast<double>(own.size());
+  group.sum_on_host(sizes);
+  std::vector<size_t> starts = {0};
+  for (const double size : sizes) starts.push_back(starts.back() + static_cast<size_t>(size));
+
+  std::vector<uint32_t> words(starts.back() / sizeof(uint32_t) + 1);
+  char* const bytes = reinterpret_cast<char*>(words.data());
+  std::ranges::copy(own, bytes + starts[group.rank()]);
+  std::vector<double> sums(words.begin(), words.end());
+  group.sum_on_host(sums);
+  std::ranges::transform(sums, words.begin(),
+                         [](double sum) { return static_cast<uint32_t>(sum); });
+
+  std::vector<std::string> texts(group.size());
+  for (size_t r = 0; r < texts.size(); ++r)
+    texts[r].assign(bytes + starts[r], bytes + starts[r + 1]);
+  return texts;
+}
+
 std::string first_ranks_text(Communicator& world, const std::string& text) {
-  constexpr size_t kMostBytes = 128;
-  if (text.size() >= kMostBytes) fail("`{}` is too long to share among ranks", text);
-  std::vector<double> bytes(kMostBytes);
-  if (world.rank() == 0) std::ranges::copy(text, bytes.begin());
-  world.sum_on_host(bytes);
-  return {bytes.begin(), std::ranges::find(bytes, 0)};
+  return all_ranks_texts(world, world.rank() == 0 ? text : "").front();
 }
 
 }  // namespace weft

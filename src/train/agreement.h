@@ -16,7 +16,10 @@ void require_agreement(Communicator& world, const Description& own);
 // Whether `own` is true on any rank of `group`. Each of them calls it, so it is also a barrier.
 bool any_rank(Communicator& group, bool own);
 
-// Broadcasts rank 0's `text`, which must be short. Every rank calls it.
+// Every rank's text, of any length, in the order of the ranks. Each of them calls it.
+std::vector<std::string> all_ranks_texts(Communicator& group, const std::string& own);
+
+// Broadcasts rank 0's `text`. Every rank calls it.
 std::string first_ranks_text(Communicator& world, const std::string& text);
 
 }  // namespace weft

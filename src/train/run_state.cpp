@@ -21,8 +21,10 @@ constexpr std::pair<const char*, int64_t Choices::*> kSizes[] = {
 }  // namespace
 
 Json to_manifest(const RunState& state) {
-  Json manifest = {
-      {"best_loss", state.best_loss}, {"validation", state.validation}, {"job", state.job}};
+  Json manifest = {{"best_loss", state.best_loss},
+                   {"best_score", state.best_score},
+                   {"validation", state.validation},
+                   {"job", state.job}};
   for (const auto& [name, field] : kCounters) manifest[name] = state.*field;
   if (state.config) manifest["config"] = state.config->json();
   if (const std::optional<Choices>& choices = state.choices) {
@@ -37,6 +39,7 @@ Json to_manifest(const RunState& state) {
 
 RunState from_manifest(const Json& manifest) {
   RunState state{.best_loss = manifest.at("best_loss"),
+                 .best_score = manifest.value("best_score", 0.0),
                  .validation = manifest.value("validation", ""),
                  .job = manifest.at("job")};
   for (const auto& [name, field] : kCounters) state.*field = manifest.at(name);

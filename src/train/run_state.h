@@ -33,10 +33,11 @@ struct RunState {
   int64_t updates = 0;   // The steps that weren't skipped.
   int64_t position = 0;  // Rows taken, over all epochs.
   int64_t tokens = 0;
-  int64_t best_step = kNoBest;  // The step of the lowest validation loss. 0 is the start.
+  int64_t best_step = kNoBest;  // The step that validated best. 0 is the start.
   double best_loss = 0;
+  double best_score = 0;  // By the first metric, which outranks the loss. 0 without one.
   int64_t evaluations_since_best = 0;
-  std::string validation;  // A fingerprint of the rows that best_loss is over.
+  std::string validation;  // A fingerprint of what those two were measured on.
   Identity job;
   // Checkpoints of version 1 have neither of these.
   std::optional<Settings> config;

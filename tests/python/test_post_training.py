@@ -327,9 +327,26 @@ def test_dpo_resumes_with_the_same_reference(train, tiny, lora):
     np.testing.assert_allclose(families.history(resumed), families.history(whole), atol=1e-4)
 
 
-def test_pairs_are_evaluated_only_by_their_chosen_side(weft, save, tiny):
-    call = ["eval", "--model", tiny("llama"), "--device", "cpu", "--data"]
-    assert "--objective sft" in weft.refusal(*call, save(PAIRS))
+def test_pairs_are_evaluated_by_both_sides_or_the_chosen_one(weft, save, sequences, tiny):
+    call = ["eval", "--model", tiny("llama"), "--device", "cpu", "--precision", "fp32", "--data"]
+    model, sums, counts = families.load(tiny("llama")), [], []
+    for side in sequences(tiny("llama"), PAIRS):
+        counts.append(sum(side["learned"]))
+        sums.append(-next(families.losses_alone(model, [side])).item() * counts[-1])
+    sums, means = np.reshape(sums, (-1, 2)), np.divide(sums, counts).reshape(-1, 2)
+    expected = {
+        "accuracy": np.mean(sums[:, 0] > sums[:, 1]),
+        "accuracy_per_token": np.mean(means[:, 0] > means[:, 1]),
+        "chosen_logprob": sums[:, 0].mean(),
+        "rejected_logprob": sums[:, 1].mean(),
+        "pairs": 8,
+    }
+    for options in [
+        [],
+        ["--ranks", 2, "--layout", "pp=2", "--no-pack", "--batch", 3, "--accum", 2],
+    ]:
+        assert weft(*call, save(PAIRS), *options) == pytest.approx(expected, abs=1e-4)
+
     chosen = save(
         [{"prompt": p["prompt"], "completion": p["chosen"]} for p in PAIRS], "chosen.json"
     )

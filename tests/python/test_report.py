@@ -125,6 +125,25 @@ def test_runs_side_by_side(weft, train, report, browse, tmp_path):
     assert "matmul" in seen["tips"] and "matmul" in seen["roof"]
 
 
+def test_scores_and_replies_of_version_1(report, browse):
+    """The run kept its best step, 4 of 6, and its data holds markup."""
+    folder = ROOT / "tests/fixtures/scored-run-version-1"
+    page = report(folder)
+    (run,) = data_in(page)["runs"]
+    first, *_, last = run["series"]["eval_length"]["points"]
+    assert (first[0], first[2], last[0]) == (0, read_metrics(folder)[0]["start_eval_length"], 6)
+    seen = browse(
+        page,
+        """return {titles: texts("h3"), heads: texts(".replies th"), pre: texts(".replies pre"),
+                   images: all("img").length};""",
+    )
+    assert {"Score: length", "Score: exact"} <= set(seen["titles"]) and seen["images"] == 0
+    assert seen["heads"] == ["Prompt", "Expected", "Before: step 0", "After: step 4"]
+    lines = map(json.loads, (folder / "eval-samples.jsonl").read_bytes().splitlines())
+    replies = {line["step"]: line["completion"] for line in lines if line["prompt"] == MARKUP}
+    assert seen["pre"][:4] == [MARKUP, "</script>", replies[0], replies[4]]
+
+
 def test_a_long_run_keeps_its_spike_and_zooms(report, browse, tmp_path):
     lines = [{"step": i, "loss": 2 + 9 / math.sqrt(i), "tokens": 10} for i in range(1, 100_001)]
     lines[77_776]["loss"] = 50

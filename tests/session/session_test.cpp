@@ -164,7 +164,7 @@ TEST_F(TinyJob, EvaluatingDoesNotChangeTheRun) {
   Session session(job, {});
   const Json start = session.evaluate();
   const Json first = session.step();
-  EXPECT_EQ(first[kStartLoss], start["eval_loss"]);
+  EXPECT_EQ(first["start_eval_loss"], start["eval_loss"]);
   ASSERT_LT(first["eval_loss"], start["eval_loss"]);
   EXPECT_EQ(session.evaluate()["eval_loss"], first["eval_loss"]);
   EXPECT_FALSE(session.done());  // That loss was no better, and would have used up the patience.

@@ -11,8 +11,17 @@ const CHARTS = {
   accuracy: {title: "Reward accuracy"},
   eval_margin: {title: "Validation margin"},
   eval_accuracy: {title: "Validation accuracy"},
+  eval_cut_off: {title: "Share of replies cut off", fromZero: true},
   balance_loss: {title: "Experts' balance loss"},
 };
+
+// The fields of the scores that validation gave to replies, such as eval_exact.
+function scoreFields(runs) {
+  const replies = runs.flatMap(({replies}) => [...replies.before, ...replies.after]);
+  const fields = replies.flatMap(({scores}) => Object.keys(scores).map((name) => `eval_${name}`));
+  return [...new Set(fields)].filter((field) => runs.some((run) => field in run.series));
+}
+const scoreName = (field) => field.slice("eval_".length);
 
 function medianOf(series) {
   const values = series.points.map((point) => point[2]).sort((a, b) => a - b);
@@ -32,6 +41,7 @@ function totalsTable(runs) {
     settings?.steps > steps && html("small", {}, ` of ${whole(settings.steps)}`)];
   const of = (field, show) => ({series}) => series[field] && show(series[field]);
   const best = (s) => [fixed(s.least, 4), html("small", {}, ` at ${whole(s.least_step)}`)];
+  const highest = (s) => [fixed(s.most, 3), html("small", {}, ` at ${whole(s.most_step)}`)];
   return table(
     [
       ["Run", name, "text"],
@@ -40,6 +50,7 @@ function totalsTable(runs) {
       ["Tokens", (run) => count(run.tokens)],
       ["Last loss", of("loss", (s) => fixed(s.last, 4))],
       ["Best validation", of("eval_loss", best)],
+      ...scoreFields(runs).map((field) => [`Best ${scoreName(field)}`, of(field, highest)]),
       ["Median tokens/s", of("tokens_per_s", (s) => count(medianOf(s)))],
       ["Peak GiB", of("peak_gib", (s) => fixed(s.most, 2))],
     ],
@@ -70,14 +81,41 @@ function samplesCard(run) {
     card([dot(run.paint), run.name], html("small", {}, "samples"), run.samples.map(sample));
 }
 
+// The same prompts, answered before and after training.
+function repliesCard(run) {
+  const {before, after} = run.replies;
+  const text = (value) => (value == null ? null : html("pre", {}, value));
+  const score = ([name, value]) => Number.isFinite(value) &&
+    html("small", {class: value >= 1 ? "good" : value <= 0 ? "bad" : ""}, `${name} ${number(value)}`);
+  const reply = (list) => (first, i) => {
+    if (list[i]?.prompt !== first.prompt) return null;
+    const {completion, scores, stop} = list[i];
+    const marks = [Object.entries(scores).map(score), stop === "length" && html("small", {}, "cut off")];
+    return [text(completion), html("div", {class: "legend"}, marks)];
+  };
+  const heading = (name, list) => `${name}: step ${whole(list[0]?.step ?? 0)}`;
+  const columns = [
+    ["Prompt", ({prompt}) => text(prompt)],
+    ["Expected", ({expected}) => text(expected)],
+    [heading("Before", before), reply(before)],
+    [heading("After", after), reply(after)],
+  ];
+  return before.length > 0 &&
+    card([dot(run.paint), run.name], html("small", {}, "replies to validation prompts"),
+      html("div", {class: "replies"}, table(columns, before)));
+}
+
 function runsSection(runs) {
+  const scores = scoreFields(runs);
+  const scoreChart = (field) => ({title: `Score: ${scoreName(field)}`, large: true, fromZero: true});
+  const charts = {...CHARTS, ...Object.fromEntries(scores.map((f) => [f, scoreChart(f)]))};
   let byTokens = false, logLoss = false, zoomed = null;
   const zoom = (span) => {
     zoomed = span;
     redraw();
   };
   const chart = (field) => {
-    const {title = field, large, ...axis} = Object.hasOwn(CHARTS, field) ? CHARTS[field] : {};
+    const {title = field, large, ...axis} = Object.hasOwn(charts, field) ? charts[field] : {};
     const draw = (width) => {
       const shown = runs.filter((run) => !run.hidden);
       const lines = shown.filter((run) => Object.hasOwn(run.series, field)).map((run) => ({
@@ -87,15 +125,16 @@ function runsSection(runs) {
       }));
       const span = zoomed ?? [0, largest(shown.map((run) => (byTokens ? run.tokens : run.steps)))];
       const unit = (at) => (byTokens ? `${count(at)} tokens` : `step ${whole(at)}`);
+      const isLoss = large && !scores.includes(field);
       return lineChart(
-        width, large ? 260 : 160, lines, {span, unit, zoom}, large ? {logY: logLoss} : axis);
+        width, large ? 260 : 160, lines, {span, unit, zoom}, isLoss ? {logY: logLoss} : axis);
     };
     return card(title, null, figure(draw));
   };
   const found = new Set(runs.flatMap((run) => Object.keys(run.series)));
   const fields =
-    [...new Set([...Object.keys(CHARTS).filter((field) => found.has(field)), ...found])];
-  const isLarge = (field) => CHARTS[field]?.large;
+    [...new Set([...Object.keys(charts).filter((field) => found.has(field)), ...found])];
+  const isLarge = (field) => charts[field]?.large;
 
   const controls = [
     html("small", {}, "Drag to zoom, and double-click to go back"),
@@ -114,5 +153,5 @@ function runsSection(runs) {
   return section("Training", controls, card(null, null, totalsTable(runs)),
     grid(420, fields.filter(isLarge).map(chart)),
     grid(260, fields.filter((field) => !isLarge(field)).map(chart)), settingsTable(runs),
-    samples.length > 0 && grid(420, samples));
+    runs.map(repliesCard), samples.length > 0 && grid(420, samples));
 }

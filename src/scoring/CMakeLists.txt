@@ -1,0 +1,1 @@
+weft_library(scoring USES weft_data)

@@ -1,0 +1,1 @@
+weft_test(scoring weft_scoring)
