@@ -29,7 +29,10 @@ struct NumberStart {
   int8_t significant = 0;
   // [bounds]: how the digits so far compare with those of each bound, without the signs.
   std::array<int8_t, NumberRange::kMaxBounds> orders{};
-  int64_t remainder = 0;
+  // As in long division: whether the digits so far leave no remainder, and what the remainder adds
+  // to the next digit.
+  bool divides = true;
+  int64_t carry = 0;
 
   auto operator<=>(const NumberStart&) const = default;
 };
@@ -42,8 +45,9 @@ class NumberChecker {
     const Decimal step(*range.multiple_of);
     const std::string digits = step.whole + step.fraction;
     const auto result = std::from_chars(digits.data(), digits.data() + digits.size(), divisor_);
-    if (result.ec != std::errc()) refuse("multipleOf has too many digits to enforce.");
     places_ = static_cast<int>(step.fraction.size());
+    if (result.ec != std::errc() || places_ > kMaxFractionDigits)
+      refuse("it has too many digits to enforce.");
   }
 
   std::optional<NumberStart> after(NumberStart number, char letter) const {
@@ -67,7 +71,7 @@ class NumberChecker {
       if (number.orders[i] == 0) number.orders[i] = order_of(letter, theirs);
     }
     if (!number.has_point || number.digits < places_) {
-      number.remainder = (number.remainder * 10 + (letter - '0')) % divisor_;
+      divide(number, letter - '0');
     } else if (range_.multiple_of && letter != '0') {
       return {};
     }
@@ -86,12 +90,17 @@ class NumberChecker {
       if (number.is_negative != range_.bounds[i].is_upper) order = -order;
       if (order < 0 || (order == 0 && range_.bounds[i].is_exclusive)) return false;
     }
-    for (int place = number.digits; place < places_; ++place)
-      number.remainder = number.remainder * 10 % divisor_;
-    return number.remainder == 0;
+    for (int place = number.digits; place < places_; ++place) divide(number, 0);
+    return number.divides;
   }
 
  private:
+  void divide(NumberStart& number, int digit) const {
+    const int64_t remainder = (number.carry + digit) % divisor_;
+    number.divides = remainder == 0;
+    number.carry = remainder * 10 % divisor_;
+  }
+
   // Of two whole parts, the longer is the greater whatever their digits.
   NumberStart after_point(NumberStart number) const {
     for (size_t i = 0; i < bounds_.size(); ++i) {

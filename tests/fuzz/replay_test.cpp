@@ -16,13 +16,19 @@ struct NamedTarget {
   Target* run;
 };
 
-constexpr NamedTarget kTargets[] = {
-    {"api_request", api_request}, {"jinja", jinja},
-    {"llmc_model", llmc_model},   {"llmc_tokenizer", llmc_tokenizer},
-    {"llmc_tokens", llmc_tokens}, {"npy", npy},
-    {"records", records},         {"rendezvous", rendezvous},
-    {"safetensors", safetensors}, {"schema", schema},
-    {"tokenizer", tokenizer},     {"workbook", workbook}};
+constexpr NamedTarget kTargets[] = {{"api_request", api_request},
+                                    {"jinja", jinja},
+                                    {"llmc_model", llmc_model},
+                                    {"llmc_tokenizer", llmc_tokenizer},
+                                    {"llmc_tokens", llmc_tokens},
+                                    {"npy", npy},
+                                    {"records", records},
+                                    {"rendezvous", rendezvous},
+                                    {"reply", reply},
+                                    {"safetensors", safetensors},
+                                    {"schema", schema},
+                                    {"tokenizer", tokenizer},
+                                    {"workbook", workbook}};
 
 void PrintTo(const NamedTarget& target, std::ostream* out) { *out << target.name; }
 

@@ -12,7 +12,7 @@ namespace weft::fuzz {
 
 using Target = void(std::string_view bytes);
 
-Target api_request, jinja, llmc_model, llmc_tokenizer, llmc_tokens, npy, records, rendezvous,
+Target api_request, jinja, llmc_model, llmc_tokenizer, llmc_tokens, npy, records, rendezvous, reply,
     safetensors, schema, tokenizer, workbook;
 
 inline bool accepts(Target* target, std::string_view bytes) try {
