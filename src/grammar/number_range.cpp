@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kMaxWholeDigits = 19, kMaxSignificantDigits = 15, kMaxFractionDigits = 20;
 
-int8_t order_of(int64_t a, int64_t b) { return a < b ? -1 : a > b ? 1 : 0; }
+int16_t order_of(int64_t a, int64_t b) { return a < b ? -1 : a > b ? 1 : 0; }
 
 struct Decimal {
   explicit Decimal(std::string_view text) : is_negative(text.starts_with('-')) {
@@ -25,10 +25,10 @@ struct Decimal {
 // All that matters of the start of a number's text.
 struct NumberStart {
   bool is_negative = false, has_point = false;
-  int8_t digits = 0;  // Since the start, or since the point.
-  int8_t significant = 0;
+  int16_t digits = 0;  // Since the start, or since the point.
+  int16_t significant = 0;
   // [bounds]: how the digits so far compare with those of each bound, without the signs.
-  std::array<int8_t, NumberRange::kMaxBounds> orders{};
+  std::array<int16_t, NumberRange::kMaxBounds> orders{};
   // As in long division: whether the digits so far leave no remainder, and what the remainder adds
   // to the next digit.
   bool divides = true;
@@ -104,7 +104,7 @@ class NumberChecker {
   // Of two whole parts, the longer is the greater whatever their digits.
   NumberStart after_point(NumberStart number) const {
     for (size_t i = 0; i < bounds_.size(); ++i) {
-      const int8_t by_length = order_of(number.digits, std::ssize(bounds_[i].whole));
+      const int16_t by_length = order_of(number.digits, std::ssize(bounds_[i].whole));
       if (by_length != 0) number.orders[i] = by_length;
     }
     number.has_point = true;

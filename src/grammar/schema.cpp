@@ -46,9 +46,9 @@ const std::string& string_in(const Json& value) {
   return value.get_ref<const std::string&>();
 }
 
-const Json& list_in(const Json& value) {
+const Json::array_t& list_in(const Json& value) {
   if (!value.is_array()) refuse("it should be a list.");
-  return value;
+  return value.get_ref<const Json::array_t&>();
 }
 
 int32_t count_in(const Json& value) {

@@ -23,10 +23,6 @@ constexpr std::string_view kEscapePattern =
 
 const CharSet kMustBeEscaped = {{0, 0x1F}, {'"', '"'}, {'\\', '\\'}};
 
-const Notation& inner_of(const Notation& notation) {
-  return notation.inner != nullptr ? *notation.inner : notation;
-}
-
 int32_t fewer(int32_t most, size_t by) {
   return most == kMany ? kMany : most - static_cast<int32_t>(by);
 }
@@ -98,7 +94,7 @@ NodeId SchemaGrammar::value(const Shape& shape, const Notation& notation) {
     Automata automata = shape.patterns();
     if (notation.raw_text != nullptr) automata.push_back(notation.raw_text);
     const NodeId inside =
-        text(std::move(automata), shape.counts(&Schema::length), notation.raw_text == nullptr);
+        text(automata, shape.counts(&Schema::length), notation.raw_text == nullptr);
     options.push_back(builder_.sequence({notation.quote, inside, notation.quote}));
   }
   if (may_be(kArray)) options.push_back(array(shape, notation));
@@ -111,7 +107,7 @@ NodeId SchemaGrammar::constant(const Json& value, const Notation& notation) {
   if (value.is_structured()) {
     NodeId inside = kEmpty;
     for (auto item = value.end(); item != value.begin();) {
-      NodeId node = constant(*--item, inner_of(notation));
+      NodeId node = constant(*--item, notation.inside());
       if (value.is_object()) node = member(key(item.key(), notation), node, notation);
       inside = inside == kEmpty ? node : b.sequence({node, notation.separator, inside});
     }
@@ -135,7 +131,7 @@ NodeId SchemaGrammar::number(const Shape& shape) {
     if (part->numbers != nullptr) automata.push_back(part->numbers);
   }
   if ((shape.types & kFraction) == 0) automata.push_back(&integers_);
-  return automata.empty() ? any_number_ : text(std::move(automata), {}, false);
+  return automata.empty() ? any_number_ : text(automata, {}, false);
 }
 
 NodeId SchemaGrammar::array(const Shape& shape, const Notation& notation) {
@@ -144,7 +140,7 @@ NodeId SchemaGrammar::array(const Shape& shape, const Notation& notation) {
   if (count.least > count.most) return kNever;
   const auto item = [&](int32_t index) {
     budget_.spend(shape.parts.size());
-    return value(shape.item(index), inner_of(notation));
+    return value(shape.item(index), notation.inside());
   };
   // The first item and those with schemas of their own come one by one, and the rest in a repeat.
   size_t listed = 1;
@@ -163,7 +159,7 @@ NodeId SchemaGrammar::array(const Shape& shape, const Notation& notation) {
 // The listed properties come in their order, and any others after them.
 NodeId SchemaGrammar::object(const Shape& shape, const Notation& notation) {
   GrammarBuilder& b = builder_;
-  const Notation& inner = inner_of(notation);
+  const Notation& inner = notation.inside();
   for (const Schema* part : shape.parts) budget_.spend(16 * part->properties.size());
   const std::vector<std::string_view> names = shape.property_names();
   const Counts count = shape.counts(&Schema::property_count);
@@ -220,7 +216,7 @@ NodeId SchemaGrammar::other_key(const std::vector<Shape>& keys,
       Automata automata = shape.patterns();
       automata.insert(automata.end(), limits.begin(), limits.end());
       const NodeId quote = notation.has_bare_keys ? kEmpty : json_.quote;
-      const NodeId inside = text(std::move(automata), shape.counts(&Schema::length), true);
+      const NodeId inside = text(automata, shape.counts(&Schema::length), true);
       options.push_back(builder_.sequence({quote, inside, quote}));
       continue;
     }
@@ -252,7 +248,7 @@ NodeId SchemaGrammar::enclosed(NodeId open, NodeId inside, NodeId close, bool ma
 }
 
 // The inside of a string that all of `automata` accept.
-NodeId SchemaGrammar::text(Automata automata, Counts length, bool is_escaped) {
+NodeId SchemaGrammar::text(const Automata& automata, Counts length, bool is_escaped) {
   budget_.spend(16 + automata.size());
   const auto [entry, is_new] = texts_.try_emplace({automata, length, is_escaped});
   if (!is_new) return entry->second;

@@ -18,6 +18,8 @@ struct Notation {
   const Automaton* raw_text = nullptr;
   bool has_python_words = false;    // True, False and None may stand for true, false and null.
   const Notation* inner = nullptr;  // That of members and items, if it is another.
+
+  const Notation& inside() const { return inner != nullptr ? *inner : *this; }
 };
 
 // Adds the nodes for the values that fit schemas.
@@ -44,7 +46,7 @@ class SchemaGrammar {
   NodeId member(NodeId key, NodeId value, const Notation& notation);
   NodeId enclosed(NodeId open, NodeId inside, NodeId close, bool may_be_empty,
                   const Notation& notation);
-  NodeId text(Automata automata, Counts length, bool is_escaped);
+  NodeId text(const Automata& automata, Counts length, bool is_escaped);
   NodeId escaped(const CharSet& chars);
 
   GrammarBuilder& builder_;

@@ -28,9 +28,10 @@ Formats make_formats() {
                            by_four + "|" + by_four + "00)-02-29)";
   const std::string minute = R"(([01]\d|2[0-3]):[0-5]\d)";
   const std::string time = minute + R"(:[0-5]\d(\.\d{1,9})?(Z|[+-])" + minute + ")";
-  const std::string span = R"(T(#H(#M(#S)?)?|#M(#S)?|#S))";
+  constexpr std::string_view kDuration =  // Each # is a number.
+      "P((#Y(#M(#D)?)?|#M(#D)?|#D)(T(#H(#M(#S)?)?|#M(#S)?|#S))?|T(#H(#M(#S)?)?|#M(#S)?|#S)|#W)";
   std::string duration;
-  for (const char letter : "P((#Y(#M(#D)?)?|#M(#D)?|#D)(" + span + ")?|" + span + "|#W)")
+  for (const char letter : kDuration)
     duration += letter == '#' ? R"(\d{1,6})" : std::string(1, letter);
 
   const std::string octet = R"((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d))";

@@ -21,7 +21,8 @@ void weft::fuzz::reply(std::string_view bytes) {
   ReplyParts whole = at_once.push(text), pieces;
   whole += at_once.finish();
   for (const char byte : text) pieces += bytewise.push({&byte, 1});
-  if ((pieces += bytewise.finish()) != whole) fail("the parts depend on the pieces");
+  pieces += bytewise.finish();
+  if (pieces != whole) fail("the parts depend on the pieces");
   for (const ToolCall& call : whole.tool_calls) {
     if (!call.arguments.starts_with('{') || !Json::accept(call.arguments))
       fail("these aren't arguments: {}", call.arguments);
