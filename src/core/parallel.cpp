@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <utility>
 
 #include "core/numbers.h"
 #include "core/signals.h"
@@ -24,7 +25,8 @@ void parallel_for(int64_t count, int64_t grain,
 #pragma omp parallel
   {
     // Permanently, since oneDNN uses the same worker threads.
-    if (omp_get_thread_num() > 0) block_signals();
+    thread_local bool is_blocked = false;
+    if (omp_get_thread_num() > 0 && !std::exchange(is_blocked, true)) block_signals();
 #pragma omp for schedule(dynamic) nowait
     for (int64_t piece = 0; piece < pieces; ++piece) {
       try {

@@ -15,7 +15,8 @@ namespace weft {
 namespace cpu {
 namespace {
 
-constexpr int64_t kPieceElements = 1 << 14;
+// A piece of a small tensor repays waking a thread, and one of a large tensor its own buffers too.
+constexpr int64_t kLeastPiece = 1 << 12, kMostPiece = 1 << 14;
 
 class CpuBackend : public HostBackend {
  public:
@@ -54,7 +55,8 @@ Floats floats_of(const Tensor& tensor) {
 }
 
 void parallel_rows(const Tensor& rows, const std::function<void(int64_t, int64_t)>& work) {
-  parallel_for(rows.rows, ceil_div(kPieceElements, rows.cols), work);
+  const int64_t piece = std::clamp(ceil_div(rows.size(), thread_count()), kLeastPiece, kMostPiece);
+  parallel_for(rows.rows, ceil_div(piece, rows.cols), work);
 }
 
 void parallel_rows_summing(
