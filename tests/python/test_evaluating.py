@@ -360,3 +360,22 @@ def test_ranks_share_the_prompts(weft, training, save, tmp_path):
     assert read(tmp_path / "two/eval-samples.jsonl") == read(tmp_path / "one/eval-samples.jsonl")
     assert "--layout dp=2" in weft.refusal(*training(tmp_path / "no", *two, "--layout", "zero=3"))
     assert "--eval-split" in weft.refusal(*training(tmp_path / "no", *SCORED))
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3.5", ["--precision", "bf16"]),
+        ("qwen2-moe", ["--lora", 4, "--dora", "--lora-dropout", 0.1, "--lora-targets", "all"]),
+        ("llama", ["--precision", "fp8"]),
+    ],
+)
+def test_scoring_changes_no_kind_of_training(weft, tiny, save, tmp_path, family, options):
+    pairs = [{"prompt": f"p{i}", "chosen": "a", "rejected": "bb"} for i in range(6)]
+    job = ["train", "--model", tiny(family), *FP32, "--data", save(pairs), "--eval-split", 0.3]
+    job += ["--steps", 2, "--lr", 1e-3, *options]
+    weft(*job, "--out", tmp_path / "plain")
+    scored = weft(*job, "--out", tmp_path / "scored", "--metric", "exact", "--max-tokens", 3)
+    assert {"eval_exact", "eval_accuracy"} <= scored.keys()
+    plain, other = (families.weights(tmp_path / name) for name in ("plain", "scored"))
+    assert all(torch.equal(plain[name], other[name]) for name in plain)

@@ -128,3 +128,16 @@ def test_a_job_is_planned_and_deployed(weft, tiny, tmp_path):
     for target in (["slurm"], ["kubernetes", "--image", "weft", "--volume", "runs:/runs"]):
         done = weft.run("deploy", *target, *train)
         assert done.returncode == 0 and "train" in done.stdout, done.stderr
+
+
+def test_replies_are_written_resumed_and_scored(weft, chat_model, tmp_path):
+    data, out = tmp_path / "chats.jsonl", tmp_path / "replies.jsonl"
+    data.write_text(jsonl(CHATS))
+    job = ["--model", chat_model, "--data", data, *CPU, "--max-tokens", 2]
+    weft("generate", *job, "--out", out)
+    out.write_bytes(out.read_bytes()[:-9])
+    assert weft("generate", *job, "--out", out)["resumed"] == len(CHATS) - 1
+    job += ["--metric", "exact", "--reward-command", "while read -r line; do echo 2; done"]
+    assert weft("eval", *job, "--out", tmp_path / "wrong.jsonl")["reward"] == 2
+    job += ["--eval-split", 0.3, "--steps", 1, "--out", tmp_path / "run"]
+    assert weft("train", *job)["eval_reward"] == 2
