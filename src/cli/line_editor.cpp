@@ -139,7 +139,8 @@ LineEditor::LineEditor(Path history_file) {
   el_set(editor, EL_EDITOR, "emacs");
   el_set(editor, EL_PROMPT, chat_prompt);
   el_set(editor, EL_HIST, history, state_->past.get());
-  el_set(editor, EL_SETTY, "-d", "-isig", nullptr);  // Ctrl-C and Ctrl-Z then come as keys.
+  // Ctrl-C and Ctrl-Z come as keys, and \r and \n as they are.
+  el_set(editor, EL_SETTY, "-d", "-isig", "-icrnl", "-inlcr", nullptr);
   el_set(editor, EL_BIND, "^R", "em-inc-search-prev", nullptr);
   el_set(editor, EL_BIND, "^W", "ed-delete-prev-word", nullptr);
   el_source(editor, nullptr);  // The user's ~/.editrc.
@@ -161,6 +162,7 @@ LineEditor::~LineEditor() = default;
 std::optional<std::string> LineEditor::read() {
   EditLine* editor = state_->editor.get();
   el_resize(editor);
+  el_set(editor, EL_PREP_TERM, 1);  // libedit would show the prompt first.
   int size = 0;
   mark_pastes(true);
   const wchar_t* line = el_wgets(editor, &size);

@@ -86,8 +86,8 @@ void Engine::check(const Request& request) const {
   const auto require_known = [&](int32_t id) {
     if (id >= 0 && id < vocab) return;
     refuse(
-        "token {} is past the model's vocabulary of {}. The tokenizer doesn't belong to this "
-        "config.json.",
+        "token {} is past the model's vocabulary of {}. Check the id, and that the tokenizer "
+        "belongs to this config.json.",
         id, vocab);
   };
   std::ranges::for_each(request.prompt, require_known);

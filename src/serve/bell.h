@@ -1,5 +1,6 @@
 #pragma once
 
+#include <poll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
@@ -23,6 +24,10 @@ class Bell {
 
   int descriptor() const { return descriptor_; }
   void ring() const { eventfd_write(descriptor_, 1); }
+  bool has_rung() const {
+    pollfd watched{descriptor_, POLLIN};
+    return poll(&watched, 1, /*timeout=*/0) > 0;
+  }
   void clear() const {
     eventfd_t rings = 0;
     eventfd_read(descriptor_, &rings);

@@ -113,6 +113,8 @@ void read_chat(KnownFields& fields, Query& query) {
   }
   if (const Field effort = fields["reasoning_effort"]) query.reasoning_effort = effort.text();
 
+  if (fields.flag("echo"))
+    fields["echo"].reject("is implemented only for /v1/completions", "unsupported_parameter");
   if (fields.flag("logprobs")) query.alternatives = 0;
   if (const Field count = fields["top_logprobs"]; count && count.json() != 0) {
     if (!query.alternatives) count.reject("needs logprobs to be true");

@@ -35,6 +35,7 @@ class Connection {
   // answer. So this drops what comes for a few seconds, until the client closes its end.
   void hang_up();
 
+  bool is_closing() const { return closing_.has_rung(); }
   Trouble trouble() const { return trouble_; }
 
  private:

@@ -141,7 +141,7 @@ class HttpExchange : public httplib::Server {
     return {};
   }
 
-  bool can_go_on() const { return is_read_whole_ && takes_chunks_; }
+  bool can_go_on() const { return is_read_whole_ && takes_chunks_ && !connection_.is_closing(); }
 
   ApiError reading_error() const {
     if (connection_.trouble() == Trouble::kTooSlow)

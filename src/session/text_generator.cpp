@@ -36,7 +36,7 @@ Engine& TextGenerator::load_to_serve(std::optional<int64_t> context) {
   EngineWish wish{{context.value_or(INT32_MAX), on_host ? 64 : 256}};
   if (!context)
     wish.least_context = std::min(kLeastContext, config_.engine.cache_tokens.value_or(INT32_MAX));
-  if (on_host) wish.most_spare_bytes = 2 * kGiB;
+  if (on_host) wish.most_spare_bytes = kGiB;
   return load(wish, on_host);
 }
 

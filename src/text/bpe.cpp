@@ -38,8 +38,12 @@ struct alignas(64) CachedWord {
     reinterpret_cast<char*>(result.data())[kMaxBytes] = static_cast<char>(word.size());
     return result;
   }
+  // A thread's cache grows with use, since a server has hundreds of threads that encode little.
   static CachedWord& slot_for(const Key& wanted) {
-    thread_local std::vector<CachedWord> cache(1 << 15);
+    constexpr size_t kMostWords = 1 << 15;
+    thread_local std::vector<CachedWord> cache(1 << 8);
+    thread_local size_t uses = 0;
+    if (cache.size() < kMostWords && ++uses > 16 * cache.size()) cache.resize(2 * cache.size());
     return cache[RandomKey::mix(wanted[0] + 31 * wanted[1] + 961 * wanted[2]) & (cache.size() - 1)];
   }
 };

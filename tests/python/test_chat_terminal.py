@@ -88,7 +88,7 @@ def test_lines_are_edited(messages_from):
 
 def test_pasted_lines_are_one_message(messages_from):
     long = "\tb" * 900
-    marked = f"see \x1b[200~a\r\n\r{long}\r/exit\x1b[201~?\r"
+    marked = f"see \x1b[200~a\r\r{long}\r\n/exit\x1b[201~?\r"
     assert messages_from(marked, "c\rd\r") == [f"see a\n\n{long}\n/exit?", "c\nd"]
 
 

@@ -171,7 +171,7 @@ def test_stop_strings_and_tokens(complete):
 
 
 def test_a_shared_prefix_is_counted_as_cached(complete):
-    first, second = (complete("cached " * 30 + end, max_tokens=1).usage for end in "12")
+    first, second = (complete("#cache " * 30 + end, max_tokens=1).usage for end in "12")
     assert first.prompt_tokens_details.cached_tokens == 0
     assert 128 <= second.prompt_tokens_details.cached_tokens <= 210
 

@@ -3,7 +3,6 @@
 import gzip
 import json
 import signal
-import socket
 import subprocess
 import sys
 
@@ -176,13 +175,15 @@ def test_sigterm_lets_requests_finish(weft, model):
             while True:
                 server.ask(b"", "/health", "GET")
         assert server.process.poll() is None
-        blocker.shutdown(socket.SHUT_RDWR)
+        blocker.close()
+        texts = []
         for link in waiting:
-            status, text = response_on(link)
-            assert status == 200 and '"finish_reason":"length"' in text
+            with link, link.makefile() as response:
+                texts.append(response.read())
+        assert all('"finish_reason":"length"' in text for text in texts)
+        assert "Connection: close" in texts[0] and "[DONE]" in texts[1]
         assert server.process.wait(timeout=30) == 0
-        for link in (idle, blocker, *waiting):
-            link.close()
+        idle.close()
 
 
 def test_a_short_soak(weft, model):
