@@ -17,14 +17,12 @@ from dataclasses import dataclass
 from train_speed import Failure
 
 HOST = "127.0.0.1"
+MODEL = "model"
 PATIENCE = 300  # Seconds.
 PROMPT_IDS = range(32, 256)  # Any vocabulary has these.
-
-
-@dataclass(frozen=True)
-class Server:
-    port: int
-    fields: dict[str, object]  # Of every request, such as "model".
+# After random tokens, a model may write tokens without text, which aren't streamed, or broken
+# UTF-8, which llama-server refuses. So replies repeat this id, a letter in byte-level vocabularies.
+LETTER = 70
 
 
 @dataclass(frozen=True)
@@ -72,19 +70,20 @@ class Speed:
     first_token_s: float  # The median.
 
 
-def stream(server: Server, request: Request) -> Reply:
+def stream(port: int, request: Request) -> Reply:
     body = {
-        **server.fields,
+        "model": MODEL,
         "prompt": request.prompt,
         "max_tokens": request.max_tokens,
         "temperature": 0,
+        "logit_bias": {LETTER: 100},
         "ignore_eos": True,
         "stream": True,
         "stream_options": {"include_usage": True},
     }
     text = bytearray()
     events: list[float] = []
-    with closing(http.client.HTTPConnection(HOST, server.port, timeout=PATIENCE)) as connection:
+    with closing(http.client.HTTPConnection(HOST, port, timeout=PATIENCE)) as connection:
         sent = time.monotonic()
         headers = {"Content-Type": "application/json"}
         connection.request("POST", "/v1/completions", json.dumps(body), headers)
@@ -99,16 +98,16 @@ def stream(server: Server, request: Request) -> Reply:
     return Reply(request.max_tokens, sent, events)
 
 
-def converse(server: Server, start: float, requests: list[Request]) -> list[Reply]:
+def converse(port: int, start: float, requests: list[Request]) -> list[Reply]:
     time.sleep(max(0, start - time.monotonic()))
-    return [stream(server, request) for request in requests]
+    return [stream(port, request) for request in requests]
 
 
-def measure(server: Server, clients: list[list[Request]]) -> Speed:
+def measure(port: int, clients: list[list[Request]]) -> Speed:
     """Only the time while all clients are busy counts, which ends when the first is done."""
     with multiprocessing.get_context("fork").Pool(len(clients)) as pool:
         start = time.monotonic() + 0.2
-        work = [(server, start, requests) for requests in clients]
+        work = [(port, start, requests) for requests in clients]
         conversations = pool.starmap(converse, work, chunksize=1)
     end = min(replies[-1].events[-1] for replies in conversations)
     counted = [reply for replies in conversations for reply in replies if reply.sent < end]

@@ -21,11 +21,9 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from clients import HOST, PATIENCE, Lengths, Request, Server, Speed, measure
+from clients import HOST, MODEL, PATIENCE, Lengths, Request, Speed, measure
 from train_speed import HERE, Failure, result_of
 
-NAME = "model"  # In requests.
-LETTER = 70  # The id of a letter in byte-level vocabularies.
 DEFAULTS = {
     "cpu": {
         "against": "llama-server",
@@ -57,8 +55,8 @@ def is_ready(port: int) -> bool:
 
 
 @contextmanager
-def server(*command: object, **fields: object) -> Iterator[Contender]:
-    """Runs the command on a free port. Every request will have the fields."""
+def server(*command: object) -> Iterator[Contender]:
+    """Runs the command on a free port."""
     with socket.create_server((HOST, 0)) as free:
         port = free.getsockname()[1]
     words = [str(word) for word in (*command, "--host", HOST, "--port", port)]
@@ -74,7 +72,7 @@ def server(*command: object, **fields: object) -> Iterator[Contender]:
                     log.seek(0)
                     raise Failure(f"{words[0]} didn't start:\n{log.read()[-2000:]}")
                 time.sleep(0.1)
-            yield partial(measure, Server(port, {"model": NAME, **fields}))
+            yield partial(measure, port)
         finally:
             process.kill()
 
@@ -87,14 +85,11 @@ def model_options(args: argparse.Namespace, precision: str) -> list[str]:
 @contextmanager
 def weft_server(args: argparse.Namespace, precision: str, lengths: Lengths) -> Iterator[Contender]:
     options = model_options(args, precision)
-    options += [f"--name={NAME}", f"--sequences={max(args.clients)}"]
+    options += [f"--name={MODEL}", f"--sequences={max(args.clients)}"]
     options += [f"--seq={lengths.longest()}"]
-    fields = {}
     if args.tokenizer:
         options += ["--from-scratch", f"--tokenizer={args.tokenizer}"]
-        # Random weights may repeat a token that has no text, and nothing would be streamed.
-        fields["logit_bias"] = {LETTER: 100}
-    with server(args.weft, "serve", *options, **fields) as contender:
+    with server(args.weft, "serve", *options) as contender:
         yield contender
 
 
@@ -108,7 +103,7 @@ def llama_server(args: argparse.Namespace, precision: str, lengths: Lengths) -> 
         options = ["--threads", args.threads, "--parallel", slots]
         options += ["--ctx-size", slots * (lengths.longest() + 1)]
         options += ["--device", "none"] if args.device == "cpu" else []
-        with server("llama-server", "--model", gguf, "--alias", NAME, *options) as contender:
+        with server("llama-server", "--model", gguf, "--alias", MODEL, *options) as contender:
             yield contender
 
 
