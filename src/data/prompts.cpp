@@ -20,8 +20,8 @@ class PromptCollector {
                                  options_.seq ? "--seq is" : "the model has positions for", most);
     }
     if (prompt.fault.empty()) return prompts_.append(prompt);
-    if (!options_.skip_bad && !(is_too_long && options_.overlong == Overlong::kSkip))
-      refuse("{}: {} Fix it, or pass --skip-bad.", prompt.where, prompt.fault);
+    const bool skips = options_.skip_bad || (is_too_long && options_.overlong == Overlong::kSkip);
+    if (!skips) refuse("{}: {} Fix it, or pass --skip-bad.", prompt.where, prompt.fault);
     constexpr int64_t kNamed = 5;
     if (prompts_.skipped() < kNamed) note("{}: {} Skipped.", prompt.where, prompt.fault);
     prompts_.append({prompt.where, prompt.fields, prompt.fault});

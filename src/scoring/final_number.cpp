@@ -116,7 +116,8 @@ std::optional<WrittenNumber> number_after_hashes(std::string_view text) {
     while (reader.take({" ", "*"})) {
     }
     std::optional<WrittenNumber> number = reader.number();
-    if (number && !(reader.take({". ", ") ", ": "}) && reader.at(0) > ' ')) return number;
+    const bool is_heading = reader.take({". ", ") ", ": "}) && reader.at(0) > ' ';
+    if (number && !is_heading) return number;
   }
   return {};
 }
