@@ -49,7 +49,8 @@ ServedModel::Prepared ServedModel::prepare(const Query& query, uint64_t seed) co
   int64_t logprobs = 0;
   for (const Tokens& prompt : context.prompts) {
     Request request = request_for(query, prompt);
-    if ((logprobs += query.samples * most_logprobs_of(request)) > kMostLogprobs) {
+    logprobs += query.samples * most_logprobs_of(request);
+    if (logprobs > kMostLogprobs) {
       refuse("the response could have more than {} log-probabilities. Lower max_tokens or n.",
              kMostLogprobs);
     }

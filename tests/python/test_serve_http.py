@@ -163,6 +163,30 @@ def test_what_it_refuses_to_start_with(weft, model, server):
     assert "NAME=DIR" in refusal("--port", 0, "--adapter", model)
 
 
+def test_a_reply_that_fails_is_an_error_and_the_server_goes_on(weft, model, tmp_path):
+    broken = families.load(model)
+    broken.model.embed_tokens.weight.data[ord("b") - ord("!")] = float("nan")
+    broken.save_pretrained(tmp_path)
+    families.write_byte_tokenizer(tmp_path)
+    with serving(weft, "--model", tmp_path, "--seq", 16, "--name", "m") as server:
+        assert server.ask({"prompt": "b"})[0] == 500
+        with pytest.raises(openai.APIError, match="not finite"):
+            list(server.client.completions.create(model="m", prompt="b", stream=True))
+        assert server.ask(SHORT)[0] == 200
+
+
+def test_the_servers_schema_is_a_default(weft, model, tmp_path):
+    (tmp_path / "schema.json").write_text('{"const": "warp"}')
+    options = ["--seq", 32, "--json-schema", tmp_path / "schema.json"]
+    with serving(weft, "--model", model, *options) as server:
+
+        def text(**fields):
+            body = server.ask({"prompt": "a", "temperature": 0, **fields})[1]
+            return json.loads(body)["choices"][0]["text"].strip()
+
+        assert text() == '"warp"' != text(response_format={"type": "text"})
+
+
 def test_sigterm_lets_requests_finish(weft, model):
     with serving(weft, "--model", model, "--sequences", 1) as server:
         idle, blocker = server.connect(), server.send(ENDLESS)
