@@ -128,6 +128,9 @@ void add_fused_matmul(DType dtype, Cases& cases) {
         ops::FusedMatmul{
             {kABt, x, c.random(n, 16), c.output(m, n), c.random(1, n)}, lora, c.random(n, 8)},
         ops::FusedMatmul{{kAB, x, c.random(16, n), c.output(m, n)}, lora, c.random(8, n), {}, kAB}};
+    ops::Matmul adding{kAB, x, c.random(16, n), c.random(m, n)};
+    adding.accumulate = true;
+    c.ops.emplace_back(ops::FusedMatmul{adding, lora, c.random(8, n), {}, kAB});
   }
 }
 

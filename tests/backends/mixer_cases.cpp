@@ -26,6 +26,7 @@ void add_rope(DType dtype, Cases& cases) {
                                                         {256},
                                                         {528},
                                                         {64, 16},
+                                                        {256, 64},
                                                         {32, 32, 0, true},
                                                         {192, 64, 128, true},
                                                         {11, 4, 3}}) {
@@ -59,7 +60,10 @@ void add_rope(DType dtype, Cases& cases) {
           rope.q_weight,  rope.k_weight, weight(kF32),
           weight(kF32),   offset,        first,
           adjacent};
-      c.ops = {rope, in_place, ops::Copy{grad_out, backward.grad}, backward};
+      ops::RopeBackward frozen = backward;
+      frozen.grad = c.random(tokens, 6 * dim);
+      frozen.grad_q_weight = frozen.grad_k_weight = {};
+      c.ops = {rope, in_place, ops::Copy{grad_out, backward.grad}, backward, frozen};
       c.results = {{rope.out, grad_out}};
       c.gradients = {{in, backward.grad}};
       if (normed) c.gradients.push_back({rope.q_weight, backward.grad_q_weight});

@@ -86,7 +86,7 @@ struct Region {
 // bank conflicts.
 template <int kRows, int kCols>
 struct Tile {
-  static_assert(kCols % 64 == 0);
+  static_assert(kRows % 8 == 0 && kCols % 64 == 0);
   uint4 runs[kCols / 64][kRows][8];
 
   __device__ uint4& at(unsigned row, unsigned run) { return runs[run / 8][row][(run ^ row) % 8]; }
@@ -94,11 +94,11 @@ struct Tile {
   // By the kThreads along threadIdx.x, from anything that has a Region's has() and at().
   template <int kThreads = kBlockThreads, class From = Region>
   __device__ void start_loading(const From& from) {
-    static_assert(kRows % (kThreads / 8) == 0);
     const int row = threadIdx.x / 8, run = threadIdx.x % 8;
     uint4* to = &at(row, run);
 #pragma unroll
     for (int down = 0; down < kRows; down += kThreads / 8) {
+      if (down + kThreads / 8 > kRows && row + down >= kRows) break;
 #pragma unroll
       for (int panel = 0; panel < kCols / 64; ++panel) {
         start_copy<16>(to + 8 * (panel * kRows + down), from.at(row + down, run) + 8 * panel,

@@ -11,8 +11,8 @@ namespace {
 #define WEFT_FOUR_RUNS(i) WEFT_RUN(i), WEFT_RUN(i + 1), WEFT_RUN(i + 2), WEFT_RUN(i + 3)
 #define WEFT_8_SUMS "%0, %1, %2, %3, %4, %5, %6, %7"
 #define WEFT_16_SUMS WEFT_8_SUMS ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define WEFT_32_SUMS \
-  WEFT_16_SUMS ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define WEFT_24_SUMS WEFT_16_SUMS ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define WEFT_32_SUMS WEFT_24_SUMS ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define WEFT_WGMMA(cols) "wgmma.mma_async.sync.aligned.m64n" #cols "k16.f32.bf16.bf16 "
 
 // Starts sums [64, kCols] += a [64, 16] · bᵀ.
@@ -25,6 +25,10 @@ __device__ void start_transposed(float (*sums)[4], uint64_t a, uint64_t b) {
   } else if constexpr (kCols == 32) {
     asm volatile(WEFT_WGMMA(32) "{" WEFT_16_SUMS "}, %16, %17, 1, 1, 1, 0, 0;"
                  : WEFT_FOUR_RUNS(0)
+                 : "l"(a), "l"(b));
+  } else if constexpr (kCols == 48) {
+    asm volatile(WEFT_WGMMA(48) "{" WEFT_24_SUMS "}, %24, %25, 1, 1, 1, 0, 0;"
+                 : WEFT_FOUR_RUNS(0), WEFT_RUN(4), WEFT_RUN(5)
                  : "l"(a), "l"(b));
   } else {
     static_assert(kCols == 64);
@@ -128,7 +132,7 @@ Kind hopper_kernels(const Arguments& a) {
                                    Shape<WarpGroups, 128, 128, 64, 32, 64, 4, 2>>;
   return narrowest<Kind, Shape<WarpGroups, 64, 64, 64, 64, 64, 4, 3>, Usual,
                    Shape<WarpGroups, 192, 128, 64, 32, 32, 3, 2>,
-                   Shape<WarpGroups, 256, 256, 128, 64, 32, 1, 1>,
+                   Shape<WarpGroups, 256, 256, 128, 64, 48, 1, 1>,
                    Shape<WarpGroups, 256, 256, 64, 32, 16, 1, 1, 2>>(a);
 }
 template Kernels hopper_kernels(const Arguments& a);

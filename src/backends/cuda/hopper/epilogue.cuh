@@ -42,6 +42,19 @@ struct Store : LoadsNothing {
   }
 };
 
+struct Accumulate {
+  static constexpr int kParts = 1, kInFlight = 11;
+  static constexpr bool kSums = false, kIsLong = false;
+  Rows out;
+
+  __device__ void prefetch(int64_t r, int c) const { out.prefetch(r, c); }
+  __device__ Pack fetch(int64_t r, int c) const { return out.load_packed(r, c); }
+  __device__ Floats<8> finish(Spot at, const Pack& before, const Pack* results) const {
+    at.store(out, pack<Bf16>(unpack(before) += unpack(results[0])));
+    return {};
+  }
+};
+
 template <Nonlinearity kKind, bool kGated>
 struct Activate : LoadsNothing {
   static constexpr int kParts = kGated ? 2 : 1;

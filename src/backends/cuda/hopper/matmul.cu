@@ -163,8 +163,11 @@ __device__ void multiply_tiles(const Problem& p, Shared<kCols> shared, int warp,
     if (lane < 2) shared.emptied(ring.stage).arrive_in_block(lane);
     ring.advance();
   };
-  for_own_tiles<kCols / kParts>(p, [&](Tile) {
-    for (int step = 0; step < p.steps; ++step) {
+  for_own_tiles<kCols / kParts>(p, [&](Tile tile) {
+    // Warps whose rows all lie past the end only pass the stages on, which saves time and power.
+    const int steps = warp / 4 * kRows / 2 < tile.rows ? p.steps : 0;
+    for (int step = steps; step < p.steps; ++step) with_stage([] {});
+    for (int step = 0; step < steps; ++step) {
       with_stage([&] {
         begin_wgmma(sums);
 #pragma unroll
@@ -318,23 +321,23 @@ void launch_matmul(Device& device, const ops::FusedMatmul& op, const Epilogue& e
 }
 
 // The clusters take their tiles in waves. A wave of narrower tiles is quicker, but not in
-// proportion.
-template <bool kDepthDownB>
-void launch_storing(Device& device, const ops::FusedMatmul& op) {
-  constexpr double kHalfTileTime = 0.63, kMiddleTileTime = 0.82;
+// proportion. Experts' weights come from memory and not from the cache, so they gain more from a
+// middle tile's longer ring. Only the device knows their rows, so their waves can't be counted.
+template <bool kDepthDownB, class Epilogue>
+void launch_plain(Device& device, const ops::FusedMatmul& op, const Epilogue& epilogue) {
   const Tensor& out = op.matmul.out;
+  const bool grouped = ops::present(op.matmul.groups);
   const auto waves = [&](int cols) {
-    return ceil_div(ceil_div(out.rows, kRows) * ceil_div(out.cols, cols),
-                    device.multiprocessors() / 2 * 2);
+    const int64_t across = ceil_div(out.cols, cols);
+    if (grouped) return across;
+    return ceil_div(ceil_div(out.rows, kRows) * across, device.multiprocessors() / 2 * 2);
   };
-  const bool counts_waves = !op.matmul.groups;  // The groups' sizes are known only to the device.
-  const double full = waves(kFullTile), middle = kMiddleTileTime * waves(kMiddleTile),
-               half = kHalfTileTime * waves(kHalfTile);
-  if (out.cols <= kHalfTile || (counts_waves && half < std::min(middle, full)))
-    return launch_matmul<kDepthDownB, kHalfTile>(device, op, Store{{}, out});
-  if (counts_waves && middle < full)
-    return launch_matmul<kDepthDownB, kMiddleTile>(device, op, Store{{}, out});
-  launch_matmul<kDepthDownB>(device, op, Store{{}, out});
+  const double full = waves(kFullTile), middle = (grouped ? 0.78 : 0.82) * waves(kMiddleTile),
+               half = 0.63 * waves(kHalfTile);
+  if (out.cols <= kHalfTile || half < std::min(middle, full))
+    return launch_matmul<kDepthDownB, kHalfTile>(device, op, epilogue);
+  if (middle < full) return launch_matmul<kDepthDownB, kMiddleTile>(device, op, epilogue);
+  launch_matmul<kDepthDownB>(device, op, epilogue);
 }
 
 }  // namespace
@@ -344,8 +347,8 @@ bool takes(const Device& device, const ops::Matmul& op) {
   const bool is_narrow = op.out.cols <= kHalfTile;  // As LoRA's are, which alone have a scale.
   return device.info().fuses && op.a.dtype == DType::kBF16 && op.out.dtype == DType::kBF16 &&
          (op.form == ops::MatmulForm::kABt || (op.form == ops::MatmulForm::kAB && !op.bias)) &&
-         !op.accumulate && (op.scale == 1 || is_narrow) && op.out.rows >= 2 * kRows &&
-         can_pack({op.a, op.b, op.out, op.bias}, 8);
+         (!op.accumulate || op.form == ops::MatmulForm::kAB) && (op.scale == 1 || is_narrow) &&
+         op.out.rows >= 2 * kRows && can_pack({op.a, op.b, op.out, op.bias}, 8);
 }
 
 bool multiply(Device& device, const ops::FusedMatmul& op) {
@@ -354,7 +357,8 @@ bool multiply(Device& device, const ops::FusedMatmul& op) {
   if (!takes(device, main) || (op.lora_a && op.lora_form != main.form) ||
       !can_pack({op.lora_a, op.lora_b}, 8))
     return false;
-  if (main.scale != 1 && !std::holds_alternative<std::monostate>(op.epilogue)) return false;
+  if ((main.scale != 1 || main.accumulate) && !std::holds_alternative<std::monostate>(op.epilogue))
+    return false;
   if (const auto* after = std::get_if<ops::Activation>(&op.epilogue)) {
     return forward && can_pack({after->out}, 8) &&
            with_usual_activation(*after, [&]<Nonlinearity kKind, bool kGated>() {
@@ -375,9 +379,11 @@ bool multiply(Device& device, const ops::FusedMatmul& op) {
            });
   }
   if (forward) {
-    launch_storing<false>(device, op);
+    launch_plain<false>(device, op, Store{{}, main.out});
+  } else if (main.accumulate) {
+    launch_plain<true>(device, op, Accumulate{main.out});
   } else {
-    launch_storing<true>(device, op);
+    launch_plain<true>(device, op, Store{{}, main.out});
   }
   return true;
 }
