@@ -23,7 +23,7 @@ constexpr double kMeasuredSeconds = 0.5;
 struct ProbeModel {
   const char* family;
   int64_t width, head_dim, seq, tokens;
-  int64_t lora = 0, vocab = 32768, window = 0;
+  int64_t lora = 0, vocab = 32768, window = 0, experts = 16;
 };
 constexpr ProbeModel kProbeModels[] = {{"gpt2", 512, 64, 512, 32768},
                                        {"gpt2", 1024, 64, 1024, 32768},
@@ -40,7 +40,8 @@ constexpr ProbeModel kProbeModels[] = {{"gpt2", 512, 64, 512, 32768},
                                        {"llama", 4096, 256, 2048, 4096, 16},
                                        {"llama", 4096, 512, 2048, 4096, 16},
                                        {"mistral", 2048, 256, 2048, 4096, 16, 32768, 512},
-                                       {"qwen3_5_text", 2048, 256, 2048, 4096, 16}};
+                                       {"qwen3_5_text", 2048, 256, 2048, 4096, 16},
+                                       {"qwen3_moe", 4096, 128, 2048, 4096, 16, 32768, 0, 8}};
 
 // A model that is scaled down for a slow device loses a layer and most of its vocabulary, so that
 // it can keep more tokens. Matmuls with few rows would be slower than a real job's.
@@ -59,7 +60,7 @@ TrainerSettings settings_of(const ProbeModel& s, int64_t tokens, DType dtype) {
                  {"num_attention_heads", heads},
                  {"num_key_value_heads", ceil_div(heads, 4)},
                  {"head_dim", s.head_dim},
-                 {"num_experts", 16},
+                 {"num_experts", s.experts},
                  {"num_experts_per_tok", 2},
                  {"moe_intermediate_size", s.width}};
   if (s.window > 0) config["sliding_window"] = s.window;
