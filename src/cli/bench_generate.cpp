@@ -24,7 +24,7 @@ class BenchGenerate : public Command {
   }
 
   int run() override {
-    ModelFiles files = ModelFiles::open(config_.model.name, Need::kConfig);
+    ModelFiles files = open_files(config_.model, Need::kConfig);
     add_adapter(config_.lora, files);
     if (adapters_ > 0) {
       if (files.lora.rank == 0) refuse("--adapters needs their rank. Add --lora RANK.");

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/median.h"
 #include "core/units.h"
+#include "session/job_checks.h"
 #include "session/layout_choice.h"
 #include "session/model_setup.h"
 #include "session/run_plan.h"
@@ -23,10 +24,11 @@ class BenchTrain : public RankedCommand {
 
   void run_rank(Rendezvous* rendezvous) override {
     const Stopwatch since_start;
-    ModelFiles files = ModelFiles::open(config_.model.name, Need::kConfig, config_.model.base);
+    ModelFiles files = open_files(config_.model, Need::kConfig);
     Worker worker(config_, rendezvous);
     Backend& backend = worker.backend();
     TrainerSettings settings = trainer_settings(config_, files, worker.precision());
+    require_frozen_base(config_.model, settings.lora.rank);
     check_layout_choice(config_.layout);
     if (!config_.layout.is_auto())
       worker.make_groups(given_layout(config_, settings.model, worker.world().size()));

@@ -38,7 +38,7 @@ std::optional<MemoryPlan> plan_rank(const JobConfig& train, const ClusterJob& jo
   }
   if (machine && !machine->device.kind().has_backend()) refuse_device(machine->device.name);
 
-  ModelFiles files = ModelFiles::open(train.model.name, Need::kConfig, train.model.base);
+  ModelFiles files = open_files(train.model, Need::kConfig);
   const DeviceInfo device{
       .name = job.device,
       .memory = INT64_MAX,

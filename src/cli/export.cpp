@@ -9,6 +9,7 @@
 #include "pretrained/merging.h"
 #include "pretrained/model_writer.h"
 #include "pretrained/rounding.h"
+#include "session/model_setup.h"
 
 namespace weft::cli {
 namespace {
@@ -38,7 +39,8 @@ RegionSource checked(const RegionSource& source, const std::vector<Weight>& weig
 class Export : public Command {
  public:
   void declare(Options& options) override {
-    options.take(job_options(config_), {"--model", "--base"});
+    options.take(job_options(config_), {"--model", "--base", "--quantize"});
+    options["--quantize"].help = "Round the base to NF4 first; auto is as an adapter was trained";
     options.add("--out", &out_, "The folder (hf) or file to write").required();
     options.choice("--format", &format_,
                    {{"auto", std::nullopt},
@@ -63,7 +65,7 @@ class Export : public Command {
     if (precision_ == GgufType::kQ8_0 && format_ != Format::kGguf)
       refuse("--precision q8_0 needs --format gguf.");
     const DType dtype = dtype_before_writing(precision_);
-    ModelFiles files = ModelFiles::open(config_.model.name, Need::kWeights, config_.model.base);
+    ModelFiles files = open_files(config_.model, Need::kWeights);
     require_free(files);
     const RegionSource stored = files.read_weights();
     const Lora lora = std::exchange(files.lora, {});

@@ -16,7 +16,7 @@ namespace weft::cli {
 
 void PlanningCommand::declare_planning(Options& options) {
   const Options job = job_options(config_);
-  options.take(job, {"--model", "--from-scratch", "--objective", "--precision"});
+  options.take(job, {"--model", "--quantize", "--from-scratch", "--objective", "--precision"});
   options["--model"].help = "A Hugging Face folder or hub name; only config.json is read";
   options["--model"].is_required = false;  // `simulate transfer` has no model.
   options["--objective"].help =
@@ -64,9 +64,10 @@ TrainerSettings PlanningCommand::settings_for(const Machine& machine) const {
   const DType dtype = config_.device.precision.value_or(
       device.prefers_fp32 || device.bf16 == 0 ? DType::kF32 : DType::kBF16);
   require_device(machine, dtype);
-  ModelFiles files = ModelFiles::open(config_.model.name, Need::kConfig);
+  ModelFiles files = open_files(config_.model, Need::kConfig);
   TrainerSettings settings = trainer_settings(config_, files, dtype);
   require_stored_base(config_.model.from_scratch, settings.lora.rank);
+  require_frozen_base(config_.model, settings.lora.rank);
   settings.expect(objective_of(config_, DataKind::kStream));
   return settings;
 }
@@ -80,6 +81,7 @@ std::string PlanningCommand::command_for(const Setup& setup, const Machine& mach
       name_of(s.dtype), s.seq(), s.batch, s.accum, layout.text(), name_of(s.recompute));
   if (config_.objective != nullptr) text += fmt::format(" --objective {}", config_.objective->name);
   text += as_flags(config_.lora);
+  if (config_.model.nf4) text += *config_.model.nf4 ? " --quantize nf4" : " --quantize none";
   if (s.balance == BalanceScope::kMicroBatch) text += " --balance micro-batch";
   if (machine.nodes == 1 && layout.ranks() > 1) text += fmt::format(" --ranks {}", layout.ranks());
   return text;

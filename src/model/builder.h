@@ -4,6 +4,7 @@
 #include "model/config.h"
 #include "model/lora.h"
 #include "parallel/layout.h"
+#include "weights/packed.h"
 
 namespace weft {
 
@@ -28,6 +29,16 @@ struct Builder {
                                [&](const Piece& p) { return lora.saves(p.weight); });
   }
 
+  // One that is quantized but doesn't fit the format holds the same values plainly.
+  bool packs(const Parameter& parameter) const {
+    const auto is_covered = [&](const Piece& piece) {
+      return config.quantization.covers(piece.weight) && !lora.saves(piece.weight);
+    };
+    return parameter.frozen && parameter.may_be_packed &&
+           std::ranges::all_of(parameter.pieces, is_covered) &&
+           fits_packing(parameter, config.quantization.packing);
+  }
+
   const Parameter* add(Parameter parameter) const {
     if (static_cast<double>(parameter.rows) * static_cast<double>(parameter.cols) > kMostValues) {
       refuse("config.json makes `{}` too large: {} × {}. Check its sizes.",
@@ -37,6 +48,7 @@ struct Builder {
     if (place.layout.tp == 1) parameter.placement = Placement::kReplicated;
     parameter.is_adapter |= saves(parameter);
     parameter.frozen |= !trainable || (lora.rank > 0 && !parameter.is_adapter);
+    if (packs(parameter)) parameter.packing = config.quantization.packing;
     return unit.add(std::move(parameter));
   }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "model/layer_spec.h"
 #include "ops/op.h"
 #include "weights/parameter.h"
@@ -57,7 +59,18 @@ enum class ExpertLayout : uint8_t {
   kGranite,      // As kJoined, under the names input_linear and output_linear.
 };
 
+// Which of the blocks' matrices are held in four bits when they are frozen, and how.
+struct Quantization {
+  Packing packing;
+  std::shared_ptr<const std::set<std::string>> weights;  // Null is all of them.
+
+  bool covers(const Weight& weight) const {
+    return packing && (!weights || weights->contains(weight.name));
+  }
+};
+
 struct ModelConfig : Architecture {
+  Quantization quantization;
   int64_t max_positions = 0;
   float init_stddev = 0;
   float output_init_stddev = 0;  // Of the matrices that write to the residual stream.

@@ -31,6 +31,7 @@
 #include "ops/scale.h"
 #include "ops/sums.h"
 #include "ops/time_step.h"
+#include "ops/unpack.h"
 
 namespace weft::ops {
 
@@ -44,7 +45,7 @@ using Op =
                  Preference, Sample, AdamW, FusedMatmul, Quantize, Multiply, Convolve,
                  ConvolveBackward, RepeatRows, Dropout, AdaptedNorms, DoraGains, ScaleColumns,
                  ColumnDots, Gate, GateBackward, Scale, ScaleGradient, GroupNorm, GroupNormBackward,
-                 TimeStep, TimeStepBackward, EditLogits, LogProbabilities, KeepOwnRanks,
+                 TimeStep, TimeStepBackward, EditLogits, LogProbabilities, KeepOwnRanks, Unpack,
                  LowRankBackward>;
 
 // Its arguments point into `op`.

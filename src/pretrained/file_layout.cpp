@@ -239,6 +239,10 @@ void take_weights(RegionSource& source, PlainTensors& tensors, const std::vector
       refuse("{}: `{}` holds integers, and weights are fp32, fp16 or bf16.", stored.file.string(),
              stored.name);
     }
+    if (tensor->packed && !slot.is_joined) {
+      source.add_packed(weight.whole(), tensor->packed);
+      continue;
+    }
     source.add_in_parts(weight.whole(),
                         [tensor, slot, is_vector = weight.is_vector()](const Region& part) {
                           return read_slot(*tensor, slot, is_vector, part);

@@ -9,6 +9,7 @@
 #include "core/publish.h"
 #include "model/decoder.h"
 #include "model/wrappers.h"
+#include "pretrained/bitsandbytes.h"
 #include "pretrained/checkpoint_files.h"
 #include "pretrained/llmc.h"
 #include "pretrained/peft.h"
@@ -44,6 +45,22 @@ Settings read_settings(const Path& folder) {
   return json;
 }
 
+// Files in four bits may leave any matrix out, so they are asked, if they have been downloaded.
+Quantization stored_quantization(const ModelFiles& model) {
+  const Settings json = quantization_of(model.settings);
+  if (json.text("quant_method", "") != "bitsandbytes") return {};
+  const Packing packing = bitsandbytes_packing(json);
+  const auto is_here = [&](const Path& file) { return fs::exists(model.path / file); };
+  const std::vector<Path> files = weights_files_in(model.path);
+  if (files.empty() || !std::ranges::all_of(files, is_here)) return {packing};
+  const RegionSource stored = read_folder(model.path, model.settings, model.config).weights;
+  const auto names = std::make_shared<std::set<std::string>>();
+  for (const std::string& name : stored.names()) {
+    if (stored.is_packed(name)) names->insert(name);
+  }
+  return {packing, names};
+}
+
 ModelFiles open_base(const std::string& name, const Path& path) {
   const bool is_folder = fs::is_directory(path);
   if (is_folder && !fs::exists(path / kModelConfigFile)) {
@@ -61,6 +78,7 @@ ModelFiles open_base(const std::string& name, const Path& path) {
   model.stored_vocab = model.config.vocab;
   model.stored_tied = model.config.tied;
   model.inheritance.layout = FileLayout::usual(model.config);
+  model.config.quantization = stored_quantization(model);
   if (is_folder) read_generation_file(path, model);
   return model;
 }
@@ -98,6 +116,7 @@ ModelFiles open_adapter(const Path& folder, const RegionSource* checkpoint, Need
   attach(model, folder, read_lora(json, contents, model.config));
   model.base_was_given = !base.empty();
   model.known_base = read_known_base(folder);
+  model.set_nf4(model.known_base && is_rounded_to_nf4(*model.known_base));
   if (fs::exists(folder / "tokenizer.json")) model.tokenizer_folder = folder;
   read_generation_file(folder, model);
   return model;
@@ -156,6 +175,12 @@ ModelFiles ModelFiles::open(const std::string& name, Need need, const std::strin
   if (!base.empty() && model.lora.rank == 0)
     refuse("--base says where an adapter's base is, and {} is no adapter. Leave it out.", name);
   return model;
+}
+
+void ModelFiles::set_nf4(bool wanted) {
+  if (config.quantization.packing && !rounds_to_nf4) return;
+  rounds_to_nf4 = wanted;
+  config.quantization = {wanted ? kNf4Packing : Packing()};
 }
 
 void ModelFiles::take_tokenizer(const Path& folder) {

@@ -24,6 +24,10 @@ struct ModelFiles {
   const std::string& base_checksum() const;
   std::string adapter_checksum() const;
 
+  // Whether read_weights() rounds the frozen matrices to NF4. An adapter starts as it was trained.
+  // Files that are in four bits already are held as they are, either way.
+  void set_nf4(bool wanted);
+
   // Both grow the vocabulary if the tokenizer has more tokens than the model has rows.
   void take_tokenizer(const Path& folder);
   void add_tokens(const std::vector<std::string>& texts);
@@ -49,6 +53,8 @@ struct ModelFiles {
   std::vector<int32_t> added_tokens;         // By add_tokens() and take_tokenizer().
   int32_t first_new_token = INT32_MAX;       // The model's own tokenizer has none from here on.
   std::vector<int32_t> blank_tokens;  // Ascending. read_weights() gives their rows a new start.
+
+  bool rounds_to_nf4 = false;
 
   // What the files hold, where `config` and `lora` may have changed since.
   int64_t stored_vocab = 0;

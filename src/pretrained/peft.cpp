@@ -259,9 +259,17 @@ std::optional<Settings> read_known_base(const Path& folder) {
   return known;
 }
 
-void write_known_base(const Path& folder, const Settings& config, const std::string& checksum) {
-  write_json(folder / kKnownBaseFile,
-             {{"version", kKnownBaseVersion}, {"weights", checksum}, {"config", config.json()}});
+bool is_rounded_to_nf4(const Settings& known_base) {
+  const std::string method = known_base.text("quantize", "none");
+  if (method != "none" && method != "nf4") known_base.reject("quantize", "so use a newer weft");
+  return method == "nf4";
+}
+
+void write_known_base(const Path& folder, const Settings& config, const std::string& checksum,
+                      bool rounded_to_nf4) {
+  Json json = {{"version", kKnownBaseVersion}, {"weights", checksum}, {"config", config.json()}};
+  if (rounded_to_nf4) json["quantize"] = "nf4";
+  write_json(folder / kKnownBaseFile, json);
 }
 
 void write_adapter_config(const Path& folder, const std::string& base, const Lora& lora,

@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "core/parallel.h"
+#include "pretrained/bitsandbytes.h"
 
 namespace weft {
 namespace {
@@ -184,14 +185,16 @@ struct QuantizationMethod {
   std::string_view name;
   void (*read)(PlainTensors& tensors, const Settings& quantization);
 };
-constexpr QuantizationMethod kQuantizationMethods[] = {{"fp8", read_fp8}, {"mxfp4", read_mxfp4}};
+constexpr QuantizationMethod kQuantizationMethods[] = {
+    {"bitsandbytes", read_bitsandbytes}, {"fp8", read_fp8}, {"mxfp4", read_mxfp4}};
 
 const QuantizationMethod* method_of(const Settings& quantization) {
   if (quantization.json().empty()) return nullptr;
   const auto* method = std::ranges::find(
       kQuantizationMethods, quantization.text("quant_method", ""), &QuantizationMethod::name);
   if (method == std::end(kQuantizationMethods))
-    quantization.reject("quant_method", "and weft reads fp8 and mxfp4. Use the unquantized model");
+    quantization.reject("quant_method",
+                        "and weft reads bitsandbytes, fp8 and mxfp4. Use the unquantized model");
   return method;
 }
 

@@ -4,6 +4,7 @@
 
 #include "formats/safetensors.h"
 #include "model/settings.h"
+#include "weights/regions.h"
 
 namespace weft {
 
@@ -19,6 +20,7 @@ struct PlainTensor {
   StoredTensor stored;         // If it is quantized, its codes.
   std::vector<int64_t> shape;  // Of its values. Quantized matrices are always [outputs, inputs].
   std::function<Tensor(const Window&)> dequantize;  // Empty unless it is quantized.
+  RegionSource::FetchPacked packed;                 // Set too if weft can hold it as it is.
 
   // Touches no more of the file than the window's rows. The result may be a view of the file.
   Tensor read(const Window& window) const;

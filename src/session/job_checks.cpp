@@ -77,11 +77,17 @@ void check_training_options(const JobConfig& config) {
 
 void check_training_model(const JobConfig& config, const ModelFiles& model) {
   require_stored_base(config.model.from_scratch, model.lora.rank);
+  require_frozen_base(config.model, std::max(config.lora.rank, model.lora.rank));
   for (const Path& source : {model.path, model.adapter_folder, model.tokenizer_folder})
     require_apart(config.out, source, "model");
   if (model.checkpoint.empty()) return;
   const Path its_run = std::filesystem::canonical(model.checkpoint).parent_path().parent_path();
   require_apart(config.out, its_run, "checkpoint");
+}
+
+void require_frozen_base(const ModelOptions& options, int64_t adapter_rank) {
+  if (!options.nf4.value_or(false) || adapter_rank > 0) return;
+  refuse("--quantize is for frozen weights, and this job trains them all. Add --lora RANK.");
 }
 
 void require_stored_base(bool from_scratch, int64_t adapter_rank) {

@@ -13,5 +13,6 @@ void check_training_options(const JobConfig& config);
 void check_training_model(const JobConfig& config, const ModelFiles& model);
 
 void require_stored_base(bool from_scratch, int64_t adapter_rank);
+void require_frozen_base(const ModelOptions& options, int64_t adapter_rank);
 
 }  // namespace weft

@@ -13,6 +13,7 @@ struct ModelOptions {
   std::string name, base, tokenizer;
   std::vector<std::string> new_tokens;
   bool from_scratch = false;
+  std::optional<bool> nf4;      // By default, as an adapter was trained.
   std::optional<int64_t> seed;  // Without one, sampling draws its own, and all else uses 0.
 };
 

@@ -33,6 +33,9 @@ Options job_options(JobConfig& config) {
   t.add("--base", &model.base, "Another place for an adapter's base model").per_rank();
   t.add("--tokenizer", &model.tokenizer, "A folder or hub name to take the tokenizer from instead")
       .per_rank();
+  t.choice("--quantize", &model.nf4, {{"auto", std::nullopt}, {"none", false}, {"nf4", true}},
+           "Hold the frozen matrices in four bits; auto is as an adapter was trained")
+      .recorded();
   t.add("--from-scratch", &model.from_scratch, "Start from random weights").recorded();
   t.add("--seed", &model.seed,
         "For random weights and shuffling (default 0), and sampling (default: a new one)")

@@ -12,10 +12,16 @@
 
 namespace weft {
 
+ModelFiles open_files(const ModelOptions& options, Need need) {
+  ModelFiles files = ModelFiles::open(options.name, need, options.base);
+  if (options.nf4) files.set_nf4(*options.nf4);
+  return files;
+}
+
 ModelFiles open_model(const ModelOptions& options) {
   const Need need = options.from_scratch ? Need::kTokenizer : Need::kWeights;
   const std::string& tokenizer = options.tokenizer;
-  ModelFiles files = ModelFiles::open(options.name, need, options.base);
+  ModelFiles files = open_files(options, need);
   if (options.from_scratch && files.lora.rank == 0) files.unwrap();
   if (!tokenizer.empty()) files.take_tokenizer(resolve_model(tokenizer, Need::kTokenizer));
   files.add_tokens(options.new_tokens);
@@ -26,6 +32,8 @@ ModelFiles open_model(const ModelOptions& options) {
 TrainerSettings trainer_settings(const JobConfig& config, ModelFiles& files, DType precision) {
   add_adapter(config.lora, files);
   const ModelConfig& model = files.config;
+  if (model.quantization.packing && is_fp8(precision) && files.lora.rank > 0)
+    refuse("--precision fp8 doesn't work on weights in four bits. Use --precision bf16.");
   const int64_t tokens = config.data.seq.value_or(std::min(kUsualRowLength, model.max_positions));
   if (model.learned_positions() && tokens > model.max_positions) {
     refuse("--seq {}: this model has positions for {} tokens. Ask for no more.", tokens,

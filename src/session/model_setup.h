@@ -9,6 +9,8 @@
 namespace weft {
 
 ModelFiles open_model(const ModelOptions& options);
+// The same, but with no regard to the options for its tokenizer.
+ModelFiles open_files(const ModelOptions& options, Need need);
 
 // What the options leave open gets the value that suits plenty of short examples. This also gives
 // `files` the adapter that --lora asks for.

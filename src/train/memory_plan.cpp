@@ -52,6 +52,11 @@ std::vector<std::vector<Alternative>> alternatives(const TrainerSettings& given,
     stronger.back().settings.lora = {.rank = 16, .alpha = 32};
     stronger.back().options += " --lora 16";
   }
+  if (!given.model.quantization.packing && !is_fp8(given.dtype)) {
+    stronger.push_back(stronger.back());
+    stronger.back().settings.model.quantization = {kNf4Packing};
+    stronger.back().options += " --quantize nf4";
+  }
   for (const Alternative& base : stronger) {
     lists.push_back(smaller_batches(base));
     lists.back().insert(lists.back().begin(), base);

@@ -14,6 +14,18 @@ void randomize(Backend& backend, const Bucket::Owned& owned, const Tensor& out, 
                               owned.region.row * pitch + owned.region.col, pitch});
 }
 
+// Gives random codes to the packed weights that `source` lacks.
+void add_random_packed(RegionSource& source, const Parameter& parameter, RandomKey key) {
+  for (const Piece& piece : parameter.pieces) {
+    if (!parameter.packing || source.has(piece.weight.name)) continue;
+    source.add_packed(piece.weight.whole(), [&parameter, &weight = piece.weight, key] {
+      return std::make_shared<const PackedMatrix>(random_nf4(weight.rows, weight.cols,
+                                                             parameter.stddev, parameter.packing,
+                                                             key.with(weight.name).state));
+    });
+  }
+}
+
 }  // namespace
 
 void set_start_weights(Weights& weights, const RegionSource& stored, uint64_t seed) {
@@ -24,12 +36,18 @@ void set_start_weights(Weights& weights, const RegionSource& stored, uint64_t se
       const std::string& name = owned.region.name;
       if (!stored.has(name)) {
         randomize(weights.backend(), owned, owned.of(bucket.master()), {seed});
-      } else if (bucket.master().dtype != DType::kF32 && stored.dtype_of(name) == DType::kF32) {
+      } else if (bucket.master().dtype != DType::kF32 && stored.dtype_of(name) == DType::kF32 &&
+                 !stored.is_packed(name)) {
         to_round.push_back(*owned.weight);
       }
     }
   }
-  weights.load(rounded_keeping_updates(stored, to_round, DType::kBF16, 0), kMasterWeights);
+  RegionSource all = rounded_keeping_updates(stored, to_round, DType::kBF16, 0);
+  for (const Bucket& bucket : weights.buckets()) {
+    for (const Bucket::Member& member : bucket.members)
+      add_random_packed(all, *member.parameter, {seed});
+  }
+  weights.load(all, kMasterWeights);
   weights.cast_master();
 }
 

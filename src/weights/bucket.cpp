@@ -13,7 +13,9 @@ auto treatment(const Parameter* parameter) {
 
 Tensor place_in(const Tensor& whole, const Bucket::Member& member) {
   const Parameter& p = *member.parameter;
-  return whole ? whole.slice_cols(member.offset, p.size()).reshape(p.rows, p.cols) : Tensor();
+  if (!whole) return {};
+  const Tensor run = whole.slice_cols(member.offset, member.size);
+  return p.packing ? run : run.reshape(p.rows, p.cols);
 }
 
 }  // namespace
@@ -27,8 +29,9 @@ Bucket::Bucket(std::vector<const Parameter*> parameters, const Unit& owner, Comm
       frozen(parameters.front()->frozen) {
   std::ranges::stable_sort(parameters, {}, treatment);
   for (const Parameter* parameter : parameters) {
-    members.push_back({parameter, size});
-    size += round_up(parameter->size(), kAlignment);
+    members.push_back(
+        {parameter, size, is_packed() ? format.packed_size(*parameter) : parameter->size()});
+    size += round_up(members.back().size, kAlignment);
   }
   const bool sharded = homes.state == Home::kSharded;
   const int shards = sharded ? group.size() : 1;
@@ -39,10 +42,9 @@ Bucket::Bucket(std::vector<const Parameter*> parameters, const Unit& owner, Comm
 
 std::vector<Bucket::Span> Bucket::spans() const {
   std::vector<Span> result;
-  for (const auto& [parameter, offset, held] : members) {
+  for (const auto& [parameter, offset, length, held] : members) {
     const int64_t begin = std::max<int64_t>(offset - shard_start, 0);
-    const int64_t end =
-        std::min(offset + round_up(parameter->size(), kAlignment) - shard_start, shard_size);
+    const int64_t end = std::min(offset + round_up(length, kAlignment) - shard_start, shard_size);
     if (begin >= end) continue;
     if (result.empty() ||
         std::pair(result.back().placement, result.back().decays) != treatment(parameter)) {
@@ -55,7 +57,8 @@ std::vector<Bucket::Span> Bucket::spans() const {
 
 std::vector<Bucket::Owned> Bucket::owned() const {
   std::vector<Owned> result;
-  for (const auto& [parameter, offset, held] : members) {
+  if (is_packed()) return result;
+  for (const auto& [parameter, offset, length, held] : members) {
     int64_t start = offset - shard_start;
     for (const Piece& piece : parameter->pieces) {
       // A shard may begin and end in the middle of a row.

@@ -30,7 +30,7 @@ struct Homes {
 struct Bucket {
   struct Member {
     const Parameter* parameter;
-    int64_t offset;
+    int64_t offset, size;
     std::unique_ptr<DeviceParameter> held;
   };
   // A stretch of the shard that the optimizer treats alike. Offsets count from the shard's start.
@@ -58,7 +58,8 @@ struct Bucket {
          Format how, Homes where);
 
   std::vector<Span> spans() const;
-  std::vector<Owned> owned() const;
+  std::vector<Owned> owned() const;  // None if the values are packed.
+  bool is_packed() const { return format.packed_size != nullptr; }
   Tensor shard_of(const Tensor& whole) const { return whole.slice_cols(shard_start, shard_size); }
   const Tensor& master() const { return state.at(kMasterWeights); }
   // Each points the members into a whole run, or at nothing.

@@ -34,16 +34,19 @@ class DeviceParameter {
   // Held between steps, beside `value`.
   virtual int64_t extra_bytes() const { return 0; }
 
+  // A linear layer's weight in the activations' type, for as long as the result is kept.
+  virtual Tensor matrix(const Rows& /*rows*/) const { return value; }
+
   // A linear layer's three matmuls, for the caller to give an output and run: x Wᵀ, grad W, and
   // gradᵀ x. If the format converts its operands, the first two do that, and the third reads only
   // what they kept.
   virtual bool converts_operands() const { return false; }
-  virtual ops::Matmul forward(const Rows& /*rows*/, Operand& x, const Conversion& /*how*/) const {
-    return {.a = x.values, .b = value};
+  virtual ops::Matmul forward(const Rows& rows, Operand& x, const Conversion& /*how*/) const {
+    return {.a = x.values, .b = matrix(rows)};
   }
-  virtual ops::Matmul input_gradient(const Rows& /*rows*/, Operand& grad_out,
+  virtual ops::Matmul input_gradient(const Rows& rows, Operand& grad_out,
                                      const Conversion& /*how*/) const {
-    return {.form = ops::MatmulForm::kAB, .a = grad_out.values, .b = value};
+    return {.form = ops::MatmulForm::kAB, .a = grad_out.values, .b = matrix(rows)};
   }
   virtual ops::Matmul weight_gradient(const Operand& grad_out, const Operand& x) const {
     return {.form = ops::MatmulForm::kAtB, .a = grad_out.values, .b = x.values};
@@ -58,6 +61,8 @@ struct Format {
 
   DType storage;  // Of `value`.
   std::unique_ptr<DeviceParameter> (*hold)(const Parameter& parameter, Backend& backend, Use use);
+  // The length of `value` as one row, in a format in which it isn't the parameter's matrix.
+  int64_t (*packed_size)(const Parameter& parameter) = nullptr;
 };
 
 // The format of a job with this --precision.

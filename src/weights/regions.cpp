@@ -33,6 +33,18 @@ void RegionSource::add_in_parts(Region region, std::function<Tensor(const Region
   pieces.push_back({std::move(region), std::move(fetch)});
 }
 
+void RegionSource::add_packed(const Region& whole, const FetchPacked& fetch) {
+  const auto fetch_part = [fetch](const Region& part) {
+    return fetch()->values(part.row, part.col, part.rows, part.cols);
+  };
+  held_[whole.name] = {{whole, fetch_part, fetch}};
+}
+
+std::shared_ptr<const PackedMatrix> RegionSource::packed(const std::string& name) const {
+  if (!is_packed(name)) fail("the stored weights don't have `{}` in four bits.", name);
+  return held_.at(name)[0].packed();
+}
+
 void RegionSource::add_all(const RegionSource& other) {
   for (const auto& [name, pieces] : other.held_) held_[name] = pieces;
 }
@@ -46,6 +58,7 @@ std::vector<std::string> RegionSource::names() const {
 
 DType RegionSource::dtype_of(const std::string& name) const {
   const Held& held = held_.at(name).front();
+  if (held.packed) return DType::kF32;
   return held.fetch({name, held.region.row, held.region.col, 1, 1}).dtype;
 }
 

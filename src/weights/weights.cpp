@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "weights/packed.h"
+
 namespace weft {
 
 Weights::Weights(Backend& backend, Arena& arena, const Groups& groups, DType precision,
@@ -14,19 +16,20 @@ Weights::Weights(Backend& backend, Arena& arena, const Groups& groups, DType pre
   });
   const Layout& layout = groups.place.layout;
   for (const Unit& unit : units) {
-    std::map<std::tuple<bool, bool, DType>, std::vector<const Parameter*>> alike;
+    std::map<std::tuple<bool, bool, bool, DType>, std::vector<const Parameter*>> alike;
     for (const Parameter& p : unit.parameters) {
-      alike[{p.frozen, p.is_expert && layout.ep > 1,
+      alike[{p.frozen, static_cast<bool>(p.packing), p.is_expert && layout.ep > 1,
              p.pieces.front().weight.stays_fp32 ? DType::kF32 : precision}]
           .push_back(&p);
     }
     std::vector<Bucket*>& own = buckets_of_[&unit];
     for (const auto& [kind, parameters] : alike) {
-      const auto [frozen, is_expert_parallel, type] = kind;
+      const auto [frozen, is_packed, is_expert_parallel, type] = kind;
       Communicator& replicas = is_expert_parallel ? *groups.expert_dp : *groups.dp;
       // A frozen bucket has only its values to shard.
       const bool sharded = replicas.size() > 1 && (!frozen || layout.zero == 3);
-      own.push_back(&buckets_.emplace_back(parameters, unit, replicas, format_for(type),
+      own.push_back(&buckets_.emplace_back(parameters, unit, replicas,
+                                           is_packed ? packed_format() : format_for(type),
                                            Homes::under_zero(sharded ? layout.zero : 0)));
       allocate(buckets_.back(), has_backward);
     }
@@ -81,11 +84,24 @@ void Weights::declare_state(const std::string& name) {
 void Weights::load(const RegionSource& source, const std::string& state) {
   for (const Bucket& bucket : buckets_) {
     if (!bucket.state.contains(state)) continue;
+    if (bucket.is_packed()) load_packed(bucket, source);
     for (const Bucket::Owned& owned : bucket.owned()) {
       if (!source.has(owned.region.name)) continue;
       const Tensor to = owned.of(bucket.state.at(state));
       backend_.upload(source.read(owned.region, to.dtype), to);
     }
+  }
+}
+
+void Weights::load_packed(const Bucket& bucket, const RegionSource& source) {
+  for (const Bucket::Member& member : bucket.members) {
+    const int64_t begin = std::max(member.offset, bucket.shard_start);
+    const int64_t end =
+        std::min(member.offset + member.size, bucket.shard_start + bucket.shard_size);
+    if (begin >= end || !source.has(member.parameter->pieces[0].weight.name)) continue;
+    backend_.upload(
+        packed_words(*member.parameter, source).slice_cols(begin - member.offset, end - begin),
+        bucket.value_shard.slice_cols(begin - bucket.shard_start, end - begin));
   }
 }
 

@@ -71,6 +71,7 @@ class Weights {
 
  private:
   void allocate(Bucket& bucket, bool has_backward);
+  void load_packed(const Bucket& bucket, const RegionSource& source);
   void reduce(Bucket& bucket, bool complete);
 
   Backend& backend_;

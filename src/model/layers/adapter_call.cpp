@@ -118,7 +118,7 @@ Tensor AdapterCall::a_of(const Adapter& adapter, const Tensor& stacked) const {
 }
 
 Tensor AdapterCall::weight_of(const Adapter& adapter) const {
-  return pass_->weights.value(weight_).slice_rows(adapter.first_output, adapter.outputs);
+  return pass_->weights[weight_].matrix(rows_).slice_rows(adapter.first_output, adapter.outputs);
 }
 
 Tensor AdapterCall::joined_b() const {
