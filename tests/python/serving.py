@@ -1,14 +1,13 @@
 """Starts `weft serve` for a test."""
 
 import contextlib
+import functools
 import http.client
 import json
 import os
 import socket
 import subprocess
 import time
-
-import openai
 
 
 class Server:
@@ -17,8 +16,15 @@ class Server:
         line = process.stdout.readline()
         assert line, process.stderr.read()
         ready = json.loads(line)
-        self.port, self.key = ready["port"], key
-        self.client = openai.OpenAI(base_url=ready["url"], api_key=key or "none", max_retries=0)
+        self.port, self.url, self.key = ready["port"], ready["url"], key
+        self.to_close = contextlib.ExitStack()
+
+    @functools.cached_property
+    def client(self):
+        import openai
+
+        client = openai.OpenAI(base_url=self.url, api_key=self.key or "none", max_retries=0)
+        return self.to_close.enter_context(client)
 
     def connect(self):
         return socket.create_connection(("127.0.0.1", self.port), timeout=60)
@@ -57,14 +63,14 @@ def response_on(link):
 
 
 @contextlib.contextmanager
-def serving(weft, *options, key=""):
+def serving(weft, *options, key="", device="cpu", precision="fp32"):
     command = weft.command("serve", "--port", 0, "--json", "--threads", 1, *options)
-    command += ["--device", "cpu", "--precision", "fp32"]
+    command += ["--device", device, "--precision", precision]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env={**os.environ, "WEFT_API_KEY": key}, **pipes) as process:
         try:
             server = Server(process, key)
-            with server.client:
+            with server.to_close:
                 yield server
             process.terminate()
             said = process.communicate(timeout=60)[1]

@@ -1,12 +1,15 @@
 """Blocks at their published widths, on packed examples. On a GPU those take other kernels than a
 tiny model's."""
 
+import random
 import shutil
 
 import families
 import pytest
 import torch
 from families import GRADIENT_STEP
+from serving import serving
+from test_engine import complete_together, logprobs_along
 
 SIZES = ["hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"]
 LATENTS = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "v_head_dim": 128}
@@ -105,14 +108,59 @@ def keep_clear_of_clamps(folder, shown, device="cuda"):
     model.save_pretrained(folder)
 
 
-@pytest.mark.parametrize("family", PUBLISHED)
-def test_gradients_on_a_gpu(weft, working, tmp_path, family):
+@pytest.fixture(params=PUBLISHED)
+def family(request, working):
     if "cuda:0" not in working:
         pytest.skip("there is no cuda device")
+    return request.param
+
+
+@pytest.fixture
+def model(family, tmp_path):
     sizes, more = PUBLISHED[family]
-    more = {**more, **dict(zip(SIZES, sizes, strict=True))}
-    model = tmp_path / "model"
-    families.make_model(model, family, **more, initializer_range=0.02, max_position_embeddings=1024)
+    more = {**more, **dict(zip(SIZES, sizes, strict=True)), "max_position_embeddings": 1024}
+    return families.make_model(tmp_path / "model", family, **more, initializer_range=0.02)
+
+
+def test_generation_on_a_gpu(weft, family, model):
+    """Prompts go in chunks beside replies that grow, from shared prefixes and in a full cache."""
+    rng = random.Random(0)
+    opening = rng.choices(range(256), k=300)
+    requests = [
+        {"prompt": opening[: rng.choice([0, 77, 300])] + rng.choices(range(256), k=length)}
+        | {"max_tokens": rng.randint(20, 150), "seed": seed, "ignore_eos": True}
+        for seed, length in enumerate([1, 2, 15, 16, 17, 63, 64, 130, 257, 500] * 3)
+    ]
+    with serving(
+        weft,
+        "--model",
+        model,
+        "--cache-tokens",
+        3000,
+        "--sequences",
+        20,
+        device="cuda",
+        precision="bf16",
+    ) as server:
+        replies = complete_together(server, requests)
+
+    def along_replies(dtype):
+        peer = families.load(model).to("cuda", dtype)
+        return torch.cat(
+            [
+                logprobs_along(peer, request["prompt"], ids, "cuda")[range(len(ids)), ids]
+                for request, (ids, _) in zip(requests, replies, strict=True)
+            ]
+        ).cpu()
+
+    exact = along_replies(torch.float32)
+    actual = torch.tensor([logprob for _, logprobs in replies for logprob in logprobs])
+    ratio = (actual - exact).norm() / (along_replies(torch.bfloat16) - exact).norm()
+    print(f"{family}: generation's error over Transformers' in bf16: {ratio:.2f}")
+    assert ratio <= 2
+
+
+def test_gradients_on_a_gpu(weft, tmp_path, family, model):
     lengths = [(1, 1), (31, 30), (200, 240), (2, 60), (90, 7), (150, 249), (64, 64), (3, 2)] * 2
     job = ["--model", model, "--data", families.write_examples(tmp_path, lengths), "--seq", 1024]
     shown = weft("data", *job, "--show", 99)["shown"]
