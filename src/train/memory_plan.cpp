@@ -137,6 +137,7 @@ MemoryPlan plan_memory(const TrainerSettings& settings, const MeshCoordinate& pl
   brief.row_tokens = std::min<int64_t>(settings.row_tokens, 8);
   const std::vector<MicroBatch> micros = blank_batches(brief, 1);
   trainer->evaluate(micros);
+  model->weights.cast_master();  // So that the step too computes what is derived from the weights.
   if (settings.learns) trainer->step(micros, 1, 0);
   // A trainer keeps sums for each micro-batch, so the whole one is measured in this one's place.
   trainer.emplace(*model, settings);

@@ -7,8 +7,6 @@
 namespace weft {
 namespace {
 
-constexpr int64_t kGroupBlocks = ops::Unpack::kGroupBlocks;
-
 // Among its weight's blocks, the first of a piece's row.
 int64_t first_block_of(const Piece& piece, int64_t row, int64_t block) {
   return ((piece.row + row) * piece.weight.cols + piece.col) / block;
@@ -16,9 +14,9 @@ int64_t first_block_of(const Piece& piece, int64_t row, int64_t block) {
 
 // The groups of its weight that a piece's blocks belong to: the first, and how many.
 std::pair<int64_t, int64_t> groups_of(const Piece& piece, int64_t block) {
-  const int64_t first = first_block_of(piece, 0, block) / kGroupBlocks;
+  const int64_t first = first_block_of(piece, 0, block) / ops::Unpack::kGroupBlocks;
   const int64_t end = first_block_of(piece, piece.rows - 1, block) + piece.cols / block;
-  return {first, ceil_div(end, kGroupBlocks) - first};
+  return {first, ceil_div(end, ops::Unpack::kGroupBlocks) - first};
 }
 
 // Where the tensors of ops::Unpack lie among a parameter's words.
@@ -134,7 +132,7 @@ Tensor packed_words(const Parameter& parameter, const RegionSource& source) {
         std::memcpy(to.scale_codes.data<uint8_t>() + row * row_blocks,
                     from->scale_codes.data<uint8_t>() + first, row_blocks);
         to.first_blocks.data<int32_t>()[row] =
-            static_cast<int32_t>((group - first_group) * kGroupBlocks + first);
+            static_cast<int32_t>((group - first_group) * ops::Unpack::kGroupBlocks + first);
       } else {
         std::copy_n(&from->scales[first], row_blocks, to.scales.data<float>() + row * row_blocks);
       }

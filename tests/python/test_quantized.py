@@ -68,7 +68,7 @@ def test_the_codes_are_those_of_bitsandbytes(weft, tiny, wide, tmp_path):
             codes, state = bitsandbytes.functional.quantize_4bit(weight, quant_type="nf4")
             # Its CPU kernel rounds the scales through a coarse table. This is its rule on a GPU.
             levels = bitsandbytes.functional.create_dynamic_map()
-            offset = state.absmax.mean()
+            offset = state.absmax.double().mean().float()
             groups = (state.absmax - offset).split(256)
             nearest = [(g[:, None] / g.abs().max() - levels).abs().argmin(1) for g in groups]
             scales = [levels[i] * g.abs().max() for i, g in zip(nearest, groups, strict=True)]
