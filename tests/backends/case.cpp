@@ -62,11 +62,18 @@ std::vector<Tensor> Case::run_on(Backend& backend) const {
   std::vector<Tensor> copies;
   copies.reserve(tensors.size());
   for (const Tensor& tensor : tensors) copies.push_back(backend.to_device(tensor));
-  for (ops::Op op : ops) {
-    for (const ops::Argument& argument : ops::signature_of(op).arguments) {
-      if (*argument.tensor) *argument.tensor = view_in(copies, *argument.tensor);
+  const std::function<void()> work = backend.repeatable([&] {
+    for (ops::Op op : ops) {
+      for (const ops::Argument& argument : ops::signature_of(op).arguments) {
+        if (*argument.tensor) *argument.tensor = view_in(copies, *argument.tensor);
+      }
+      backend.run(op);
     }
-    backend.run(op);
+  });
+  work();
+  if (is_replayed && backend.info().replays) {
+    for (size_t i = 0; i < copies.size(); ++i) backend.upload(tensors[i], copies[i]);
+    work();
   }
   for (Tensor& copy : copies) copy = backend.to_host(copy);
   return copies;

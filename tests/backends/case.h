@@ -44,6 +44,7 @@ class Case {
   DType dtype;
   std::vector<Tensor> tensors;
   std::vector<ops::Op> ops;
+  bool is_replayed = false;  // The results are those of a second run, which may be a graph's.
 
   // What the error bound is derived from.
   int64_t terms = 1;      // In the longest sum.
@@ -75,5 +76,6 @@ std::vector<CaseFamily> matmul_cases();
 std::vector<CaseFamily> mixer_cases();
 // Too large for every back end to run, and meant for a GPU's tiles.
 CaseFamily real_mlps();
+CaseFamily decoding_matmuls();
 
 }  // namespace weft::test

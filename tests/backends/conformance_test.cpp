@@ -120,6 +120,19 @@ TEST(Cuda, MlpsOfRealSizesMatchReference) {
   expect_conformance(*open_device("cuda"), real_mlps(), {DType::kBF16});
 }
 
+class DecodingMatmuls : public testing::TestWithParam<CudaSettings> {};
+
+TEST_P(DecodingMatmuls, MatchReference) {
+  std::string absence;
+  const auto backend = open_cuda_as(GetParam(), absence);
+  if (!backend) GTEST_SKIP() << absence;
+  expect_conformance(*backend, decoding_matmuls(), {DType::kBF16});
+}
+
+INSTANTIATE_TEST_SUITE_P(, DecodingMatmuls,
+                         testing::Values(CudaSettings{89}, CudaSettings{90}, CudaSettings{120}),
+                         [](const auto& test) { return test.param.name(); });
+
 template <class Op>
 constexpr bool kHasPortableKernel =
     requires(kernels::HostLauncher launcher, Op op) { kernels::launch(launcher, op); };

@@ -55,6 +55,39 @@ TEST(CurrentDevice, TwoGpusWorkFromAnyThread) {
   std::thread([&] { EXPECT_EQ(filled_with(*second, 2), std::vector<float>(3, 2)); }).join();
 }
 
+TEST(Graphs, AreCapturedAgainWhenTheWorkspaceHasMoved) {
+  if (const std::string why = absence_of("cuda"); !why.empty()) GTEST_SKIP() << why;
+  const auto backend = open_device("cuda");
+  const Tensor square = backend->zeros(DType::kF32, 8, 8);
+  int recordings = 0;
+  const auto fill = backend->repeatable([&] {
+    ++recordings;
+    backend->run(ops::Fill{square, 2});
+  });
+  for (int i = 0; i < 3; ++i) fill();
+  EXPECT_EQ(recordings, 2);
+  // cuBLASLt is the first to ask for workspace.
+  backend->run(ops::Matmul{.a = square, .b = square, .out = backend->zeros(DType::kF32, 8, 8)});
+  for (int i = 0; i < 3; ++i) fill();
+  EXPECT_EQ(recordings, 3);
+}
+
+TEST(Graphs, AFailedCaptureLeavesTheDeviceUsable) {
+  if (const std::string why = absence_of("cuda"); !why.empty()) GTEST_SKIP() << why;
+  const auto backend = open_device("cuda");
+  const Tensor tensor = backend->allocate(DType::kF32, 1, 3);
+  float calls = 0;
+  const auto fill = backend->repeatable([&] {
+    backend->run(ops::Fill{tensor, ++calls});
+    if (calls == 2) throw std::range_error("while capturing");
+  });
+  fill();
+  EXPECT_THROW(fill(), std::range_error);
+  EXPECT_EQ(filled_with(*backend, 5), std::vector<float>(3, 5));
+  fill();
+  EXPECT_EQ(to_floats(backend->to_host(tensor)), std::vector<float>(3, 3));
+}
+
 TEST(Sycl, LevelZeroIsToldToAllowBlocksOverFourGigabytes) {
   if (const std::string why = absence_of("sycl"); !why.empty()) GTEST_SKIP() << why;
   const auto backend = open_device("sycl");

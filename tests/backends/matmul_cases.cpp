@@ -216,6 +216,49 @@ void add_small_batches(DType dtype, Cases& cases) {
   add_mlp({kClampedSwiglu, 2, 72, 136, true}, {0, 1, 0, 7, 2, 0}, dtype, cases);
 }
 
+// Few rows, in a graph. The sizes reach each tile of the thin kernels, with the depth whole and
+// split, and with ends that fall within a tile.
+void add_decoding_matmuls(DType dtype, Cases& cases) {
+  using enum ops::Nonlinearity;
+  const auto add = [&](const MlpSize& mlp, const std::vector<int32_t>& sizes) {
+    add_mlp(mlp, sizes, dtype, cases);
+    Case& c = cases.back();
+    c.name += fmt::format(", {} rows in the first", sizes[0]);
+    c.is_replayed = true;
+    c.ops = {c.ops[0], c.ops[1], c.ops[4]};  // Those of the forward.
+  };
+  for (const int32_t rows : {1, 8, 13, 32, 61, 100}) {
+    if (rows == 1 || rows == 61) add({kSilu, 2, 1024, 3072}, {rows});  // Qwen3-0.6B
+    add({kGeluTanh, 2, 72, 8960, true}, {rows});
+    add({kRelu2, 1, 2696, 200, true}, {rows});
+
+    Case& c = cases.emplace_back(fmt::format("{} rows", rows), dtype);
+    c.terms = 2056;
+    c.roundings = 1;  // cuBLAS rounds a matmul to out's type before it adds to it.
+    c.is_replayed = true;
+    const Tensor x = c.random(rows, 2064).slice_cols(8, 2056), copied = c.output(520, 2056);
+    c.ops = {// The matmul must not fetch this weight early.
+             ops::Copy{c.random(520, 2056), copied},
+             ops::Matmul{.a = x, .b = copied, .out = c.output(rows, 520)},
+             ops::Matmul{.a = x,
+                         .b = copied,
+                         .out = c.random(rows, 528).slice_cols(0, 520),
+                         .scale = 0.25F,
+                         .accumulate = true}};
+    if (rows != 1 && rows != 13) continue;
+    c.ops.emplace_back(ops::Matmul{.a = x.slice_cols(0, 24),  // A head, in several waves of tiles.
+                                   .b = c.random(100260, 24),
+                                   .out = c.output(kF32, rows, 100260),
+                                   .bias = c.random(kF32, 1, 100260)});
+  }
+  add({kSilu, 2, 4096, 2056}, {9});  // Large enough for two blocks on each multiprocessor.
+  std::vector<int32_t> experts(128);
+  for (const int chosen : {3, 4, 40, 127}) experts[chosen] = 1;
+  add({kSilu, 2, 264, 72}, experts);
+  add({kSilu, 2, 2048, 768}, {1, 0, 0, 9, 1});  // Qwen3-30B-A3B's experts
+  add({kClampedSwiglu, 2, 2880, 136, true}, {17, 0, 3, 35, 0});
+}
+
 // Groups that are empty, end within a tile, or fill several; and more tiles than a GPU has blocks.
 void add_fused_groups(DType dtype, Cases& cases) {
   using enum ops::MatmulForm;
@@ -401,5 +444,6 @@ std::vector<CaseFamily> matmul_cases() {
 }
 
 CaseFamily real_mlps() { return {"real_mlps", add_real_mlps}; }
+CaseFamily decoding_matmuls() { return {"decoding_matmuls", add_decoding_matmuls}; }
 
 }  // namespace weft::test

@@ -2,7 +2,7 @@ find_library(CUDNN_LIBRARY cudnn HINTS ${CUDAToolkit_LIBRARY_DIR})
 find_path(CUDNN_INCLUDE_DIR cudnn.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
 find_path(CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h HINTS ${tools}/cudnn-frontend/include)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu recurrent/*.cu)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp *.cu recurrent/*.cu thin/*.cu)
 if(CUDNN_LIBRARY AND CUDNN_INCLUDE_DIR AND CUDNN_FRONTEND_INCLUDE_DIR)
   set(cudnn ${CUDNN_LIBRARY} CUDA::nvrtc)
   set(cudnn_headers ${CUDNN_INCLUDE_DIR} ${CUDNN_FRONTEND_INCLUDE_DIR})
@@ -26,7 +26,8 @@ endif()
 set_source_files_properties(quantize.cu PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_89,code=sm_89)
 
 # Hopper's own instructions need a target of their own, which no other GPU can run.
-add_library(weft_hopper OBJECT hopper/attention.cu hopper/matmul.cu hopper/expert_gradients.cu hopper/low_rank.cu)
+add_library(weft_hopper OBJECT hopper/attention.cu hopper/matmul.cu hopper/expert_gradients.cu hopper/low_rank.cu
+            hopper/thin_matmul.cu)
 target_link_libraries(weft_hopper PRIVATE weft_ops)
 target_compile_options(weft_hopper PRIVATE ${flags} -gencode=arch=compute_90a,code=sm_90a)
 set_target_properties(weft_hopper PROPERTIES CUDA_ARCHITECTURES OFF)

@@ -181,13 +181,15 @@ void Blas::multiply(const ops::Matmul& op) {
 }
 
 void execute(Device& device, const ops::Matmul& op) {
-  if (hopper::add_few_rows(device, op)) return;
+  if (device.fast_paths().multiply_thin({op}) || hopper::add_few_rows(device, op)) return;
   if (!op.groups) return device.blas().multiply(op);
   if (!hopper::multiply(device, {op}) && !hopper::multiply_down_groups(device, op))
     device.fast_paths().multiply_groups(op);
 }
 
-bool execute(Device& device, const ops::FusedMatmul& op) { return hopper::multiply(device, op); }
+bool execute(Device& device, const ops::FusedMatmul& op) {
+  return device.fast_paths().multiply_thin(op) || hopper::multiply(device, op);
+}
 
 bool execute(Device& device, const ops::LowRankBackward& op) {
   return hopper::low_rank_backward(device, op);

@@ -7,8 +7,8 @@
 // Any memory may still be in use by an earlier kernel, weights included. So every thread of a
 // kernel that launch_dependent() starts calls await_earlier_kernels() before it reads, writes or
 // returns. Until then it may only prefetch into the L2 cache, which is never stale, and read what
-// the host uploaded, since no kernel overlaps an upload. A block with no work may return at once,
-// if another one waits.
+// the host uploaded, since no kernel overlaps an upload, or what Device::is_settled() allows. A
+// block with no work may return at once, if another one waits.
 
 #include <type_traits>
 

@@ -55,6 +55,11 @@ void copy_on_host(const std::byte* from, std::byte* to, int64_t bytes) {
   convert_on_host(Tensor::borrow(from, kByte, 1, bytes), Tensor::borrow(to, kByte, 1, bytes));
 }
 
+std::span<const std::byte> extent_of(const Tensor& tensor) {
+  const int64_t count = tensor.size() > 0 ? (tensor.rows - 1) * tensor.stride + tensor.cols : 0;
+  return {tensor.memory.get(), static_cast<size_t>(count * size_of(tensor.dtype))};
+}
+
 struct EventMark : Backend::Mark {
   double seconds_since(const Mark& earlier) const override {
     return event.seconds_since(static_cast<const EventMark&>(earlier).event);
@@ -100,11 +105,26 @@ void Device::make_current() const { check(cudaSetDevice(index_), "choosing the d
 
 void Device::execute(const ops::Op& op) {
   make_current();
+  if (capturing_) {
+    ops::Op copy = op;
+    for (const ops::Argument& argument : ops::signature_of(copy).arguments) {
+      if (argument.access != ops::Access::kRead && *argument.tensor)
+        captured_writes_.push_back(extent_of(*argument.tensor));
+    }
+  }
   dispatch(*this, op);
   if (const cudaError_t status = cudaGetLastError(); status != cudaSuccess) {
     ops::Op copy = op;
     check(status, fmt::format("starting {}", ops::signature_of(copy).name));
   }
+}
+
+bool Device::is_settled(const Tensor& tensor) const {
+  const std::span<const std::byte> own = extent_of(tensor);
+  return capturing_ && std::ranges::none_of(captured_writes_, [&](const auto& written) {
+           return written.data() < own.data() + own.size() &&
+                  own.data() < written.data() + written.size();
+         });
 }
 
 bool Device::gemm(const ops::Gemm& gemm) {
@@ -186,6 +206,7 @@ Device::Graph Device::capture(const std::function<void()>& work) {
   blas_->end_finished_trials();
   check(cudaStreamBeginCapture(stream(), cudaStreamCaptureModeThreadLocal), "capturing a graph");
   capturing_ = true;
+  captured_writes_.clear();
   std::exception_ptr failure;
   try {
     work();

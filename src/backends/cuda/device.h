@@ -1,6 +1,8 @@
 #pragma once
 
 #include <array>
+#include <span>
+#include <vector>
 
 #include "backends/cuda/generation.h"
 #include "backends/cuda/runtime.h"
@@ -38,6 +40,9 @@ class Device : public Backend {
   // Whether kernels can start early, and in clusters. See dependent_launch.cuh.
   bool has_sm90_launches() const { return has_sm90_launches_; }
   bool capturing() const { return capturing_; }
+  // Whether no earlier kernel that may still be running writes to the tensor. That is known only
+  // within a graph, which starts when all work before it has ended.
+  bool is_settled(const Tensor& tensor) const;
   Blas& blas() { return *blas_; }
   FastPaths& fast_paths() { return *fast_paths_; }
   FusedAttention& fused_attention() { return *fused_attention_; }
@@ -72,6 +77,7 @@ class Device : public Backend {
   Memory workspace_, counters_;
   int64_t workspace_bytes_ = 0, workspace_moves_ = 0;
   bool capturing_ = false;
+  std::vector<std::span<const std::byte>> captured_writes_;  // By the operations so far.
   std::unique_ptr<Blas> blas_;
   std::unique_ptr<FastPaths> fast_paths_;
   std::unique_ptr<FusedAttention> fused_attention_;

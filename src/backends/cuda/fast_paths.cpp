@@ -6,6 +6,8 @@
 
 #include "backends/cuda/attention_layouts.h"
 #include "backends/cuda/fused_attention.h"
+#include "backends/cuda/hopper/matmul.h"
+#include "backends/cuda/thin/matmul.h"
 #include "core/log.h"
 
 namespace weft::cuda {
@@ -357,6 +359,20 @@ void FastPaths::multiply_groups(const ops::Matmul& op) {
       attempt<ops::Matmul>({"the experts' matmul on tensor cores", run_tensor_core_kernel}, op))
     return;
   run_plain_kernel(device_, op);
+}
+
+bool FastPaths::multiply_thin(const ops::FusedMatmul& op) {
+  if (!thin::is_possible(op)) return false;
+  if (!thin::suits_warps(device_, op.matmul)) return hopper::multiply_thin(device_, op);
+  const auto run_plain_matmul = [](Device& device, const ops::Matmul& plain) {
+    thin::multiply_with_warps(device, {plain});
+    return true;
+  };
+  // The check has groups, whose result is always bf16.
+  if (!trusts<ops::Matmul>({"the matmul of a few rows", run_plain_matmul}, {.out = op.matmul.a}))
+    return false;
+  thin::multiply_with_warps(device_, op);
+  return true;
 }
 
 template <class Op>

@@ -17,6 +17,8 @@ class FastPaths {
   void attend(const ops::AttentionBackward& op);
   void attend(const ops::PagedAttention& op);
   void multiply_groups(const ops::Matmul& op);
+  // False, with nothing done, unless the matmul is a thin one. See thin/matmul.h.
+  bool multiply_thin(const ops::FusedMatmul& op);
   template <class Op>
   void run_linear_attention(const Op& op);
 

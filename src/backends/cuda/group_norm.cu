@@ -59,6 +59,7 @@ __device__ float across_group(float value) {
 
 __global__ void __launch_bounds__(kMostThreads)
     group_norm_kernel(GroupInputs op, float eps, PackMatrix out) {
+  take_turn();
   const Pack weight = op.load_weight();
   for (int first = blockIdx.y * blockDim.y; first < op.tokens; first += gridDim.y * blockDim.y) {
     const int t = first + threadIdx.y;
@@ -135,8 +136,8 @@ bool execute(Device& device, const ops::GroupNorm& op) {
   if (!fits_block(op, {op.out})) return false;
   const GroupInputs inputs(op);
   const dim3 block = inputs.block();
-  group_norm_kernel<<<grid_for(device, op, block), block, 0, device.stream()>>>(inputs, op.eps,
-                                                                                op.out);
+  launch_dependent(device, group_norm_kernel, {grid_for(device, op, block), block}, inputs, op.eps,
+                   op.out);
   return true;
 }
 

@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "backends/cuda/device.h"
+#include "backends/cuda/dependent_launch.cuh"
 #include "kernels/view.h"
 
 namespace weft::cuda {
@@ -181,6 +181,7 @@ __device__ void add_column_sums(const Floats<N>& sums, float* totals, int64_t fi
 template <int N, class Body>
 __global__ void __launch_bounds__(256) each_pack_kernel(int64_t rows, int64_t cols, Body body) {
   const int64_t col = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * N;
+  take_turn();
   if (col >= cols) return;
   for (int64_t row = blockIdx.y * blockDim.y + threadIdx.y; row < rows;
        row += gridDim.y * blockDim.y)
@@ -192,7 +193,7 @@ template <int N, class Body>
 void for_each_pack(Device& device, int64_t rows, int64_t cols, const Body& body) {
   const dim3 block = rows < 8 ? dim3(256, 1) : dim3(32, 8);
   const dim3 grid(ceil_div(cols, block.x * N), std::min<int64_t>(ceil_div(rows, block.y), 65535));
-  each_pack_kernel<N><<<grid, block, 0, device.stream()>>>(rows, cols, body);
+  launch_dependent(device, each_pack_kernel<N, Body>, {grid, block}, rows, cols, body);
 }
 
 template <int N, class Body>

@@ -9,6 +9,7 @@ namespace weft::cuda {
 template <int kSize, int kTeams, class Body>
 __global__ void __launch_bounds__(kSize* kTeams, 1) each_row_kernel(int64_t rows, Body body) {
   const int64_t row = int64_t{blockIdx.x} * kTeams + threadIdx.y;
+  take_turn();
   if (row < rows) body(kernels::Team<Lanes<kSize>>(), row);
 }
 
@@ -33,9 +34,10 @@ struct Launcher {
   template <class Body>
   void for_each_row(int64_t rows, int64_t cols, const Body& body) const {
     if (kernels::wants_large_teams(rows, cols)) {
-      each_row_kernel<1024, 1><<<rows, 1024, 0, device.stream()>>>(rows, body);
+      launch_dependent(device, each_row_kernel<1024, 1, Body>, {dim3(rows), 1024}, rows, body);
     } else {
-      each_row_kernel<32, 8><<<ceil_div(rows, 8), dim3(32, 8), 0, device.stream()>>>(rows, body);
+      launch_dependent(device, each_row_kernel<32, 8, Body>, {dim3(ceil_div(rows, 8)), dim3(32, 8)},
+                       rows, body);
     }
   }
   static constexpr int kStrip = 1;

@@ -32,8 +32,12 @@ __global__ void __launch_bounds__(kThreads) norm_kernel(Forward<T, N> a) {
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const int cols = row < a.rows ? a.cols : 0;
   Floats<N> x[P];
+  Packed<T, N> weights[P];
   float total = 0;
+  if (row == 0) for_own_packs<N, P>(cols, [&](int, int col) { a.weight.prefetch(0, col); });
+  take_turn();
   for_own_packs<N, P>(cols, [&](int p, int col) {
+    weights[p] = a.weight.load_packed(0, col);
     x[p] = a.in.load(row, col);
     if (a.addend) {
       const Packed<T, N> rounded = pack<T>(x[p] += a.addend.load(row, col));
@@ -49,7 +53,7 @@ __global__ void __launch_bounds__(kThreads) norm_kernel(Forward<T, N> a) {
   });
   const float scale = rsqrtf(across_row(squares) / a.cols + a.eps);
   for_own_packs<N, P>(cols, [&](int p, int col) {
-    const Floats<N> weight = a.weight.load(0, col) += a.weight_offset;
+    const Floats<N> weight = unpack(weights[p]) += a.weight_offset;
     Floats<N> y = a.bias ? a.bias.load(0, col) : Floats<N>{};
     for (int i = 0; i < N; ++i) y[i] += (x[p][i] - mean) * scale * weight[i];
     a.out.store(row, col, y);
@@ -169,15 +173,14 @@ bool with_row_shape(std::initializer_list<Tensor> tensors, const Visitor& visit)
 }  // namespace
 
 bool execute(Device& device, const ops::Norm& op) {
-  return with_row_shape({op.in, op.addend, op.sum, op.weight, op.bias, op.out},
-                        [&]<class T, int N, int P>(int threads) {
-                          const dim3 block(threads, std::max(128 / threads, 1));
-                          norm_kernel<T, N, P>
-                              <<<ceil_div(op.in.rows, block.y), block, 0, device.stream()>>>(
-                                  {op.in, op.addend, op.sum, op.weight, op.bias, op.out, op.stats,
-                                   op.in.rows, static_cast<int>(op.in.cols),
-                                   op.kind == ops::NormKind::kLayer, op.eps, op.weight_offset});
-                        });
+  const auto launch = [&]<class T, int N, int P>(int threads) {
+    const dim3 block(threads, std::max(128 / threads, 1));
+    launch_dependent(
+        device, norm_kernel<T, N, P>, {dim3(ceil_div(op.in.rows, block.y)), block},
+        {op.in, op.addend, op.sum, op.weight, op.bias, op.out, op.stats, op.in.rows,
+         static_cast<int>(op.in.cols), op.kind == ops::NormKind::kLayer, op.eps, op.weight_offset});
+  };
+  return with_row_shape({op.in, op.addend, op.sum, op.weight, op.bias, op.out}, launch);
 }
 
 bool execute(Device& device, const ops::NormBackward& op) {

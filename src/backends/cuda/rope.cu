@@ -154,6 +154,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t item = int64_t{blockIdx.x} * blockDim.y + threadIdx.y, token = item / a.heads;
   const int head = item % a.heads;
   Floats<N> x[P][2] = {}, weight[P][2] = {};
+  take_turn();
   if (item < a.count) a.load(a.in, token, head, x);
   a.load_weight(head, weight);
   const float scale = rsqrtf(a.mean_product(x, x) + a.eps);
@@ -238,7 +239,8 @@ bool execute(Device& device, const ops::Rope& op) {
     if (!op.q_weight) return rotate<T, N>(device, rotation_of(op, 1), op.in, op.out);
     const NormedHeads<T, N, kMostPairs / N> heads(op, 1);
     const dim3 block = heads.block();
-    normed_kernel<<<ceil_div(heads.count, block.y), block, 0, device.stream()>>>(heads, {op.out});
+    launch_dependent(device, normed_kernel<T, N, kMostPairs / N>,
+                     {dim3(ceil_div(heads.count, block.y)), block}, heads, {op.out});
   });
 }
 

@@ -83,7 +83,22 @@ __device__ inline void copy_box(const CUtensorMap& map, int row, int col, uint32
       : "memory");
 }
 
-// The same, to the same place in both blocks of the cluster.
+// The same, of a matrix that is read only once, and so should be the first to leave the L2 cache.
+__device__ inline void stream_box(const CUtensorMap& map, int row, int col, uint32_t to,
+                                  Barrier arrival) {
+  asm volatile(
+      "{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n"
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3}], [%4], policy;\n}" ::"r"(to),
+      "l"(&map), "r"(col), "r"(row), "r"(arrival.address)
+      : "memory");
+}
+
+__device__ inline void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+// As copy_box, to the same place in both blocks of the cluster.
 __device__ inline void copy_box_to_both(const CUtensorMap& map, int row, int col, uint32_t to,
                                         Barrier arrival) {
   asm volatile(
@@ -177,6 +192,34 @@ __device__ inline void multiply_add_half(float (&sums)[kCount], uint64_t a, uint
       : "l"(a), "l"(b), "r"(accumulate), "n"(kDepthDownA ? 1 : 0), "n"(kDepthDownB ? 1 : 0));
 }
 
+// Starts sums [64, 16 to 128] += a [64, 16] · bᵀ.
+__device__ inline void multiply_add(float (&sums)[8], uint64_t a, uint64_t b) {
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n16k16.f32.bf16.bf16 "
+      "{%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9, 1, 1, 1, 0, 0;"
+      : WEFT_FOUR(0), WEFT_FOUR(4)
+      : "l"(a), "l"(b));
+}
+__device__ inline void multiply_add(float (&sums)[16], uint64_t a, uint64_t b) {
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 "
+      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, %16, %17, 1, 1, 1, "
+      "0, 0;"
+      : WEFT_SIXTEEN(0)
+      : "l"(a), "l"(b));
+}
+__device__ inline void multiply_add(float (&sums)[32], uint64_t a, uint64_t b) {
+  asm volatile(
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 "
+      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, "
+      "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, %32, %33, 1, 1, 1, 0, 0;"
+      : WEFT_SIXTEEN(0), WEFT_SIXTEEN(16)
+      : "l"(a), "l"(b));
+}
+__device__ inline void multiply_add(float (&sums)[64], uint64_t a, uint64_t b) {
+  multiply_add_half<false, false, 0>(sums, a, b, 1);
+}
+
 __device__ inline void begin_wgmma(float (&sums)[128]) {
   asm volatile("wgmma.fence.sync.aligned;" : WEFT_SIXTY_FOUR(0), WEFT_SIXTY_FOUR(64)::"memory");
 }
@@ -199,6 +242,26 @@ __device__ inline void begin_wgmma(float (&sums)[64]) {
 __device__ inline void await_wgmma(float (&sums)[64]) {
   asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;"
                : WEFT_SIXTY_FOUR(0)::"memory");
+}
+
+// The compiler may not move a use of the sums past this.
+template <int kCount>
+__device__ void pin(float (&sums)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+// Starts sums += a [64, kDepth] · bᵀ.
+template <int kCount>
+__device__ void start_panel(float (&sums)[kCount], uint64_t a, uint64_t b) {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (int k = 0; k < kDepth / 16; ++k) multiply_add(sums, a + 2 * k, b + 2 * k);
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+template <int kCount>
+__device__ void await_panels(float (&sums)[kCount]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  pin(sums);
 }
 
 #undef WEFT_FOUR

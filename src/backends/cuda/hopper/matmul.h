@@ -8,6 +8,8 @@ namespace weft::cuda::hopper {
 bool takes(const Device& device, const ops::Matmul& op);
 // False, with nothing done, if it can't do the whole.
 bool multiply(Device& device, const ops::FusedMatmul& op);
+// The same, for a few rows, if thin::is_possible().
+bool multiply_thin(Device& device, const ops::FusedMatmul& op);
 // The same, for kAtB with groups.
 bool multiply_down_groups(Device& device, const ops::Matmul& op);
 // The same, for kAtB that adds to a few rows of fp32, as the gradient of LoRA's A does.

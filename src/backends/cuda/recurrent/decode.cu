@@ -27,6 +27,7 @@ struct BandSums {
 // Thread (x, y) has kWidth columns of the y-th band of rows.
 __global__ void __launch_bounds__(kBands* kMostValueDim / kWidth) decode_kernel(DecodeStep op) {
   __shared__ BandSums of_bands[kBands][kMostValueDim / kWidth];
+  take_turn();
   const int t = blockIdx.x, head = blockIdx.y, dim = op.heads.value_dim, slot = op.slots[t];
   const int row = threadIdx.y * kBandRows, col = threadIdx.x * kWidth;
   const int first_key = head / op.heads.group() * kKeyDim + row;
@@ -92,9 +93,10 @@ bool run_decode_step(Device& device, const ops::LinearAttention& op) {
       heads.value_dim > kMostValueDim || heads.value_dim % kWidth != 0 ||
       !can_pack({op.states}, kWidth))
     return false;
-  decode_kernel<<<dim3(in.q.rows, heads.value_heads), dim3(heads.value_dim / kWidth, kBands), 0,
-                  device.stream()>>>({heads, in.positions.data<int32_t>(), op.slots.data<int32_t>(),
-                                      in.q, in.k, in.v, op.out, in.log_decay, in.beta, op.states});
+  launch_dependent(device, decode_kernel,
+                   {dim3(in.q.rows, heads.value_heads), dim3(heads.value_dim / kWidth, kBands)},
+                   {heads, in.positions.data<int32_t>(), op.slots.data<int32_t>(), in.q, in.k, in.v,
+                    op.out, in.log_decay, in.beta, op.states});
   return true;
 }
 
