@@ -78,8 +78,8 @@ class BenchGenerate : public Command {
           .prompt = Tokens(prompt_tokens_),
           .max_tokens = new_tokens_,
           .sampling = {.temperature = static_cast<float>(options.temperature.value_or(0)),
-                       .top_k = static_cast<int32_t>(std::min(options.top_k, vocab)),
-                       .top_p = static_cast<float>(options.top_p),
+                       .top_k = static_cast<int32_t>(std::min(options.top_k.value_or(0), vocab)),
+                       .top_p = static_cast<float>(options.top_p.value_or(1)),
                        .key = Sampling::key_of(0, i)}};
       for (int32_t& id : request.prompt)
         id = static_cast<int32_t>(RandomKey().bits(drawn_++) % vocab);

@@ -180,9 +180,9 @@ Constraints::Constraints(const Tokenizer& tokenizer, int64_t memory_limit)
 
 Constraints::~Constraints() = default;
 
-std::shared_ptr<Constraint> Constraints::make(const ReplyRules& rules, const ReplyFormat& format,
-                                              const Tokens& end_tokens) const {
-  if (!grammar::restricts(rules, format)) return nullptr;
+Constraints::Maker Constraints::maker(const ReplyRules& rules, const ReplyFormat& format,
+                                      const Tokens& end_tokens) const {
+  if (!grammar::restricts(rules, format)) return [] { return nullptr; };
   State& state = *state_;
   const std::string key = grammar_key(rules, format);
   std::shared_ptr<SharedGrammar> shared = state.find(key, nullptr);
@@ -193,7 +193,7 @@ std::shared_ptr<Constraint> Constraints::make(const ReplyRules& rules, const Rep
                                  key, grammar::reply_grammar(rules, format, *state.vocabulary),
                                  state.vocabulary, state.memory));
   }
-  return std::make_shared<GrammarConstraint>(std::move(shared), end_tokens);
+  return [shared, end_tokens] { return std::make_shared<GrammarConstraint>(shared, end_tokens); };
 }
 
 }  // namespace weft

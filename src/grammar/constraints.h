@@ -19,7 +19,12 @@ class Constraints {
   // Refuses a schema that it can't enforce. Call it off the engine's thread, since a new schema
   // takes milliseconds.
   std::shared_ptr<Constraint> make(const ReplyRules& rules, const ReplyFormat& format,
-                                   const Tokens& end_tokens) const;
+                                   const Tokens& end_tokens) const {
+    return maker(rules, format, end_tokens)();
+  }
+  // The same for many requests, which then cost next to nothing each.
+  using Maker = std::function<std::shared_ptr<Constraint>()>;
+  Maker maker(const ReplyRules& rules, const ReplyFormat& format, const Tokens& end_tokens) const;
 
  private:
   struct State;

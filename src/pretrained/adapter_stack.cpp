@@ -22,6 +22,7 @@ const char* beyond_factors(const ModelFiles& adapter, const ModelFiles& base) {
 
 // One adapter's factors for one target, and where its ranks begin in the stack.
 struct Member {
+  std::string folder;
   std::shared_ptr<const RegionSource> weights;
   Weight a, b;
   float scale;
@@ -51,6 +52,10 @@ Tensor stacked_b(const Weight& whole, const std::vector<Member>& members) {
   Tensor stack = host_zeros(whole);
   for (const Member& member : members) {
     const Tensor own = member.weights->read(member.b.whole(), DType::kF32);
+    // The other adapters' tokens multiply it by zeros, which a NaN would outlast.
+    const auto is_finite = [](float value) { return std::isfinite(value); };
+    if (!std::all_of(own.data<float>(), own.data<float>() + own.size(), is_finite))
+      refuse("{}: `{}` is not finite. Leave this adapter out.", member.folder, member.b.name);
     for (int64_t r = 0; r < own.rows; ++r) {
       for (int64_t c = 0; c < own.cols; ++c)
         stack.row<float>(r)[member.first_rank + c] = member.scale * own.row<float>(r)[c];
@@ -114,7 +119,8 @@ RegionSource stacked_weights(std::span<const ModelFiles> adapters, const Lora& s
     for (int64_t i = 0; i < stacked.stacked; ++i) {
       const Lora& lora = adapters[i].lora;
       if (!lora.adapts(target)) continue;
-      members.push_back({sources[i], lora.a_of(target), lora.b_of(target), lora.scale_of(target),
+      members.push_back({adapters[i].adapter_folder, sources[i], lora.a_of(target),
+                         lora.b_of(target), lora.scale_of(target),
                          i * stacked.rank / stacked.stacked});
     }
     const Weight a = stacked.a_of(target), b = stacked.b_of(target);

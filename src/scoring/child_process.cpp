@@ -29,15 +29,17 @@ void ChildProcess::make_pipe(Descriptor& read_end, Descriptor& write_end) {
 }
 
 ChildProcess::ChildProcess(const std::string& command) {
-  Descriptor its_output;
+  Descriptor its_output, its_lifeline;
   make_pipe(its_input_, input_);
   make_pipe(output_, its_output);
+  make_pipe(its_lifeline, lifeline_);
   for (const int own : {input_.number, output_.number}) fcntl(own, F_SETFL, O_NONBLOCK);
 
   posix_spawn_file_actions_t files;
   posix_spawn_file_actions_init(&files);
   posix_spawn_file_actions_adddup2(&files, its_input_.number, STDIN_FILENO);
   posix_spawn_file_actions_adddup2(&files, its_output.number, STDOUT_FILENO);
+  posix_spawn_file_actions_adddup2(&files, its_lifeline.number, 3);
   // It must not inherit the signals that weft blocks or ignores.
   sigset_t none, all;
   sigemptyset(&none);
@@ -48,7 +50,10 @@ ChildProcess::ChildProcess(const std::string& command) {
   posix_spawnattr_setsigdefault(&attributes, &all);
   posix_spawnattr_setflags(&attributes,
                            POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
-  const char* const words[] = {"sh", "-c", command.c_str(), nullptr};
+  // A watcher in the group waits for the end of the lifeline. It is no child of the command.
+  constexpr char kWatched[] =
+      R"(( (read -r _; kill -KILL 0) <&3 >&- 2>&- & ); exec /bin/sh -c "$1" 3<&-)";
+  const char* const words[] = {"sh", "-c", kWatched, "sh", command.c_str(), nullptr};
   const int error =
       posix_spawn(&pid_, "/bin/sh", &files, &attributes, const_cast<char* const*>(words), environ);
   posix_spawnattr_destroy(&attributes);

@@ -46,6 +46,7 @@ class ChildProcess {
 
   Descriptor input_, output_;
   Descriptor its_input_;  // While this stays open, the pipe always has a reader.
+  Descriptor lifeline_;   // When this closes, however weft ends, the group is killed.
   pid_t pid_ = 0;
 };
 

@@ -77,10 +77,24 @@ struct NumberReader {
     return number->value;
   }
 
+  // LaTeX needs no braces around single digits: \frac12 is a half.
+  std::optional<long double> fraction_of_digits() {
+    NumberReader next = *this;
+    if (!next.take({"\\frac", "\\dfrac", "\\tfrac"}) || !is_ascii_digit(next.at(0)) ||
+        !is_ascii_digit(next.at(1)) || next.at(1) == '0')
+      return {};
+    rest = next.rest.substr(2);
+    return static_cast<long double>(next.at(0) - '0') / (next.at(1) - '0');
+  }
+
   std::optional<WrittenNumber> number(bool may_have_sign = true) {
     NumberReader next = *this;
     bool is_negative = may_have_sign && next.take({"-", "−"});
     next.take({"\\$", "$", "€", "£", "¥"});
+    if (const auto fraction = next.fraction_of_digits()) {
+      *this = next;
+      return WrittenNumber{is_negative ? -*fraction : *fraction};
+    }
     const bool is_latex = next.take({"\\frac{", "\\dfrac{", "\\tfrac{"});
     if (is_latex && next.take({"-", "−"})) is_negative = !is_negative;
     std::optional<WrittenNumber> found = next.decimal();
@@ -100,7 +114,9 @@ std::vector<WrittenNumber> numbers_in(std::string_view text) {
     const char before = reader.rest.size() < text.size() ? reader.rest.data()[-1] : ' ';
     const bool is_joined = is_ascii_digit(before) || is_ascii_letter(before) || before == ')';
     const bool is_period = reader.at(0) == '.' && (is_joined || before == '.');
-    if (auto number = is_period ? std::nullopt : reader.number(!is_joined)) {
+    if ((is_ascii_letter(before) || before == '}') && reader.take({"^{", "^"})) {
+      reader.number();  // The power of a unit, as in cm^2.
+    } else if (auto number = is_period ? std::nullopt : reader.number(!is_joined)) {
       numbers.push_back(std::move(*number));
     } else {
       reader.rest.remove_prefix(1);
@@ -122,6 +138,27 @@ std::optional<WrittenNumber> number_after_hashes(std::string_view text) {
   return {};
 }
 
+// Whether LaTeX has a variable or a function. Letters in \text{}, and whole words, are units.
+bool has_formula(std::string_view text) {
+  constexpr std::string_view kPlain[] = {"frac", "dfrac", "tfrac", "circ", "left", "right", "quad"};
+  for (size_t at = 0; at < text.size(); ++at) {
+    if (!is_ascii_letter(text[at])) continue;
+    const char before = at > 0 ? text[at - 1] : ' ';
+    const std::string_view rest = text.substr(at);
+    const std::string_view word(rest.begin(), std::ranges::find_if_not(rest, is_ascii_letter));
+    at += word.size();
+    if (before == '\\' &&
+        (word.starts_with("text") || word.starts_with("math") || word == "mbox")) {
+      at = std::min(text.find('}', at), text.size());
+    } else if (before == '\\' ? std::ranges::count(kPlain, word) == 0
+                              : word.size() == 1 &&
+                                    !(word == "e" && is_ascii_digit(before) && at < text.size())) {
+      return true;
+    }
+  }
+  return false;
+}
+
 // `text` follows the box's opening brace. A box that holds a formula has no number.
 std::optional<WrittenNumber> boxed_number(std::string_view text) {
   size_t end = 0;
@@ -131,7 +168,7 @@ std::optional<WrittenNumber> boxed_number(std::string_view text) {
   }
   text = text.substr(0, end - 1);
   if (const size_t equals = text.rfind('='); equals != kNowhere) text.remove_prefix(equals + 1);
-  if (text.find("\\sqrt") != kNowhere || text.find("\\pi") != kNowhere) return {};
+  if (has_formula(text)) return {};
   const std::vector<WrittenNumber> numbers = numbers_in(text);
   return numbers.size() == 1 ? std::optional(numbers[0]) : std::nullopt;
 }

@@ -16,8 +16,9 @@ constexpr int64_t kMostKeys = 1024;  // Of one object.
 constexpr int64_t kMostValues = 1 << 20;
 constexpr int64_t kMostNesting = 64;
 
-constexpr int64_t kMostSamples = 128;   // `n`.
-constexpr int64_t kMostChoices = 1024;  // Prompts × n.
+constexpr int64_t kMostSamples = 128;           // `n`.
+constexpr int64_t kMostChoices = 1024;          // Prompts × n.
+constexpr int64_t kMostPromptTokens = 1 << 22;  // Of all the choices, beyond one whole context.
 constexpr int64_t kMostStops = 32, kMostStopBytes = 256;
 constexpr int64_t kMostTools = 256;
 constexpr int64_t kMostAlternatives = 20;

@@ -46,7 +46,8 @@ ServedModel::Prepared ServedModel::prepare(const Query& query, uint64_t seed) co
 
   ReplyRules rules = query.rules;
   if (!query.has_response_format) rules.schema = prompter_.rules().schema;
-  int64_t logprobs = 0;
+  int64_t logprobs = 0, tokens = 0;
+  Constraints::Maker make_constraint;
   for (const Tokens& prompt : context.prompts) {
     Request request = request_for(query, prompt);
     logprobs += query.samples * most_logprobs_of(request);
@@ -54,11 +55,17 @@ ServedModel::Prepared ServedModel::prepare(const Query& query, uint64_t seed) co
       refuse("the response could have more than {} log-probabilities. Lower max_tokens or n.",
              kMostLogprobs);
     }
+    if ((tokens += query.samples * std::ssize(prompt)) > kMostPromptTokens + context_) {
+      refuse("the choices' prompts have more than {} tokens together. Send fewer, or lower n.",
+             kMostPromptTokens + context_);
+    }
+    if (!make_constraint)
+      make_constraint = prompter_.constraints().maker(rules, context.format, request.end_tokens);
     if (!context.stops.empty())
       request.on_token = until_a_stop({context.tokenizer, prompt, context.stops});
     for (int64_t sample = 0; sample < query.samples; ++sample) {
       request.sampling.key = Sampling::key_of(query.seed.value_or(seed), sample);
-      request.constraint = prompter_.constraints().make(rules, context.format, request.end_tokens);
+      request.constraint = make_constraint();
       if (request.constraint && query.ignore_eos)
         throw ApiError(400, "ignore_eos can't go with a schema or a forced tool.", "ignore_eos");
       result.choices.push_back(request);
@@ -110,9 +117,10 @@ Request ServedModel::request_for(const Query& query, const Tokens& prompt) const
 Sampling default_sampling(const GenerationOptions& options, const ModelFiles& files,
                           const Prompter& prompter) {
   Sampling sampling = prompter.request({}).sampling;
-  if (options.temperature || sampling.temperature > 0) return sampling;
+  if (options.temperature) return sampling;
   sampling.temperature = 1;
-  if (files.generation_file.empty()) return sampling;
+  if (options.top_k || options.top_p || options.min_p || files.generation_file.empty())
+    return sampling;
   const Settings own(files.generation_file);
   sampling.temperature = own.number("temperature", 1);
   sampling.top_k = std::max<int64_t>(own.integer("top_k", 0, -1, INT32_MAX), 0);

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "core/error.h"
 #include "core/log.h"
 #include "data/prompts.h"
 #include "infer/engine.h"
@@ -108,6 +109,7 @@ Description BatchGenerator::settings() const {
   if (const std::shared_ptr<const Json>& schema = prompter_.rules().schema)
     settings["--json-schema"] = to_json_line(*schema);
   settings["--precision"] = name_of(worker_.precision());
+  if (files_.rounds_to_nf4) settings["--quantize"] = "nf4";
   if (prompter_.samples()) settings["--seed"] = std::to_string(seed_);
   settings["the model's end tokens"] = to_json_line(plain.end_tokens);
   settings["the data or its template"] = hex(prompts_.fingerprint());
@@ -143,7 +145,9 @@ Request BatchGenerator::request_for(Item& item, int64_t sample) const {
     prompt.format = {&prompter_.chat_template().reasoning_tags(), item.prompt.starts_in_reasoning,
                      item.prompt.may_reason};
   }
-  Request request = prompter_.request(prompt, 0, [&item, sample](Reply reply) {
+  Request request = prompter_.request(prompt, 0, [this, &item, sample](Reply reply) {
+    if (reply.finish == Finish::kFailed && !config_.data.skip_bad)
+      fail("{}: {} --skip-bad goes on without that reply.", item.prompt.where, prompter_.failure());
     const std::string& overlap = item.prompt.overlap;
     if (reply.text.starts_with(overlap)) reply.text.erase(0, overlap.size());
     item.replies[sample] = std::move(reply);

@@ -89,8 +89,8 @@ struct GenerationOptions {
 
   int64_t max_tokens = 128;
   std::optional<double> temperature;
-  int64_t top_k = 0;
-  double top_p = 1, min_p = 0;
+  std::optional<int64_t> top_k;
+  std::optional<double> top_p, min_p;
   std::optional<double> repetition_penalty;  // By default, the model's.
   double presence_penalty = 0, frequency_penalty = 0;
   std::vector<std::string> stop;

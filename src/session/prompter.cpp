@@ -11,15 +11,15 @@ namespace weft {
 namespace {
 
 Sampling sampling_of(const GenerationOptions& o, const ModelFiles& files) {
-  const bool cuts = o.top_k > 0 || o.top_p < 1 || o.min_p > 0;
+  const bool cuts = o.top_k.value_or(0) > 0 || o.top_p.value_or(1) < 1 || o.min_p.value_or(0) > 0;
   const bool samples = cuts || o.samples > 1;
   double penalty = o.repetition_penalty.value_or(1);
   if (!o.repetition_penalty && !files.generation_file.empty())
     penalty = Settings(files.generation_file).positive("repetition_penalty", 1);
   return {.temperature = static_cast<float>(o.temperature.value_or(samples ? 1 : 0)),
-          .top_k = static_cast<int32_t>(std::min(o.top_k, files.config.vocab)),
-          .top_p = static_cast<float>(o.top_p),
-          .min_p = static_cast<float>(o.min_p),
+          .top_k = static_cast<int32_t>(std::min(o.top_k.value_or(0), files.config.vocab)),
+          .top_p = static_cast<float>(o.top_p.value_or(1)),
+          .min_p = static_cast<float>(o.min_p.value_or(0)),
           .repetition_penalty = static_cast<float>(penalty),
           .presence_penalty = static_cast<float>(o.presence_penalty),
           .frequency_penalty = static_cast<float>(o.frequency_penalty)};
@@ -41,11 +41,8 @@ struct ReplyWriter {
   }
 
   Reply finish(Finish why) {
-    if (why == Finish::kFailed && has_schema)
-      fail("no token could be drawn. Check the model's weights, or simplify the schema.");
     if (why == Finish::kLength && has_schema)
       note_once("warning: a reply is cut off before its JSON ends. Raise --max-tokens.");
-    if (why == Finish::kFailed) fail("the model's logits are not finite. Check its weights.");
     emit(tags.push(text.finish(), true));
     reply.finish = why;
     return std::move(reply);
@@ -67,6 +64,7 @@ struct ReplyWriter {
 }  // namespace
 
 std::string_view Reply::stop() const {
+  if (finish == Finish::kFailed) return "error";
   return finish == Finish::kEnd ? "end" : finish == Finish::kStop ? "stop" : "length";
 }
 
@@ -91,6 +89,12 @@ const ChatTemplate& Prompter::chat_template() const {
     turn_ends_ = chat_template_->end_of_turn_ids();
   }
   return *chat_template_;
+}
+
+std::string_view Prompter::failure() const {
+  return rules_.schema
+             ? "no token could be drawn. Check the model's weights, or simplify the schema."
+             : "the model's logits are not finite. Check its weights.";
 }
 
 Prompt Prompter::plain(const std::string& text) const {

@@ -12,7 +12,7 @@ struct Reply {
   Tokens ids;  // With the end token, if one came.
   Finish finish = Finish::kLength;
 
-  // As results have it: "end", "stop" for a stop string, or "length".
+  // As results have it: "end", "stop" for a stop string, "length" or "error".
   std::string_view stop() const;
 };
 
@@ -41,6 +41,9 @@ class Prompter {
   uint64_t seed() const { return seed_; }
   bool samples() const { return sampling_.temperature > 0; }
 
+  // What to tell a user of a reply that has failed.
+  std::string_view failure() const;
+
   Prompt plain(const std::string& text) const;
   Prompt turn(const Conversation& conversation) const;
 
@@ -48,7 +51,7 @@ class Prompter {
   // tells apart the replies that one seed gives. It has no callbacks.
   Request request(const Prompt& prompt, uint64_t sample = 0) const;
   // The same, with callbacks that make the reply's text. That ends at the job's stop strings, and a
-  // turn has its reasoning in <think> tags. If the logits aren't finite, the engine's step throws.
+  // turn has its reasoning in <think> tags.
   Request request(const Prompt& prompt, uint64_t sample, std::function<void(Reply)> on_reply,
                   OnText on_text = {}) const;
 

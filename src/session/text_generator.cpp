@@ -94,8 +94,7 @@ std::vector<Reply> TextGenerator::complete_each(const std::string& prompt) {
   if (!engine_) fail("the model is not loaded.");
   Engine& engine = *engine_;
   for (size_t i = 0; i < replies.size(); ++i)
-    engine.submit(
-        prompter().request(tokens, i, [&, i](Reply whole) { replies[i] = std::move(whole); }));
+    engine.submit(prompter().request(tokens, i, keep_in(replies[i])));
   while (!engine.is_idle()) engine.step();
   return replies;
 }
@@ -137,13 +136,19 @@ void TextGenerator::require_positions_for(const Prompt& prompt) const {
          prompt.ids.size(), files_.config.positions());
 }
 
+std::function<void(Reply)> TextGenerator::keep_in(Reply& place) const {
+  return [this, &place](Reply reply) {
+    if (reply.finish == Finish::kFailed) fail("{}", prompter().failure());
+    place = std::move(reply);
+  };
+}
+
 Reply TextGenerator::generate(const Prompt& prompt, const Prompter::OnText& on_text,
                               const std::function<bool()>& should_stop) {
   if (!engine_) fail("the model is not loaded.");
   Engine& engine = *engine_;
   Reply reply;
-  const Engine::Id id = engine.submit(
-      prompter().request(prompt, 0, [&](Reply whole) { reply = std::move(whole); }, on_text));
+  const Engine::Id id = engine.submit(prompter().request(prompt, 0, keep_in(reply), on_text));
   while (!engine.is_idle()) {
     engine.step();
     if (should_stop && should_stop()) engine.cancel(id);

@@ -47,6 +47,8 @@ class TextGenerator {
   Engine& load(EngineWish wish, bool touches_memory);
   Prompt prepare(const std::string& prompt, int64_t sequences);
   void require_positions_for(const Prompt& prompt) const;
+  // Gives a callback that stores a reply, and throws if that has failed.
+  std::function<void(Reply)> keep_in(Reply& place) const;
   Reply generate(const Prompt& prompt, const Prompter::OnText& on_text,
                  const std::function<bool()>& should_stop = {});
 

@@ -95,4 +95,9 @@ def test_an_adapter_that_cannot_share_a_batch_is_refused(weft, tiny, tmp_path):
     peft.get_peft_model(families.load(tiny("llama")), config).save_pretrained(tmp_path)
     serve = ["serve", "--port", 0, "--model", tiny("llama"), "--adapter"]
     assert "DoRA" in weft.refusal(*serve, f"d={tmp_path}")
+    broken = peft.get_peft_model(families.load(tiny("llama")), peft.LoraConfig())
+    for name, parameter in broken.named_parameters():
+        parameter.data.fill_(float("nan") if "lora_B" in name else 0)
+    broken.save_pretrained(tmp_path / "nan")
+    assert "is not finite" in weft.refusal(*serve, f"d={tmp_path / 'nan'}")
     assert "is no adapter" in weft.refusal(*serve, f"d={tiny('llama')}")

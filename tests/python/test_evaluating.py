@@ -217,6 +217,7 @@ def test_other_results_and_users_files_are_left_alone(weft, model, tiny, save, t
         (["--n", 1], "--n"),
         (["--system", "s"], "--system"),
         (["--precision", "bf16"], "--precision"),
+        (["--quantize", "nf4"], "--quantize"),
         (["--model", other], "--model"),
     ]:
         assert f": {named}" in weft.refusal(*job, *change)
@@ -257,6 +258,30 @@ def test_a_bad_record_is_refused_first_or_keeps_its_line(
     lines = generate(data, "--skip-bad")
     assert (len(lines), lines[2]["completion"], lines[3]) == (4, None, lines[0])
     assert said in lines[2]["error"]
+
+
+def test_a_reply_that_cannot_be_drawn_is_named_or_keeps_its_line(weft, model, save, tmp_path):
+    broken = families.load(model)
+    broken.lm_head.weight = torch.nn.Parameter(broken.lm_head.weight.detach().clone())
+    broken.config.tie_word_embeddings = False
+    letter = Tokenizer.from_file(str(model / "tokenizer.json")).token_to_id("z")
+    broken.model.embed_tokens.weight.data[letter] = torch.nan
+    broken.save_pretrained(shutil.copytree(model, tmp_path / "broken"))
+    job = ["generate", "--model", tmp_path / "broken", *FP32, "--max-tokens", 1]
+    assert "not finite" in weft.refusal(*job, "--prompt", "z", status=1)
+    job += ["--data", save([{"prompt": text} for text in "azb"]), "--out", tmp_path / "out"]
+    assert "line 2" in weft.refusal(*job, status=1)
+    weft(*job, "--skip-bad")
+    assert [line["stop"] == "error" for line in read(tmp_path / "out")] == [False, True, False]
+
+
+def test_a_stuck_reward_command_ends_with_weft(weft, model, save, tmp_path):
+    job = ["eval", "--model", model, *FP32, "--data", save(questions(1)), "--out", tmp_path / "out"]
+    call = weft.command(*job, "--reward-command", "echo started >&2; exec sleep 60")
+    with subprocess.Popen(call, stderr=subprocess.PIPE, text=True) as process:
+        assert "started\n" in process.stderr
+        process.kill()
+        process.communicate(timeout=30)  # The command holds the pipe open for as long as it lives.
 
 
 def test_eval_scores_replies_and_keeps_the_wrong_ones(

@@ -318,5 +318,7 @@ def test_defaults_come_from_the_options_and_then_from_the_model(weft, model, com
 
     own = complete(seed=1, temperature=1.9, extra={**long, "top_k": 30}).choices[0].token_ids
     assert sample("--seq", 21) == own
+    plain = complete(seed=1, temperature=1, extra=long).choices[0].token_ids
+    assert sample("--seq", 21, "--top-k", 0) == plain != own
     greedy = complete(extra=long).choices[0].token_ids
     assert sample("--temperature", 0, "--max-tokens", 16) == greedy != own

@@ -70,6 +70,11 @@ def test_a_bad_request_gets_an_error_and_harms_no_other(server, case):
     assert server.ask(SHORT)[0] == 200
 
 
+def test_the_choices_prompts_are_limited_together(server):
+    status, text = server.ask({**SHORT, "prompt": [1] * 100_000, "n": 128})
+    assert status == 400 and "tokens together" in text
+
+
 def test_other_ways_to_send_a_request(server):
     body = json.dumps(SHORT).encode()
     assert server.ask(in_chunks(body[:5], body[5:]), **CHUNKED)[0] == 200
