@@ -353,6 +353,11 @@ void add_linear_attention(DType dtype, Cases& cases) {
     generate(recurrence(c, heads, {9}), std::vector(9, 2));
     generate(recurrence(c, heads, {67}, {9}), std::vector(67, 2));
     generate(recurrence(c, heads, {1, 1, 1}, {76, 0, 5}), {2, 0, 3});
+    // A server's step: a token for one slot, and chunks of two prompts.
+    std::vector<int32_t> slots(1 + 5 + 3, 1);
+    slots[0] = 2;
+    std::fill_n(&slots[1], 5, 3);
+    generate(recurrence(c, heads, {1, 5, 3}, {77, 6, 0}), slots);
   }
 }
 

@@ -89,7 +89,8 @@ __device__ void walk(const Chunks& in, const Share& own, const Matrix<Bf16>& mat
                      const Step& step) {
   extern __shared__ uint4 scan_memory[];
   auto* stages = reinterpret_cast<ScanStage*>(scan_memory);
-  const int begin = in.starts[own.sequence], end = in.starts[own.sequence + 1];
+  const int begin = in.starts[own.sequence] - in.starts[0];
+  const int end = in.starts[own.sequence + 1] - in.starts[0];
   const int count = (end - 1) / kChunk - begin / kChunk + 1;
   const bool owns_first = kReverse ? end % kChunk == 0 || end == in.tokens : begin % kChunk == 0;
   if (count == 1 && !owns_first) return;
