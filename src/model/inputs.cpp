@@ -89,7 +89,11 @@ Inputs upload_inputs(const Rows& tokens, const MeshCoordinate& place, const Mode
                      const InputSource& source) {
   if (source.batch.size() > tokens.capacity)
     fail("a batch of {} tokens was planned for {}", source.batch.size(), tokens.capacity);
-  const Tensor device = tokens.fixed(DType::kI32, kLists, round_up(tokens.capacity + 1, 64));
+  const auto pitch_for = [](int64_t count) { return round_up(count + 1, 64); };
+  const Tensor room = tokens.fixed(DType::kI32, kLists, pitch_for(tokens.capacity));
+  const Tensor device =
+      Tensor::over(room.memory, DType::kI32, kLists,
+                   pitch_for(std::max(source.batch.size(), source.batch.sides())));
   if (tokens.backend->holds_data()) {  // The planner makes thousands, and needs only their lengths.
     const Tensor host = Tensor::on_host(DType::kI32, device.rows, device.cols);
     fill_lists(lists_in(host, source.batch), {config.vocab, place}, config, source);

@@ -49,8 +49,10 @@ int select_device(int index) {
   return index;
 }
 
-// On all cores: one alone is slower than the bus.
+// A large copy takes all cores, since one alone is slower than the bus. A step's small ones must
+// not wait for other threads, which a busy server may not run for milliseconds.
 void copy_on_host(const std::byte* from, std::byte* to, int64_t bytes) {
+  if (bytes <= 2 * kMiB) return static_cast<void>(std::copy_n(from, bytes, to));
   constexpr DType kByte = DType::kE4M3;
   convert_on_host(Tensor::borrow(from, kByte, 1, bytes), Tensor::borrow(to, kByte, 1, bytes));
 }
