@@ -259,7 +259,7 @@ TEST_F(Data, ASplitHoldsOutWholeExamples) {
   add_numbered(50);
   EXPECT_EQ(numbers_in(*open_split(options, 0.04).validation), (std::vector{48, 49}));
   options.shuffle = true;
-  const auto [training, validation] = open_split(options, 0.2);
+  const auto [training, validation, prompts] = open_split(options, 0.2);
   const std::vector<int> trained = numbers_in(*training), held = numbers_in(*validation);
   std::set<int> all(trained.begin(), trained.end());
   all.insert(held.begin(), held.end());
@@ -271,7 +271,7 @@ TEST_F(Data, ASplitHoldsOutWholeExamples) {
 
 TEST_F(Data, ASplitHoldsOutTheStreamsTail) {
   add("a.txt", "abcdefghij");
-  const auto [training, validation] = open_split(options, 0.3);
+  const auto [training, validation, prompts] = open_split(options, 0.3);
   EXPECT_EQ(all_of(*training).targets, ids("bcdefg"));
   EXPECT_EQ(all_of(*validation).tokens, ids("hi"));
 }
