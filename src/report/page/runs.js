@@ -86,11 +86,15 @@ function repliesCard(run) {
   const {before, after} = run.replies;
   const text = (value) => (value == null ? null : html("pre", {}, value));
   const score = ([name, value]) => Number.isFinite(value) &&
-    html("small", {class: value >= 1 ? "good" : value <= 0 ? "bad" : ""}, `${name} ${number(value)}`);
+    html("small", {class: value >= 1 ? "good" :
+        value <= 0                   ? "bad" :
+                                       ""},
+      `${name} ${number(value)}`);
   const reply = (list) => (first, i) => {
     if (list[i]?.prompt !== first.prompt) return null;
     const {completion, scores, stop} = list[i];
-    const marks = [Object.entries(scores).map(score), stop === "length" && html("small", {}, "cut off")];
+    const marks =
+      [Object.entries(scores).map(score), stop === "length" && html("small", {}, "cut off")];
     return [text(completion), html("div", {class: "legend"}, marks)];
   };
   const heading = (name, list) => `${name}: step ${whole(list[0]?.step ?? 0)}`;
@@ -107,7 +111,8 @@ function repliesCard(run) {
 
 function runsSection(runs) {
   const scores = scoreFields(runs);
-  const scoreChart = (field) => ({title: `Score: ${scoreName(field)}`, large: true, fromZero: true});
+  const scoreChart = (field) =>
+    ({title: `Score: ${scoreName(field)}`, large: true, fromZero: true});
   const charts = {...CHARTS, ...Object.fromEntries(scores.map((f) => [f, scoreChart(f)]))};
   let byTokens = false, logLoss = false, zoomed = null;
   const zoom = (span) => {
