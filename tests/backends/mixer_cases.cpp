@@ -25,6 +25,7 @@ void add_rope(DType dtype, Cases& cases) {
                                                         {250},
                                                         {256},
                                                         {528},
+                                                        {16, 4},
                                                         {64, 16},
                                                         {256, 64},
                                                         {32, 32, 0, true},
