@@ -147,12 +147,12 @@ bool has_formula(std::string_view text) {
     const std::string_view rest = text.substr(at);
     const std::string_view word(rest.begin(), std::ranges::find_if_not(rest, is_ascii_letter));
     at += word.size();
+    const bool is_exponent = word == "e" && is_ascii_digit(before) && at < text.size();
     if (before == '\\' &&
         (word.starts_with("text") || word.starts_with("math") || word == "mbox")) {
       at = std::min(text.find('}', at), text.size());
     } else if (before == '\\' ? std::ranges::count(kPlain, word) == 0
-                              : word.size() == 1 &&
-                                    !(word == "e" && is_ascii_digit(before) && at < text.size())) {
+                              : word.size() == 1 && !is_exponent) {
       return true;
     }
   }

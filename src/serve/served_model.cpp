@@ -55,7 +55,8 @@ ServedModel::Prepared ServedModel::prepare(const Query& query, uint64_t seed) co
       refuse("the response could have more than {} log-probabilities. Lower max_tokens or n.",
              kMostLogprobs);
     }
-    if ((tokens += query.samples * std::ssize(prompt)) > kMostPromptTokens + context_) {
+    tokens += query.samples * std::ssize(prompt);
+    if (tokens > kMostPromptTokens + context_) {
       refuse("the choices' prompts have more than {} tokens together. Send fewer, or lower n.",
              kMostPromptTokens + context_);
     }
