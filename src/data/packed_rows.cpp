@@ -22,7 +22,7 @@ class PackedRows : public Dataset {
              const DataOptions& options, const std::function<bool(uint64_t)>& wanted)
       : store_(std::move(store)), row_length_(row_length) {
     const Sampler order = order_of(*store_, options);
-    const Packing in_rows = options.shuffle ? Packing::kTight : Packing::kInOrder;
+    const RowPacking in_rows = options.shuffle ? RowPacking::kTight : RowPacking::kInOrder;
     Spool<int64_t> members, starts;
     Checksum sum;
     sum.add(static_cast<int64_t>(store_->fingerprint));
@@ -37,7 +37,7 @@ class PackedRows : public Dataset {
         lengths.push_back(store_->entries[index].size);
       }
       for (const auto& row : pack(lengths, row_length * store_->sides(),
-                                  options.no_pack ? Packing::kNone : in_rows)) {
+                                  options.no_pack ? RowPacking::kNone : in_rows)) {
         int64_t tokens = 0;
         for (const int32_t item : row) {
           members.append(window[item]);

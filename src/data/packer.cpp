@@ -7,10 +7,10 @@
 namespace weft {
 
 std::vector<std::vector<int32_t>> pack(std::span<const int64_t> lengths, int64_t capacity,
-                                       Packing packing) {
+                                       RowPacking packing) {
   std::vector<int32_t> order(lengths.size());
   std::iota(order.begin(), order.end(), 0);
-  if (packing == Packing::kTight) {
+  if (packing == RowPacking::kTight) {
     std::ranges::sort(order, {}, [&](int32_t item) { return std::pair(-lengths[item], item); });
   }
 
@@ -20,14 +20,14 @@ std::vector<std::vector<int32_t>> pack(std::span<const int64_t> lengths, int64_t
     const int64_t length = std::min(lengths[item], capacity);
     auto fit = open.lower_bound(length);
     if (fit == open.end()) {
-      if (packing == Packing::kInOrder) open.clear();
+      if (packing == RowPacking::kInOrder) open.clear();
       fit = open.emplace(capacity, rows.size());
       rows.emplace_back();
     }
     const auto [room, row] = *fit;
     open.erase(fit);
     rows[row].push_back(item);
-    if (packing != Packing::kNone) open.emplace(room - length, row);
+    if (packing != RowPacking::kNone) open.emplace(room - length, row);
   }
   return rows;
 }

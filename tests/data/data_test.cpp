@@ -59,19 +59,19 @@ TEST(Packer, PlacesEveryItemOnceWithinTheCapacity) {
     Ids all(lengths.size());
     std::iota(all.begin(), all.end(), 0);
 
-    for (const Packing packing : {Packing::kNone, Packing::kInOrder, Packing::kTight}) {
+    for (const RowPacking packing : {RowPacking::kNone, RowPacking::kInOrder, RowPacking::kTight}) {
       Ids placed;
       int64_t half_empty = 0, room = 0;
       for (const Ids& row : pack(lengths, capacity, packing)) {
-        ASSERT_TRUE(packing != Packing::kNone || row.size() == 1);
-        ASSERT_TRUE(packing != Packing::kInOrder || lengths[row.at(0)] > room);
+        ASSERT_TRUE(packing != RowPacking::kNone || row.size() == 1);
+        ASSERT_TRUE(packing != RowPacking::kInOrder || lengths[row.at(0)] > room);
         room = capacity;
         for (const int32_t item : row) room -= lengths[item];
         ASSERT_GE(room, 0);
         half_empty += 2 * room >= capacity ? 1 : 0;
         placed.insert(placed.end(), row.begin(), row.end());
       }
-      if (packing == Packing::kTight) {
+      if (packing == RowPacking::kTight) {
         ASSERT_LE(half_empty, 1);  // Two would have been one.
         std::ranges::sort(placed);
       }
