@@ -105,8 +105,7 @@ void Sampler::draw(std::span<const Row> rows, const Tensor& logits, const Tensor
     draws.push_back({s.key.with(row.position - 1), temperature, s.top_k, s.top_p, s.min_p,
                      row.is_drawn() ? -1 : row.sequence->tokens[row.position]});
   }
-  backend_.run(ops::Sample{vocab_, logits, upload<ops::Draw>(draws, draws_, logits.rows), tokens,
-                           std::ranges::any_of(draws, &ops::Draw::cuts)});
+  backend_.run(ops::Sample{vocab_, logits, upload<ops::Draw>(draws, draws_, logits.rows), tokens});
 }
 
 void Sampler::score(std::span<const Row> rows, const Tensor& logits, const Tensor& ids,

@@ -31,8 +31,6 @@ struct Sample {
   Tensor logits;  // fp32 [rows, at least vocab]
   Tensor draws;   // A Draw for each row.
   Tensor tokens;  // int32 [1, rows]
-  // False promises that no Draw cuts(), so that a back end may leave out that work.
-  bool cuts = true;
 
   Signature signature() {
     return {"sample",

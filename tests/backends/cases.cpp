@@ -287,7 +287,7 @@ void add_sample(DType dtype, Cases& cases) {
     c.ops.emplace_back(ops::Sample{vocab, logits, c.records(draws), c.output(kI32, 1, rows)});
     c.ops.emplace_back(ops::Sample{vocab, logits.slice_rows(0, 2),
                                    c.records(std::vector(draws.begin(), draws.begin() + 2)),
-                                   c.output(kI32, 1, 2), false});
+                                   c.output(kI32, 1, 2)});
     c.ops.emplace_back(ops::Fill{logits.slice_rows(4, 5)});
   }
 }

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from byte_model import byte_model  # noqa: F401 (a fixture)
+from byte_model import byte_model, jsonl  # noqa: F401 (the first is a fixture)
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("WEFT_BUILD", ROOT / "build"))
@@ -106,6 +106,15 @@ def device(request, working):
     if request.param != "cpu" and f"{request.param}:0" not in working:
         pytest.skip(f"there is no {request.param} device")
     return request.param
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(records, name="data.jsonl"):
+        (tmp_path / name).write_text(jsonl(records))
+        return tmp_path / name
+
+    return write
 
 
 @pytest.fixture(scope="session")

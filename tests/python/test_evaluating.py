@@ -50,15 +50,6 @@ def model(tmp_path_factory, byte_model):
 
 
 @pytest.fixture
-def save(tmp_path):
-    def write(records, name="data.jsonl"):
-        (tmp_path / name).write_text(jsonl(records))
-        return tmp_path / name
-
-    return write
-
-
-@pytest.fixture
 def generate(weft, model, tmp_path):
     """`generate(data, *options)` is the lines of a new file."""
     numbers = itertools.count()

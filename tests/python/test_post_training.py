@@ -42,15 +42,6 @@ FOUR_STEPS = ["--steps", 4, "--lr", 1e-3, "--schedule", "constant"]
 
 
 @pytest.fixture
-def save(tmp_path):
-    def write(records, name="data.jsonl"):
-        (tmp_path / name).write_text(jsonl(records))
-        return tmp_path / name
-
-    return write
-
-
-@pytest.fixture
 def on_device(device):
     return ["--device", device, "--precision", "fp32", "--threads", 1]
 
