@@ -3,7 +3,6 @@
 #include <cstring>
 
 #include "core/error.h"
-#include "core/log.h"
 #include "pretrained/checkpoint_files.h"
 #include "pretrained/lora_targets.h"
 #include "pretrained/peft.h"
@@ -86,8 +85,6 @@ std::vector<ModelFiles> open_adapters(const std::vector<std::string>& folders,
           "--model instead.",
           folder, what);
     }
-    if (adapter.rounds_to_nf4 && !base.rounds_to_nf4)
-      note("warning: {} was trained on its base in NF4. --quantize nf4 holds the base so.", folder);
     if (adapter.known_base) adapter.known_checksum = base.base_checksum();
   }
   return adapters;

@@ -17,8 +17,15 @@ TextGenerator::TextGenerator(JobConfig config, LogSink sink,
       adapters_(open_adapters(adapters, files_)),
       prompters_{Prompter(config_, files_)},
       worker_(config_, nullptr) {
-  for (int32_t i = 0; i < std::ssize(adapters_); ++i)
+  for (int32_t i = 0; i < std::ssize(adapters_); ++i) {
+    if (adapters_[i].rounds_to_nf4 && !config_.model.nf4) {
+      refuse(
+          "{} was trained on its base in NF4, and all adapters share one base. Add --quantize nf4 "
+          "to round it so, or --quantize none to leave it unrounded.",
+          adapters[i]);
+    }
     prompters_.emplace_back(config_, adapters_[i], i);
+  }
   log_scope_.reset();
 }
 

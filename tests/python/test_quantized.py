@@ -131,6 +131,8 @@ def test_an_adapter_remembers_how_its_base_was_held(weft, train, wide, shard, tm
     assert loss(out) == loss(out, "--quantize", "nf4") != loss(out, "--quantize", "none")
     assert loss(out) == loss(max((out / "checkpoints").iterdir()))
     assert loss(tmp_path / "merged") == pytest.approx(loss(out), abs=1e-5)
+    serve = ["serve", "--port", 0, "--model", wide("llama"), "--adapter", f"q={out}"]
+    assert "--quantize nf4" in weft.refusal(*serve, timeout=60)
     prompt = ["--prompt", "A loom", "--max-tokens", 12, *ON_CPU]
     merged = weft("generate", "--model", tmp_path / "merged", *prompt)
     assert weft("generate", "--model", out, *prompt) == merged
