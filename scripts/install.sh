@@ -6,6 +6,7 @@ VENV=$TOOLS/venv
 CLANG_FORMAT=clang-format-19
 CLANG_TIDY=clang-tidy-22  # The first that skips system headers, which makes it several times faster.
 ARROW=27.0.0
+UV=0.14.0  # Its releases drop options.
 
 BUILD_PACKAGES=(
   ca-certificates
@@ -79,9 +80,7 @@ install_build_packages() {
 install_arrow() {
   [[ -e $TOOLS/arrow/pyarrow-$ARROW.dist-info ]] && return
   say "installing Apache Arrow into $TOOLS"
-  make_venv
-  "$VENV/bin/uv" pip install -q --native-tls --python "$VENV/bin/python" --no-deps \
-    --only-binary pyarrow --target "$TOOLS/arrow" "pyarrow==$ARROW"
+  pip_install --no-deps --only-binary pyarrow --target "$TOOLS/arrow" "pyarrow==$ARROW"
 }
 
 # NVIDIA ships cuDNN's C++ headers in a wheel.
@@ -89,24 +88,26 @@ install_cudnn_frontend() {
   local version=1.35.1
   [[ -d $TOOLS/cudnn-frontend/nvidia_cudnn_frontend-$version.dist-info ]] && return
   say "installing cuDNN's front-end headers into $TOOLS"
-  make_venv
-  "$VENV/bin/uv" pip install -q --native-tls --python "$VENV/bin/python" --no-deps \
-    --target "$TOOLS/cudnn-frontend" "nvidia-cudnn-frontend==$version"
+  pip_install --no-deps --target "$TOOLS/cudnn-frontend" "nvidia-cudnn-frontend==$version"
 }
 
 make_venv() {
-  [[ -x $VENV/bin/uv ]] && return
+  [[ $("$VENV/bin/uv" --version 2>/dev/null) == "uv $UV"* ]] && return
   install_packages python3-venv
   python3 -m venv "$VENV"
-  "$VENV/bin/pip" install -q uv
+  "$VENV/bin/pip" install -q "uv==$UV"
+}
+
+pip_install() {
+  make_venv
+  "$VENV/bin/uv" pip install -q --system-certs --python "$VENV/bin/python" "$@"
 }
 
 # PyTorch and Transformers, which the tests and benchmarks compare against.
 install_python() {
-  make_venv
   cmp -s tests/requirements.txt "$VENV/requirements.txt" && return
   say "installing tests/requirements.txt into $VENV"
-  "$VENV/bin/uv" pip install -q --native-tls --python "$VENV/bin/python" -r tests/requirements.txt
+  pip_install -r tests/requirements.txt
   cp tests/requirements.txt "$VENV/requirements.txt"
 }
 
@@ -155,7 +156,6 @@ install_sycl() {
   say "installing icpx and oneMKL into $prefix"
   micromamba create -q -y -p "$prefix" -c conda-forge "dpcpp_linux-64=$release" intel-opencl-rt >&2
   # Intel's wheels have oneMKL's SYCL interface, and a TBB that loads beside an older libstdc++.
-  make_venv
-  "$VENV/bin/uv" pip install -q --native-tls --python "$VENV/bin/python" --link-mode copy --no-deps \
-    --prefix "$prefix" {mkl,mkl-include,onemkl-sycl-blas,onemkl-sycl-include}"==$release" 'tbb==2022.3.*'
+  pip_install --link-mode copy --no-deps --prefix "$prefix" \
+    {mkl,mkl-include,onemkl-sycl-blas,onemkl-sycl-include}"==$release" 'tbb==2022.3.*'
 }
