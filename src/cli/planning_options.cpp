@@ -81,7 +81,8 @@ std::string PlanningCommand::command_for(const Setup& setup, const Machine& mach
       name_of(s.dtype), s.seq(), s.batch, s.accum, layout.text(), name_of(s.recompute));
   if (config_.objective != nullptr) text += fmt::format(" --objective {}", config_.objective->name);
   text += as_flags(config_.lora);
-  if (config_.model.nf4) text += *config_.model.nf4 ? " --quantize nf4" : " --quantize none";
+  if (config_.model.quantize)
+    text += fmt::format(" --quantize {}", name_of(*config_.model.quantize));
   if (s.balance == BalanceScope::kMicroBatch) text += " --balance micro-batch";
   if (machine.nodes == 1 && layout.ranks() > 1) text += fmt::format(" --ranks {}", layout.ranks());
   return text;

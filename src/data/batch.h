@@ -13,9 +13,10 @@ struct Batch {
   std::vector<int32_t> tokens;
   std::vector<int32_t> targets;       // The token to predict at each position, or kNoTarget.
   std::vector<int32_t> starts = {0};  // Sequence i is [starts[i], starts[i + 1]).
-  // The same for the sides of preference pairs: chosen, then rejected. A side consists of whole
-  // sequences.
+  // The same for sides, each of which is a prompt with one reply, and consists of whole sequences.
+  // A preference pair has two: chosen, then rejected.
   std::vector<int32_t> side_starts = {0};
+  std::vector<bool> is_desirable;  // For each side of labelled replies.
 
   int64_t size() const { return std::ssize(tokens); }
   int64_t sequences() const { return std::ssize(starts) - 1; }

@@ -14,6 +14,8 @@ enum class DataKind : uint8_t {
   kStream,    // Documents end to end, cut into rows.
   kExamples,  // Whole sequences, of which some tokens are learned.
   kPairs,     // A chosen and a rejected reply to each prompt.
+  kLabelled,  // Replies that are each marked as good or bad.
+  kPrompts,   // Prompts alone, to which the model samples its own replies.
 };
 
 enum class TokenUse : uint8_t { kNone, kRead, kLearned };

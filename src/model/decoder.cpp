@@ -190,7 +190,8 @@ Decoder::Carried Decoder::forward(Pass& pass, int chunk, Carried in) const {
   }
   if (chunk == place_.layout.chunks() - 1) {
     x = with_unit(pass, *final_unit_, {}, [&] { return gather_tokens(final_norm_(x)); });
-    x = scaled(select_supervised(x), config_.logit_scale);
+    // The head divides its soft cap by the temperature too, which divides the capped logits.
+    x = scaled(select_supervised(x), config_.logit_scale / pass.temperature);
   }
   pass.output = {x.gradient()};
   Carried out = {x.value()};
@@ -219,11 +220,12 @@ void Decoder::logits(const Pass& pass, const Tensor& hidden, const Tensor& out) 
   pass.weights.close(head_->unit(), false);
 }
 
-Tensor Decoder::losses(const Pass& pass, const Tensor& hidden, const Tensor& weights) const {
+Tensor Decoder::losses(const Pass& pass, const Tensor& hidden, const Tensor& weights,
+                       const Criterion& criterion) const {
   const Scope scope(*pass.tokens.backend, "head");
   const bool learning = weights.memory != nullptr;  // With no tokens selected, it has no columns.
   pass.weights.open(head_->unit(), learning);
-  Tensor result = head_->losses(pass, hidden, weights);
+  Tensor result = head_->losses(pass, hidden, weights, criterion);
   // A tied table's gradient is complete only after the embedding's backward.
   pass.weights.close(head_->unit(), learning, pass.is_last_micro_batch && head_ != embedding_);
   return result;

@@ -40,7 +40,8 @@ class Decoder {
 
   // The head, as Vocabulary has it.
   void logits(const Pass& pass, const Tensor& hidden, const Tensor& out) const;
-  Tensor losses(const Pass& pass, const Tensor& hidden, const Tensor& weights = {}) const;
+  Tensor losses(const Pass& pass, const Tensor& hidden, const Tensor& weights,
+                const Criterion& criterion) const;
 
  private:
   struct Block {

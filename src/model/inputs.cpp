@@ -9,7 +9,7 @@
 namespace weft {
 namespace {
 
-constexpr int64_t kLists = 11;
+constexpr int64_t kLists = 10;
 
 // The lists are the rows of one buffer, so that one transfer carries them all.
 Inputs lists_in(const Tensor& buffer, const Batch& batch) {
@@ -25,7 +25,6 @@ Inputs lists_in(const Tensor& buffer, const Batch& batch) {
           .selection = next(tokens),
           .selected = next(supervised),
           .targets = next(supervised),
-          .selected_starts = next(std::ssize(batch.side_starts)),
           .sequences = {next(std::ssize(batch.starts)), batch.starts}};
 }
 
@@ -71,10 +70,6 @@ void fill_lists(const Inputs& host, const VocabularyShard& shard, const ModelCon
       list(host.targets)[selected++] = shard.row_of(target);
     }
   }
-  std::ranges::transform(batch.side_starts, list(host.selected_starts).begin(), [&](int32_t start) {
-    const std::span tokens = list(host.selected);
-    return static_cast<int32_t>(std::ranges::lower_bound(tokens, start) - tokens.begin());
-  });
   std::ranges::copy(batch.starts, list(host.sequences.starts).begin());
 }
 
@@ -92,8 +87,7 @@ Inputs upload_inputs(const Rows& tokens, const MeshCoordinate& place, const Mode
   const auto pitch_for = [](int64_t count) { return round_up(count + 1, 64); };
   const Tensor room = tokens.fixed(DType::kI32, kLists, pitch_for(tokens.capacity));
   const Tensor device =
-      Tensor::over(room.memory, DType::kI32, kLists,
-                   pitch_for(std::max(source.batch.size(), source.batch.sides())));
+      Tensor::over(room.memory, DType::kI32, kLists, pitch_for(source.batch.size()));
   if (tokens.backend->holds_data()) {  // The planner makes thousands, and needs only their lengths.
     const Tensor host = Tensor::on_host(DType::kI32, device.rows, device.cols);
     fill_lists(lists_in(host, source.batch), {config.vocab, place}, config, source);

@@ -30,7 +30,6 @@ struct Inputs {
   Tensor selection;        // Its place among the selected tokens, or -1.
   // For each selected token.
   Tensor selected, targets;
-  Tensor selected_starts;  // Where each of the batch's sides begins among them.
   ops::Sequences sequences;
 };
 

@@ -54,6 +54,7 @@ struct Pass {
   const KvCache* cache = nullptr;
   Recompute recompute = Recompute::kNone;
   bool is_last_micro_batch = false;  // Its backward completes the step's gradients.
+  float temperature = 1;             // Divides the logits.
   Balance balance;
   Tensor routed_tokens;  // While experts run, the token that each of their rows is a copy of.
   std::optional<DropoutDraw> dropout;  // Only in training.

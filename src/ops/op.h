@@ -8,6 +8,7 @@
 #include "ops/combine.h"
 #include "ops/convolve.h"
 #include "ops/cross_entropy.h"
+#include "ops/divergence.h"
 #include "ops/dora.h"
 #include "ops/dropout.h"
 #include "ops/fused_matmul.h"
@@ -21,7 +22,6 @@
 #include "ops/norm.h"
 #include "ops/own_ranks.h"
 #include "ops/paged_attention.h"
-#include "ops/preference.h"
 #include "ops/quantize.h"
 #include "ops/repeat_rows.h"
 #include "ops/rope.h"
@@ -42,7 +42,7 @@ using Op =
                  NormBackward, Activation, ActivationBackward, Rope, RopeBackward, Attention,
                  AttentionBackward, PagedAttention, LinearAttention, LinearAttentionBackward, Route,
                  RouteBackward, Combine, CombineBackward, CapLogits, ShardLoss, CrossEntropy,
-                 Preference, Sample, AdamW, FusedMatmul, Quantize, Multiply, Convolve,
+                 Divergence, Sample, AdamW, FusedMatmul, Quantize, Multiply, Convolve,
                  ConvolveBackward, RepeatRows, Dropout, AdaptedNorms, DoraGains, ScaleColumns,
                  ColumnDots, Gate, GateBackward, Scale, ScaleGradient, GroupNorm, GroupNormBackward,
                  TimeStep, TimeStepBackward, EditLogits, LogProbabilities, KeepOwnRanks, Unpack,

@@ -45,6 +45,8 @@ struct MeshCoordinate {
   int pp() const { return rank / (layout.tp * layout.dp); }
   int ep() const { return dp() % layout.ep; }
   bool holds_chunk(int chunk) const { return chunk % layout.pp == pp(); }
+  // Whether this rank is the one, among those with the same rows, whose losses are counted.
+  bool reports_losses() const { return tp() == 0 && pp() == layout.pp - 1; }
   bool splits_tokens() const { return layout.sp != 0 && layout.tp > 1; }
 };
 

@@ -116,7 +116,8 @@ ModelFiles open_adapter(const Path& folder, const RegionSource* checkpoint, Need
   attach(model, folder, read_lora(json, contents, model.config));
   model.base_was_given = !base.empty();
   model.known_base = read_known_base(folder);
-  model.set_nf4(model.known_base && is_rounded_to_nf4(*model.known_base));
+  model.set_quantize(model.known_base && is_rounded_to_nf4(*model.known_base) ? Quantize::kNf4
+                                                                              : Quantize::kNone);
   if (fs::exists(folder / "tokenizer.json")) model.tokenizer_folder = folder;
   read_generation_file(folder, model);
   return model;
@@ -177,10 +178,10 @@ ModelFiles ModelFiles::open(const std::string& name, Need need, const std::strin
   return model;
 }
 
-void ModelFiles::set_nf4(bool wanted) {
-  if (config.quantization.packing && !rounds_to_nf4) return;
-  rounds_to_nf4 = wanted;
-  config.quantization = {wanted ? kNf4Packing : Packing()};
+void ModelFiles::set_quantize(Quantize wanted) {
+  if (config.quantization.packing && quantize == Quantize::kNone) return;
+  quantize = wanted;
+  config.quantization = {wanted == Quantize::kNf4 ? kNf4Packing : Packing()};
 }
 
 void ModelFiles::take_tokenizer(const Path& folder) {

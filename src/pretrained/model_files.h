@@ -5,6 +5,7 @@
 #include "model/config.h"
 #include "model/lora.h"
 #include "pretrained/model_folder.h"
+#include "pretrained/quantize_option.h"
 
 namespace weft {
 
@@ -26,7 +27,7 @@ struct ModelFiles {
 
   // Whether read_weights() rounds the frozen matrices to NF4. An adapter starts as it was trained.
   // Files that are in four bits already are held as they are, either way.
-  void set_nf4(bool wanted);
+  void set_quantize(Quantize wanted);
 
   // Both grow the vocabulary if the tokenizer has more tokens than the model has rows.
   void take_tokenizer(const Path& folder);
@@ -54,7 +55,7 @@ struct ModelFiles {
   int32_t first_new_token = INT32_MAX;       // The model's own tokenizer has none from here on.
   std::vector<int32_t> blank_tokens;  // Ascending. read_weights() gives their rows a new start.
 
-  bool rounds_to_nf4 = false;
+  Quantize quantize = Quantize::kNone;
 
   // What the files hold, where `config` and `lora` may have changed since.
   int64_t stored_vocab = 0;

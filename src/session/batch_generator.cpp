@@ -109,7 +109,7 @@ Description BatchGenerator::settings() const {
   if (const std::shared_ptr<const Json>& schema = prompter_.rules().schema)
     settings["--json-schema"] = to_json_line(*schema);
   settings["--precision"] = name_of(worker_.precision());
-  if (files_.rounds_to_nf4) settings["--quantize"] = "nf4";
+  if (files_.quantize != Quantize::kNone) settings["--quantize"] = name_of(files_.quantize);
   if (prompter_.samples()) settings["--seed"] = std::to_string(seed_);
   settings["the model's end tokens"] = to_json_line(plain.end_tokens);
   settings["the data or its template"] = hex(prompts_.fingerprint());

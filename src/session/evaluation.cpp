@@ -8,6 +8,7 @@
 #include "session/model_setup.h"
 #include "session/step_size.h"
 #include "train/feed.h"
+#include "train/logprob_loss.h"
 
 namespace weft {
 namespace {
@@ -16,7 +17,7 @@ namespace {
 PairScores score_pairs(const Dataset& data, Trainer& trainer) {
   const Feed feed(data, trainer, 0, false);
   const MeshCoordinate& place = trainer.groups().place;
-  const bool has_losses = place.tp() == 0 && place.pp() == place.layout.pp - 1;
+  const bool has_losses = place.reports_losses();
   double sums[5] = {};
   auto& [pairs, likelier, likelier_per_token, chosen, rejected] = sums;
   ProgressLine progress;
@@ -25,20 +26,15 @@ PairScores score_pairs(const Dataset& data, Trainer& trainer) {
     const std::vector<MicroBatch> micros = feed.step_at(row, data.rows());
     trainer.evaluate(micros);
     for (int64_t m = 0; m < std::ssize(micros) && has_losses; ++m) {
-      const Batch& batch = micros[m].batch;
-      const std::span<const float> losses = trainer.loss().reference_of(m);
-      const auto per_token = [&](int64_t side) {
-        const auto tokens = std::count_if(batch.targets.begin() + batch.side_starts[side],
-                                          batch.targets.begin() + batch.side_starts[side + 1],
-                                          [](int32_t target) { return target != kNoTarget; });
-        return losses[side] / static_cast<double>(tokens);
-      };
-      for (int64_t side = 0; side < batch.sides(); side += 2) {
+      const std::span<const float> logprobs = trainer.loss().logprobs(m);
+      const std::vector<Side> sides = sides_of(micros[m].batch);
+      for (size_t s = 0; s < sides.size(); s += 2) {
+        const Side &better = sides[s], &worse = sides[s + 1];
         ++pairs;
-        likelier += losses[side] < losses[side + 1] ? 1 : 0;
-        likelier_per_token += per_token(side) < per_token(side + 1) ? 1 : 0;
-        chosen -= losses[side];
-        rejected -= losses[side + 1];
+        likelier += better.sum(logprobs) > worse.sum(logprobs) ? 1 : 0;
+        likelier_per_token += better.mean(logprobs) > worse.mean(logprobs) ? 1 : 0;
+        chosen += better.sum(logprobs);
+        rejected += worse.sum(logprobs);
       }
     }
   }

@@ -86,7 +86,7 @@ void check_training_model(const JobConfig& config, const ModelFiles& model) {
 }
 
 void require_frozen_base(const ModelOptions& options, int64_t adapter_rank) {
-  if (!options.nf4.value_or(false) || adapter_rank > 0) return;
+  if (options.quantize.value_or(Quantize::kNone) == Quantize::kNone || adapter_rank > 0) return;
   refuse("--quantize is for frozen weights, and this job trains them all. Add --lora RANK.");
 }
 

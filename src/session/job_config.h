@@ -4,6 +4,7 @@
 
 #include "comm/protocol.h"
 #include "data/options.h"
+#include "pretrained/quantize_option.h"
 #include "scoring/options.h"
 #include "train/trainer.h"
 
@@ -13,8 +14,8 @@ struct ModelOptions {
   std::string name, base, tokenizer;
   std::vector<std::string> new_tokens;
   bool from_scratch = false;
-  std::optional<bool> nf4;      // By default, as an adapter was trained.
-  std::optional<int64_t> seed;  // Without one, sampling draws its own, and all else uses 0.
+  std::optional<Quantize> quantize;  // By default, as an adapter was trained.
+  std::optional<int64_t> seed;       // Without one, sampling draws its own, and all else uses 0.
 };
 
 struct TraceOptions {
@@ -118,7 +119,7 @@ struct JobConfig {
   BalanceScope balance = BalanceScope::kStep;
   ScheduleOptions schedule;
   OptimizerSettings optimizer;
-  double dpo_beta = LossSettings().beta;
+  LossSettings loss;
   ValidationOptions validation;
   ScoringOptions scoring;
   CheckpointOptions checkpoints;

@@ -33,8 +33,12 @@ Options job_options(JobConfig& config) {
   t.add("--base", &model.base, "Another place for an adapter's base model").per_rank();
   t.add("--tokenizer", &model.tokenizer, "A folder or hub name to take the tokenizer from instead")
       .per_rank();
-  t.choice("--quantize", &model.nf4, {{"auto", std::nullopt}, {"none", false}, {"nf4", true}},
-           "Hold the frozen matrices in four bits; auto is as an adapter was trained")
+  t.choice("--quantize", &model.quantize,
+           {{"auto", std::nullopt},
+            {"none", Quantize::kNone},
+            {"nf4", Quantize::kNf4},
+            {"fp8", Quantize::kFp8}},
+           "Hold the frozen matrices in four or eight bits; auto is as an adapter was trained")
       .recorded();
   t.add("--from-scratch", &model.from_scratch, "Start from random weights").recorded();
   t.add("--seed", &model.seed,
@@ -92,7 +96,7 @@ Options job_options(JobConfig& config) {
       .within(1, kMostMicroBatches)
       .recorded();
   t.add("--layout", &config.layout.text,
-        "Such as dp=2,tp=2,pp=2; also ep, zero, vpp, sp and even; or auto")
+        "Such as dp=2,tp=2,pp=2; also cp, ep, zero, vpp, sp and even; or auto")
       .recorded();
 
   t.section("Memory");
@@ -131,6 +135,12 @@ Options job_options(JobConfig& config) {
 
   t.section("Optimizer");
   OptimizerSettings& adamw = config.optimizer;
+  t.choice("--optimizer", &config.optimizer.kind,
+           {{"adamw", OptimizerKind::kAdamW},
+            {"adamw8", OptimizerKind::kAdamW8},
+            {"muon", OptimizerKind::kMuon}},
+           "adamw8 keeps its moments in 8 bits; muon is for the blocks' matrices")
+      .recorded();
   t.add("--lr", &schedule.lr, "The peak learning rate (default: by the kind of run)")
       .within(0, 1e38)
       .recorded();
@@ -155,7 +165,7 @@ Options job_options(JobConfig& config) {
   t.add("--clip", &adamw.clip, "The largest gradient norm; 0 is no clipping")
       .within(0, 1e38)
       .recorded();
-  t.add("--dpo-beta", &config.dpo_beta, "How closely DPO holds to the reference")
+  t.add("--dpo-beta", &config.loss.beta, "How closely DPO holds to the reference")
       .within(1e-9)
       .recorded();
 

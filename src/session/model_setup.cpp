@@ -14,7 +14,7 @@ namespace weft {
 
 ModelFiles open_files(const ModelOptions& options, Need need) {
   ModelFiles files = ModelFiles::open(options.name, need, options.base);
-  if (options.nf4) files.set_nf4(*options.nf4);
+  if (options.quantize) files.set_quantize(*options.quantize);
   return files;
 }
 
@@ -33,7 +33,7 @@ TrainerSettings trainer_settings(const JobConfig& config, ModelFiles& files, DTy
   add_adapter(config.lora, files);
   const ModelConfig& model = files.config;
   if (model.quantization.packing && is_fp8(precision) && files.lora.rank > 0)
-    refuse("--precision fp8 doesn't work on weights in four bits. Use --precision bf16.");
+    refuse("--precision fp8 doesn't work on quantized weights. Use --precision bf16.");
   const int64_t tokens = config.data.seq.value_or(std::min(kUsualRowLength, model.max_positions));
   if (model.learned_positions() && tokens > model.max_positions) {
     refuse("--seq {}: this model has positions for {} tokens. Ask for no more.", tokens,
@@ -46,7 +46,7 @@ TrainerSettings trainer_settings(const JobConfig& config, ModelFiles& files, DTy
           .row_tokens = tokens,
           .accum = config.step.accum.value_or(1),
           .recompute = config.step.recompute.value_or(Recompute::kNone),
-          .beta = config.dpo_beta,
+          .loss = config.loss,
           .balance = config.balance,
           .optimizer = config.optimizer,
           .seed = static_cast<uint64_t>(config.model.seed.value_or(0))};

@@ -18,11 +18,11 @@ TextGenerator::TextGenerator(JobConfig config, LogSink sink,
       prompters_{Prompter(config_, files_)},
       worker_(config_, nullptr) {
   for (int32_t i = 0; i < std::ssize(adapters_); ++i) {
-    if (adapters_[i].rounds_to_nf4 && !config_.model.nf4) {
+    if (adapters_[i].quantize != Quantize::kNone && !config_.model.quantize) {
       refuse(
-          "{} was trained on its base in NF4, and all adapters share one base. Add --quantize nf4 "
+          "{0} was trained on its base in {1}, and all adapters share one base. Add --quantize {1} "
           "to round it so, or --quantize none to leave it unrounded.",
-          adapters[i]);
+          adapters[i], name_of(adapters_[i].quantize));
     }
     prompters_.emplace_back(config_, adapters_[i], i);
   }

@@ -2,6 +2,7 @@
 
 #include "core/log.h"
 #include "train/agreement.h"
+#include "train/logprob_loss.h"
 
 namespace weft {
 
@@ -60,13 +61,18 @@ void Feed::score_reference(int64_t begin, int64_t end) {
     std::vector<MicroBatch> micros = step_at(position, end);
     for (MicroBatch& micro : micros) micro.reference.clear();
     trainer_.evaluate(micros);
-    std::vector<int64_t> side(micros.size());
+    std::vector<std::deque<double>> sums(micros.size());
+    for (size_t m = 0; m < micros.size(); ++m) {
+      const std::span<const float> logprobs = trainer_.loss().logprobs(m);
+      for (const Side& side : sides_of(micros[m].batch))
+        sums[m].push_back(logprobs.empty() ? 0 : side.sum(logprobs));
+    }
     for_own_rows(position, end, [&](int64_t m, int64_t row) {
       Batch alone;
       data_.append_row(row, alone);
-      std::vector<float> losses(alone.sides());
-      for (float& value : losses) value = trainer_.loss().reference_of(m)[side[m]++];
-      reference_.emplace(row, std::move(losses));
+      const auto last = sums[m].begin() + alone.sides();
+      reference_.try_emplace(row, sums[m].begin(), last);
+      sums[m].erase(sums[m].begin(), last);
     });
     progress.update(fmt::format("scoring with the reference model: {} rows", reference_.size()));
   }

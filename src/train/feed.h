@@ -32,7 +32,7 @@ class Feed {
   const Dataset& data_;
   Trainer& trainer_;
   Sampler sampler_;
-  std::unordered_map<int64_t, std::vector<float>> reference_;  // By row.
+  std::unordered_map<int64_t, std::vector<double>> reference_;  // By row.
 };
 
 }  // namespace weft

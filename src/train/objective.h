@@ -3,13 +3,25 @@
 // What training minimizes. Each objective is a file in objectives/, and the trainer names none.
 
 #include "data/dataset.h"
-#include "model/inputs.h"
+#include "model/model.h"
+#include "train/loss_settings.h"
 
 namespace weft {
 
+// A batch, with what its objective needs to know of it. The others leave those members empty.
 struct MicroBatch {
   Batch batch;
-  std::vector<float> reference;  // If the objective needs it: see Loss::reference_of().
+
+  // For each side.
+  std::vector<double> reference;  // Its log-probability under the model that training began with.
+  std::vector<double> advantages;
+
+  // Log-probabilities of each supervised token of a completion.
+  std::vector<float> sampled;          // As the engine gave them.
+  std::vector<float> old;              // Before the first update from these completions.
+  std::vector<float> token_reference;  // Under the model that training began with.
+
+  double step_mean = 0;  // Of something over the whole step. See Objective::look_ahead.
 };
 
 // Sums over all ranks' micro-batches.
@@ -27,16 +39,16 @@ struct Totals {
 struct HeadInput {
   int64_t index;  // Among the step's micro-batches.
   const MicroBatch& micro;
-  const Inputs& inputs;
   Rows rows;     // The supervised tokens.
   double items;  // In the whole step, on all ranks.
   bool learning;
-  // Returns each token's cross-entropy: fp32 [1, rows]. Given weights of that shape, it also starts
-  // the backward pass from the sum of weights * losses, and must then not be called again.
-  std::function<Tensor(const Tensor& weights)> token_losses;
+  // Returns each token's loss: fp32 [1, rows]. Given weights of that shape, it also starts the
+  // backward pass from the sum of weights * losses, and must then not be called again. Without a
+  // criterion, the loss is the cross-entropy.
+  std::function<Tensor(const Tensor& weights, const Criterion& criterion)> token_losses;
 };
 
-// An objective at work in one trainer. It keeps its results on the device until the step is over.
+// An objective at work in one trainer.
 class Loss {
  public:
   virtual ~Loss() = default;
@@ -46,17 +58,23 @@ class Loss {
   // When learning, it must start the backward pass, from this micro-batch's share of the mean.
   virtual void score(const HeadInput& head) = 0;
   // Waits for the device, and returns this rank's sums of the loss and the metrics.
-  virtual Totals collect(std::span<const MicroBatch> micros) = 0;
+  virtual Totals collect() = 0;
 
-  // If the objective compares with the model that training starts from: a number for each side of a
-  // micro-batch that has just been evaluated without a reference. It comes back with the same rows.
-  virtual std::span<const float> reference_of(int64_t /*micro_batch*/) const { return {}; }
+  // Of the supervised tokens of a micro-batch of the last step or evaluation, if the loss reads
+  // them, and this rank has the model's head.
+  virtual std::span<const float> logprobs(int64_t /*micro_batch*/) const { return {}; }
+  // A teacher's, which the job must load.
+  virtual Weights* teacher_weights() { return nullptr; }
 };
 
-struct LossSettings {
-  int64_t micro_batches = 1, capacity = 0;
-  double beta = 0.1;  // How strongly the model is held to its reference.
+struct LossSetup {
+  Model& model;
+  const LossSettings& settings;
+  DType precision;
+  int64_t micro_batches, row_tokens;
 };
+
+class Trainer;
 
 struct Objective {
   struct LearningRates {
@@ -66,13 +84,21 @@ struct Objective {
   std::string_view name;  // As --objective takes it.
   DataKind data;
   LearningRates default_rates;
-  bool needs_reference = false;
-  std::unique_ptr<Loss> (*make_loss)(Backend& backend, const LossSettings& settings);
+  bool needs_reference = false;  // MicroBatch::reference.
+  std::unique_ptr<Loss> (*make_loss)(const LossSetup& setup);
+  // Optional. Every rank calls it on a step's micro-batches before they are trained or evaluated.
+  // It may change them, and evaluate other ones.
+  void (*look_ahead)(std::span<MicroBatch> micros, Trainer& trainer) = nullptr;
 };
 
 // In the order of their names.
 std::span<const Objective> all_objectives();
 // The one that such data calls for.
 const Objective& objective_for(DataKind data);
+
+template <class L>
+std::unique_ptr<Loss> new_loss(const LossSetup& setup) {
+  return std::make_unique<L>(setup);
+}
 
 }  // namespace weft

@@ -4,7 +4,10 @@
 
 namespace weft {
 
+enum class OptimizerKind : uint8_t { kAdamW, kAdamW8, kMuon };
+
 struct OptimizerSettings {
+  OptimizerKind kind = OptimizerKind::kAdamW;
   double beta1 = 0.9, beta2 = 0.999, eps = 1e-8;
   double weight_decay = 0;
   double clip = 1;  // The largest norm of all gradients together. 0 is no clipping.

@@ -33,7 +33,7 @@ Trainer::Trainer(Model& model, TrainerSettings settings)
   const TrainerSettings& s = settings_;
   Backend& backend = model.weights.backend();
   rope_tables_ = model.decoder.rope_tables(backend, s.row_tokens);
-  loss_ = s.objective->make_loss(backend, {s.accum, s.capacity(), s.beta});
+  loss_ = s.objective->make_loss({model, s.loss, s.dtype, s.accum, s.row_tokens});
   if (!s.learns) return;
   optimizer_.emplace(model.weights, s.optimizer);
   if (s.model.sparse_layers() > 0) balancer_.emplace(backend, groups_, s.model, s.accum, s.balance);
@@ -63,7 +63,7 @@ StepResult Trainer::differentiate(std::span<const MicroBatch> micros, int64_t up
   model_.weights.finish_gradients();
 
   result.gradient_norm = optimizer_->gradient_norm();
-  collect(micros, result.totals);
+  collect(result.totals);
   if (balancer_) result.experts = balancer_->collect();
   return result;
 }
@@ -97,7 +97,7 @@ void Trainer::trace(std::span<const MicroBatch> micros, ScheduleHook schedule_ho
 Totals Trainer::evaluate(std::span<const MicroBatch> micros) {
   Totals totals = count(micros);
   sweep(micros, totals, Purpose::kEvaluate);
-  collect(micros, totals);
+  collect(totals);
   return totals;
 }
 
@@ -112,12 +112,11 @@ Totals Trainer::count(std::span<const MicroBatch> micros) const {
   return {.tokens = counts[0], .supervised = counts[1], .items = counts[2]};
 }
 
-void Trainer::collect(std::span<const MicroBatch> micros, Totals& totals) {
-  Totals own = loss_->collect(micros);
+void Trainer::collect(Totals& totals) {
+  Totals own = loss_->collect();
   std::vector<double> sums = {own.loss};
   for (const auto& [name, sum] : own.metrics) sums.push_back(sum);
-  const MeshCoordinate& place = groups_.place;
-  if (place.tp() != 0 || place.pp() != place.layout.pp - 1) std::ranges::fill(sums, 0);
+  if (!groups_.place.reports_losses()) std::ranges::fill(sums, 0);
   groups_.world.sum_on_host(sums);
   own.loss = sums[0];
   for (size_t i = 0; i < own.metrics.size(); ++i) own.metrics[i].second = sums[i + 1];
@@ -147,6 +146,7 @@ void Trainer::forward(const Action& action, const MicroBatch& micro, const Total
       .rope_tables = rope_tables_,
       .recompute = settings_.recompute,
       .is_last_micro_batch = action.micro_batch + 1 == settings_.accum,
+      .temperature = settings_.loss.temperature,
       .tape = Tape(learning)});
   if (balancer_ && purpose != Purpose::kEvaluate)
     pass.balance = balancer_->for_forward(action.micro_batch);
@@ -156,9 +156,9 @@ void Trainer::forward(const Action& action, const MicroBatch& micro, const Total
 
   if (action.chunk + 1 < groups_.place.layout.chunks() || purpose == Purpose::kCountRouting) return;
   // When learning, the head turns its input into that input's gradient.
-  loss_->score({action.micro_batch, micro, pass.inputs, pass.supervised(), all.items, learning,
-                [&](const Tensor& weights) {
-                  return model_.decoder.losses(pass, flight.carried[0], weights);
+  loss_->score({action.micro_batch, micro, pass.supervised(), all.items, learning,
+                [&](const Tensor& weights, const Criterion& criterion) {
+                  return model_.decoder.losses(pass, flight.carried[0], weights, criterion);
                 }});
 }
 

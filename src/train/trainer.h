@@ -17,7 +17,7 @@ struct TrainerSettings {
   Recompute recompute = Recompute::kNone;
   bool learns = true;  // False for evaluation alone, which needs no gradients.
   const Objective* objective = &objective_for(DataKind::kStream);
-  double beta = LossSettings().beta;
+  LossSettings loss;
   BalanceScope balance = BalanceScope::kStep;
   OptimizerSettings optimizer;
   uint64_t seed = 0;  // For dropout.
@@ -63,7 +63,7 @@ class Trainer {
   using ScheduleHook = std::function<void(bool with_backward, const Perform&)>;
   void trace(std::span<const MicroBatch> micros, ScheduleHook schedule_hook);
 
-  const Loss& loss() const { return *loss_; }
+  Loss& loss() const { return *loss_; }
   const TrainerSettings& settings() const { return settings_; }
   const Groups& groups() const { return groups_; }
 
@@ -82,7 +82,7 @@ class Trainer {
              int skipped = 0);
   void forward(const Action& action, const MicroBatch& micro, const Totals& all, Purpose purpose,
                InFlight& flight);
-  void collect(std::span<const MicroBatch> micros, Totals& totals);
+  void collect(Totals& totals);
 
   Model& model_;
   const Groups& groups_;

@@ -223,13 +223,19 @@ void add_losses(DType dtype, Cases& cases) {
     c.results = {{losses, weights}};
     c.gradients = {{logits, grad}};
   }
-  Case& c = cases.emplace_back("preference", dtype);
-  c.terms = 400;
-  const Tensor losses = c.random(kF32, 1, 500);
-  const Tensor starts = c.integers({0, 3, 40, 40, 41, 441, 500});
-  c.ops = {ops::Preference{0, 1, losses, starts, c.output(kF32, 1, 6)},
-           ops::Preference{0.1F, 0.25F, losses, starts, c.output(kF32, 1, 6),
-                           c.random(kF32, 1, 6, 10), c.output(kF32, 1, 500)}};
+  for (const float beta : {0.0F, 0.3F, 1.0F}) {
+    for (const auto& [vocab, padded, cap] : {Head{37, 37, 4}, {1001, 1024}}) {
+      Case& c = cases.emplace_back(fmt::format("divergence {} over {}", beta, vocab), dtype);
+      c.terms = vocab;
+      const Tensor logits = c.random(5, padded, 2), grad = c.output(5, padded);
+      const Tensor teacher = c.random(kF32, 5, vocab + 3, 2);
+      const Tensor weights = c.random(kF32, 1, 5), losses = c.output(kF32, 1, 5);
+      c.ops = {ops::Copy{logits, grad},
+               ops::Divergence{vocab, beta, grad, teacher, weights, losses, cap}};
+      c.results = {{losses, weights}};
+      c.gradients = {{logits, grad}};
+    }
+  }
 }
 
 // Flat logits, where the cuts keep many tokens and reject many draws. Those from bf16 have ties.

@@ -82,8 +82,8 @@ class OddModel {
               .tape = Tape(with_tape)};
     const Tensor hidden = model_.decoder.forward(pass, 0, {})[0];
     const std::vector<float> ones(batch.supervised(), 1);
-    const std::vector<float> losses =
-        to_floats(model_.decoder.losses(pass, hidden, with_tape ? Tensor::borrow(ones) : Tensor()));
+    const std::vector<float> losses = to_floats(
+        model_.decoder.losses(pass, hidden, with_tape ? Tensor::borrow(ones) : Tensor(), {}));
     if (with_tape) Decoder::backward(pass, {hidden});
     return std::accumulate(losses.begin(), losses.end(), 0.0);
   }

@@ -43,21 +43,28 @@ inline void execute(const ops::CrossEntropy& op) {
   }
 }
 
-inline void execute(const ops::Preference& op) {
-  const auto start = [&](int64_t s) { return index_at(op.starts, 0, s); };
-  for (int64_t s = 0; s < op.totals.cols; ++s) {
-    double total = 0;
-    for (int64_t t = start(s); t < start(s + 1); ++t) total += get(op.losses, 0, t);
-    put(op.totals, 0, s, total);
-  }
-  for (int64_t s = 0; s < op.reference.cols; s += 2) {
-    const double margin =
-        ops::preference_margin<double>(op.beta, get(op.totals, 0, s), get(op.totals, 0, s + 1),
-                                       get(op.reference, 0, s), get(op.reference, 0, s + 1));
-    const double weight = op.scale * op.beta * ops::sigmoid(-margin);
-    for (int64_t t = start(s); t < start(s + 2); ++t) {
-      put(op.weights, 0, t, t < start(s + 1) ? weight : -weight);
+inline void execute(const ops::Divergence& op) {
+  const double beta = op.beta;
+  for (int64_t r = 0; r < op.logits.rows; ++r) {
+    Vector p = capped_logits(get_row(op.logits, r, 0, op.vocab), op.cap);
+    Vector q = get_row(op.teacher, r, 0, op.vocab);
+    softmax(p);
+    softmax(q);
+    Vector grad(op.logits.cols);  // At first by the probabilities, and times them.
+    double loss = 0, total = 0;
+    for (int64_t id = 0; id < op.vocab; ++id) {
+      const double mixture = beta == 0 ? p[id] : (1 - beta) * p[id] + beta * q[id];
+      const double own = (beta == 1 ? 1 : 1 - beta) * p[id] * std::log(p[id] / mixture);
+      loss += own + (beta == 0 ? 1 : beta) * q[id] * std::log(q[id] / mixture);
+      total += grad[id] = beta == 0 ? -q[id] : own;
     }
+    put(op.losses, 0, r, loss);
+    if (!op.weights) continue;
+    for (int64_t id = 0; id < op.vocab; ++id) {
+      grad[id] = (grad[id] - p[id] * total) * get(op.weights, 0, r);
+      if (op.cap > 0) grad[id] /= std::pow(std::cosh(get(op.logits, r, id) / op.cap), 2);
+    }
+    put_row(op.logits, r, grad);
   }
 }
 

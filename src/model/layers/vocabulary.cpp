@@ -59,7 +59,7 @@ void Vocabulary::look_up_backward(const Pass& pass, const Tensor& grad) const {
 void Vocabulary::logits(const Pass& pass, const Tensor& hidden, const Tensor& out) const {
   const Rows rows = pass.supervised();
   rows.run(ops::Matmul{.a = hidden, .b = table(pass.weights, rows), .out = out});
-  if (logit_cap_ > 0) rows.run(ops::CapLogits{logit_cap_, out});
+  if (logit_cap_ > 0) rows.run(ops::CapLogits{logit_cap_ / pass.temperature, out});
 }
 
 // The trained tokens' columns of the logits' gradient are gathered into `room`, for one matmul.
@@ -79,7 +79,8 @@ void Vocabulary::add_trained_gradients(const Pass& pass, const Tensor& grad_logi
                        .accumulate = true});
 }
 
-Tensor Vocabulary::losses(const Pass& pass, const Tensor& hidden, const Tensor& weights) const {
+Tensor Vocabulary::losses(const Pass& pass, const Tensor& hidden, const Tensor& weights,
+                          const Criterion& criterion) const {
   const Rows rows = pass.supervised();
   Communicator& tp = *pass.groups().tp;
   // Each chunk also reads and writes the whole gradient, unless the table is frozen.
@@ -103,15 +104,19 @@ Tensor Vocabulary::losses(const Pass& pass, const Tensor& hidden, const Tensor& 
                            .targets = pass.inputs.targets.slice_cols(first, count),
                            .weights = weights ? weights.slice_cols(first, count) : Tensor(),
                            .losses = result.slice_cols(first, count),
-                           .cap = logit_cap_};
+                           .cap = logit_cap_ / pass.temperature};
     rows.run(ops::Matmul{.a = x, .b = head, .out = loss.logits});
     if (tp.size() > 1) {
       loss.shards = shard_room.slice_rows(0, tp.size() * count);
       const Tensor own = loss.shards.slice_rows(tp.rank() * count, count);
-      rows.run(ops::ShardLoss{shard_.count, loss.logits, loss.targets, own, logit_cap_});
+      rows.run(ops::ShardLoss{shard_.count, loss.logits, loss.targets, own, loss.cap});
       tp.run(comm::AllGather{own, loss.shards});
     }
-    rows.run(loss);
+    if (criterion) {
+      criterion(loss, first);
+    } else {
+      rows.run(loss);
+    }
     if (!weights) continue;
     if (trained_ != nullptr) add_trained_gradients(pass, loss.logits, x, trained_room);
     if (!table_->frozen) {

@@ -5,6 +5,10 @@
 
 namespace weft {
 
+// Takes the place of the cross-entropy of some rows, of which the first is supervised token
+// `first`.
+using Criterion = std::function<void(const ops::CrossEntropy& rows, int64_t first)>;
+
 // A table with a row for each token id, shared out among the tensor-parallel ranks: the embedding,
 // the head, or both. Its unit must be open.
 class Vocabulary {
@@ -18,10 +22,11 @@ class Vocabulary {
 
   // As the head. hidden: [supervised tokens, width] -> fp32 [supervised tokens, ids]
   void logits(const Pass& pass, const Tensor& hidden, const Tensor& out) const;
-  // Each token's cross-entropy: fp32 [1, supervised tokens]. With `weights`, it goes on backward
+  // Each token's loss: fp32 [1, supervised tokens]. With `weights`, it goes on backward
   // from the sum of weights * losses, and overwrites `hidden` with this rank's share of its
   // gradient. Only some rows' logits exist at once.
-  Tensor losses(const Pass& pass, const Tensor& hidden, const Tensor& weights) const;
+  Tensor losses(const Pass& pass, const Tensor& hidden, const Tensor& weights,
+                const Criterion& criterion) const;
 
   const Unit& unit() const { return unit_; }
   bool learns() const { return !learner()->frozen; }

@@ -8,7 +8,7 @@ Objective sft_objective() {
   return {.name = "sft",
           .data = DataKind::kExamples,
           .default_rates = {.from_scratch = 6e-4, .fine_tuning = 5e-5, .lora = 2e-4},
-          .make_loss = make_next_token_loss};
+          .make_loss = new_loss<NextTokenLoss>};
 }
 
 }  // namespace weft
