@@ -10,12 +10,17 @@ Groups::Groups(Communicator& all, const Layout& layout) : place{layout, all.rank
     for (int i = 0; i < count; ++i) members[i] = place.rank + (i - index) * stride;
     return world.split(members);
   };
-  const int stage = layout.tp * layout.dp;
+  const int stage = layout.stage_ranks();
   tp = along(place.tp(), layout.tp, 1);
-  dp = along(place.dp(), layout.dp, layout.tp);
+  dp = along(place.dp(), layout.dp, layout.tp * layout.cp);
+  cp = along(place.cp(), layout.cp, layout.tp);
+  replicas = dp;
+  if (layout.cp > 1) replicas = along(place.replica(), layout.replicas(), layout.tp);
   pp = along(place.pp(), layout.pp, stage);
-  ep = along(place.ep(), layout.ep, layout.tp);
-  expert_dp = along(place.dp() / layout.ep, layout.dp / layout.ep, layout.tp * layout.ep);
+  const MeshCoordinate experts = place.among_experts();
+  ep = along(place.ep(), layout.ep, experts.layout.tp);
+  expert_dp = along(experts.replica() / layout.ep, experts.layout.replicas() / layout.ep,
+                    experts.layout.tp * layout.ep);
   const bool in_the_middle = place.pp() != 0 && place.pp() != layout.pp - 1;
   ends = in_the_middle
              ? world.split({place.rank})
