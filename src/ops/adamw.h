@@ -15,10 +15,14 @@ struct AdamWRule {
   float grad_scale;       // From clipping.
 
   template <class T>
-  WEFT_SCALAR void apply(T grad, T& weight, T& mean, T& variance) const {
+  WEFT_SCALAR void advance(T grad, T& mean, T& variance) const {
     grad *= grad_scale;
     mean = beta1 * mean + rest1 * grad;
     variance = beta2 * variance + rest2 * grad * grad;
+  }
+  template <class T>
+  WEFT_SCALAR void apply(T grad, T& weight, T& mean, T& variance) const {
+    advance(grad, mean, variance);
     weight = weight * keep - step_size * mean / (std::sqrt(variance) * root_correction + eps);
   }
 };

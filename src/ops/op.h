@@ -4,6 +4,7 @@
 
 #include "ops/activation.h"
 #include "ops/adamw.h"
+#include "ops/adamw8.h"
 #include "ops/attention.h"
 #include "ops/combine.h"
 #include "ops/convolve.h"
@@ -19,6 +20,7 @@
 #include "ops/low_rank.h"
 #include "ops/matmul.h"
 #include "ops/multiply.h"
+#include "ops/muon.h"
 #include "ops/norm.h"
 #include "ops/own_ranks.h"
 #include "ops/paged_attention.h"
@@ -46,7 +48,7 @@ using Op =
                  ConvolveBackward, RepeatRows, Dropout, AdaptedNorms, DoraGains, ScaleColumns,
                  ColumnDots, Gate, GateBackward, Scale, ScaleGradient, GroupNorm, GroupNormBackward,
                  TimeStep, TimeStepBackward, EditLogits, LogProbabilities, KeepOwnRanks, Unpack,
-                 LowRankBackward>;
+                 LowRankBackward, AdamW8, Nesterov, Normalize>;
 
 // Its arguments point into `op`.
 Signature signature_of(Op& op);

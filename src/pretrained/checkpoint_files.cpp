@@ -4,6 +4,7 @@
 
 #include "formats/checksum.h"
 #include "formats/safetensors.h"
+#include "weights/moments.h"
 
 namespace weft {
 namespace {
@@ -68,11 +69,27 @@ RegionSource read_checkpoint(const Path& checkpoint, std::string_view kind) {
     const Json index = read_sealed(shard_path(checkpoint, i, "json"));
     for (const Json& entry : index["regions"]) {
       const Region region{entry["name"], entry["row"], entry["col"], entry["rows"], entry["cols"]};
-      Tensor values = stored.at(fmt::format("{}.{}", entry["bucket"].get<int64_t>(), kind))
-                          .tensor()
-                          .slice_cols(entry["offset"], region.size())
-                          .reshape(region.rows, region.cols);
-      source.add(region, [values] { return released_after_use(values); });
+      const std::string name = fmt::format("{}.{}", entry["bucket"].get<int64_t>(), kind);
+      const int64_t offset = entry["offset"];
+      if (stored.contains(name)) {
+        const Tensor values = stored.at(name)
+                                  .tensor()
+                                  .slice_cols(offset, region.size())
+                                  .reshape(region.rows, region.cols);
+        source.add(region, [values] { return released_after_use(values); });
+      } else if (stored.contains(codes_of(name))) {
+        const Tensor codes = stored.at(codes_of(name)).tensor();
+        const Tensor scales = stored.at(scales_for(name)).tensor();
+        if (offset < 0 ||
+            offset + region.size() > std::min(codes.bytes(), scales.size() * ops::Codebook::kBlock))
+          report_damage(shard_path(checkpoint, i, "json"), "places a weight outside its buffer");
+        source.add_in_parts(region, [=, &book = codebook_of(kind)](const Region& part) {
+          const int64_t first = offset + (part.row - region.row) * region.cols;
+          return book.decode_run(codes, scales, first, part.rows * region.cols)
+              .reshape(part.rows, region.cols)
+              .slice_cols(part.col - region.col, part.cols);
+        });
+      }
     }
   }
   return source;

@@ -8,7 +8,7 @@
 
 namespace weft {
 
-constexpr int kCheckpointVersion = 2;
+constexpr int kCheckpointVersion = 3;
 constexpr char kManifestFile[] = "checkpoint.json";
 // A checkpoint's folder for all of the model but its weights: the configuration and the tokenizer.
 constexpr char kDescriptionFolder[] = "model";
@@ -27,7 +27,7 @@ void write_sealed(const Path& path, Json value);
 Json read_manifest(const Path& checkpoint);
 void verify_shard(const Path& checkpoint, int64_t shard);
 
-// One kind of state for all the trained weights, such as kMasterWeights.
+// kMasterWeights or a moment, in fp32, for the trained weights that have it.
 RegionSource read_checkpoint(const Path& checkpoint, std::string_view kind);
 
 }  // namespace weft

@@ -36,6 +36,21 @@ int64_t bytes_under(const std::vector<Path>& folders) {
   return bytes;
 }
 
+// The master weights and the optimizer's moments, on all ranks together.
+int64_t state_bytes(const TrainerSettings& settings) {
+  const Decoder whole(settings.model, settings.lora, {}, true);
+  int64_t bytes = 0;
+  for (const Unit& unit : whole.units()) {
+    for (const Parameter& parameter : unit.parameters) {
+      if (parameter.frozen) continue;
+      bytes += parameter.size() * size_of(DType::kF32);
+      for (const StateTensor& each : tensors_of(moments_of(settings.optimizer.kind, parameter)))
+        bytes += ceil_div(parameter.size(), each.values_each) * size_of(each.dtype);
+    }
+  }
+  return bytes;
+}
+
 void require_free(const Path& folder, int64_t bytes) {
   std::error_code unknown;
   const std::filesystem::space_info space = std::filesystem::space(folder, unknown);
@@ -78,7 +93,7 @@ void require_disk_space(const JobConfig& config, const RunPlan& plan, int64_t st
                         const ModelFiles& files) {
   const bool is_adapter = plan.trainer.lora.rank > 0;
   const int64_t trained = count_parameters(plan.trainer, is_adapter);
-  DiskNeed need{.checkpoint = trained * size_of(DType::kF32) * std::ssize(weights.state_names()),
+  DiskNeed need{.checkpoint = state_bytes(plan.trainer),
                 .model = trained * (is_adapter ? 4 : size_of(storage_type(plan.trainer.dtype))),
                 .shards = weights.groups().world.size(),
                 .to_keep = std::max<int64_t>(config.checkpoints.keep, 1)};

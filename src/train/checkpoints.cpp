@@ -54,6 +54,7 @@ void remove_checkpoint(const Path& path) {
 }
 
 Tensor require_finite(Tensor values) {
+  if (values.dtype != DType::kF32) return values;
   const std::span all(values.data<float>(), values.size());
   if (!std::ranges::all_of(all, [](float value) { return std::isfinite(value); })) {
     fail("the weights have overflowed, so no checkpoint was made of them. Lower --lr.");
@@ -126,8 +127,19 @@ void Checkpoints::set_aside_damaged() {
 }
 
 void Checkpoints::restore(int64_t step, Weights& weights) const {
-  for (const std::string& name : weights.state_names())
-    weights.load(read_checkpoint(path_of(step), name), name);
+  const Path path = path_of(step);
+  const bool had_muon = !read_checkpoint(path, kMomentum).names().empty();
+  const bool has_muon = std::ranges::any_of(
+      weights.buckets(), [](const Bucket& bucket) { return bucket.state.contains(kMomentum); });
+  if (any_rank(world_, has_muon) != had_muon) {
+    refuse(
+        "{} holds {}'s state, which this optimizer can't go on from. Resume with --optimizer {}, "
+        "or start another run with that folder as --model.",
+        path.string(), had_muon ? "Muon" : "AdamW", had_muon ? "muon" : "adamw or adamw8");
+  }
+  for (const char* name : {kMean, kVariance, kMomentum})
+    weights.load_moment(read_checkpoint(path, name), name);
+  weights.load(read_checkpoint(path, kMasterWeights), kMasterWeights);
   weights.cast_master();
 }
 
@@ -143,24 +155,25 @@ void Checkpoints::save(Weights& weights, Saving saving) {
 
   Json regions = Json::array();
   std::vector<std::pair<std::string, Tensor>> shards;
-  int64_t bytes = 0;
+  int64_t bytes = 0, number = 0;
   for (const Bucket& bucket : weights.buckets()) {
-    const size_t before = regions.size();
-    const size_t number = shards.size() / weights.state_names().size();
-    for (const auto& [region, offset, parameter, weight] : bucket.owned()) {
-      if (bucket.frozen || !weights.is_primary(bucket, parameter->placement)) continue;
-      regions.push_back({{"name", region.name},
-                         {"row", region.row},
-                         {"col", region.col},
-                         {"rows", region.rows},
-                         {"cols", region.cols},
-                         {"bucket", number},
-                         {"offset", offset}});
+    for (const Bucket::Span& span : bucket.spans()) {
+      if (bucket.frozen || !weights.is_primary(bucket, span.placement)) continue;
+      for (const auto& [region, offset, parameter, weight] : bucket.owned(span)) {
+        regions.push_back({{"name", region.name},
+                           {"row", region.row},
+                           {"col", region.col},
+                           {"rows", region.rows},
+                           {"cols", region.cols},
+                           {"bucket", number},
+                           {"offset", offset}});
+      }
+      for (const auto& [name, values] : bucket.state_of(span)) {
+        shards.emplace_back(fmt::format("{}.{}", number, name), values);
+        bytes += values.bytes();
+      }
+      ++number;
     }
-    if (regions.size() == before) continue;
-    for (const std::string& name : weights.state_names())
-      bytes += shards.emplace_back(fmt::format("{}.{}", number, name), bucket.state.at(name))
-                   .second.bytes();
   }
 
   // Up to eight ranks share a host, and each may take a copy.
@@ -171,7 +184,7 @@ void Checkpoints::save(Weights& weights, Saving saving) {
   for (const auto& [name, shard] : shards) {
     tensors.push_back(
         {name,
-         DType::kF32,
+         shard.dtype,
          {shard.cols},
          [this, in_background, values = in_background ? backend_.to_host(shard) : shard] {
            const bool on_host = in_background || backend_.info().uses_host_memory;

@@ -24,7 +24,8 @@ class Checkpoints {
   // Renames those that were found damaged, so that their steps can be saved again.
   void set_aside_damaged();
 
-  // Sets the weights and the optimizer's state, under any layout.
+  // Sets the weights and the optimizer's state, under any layout. AdamW's moments may change
+  // their number of bits, and any other change of optimizer is refused.
   void restore(int64_t step, Weights& weights) const;
 
   struct Saving {

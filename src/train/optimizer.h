@@ -1,6 +1,6 @@
 #pragma once
 
-#include "weights/weights.h"
+#include "train/muon.h"
 
 namespace weft {
 
@@ -13,7 +13,10 @@ struct OptimizerSettings {
   double clip = 1;  // The largest norm of all gradients together. 0 is no clipping.
 };
 
-// AdamW over each rank's shards.
+// What that optimizer keeps for a trained parameter.
+Moments moments_of(OptimizerKind kind, const Parameter& parameter);
+
+// Updates each rank's shards, span by span, with the method that the span's moments belong to.
 class Optimizer {
  public:
   Optimizer(Weights& weights, const OptimizerSettings& settings);
@@ -25,10 +28,14 @@ class Optimizer {
   void discard_gradients();
 
  private:
+  // Takes a bucket's gradients and state to its next master weights, values and state.
+  void update_bucket(const Bucket& bucket, const ops::AdamWRule& adamw, const MuonRule& muon);
+
   Weights& weights_;
   Backend& backend_;
   OptimizerSettings settings_;
-  Tensor squares_;  // fp32 [1, 1]
+  Tensor squares_;                    // fp32 [1, 1]
+  Tensor mean_book_, variance_book_;  // For moments in 8 bits.
 };
 
 enum class Decay : uint8_t { kConstant, kLinear, kCosine, kWsd };

@@ -42,15 +42,19 @@ Bucket::Bucket(std::vector<const Parameter*> parameters, const Unit& owner, Comm
 
 std::vector<Bucket::Span> Bucket::spans() const {
   std::vector<Span> result;
-  for (const auto& [parameter, offset, length, held] : members) {
+  std::map<Moments, int64_t> taken;
+  for (const auto& [parameter, offset, length, held, moments] : members) {
     const int64_t begin = std::max<int64_t>(offset - shard_start, 0);
     const int64_t end = std::min(offset + round_up(length, kAlignment) - shard_start, shard_size);
     if (begin >= end) continue;
-    if (result.empty() ||
+    int64_t& slot = taken[moments];
+    if (result.empty() || result.back().moments != moments ||
         std::pair(result.back().placement, result.back().decays) != treatment(parameter)) {
-      result.push_back({begin, 0, parameter->decays(), parameter->placement});
+      if (moments == Moments::kEightBit) slot = round_up(slot, ops::Codebook::kBlock);
+      result.push_back({begin, 0, parameter->decays(), parameter->placement, moments, slot});
     }
     result.back().size += end - begin;
+    slot += end - begin;
   }
   return result;
 }
@@ -58,7 +62,7 @@ std::vector<Bucket::Span> Bucket::spans() const {
 std::vector<Bucket::Owned> Bucket::owned() const {
   std::vector<Owned> result;
   if (is_packed()) return result;
-  for (const auto& [parameter, offset, length, held] : members) {
+  for (const auto& [parameter, offset, length, held, moments] : members) {
     int64_t start = offset - shard_start;
     for (const Piece& piece : parameter->pieces) {
       // A shard may begin and end in the middle of a row.
@@ -76,6 +80,23 @@ std::vector<Bucket::Owned> Bucket::owned() const {
       }
       start += piece.rows * piece.cols;
     }
+  }
+  return result;
+}
+
+std::vector<Bucket::Owned> Bucket::owned(const Span& span) const {
+  std::vector<Owned> result = owned();
+  for (Owned& each : result) each.offset -= span.offset;
+  std::erase_if(result,
+                [&](const Owned& each) { return each.offset < 0 || each.offset >= span.size; });
+  return result;
+}
+
+Bucket::State Bucket::state_of(const Span& span) const {
+  State result = {{kMasterWeights, span.of(master())}};
+  for (const auto& [name, dtype, values_each] : tensors_of(span.moments)) {
+    result[name] =
+        state.at(name).slice_cols(span.slot / values_each, ceil_div(span.size, values_each));
   }
   return result;
 }

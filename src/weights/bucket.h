@@ -4,6 +4,7 @@
 
 #include "comm/communicator.h"
 #include "weights/format.h"
+#include "weights/moments.h"
 
 namespace weft {
 
@@ -32,12 +33,15 @@ struct Bucket {
     const Parameter* parameter;
     int64_t offset, size;
     std::unique_ptr<DeviceParameter> held;
+    Moments moments = Moments::kNone;
   };
   // A stretch of the shard that the optimizer treats alike. Offsets count from the shard's start.
   struct Span {
     int64_t offset, size;
     bool decays;
     Placement placement;
+    Moments moments;
+    int64_t slot;  // Where it starts among the shard's values that keep such moments.
 
     Tensor of(const Tensor& shard) const { return shard.slice_cols(offset, size); }
   };
@@ -53,12 +57,21 @@ struct Bucket {
     }
   };
 
+  using State = std::map<std::string, Tensor>;
+
   // Lays the parameters out, and allocates nothing.
   Bucket(std::vector<const Parameter*> parameters, const Unit& owner, Communicator& group,
          Format how, Homes where);
 
   std::vector<Span> spans() const;
-  std::vector<Owned> owned() const;  // None if the values are packed.
+  std::vector<Owned> owned() const;                  // None if the values are packed.
+  std::vector<Owned> owned(const Span& span) const;  // Their offsets count from the span's start.
+  // The span's part of `state`.
+  State state_of(const Span& span) const;
+  // The span's values, which an update must write too. Absent if they are the master weights.
+  Tensor compute_weights(const Span& span) const {
+    return value_shard.dtype == DType::kF32 ? Tensor() : span.of(value_shard);
+  }
   bool is_packed() const { return format.packed_size != nullptr; }
   Tensor shard_of(const Tensor& whole) const { return whole.slice_cols(shard_start, shard_size); }
   const Tensor& master() const { return state.at(kMasterWeights); }
@@ -79,9 +92,9 @@ struct Bucket {
   Tensor values, grads;
   // [1, shard_size]
   Tensor value_shard, grad_shard;
-  // [1, shard_size] each, by name: the master weights, and what the optimizer has declared. In fp32
-  // and in a frozen bucket, the master weights are `value_shard` itself.
-  std::map<std::string, Tensor> state;
+  // One row each, by name: the shard's master weights, and the moments of the spans that keep them.
+  // In fp32 and in a frozen bucket, the master weights are `value_shard` itself.
+  State state;
 
   std::unique_ptr<Communicator::Request> gathering;
   bool is_prepared = false;  // The members have seen the current values.

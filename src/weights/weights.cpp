@@ -25,7 +25,7 @@ Weights::Weights(Backend& backend, Arena& arena, const Groups& groups, DType pre
     std::vector<Bucket*>& own = buckets_of_[&unit];
     for (const auto& [kind, parameters] : alike) {
       const auto [frozen, is_packed, is_expert_parallel, type] = kind;
-      Communicator& replicas = is_expert_parallel ? *groups.expert_dp : *groups.dp;
+      Communicator& replicas = is_expert_parallel ? *groups.expert_dp : *groups.replicas;
       // A frozen bucket has only its values to shard.
       const bool sharded = replicas.size() > 1 && (!frozen || layout.zero == 3);
       own.push_back(&buckets_.emplace_back(parameters, unit, replicas,
@@ -71,14 +71,6 @@ bool Weights::is_primary(const Bucket& bucket, Placement placement) const {
   return (bucket.homes.state == Home::kSharded || bucket.replicas->rank() == 0) &&
          (placement == Placement::kSplit || groups_.place.tp() == 0) &&
          bucket.unit->tie != Unit::Tie::kCopy;
-}
-
-void Weights::declare_state(const std::string& name) {
-  if (std::ranges::count(state_names_, name) > 0) return;
-  state_names_.push_back(name);
-  for (Bucket& bucket : buckets_) {
-    if (!bucket.frozen) bucket.state[name] = backend_.zeros(DType::kF32, 1, bucket.shard_size);
-  }
 }
 
 void Weights::load(const RegionSource& source, const std::string& state) {

@@ -45,13 +45,12 @@ class Weights {
   // Whether this rank is the one, among those that hold the same values, to count and save them.
   bool is_primary(const Bucket& bucket, Placement placement) const;
 
-  // Gives each trained value an fp32 number of this name, which starts at zero and is saved in
-  // checkpoints.
-  void declare_state(const std::string& name);
-  // Of all the state of a trained value, the master weights first.
-  const std::vector<std::string>& state_names() const { return state_names_; }
-  // Sets that state wherever `source` has the weight. For the master weights, cast_master() must
-  // follow.
+  // Gives the trained parameters those moments, which start at zero and are saved in checkpoints.
+  void declare_moments(const std::function<Moments(const Parameter&)>& moments_of);
+  // Sets the moment of that name wherever it is kept, from its values in fp32.
+  void load_moment(const RegionSource& source, const std::string& name);
+  // Sets state that covers the shard, such as the master weights, wherever `source` has the weight.
+  // cast_master() must follow.
   void load(const RegionSource& source, const std::string& state);
   // Makes the values from the master weights, on every replica.
   void cast_master();
@@ -81,7 +80,6 @@ class Weights {
   std::deque<Bucket> buckets_;
   std::unordered_map<const Unit*, std::vector<Bucket*>> buckets_of_;
   std::unordered_map<const Parameter*, const DeviceParameter*> held_;
-  std::vector<std::string> state_names_ = {kMasterWeights};
 
   struct Kept {
     Tensor values;

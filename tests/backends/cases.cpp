@@ -341,6 +341,43 @@ void add_adamw(DType dtype, Cases& cases) {
   }
 }
 
+// Codes must be equal, so there are few, and none lies within fp32's rounding of a bound. The
+// gradients span ten decades, so that some variances would round to zero.
+void add_adamw8(DType dtype, Cases& cases) {
+  for (const int64_t count : {4, 640}) {
+    Case& c = cases.emplace_back(fmt::format("{} weights", count), dtype);
+    const auto moment = [&](const ops::Codebook& book) {
+      return ops::AdamW8::Moment{
+          c.records(std::vector{book}), c.integers(std::vector<int32_t>(count / 4)),
+          c.floats(std::vector<float>(ceil_div(count, ops::Codebook::kBlock)))};
+    };
+    ops::AdamW8 op{{0.9F, 0.95F, 0.1F, 0.05F, 1e-8F, 0.99F, 0.3F, 2.5F, 0.5F},
+                   c.random(kF32, 1, count),
+                   {},
+                   moment(ops::Codebook::of_means()),
+                   moment(ops::Codebook::of_variances()),
+                   dtype == kBF16 ? c.output(1, count) : Tensor()};
+    for (int step = 0; step < 2; ++step) {
+      op.grad = c.random(kF32, 1, count);
+      for (int64_t i = 0; i < count; ++i)
+        op.grad.data<float>()[i] *= i % 11 == 10 ? 0 : std::pow(0.1F, static_cast<float>(i % 11));
+      c.ops.emplace_back(op);
+    }
+  }
+}
+
+void add_muon(DType dtype, Cases& cases) {
+  for (const auto& [rows, cols] : {Shape{1, 1}, {37, 5}, {24, 2048}}) {
+    Case& c = cases.emplace_back(fmt::format("{} x {}", rows, cols), dtype);
+    const int64_t count = rows * cols;
+    c.terms = count;
+    c.ops = {ops::Nesterov{0.95F, 0.5F, c.random(kF32, 1, count), c.random(kF32, 1, count),
+                           c.output(1, count)},
+             ops::Normalize{c.random(rows, cols), 1e-7F},
+             ops::Normalize{c.random(rows, cols, 1e-12F), 1e-7F}};
+  }
+}
+
 }  // namespace
 
 const std::vector<CaseFamily>& case_families() {
@@ -348,7 +385,8 @@ const std::vector<CaseFamily>& case_families() {
     std::vector<CaseFamily> all = {
         {"rows", add_rows},           {"norm", add_norm},     {"activation", add_activation},
         {"experts", add_experts},     {"losses", add_losses}, {"sample", add_sample},
-        {"own_ranks", add_own_ranks}, {"unpack", add_unpack}, {"adamw", add_adamw}};
+        {"own_ranks", add_own_ranks}, {"unpack", add_unpack}, {"adamw", add_adamw},
+        {"adamw8", add_adamw8},       {"muon", add_muon}};
     for (const auto& more : {matmul_cases(), mixer_cases()})
       all.insert(all.end(), more.begin(), more.end());
     return all;

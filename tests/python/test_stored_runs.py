@@ -15,6 +15,23 @@ from families import metrics
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
+@pytest.mark.parametrize("optimizer", ["adamw8", "muon"])
+def test_a_stored_run_of_version_3_resumes(weft, tmp_path, optimizer):
+    """A loss is logged before its update, so step 6's is the first that the moments decide. Another
+    processor rounds Muon's bf16 matmuls otherwise, by some percent of a step."""
+    fixture = FIXTURES / "run-version-3" / optimizer
+    out = shutil.copytree(fixture, tmp_path / "run")
+    data = families.write_shard(tmp_path / "tokens.bin", [i * i % 31 for i in range(73)])
+    model = ["--model", fixture / "checkpoints/step-00000004/model", "--from-scratch"]
+    step = ["--precision", "fp32", "--batch", 3, "--seq", 8, "--steps", 6, "--lr", 0.01]
+    job = [*model, *step, "--device", "cpu", "--data", data, "--schedule", "constant"]
+    done = weft.run("train", *job, "--optimizer", optimizer, "--out", out, "--resume")
+    assert "after step 4" in done.stderr
+    losses, old = ([line["loss"] for line in metrics(run)] for run in (out, fixture))
+    tolerance = 0.02 * abs(old[4] - old[5]) if optimizer == "muon" else 1e-5
+    assert losses == pytest.approx(old, abs=tolerance)
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_run_resumes(weft, tmp_path, version):
     """The fixtures are never made again. Their metrics go on past the checkpoint, to the end."""

@@ -68,18 +68,4 @@ inline void execute(const ops::Divergence& op) {
   }
 }
 
-inline void execute(const ops::AdamW& op) {
-  for (int64_t i = 0; i < op.master.cols; ++i) {
-    double weight = get(op.master, 0, i);
-    double mean = get(op.mean, 0, i);
-    double variance = get(op.variance, 0, i);
-    op.rule.apply(get(op.grad, 0, i), weight, mean, variance);
-    put(op.master, 0, i, weight);
-    put(op.mean, 0, i, mean);
-    put(op.variance, 0, i, variance);
-    put(op.grad, 0, i, 0);
-    if (op.compute_weights) put(op.compute_weights, 0, i, weight);
-  }
-}
-
 }  // namespace weft::reference

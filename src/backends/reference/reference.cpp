@@ -8,6 +8,7 @@
 #include "backends/reference/layers.h"
 #include "backends/reference/linear_attention.h"
 #include "backends/reference/losses.h"
+#include "backends/reference/optimizers.h"
 #include "backends/reference/rows.h"
 #include "backends/reference/sampling.h"
 #include "kernels/host.h"
