@@ -50,11 +50,9 @@ void Codebook::encode_all(const Tensor& values, const Tensor& codes, const Tenso
   parallel_for(scales.cols, 256, [&](int64_t begin, int64_t end) {
     for (int64_t block = begin; block < end; ++block) {
       const int64_t first = block * kBlock;
-      const std::span own(values.data<float>() + first, std::min(kBlock, values.cols - first));
-      const auto [least, most] = std::ranges::minmax(own);
-      const float scale = scales.data<float>()[block] = scale_between(least, most);
-      std::ranges::transform(own, codes.data<uint8_t>() + first,
-                             [&](float value) { return encode(value, scale); });
+      scales.data<float>()[block] =
+          encode_block(values.data<float>() + first, std::min(kBlock, values.cols - first),
+                       codes.data<uint8_t>() + first);
     }
   });
 }

@@ -35,12 +35,26 @@ struct Codebook {
   WEFT_SCALAR uint8_t encode(float value, float scale) const {
     if (value == 0) return static_cast<uint8_t>(zero);
     const float x = value / scale;
-    const int cell = static_cast<int>(bits_as<uint32_t>(x) >> 16 & 0x7fff) - kFirstCell;
+    const auto bits = bits_as<int32_t>(x);
+    const int cell = (bits >> 16 & 0x7fff) - kFirstCell;
     int code = lowest_codes[cell < 0 ? 0 : cell < kCells ? cell : kCells - 1];
-    code += fabsf(x) > bounds[code] ? 1 : 0;
-    code += x < 0 ? 2 * (zero - code) : 0;
+    // These two go either way at random, so they are written without branches.
+    code += static_cast<int>(fabsf(x) > bounds[code]);
+    code += bits >> 31 & 2 * (zero - code);
     const int least = zero == 0 ? 1 : 0;
     return static_cast<uint8_t>(code < least ? least : code);
+  }
+
+  // One thread's way with a whole block. Returns its scale.
+  WEFT_SCALAR float encode_block(const float* values, int64_t count, uint8_t* codes) const {
+    float least = 0, most = 0;
+    for (int64_t i = 0; i < count; ++i) {
+      least = values[i] < least ? values[i] : least;
+      most = values[i] > most ? values[i] : most;
+    }
+    const float scale = scale_between(least, most);
+    for (int64_t i = 0; i < count; ++i) codes[i] = encode(values[i], scale);
+    return scale;
   }
 
   // On the host. `codes` is int32 [1, n / 4] with a byte for each value, and `scales` is fp32

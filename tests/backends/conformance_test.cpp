@@ -163,7 +163,7 @@ TEST_P(PortableKernels, MatchReference) {
 
 INSTANTIATE_TEST_SUITE_P(, PortableKernels,
                          testing::Values("rows", "norm", "activation", "rope", "experts", "losses",
-                                         "sample", "adamw"),
+                                         "sample", "adamw", "adamw8"),
                          [](const auto& test) { return test.param; });
 
 TEST(Cpu, ResultsAreTheSameBytesOnAnyNumberOfThreads) {

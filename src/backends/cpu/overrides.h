@@ -71,5 +71,6 @@ void execute(const ops::CrossEntropy& op);
 void execute(const ops::Sample& op);
 void execute(const ops::LogProbabilities& op);
 void execute(const ops::AdamW& op);
+void execute(const ops::AdamW8& op);
 
 }  // namespace weft::cpu
