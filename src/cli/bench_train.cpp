@@ -18,8 +18,8 @@ class BenchTrain : public RankedCommand {
   void declare(Options& options) override {
     options.add("--steps", &steps_, "Steps to time; the median is reported").within(1);
     options.add("--warmup", &warmup_, "Steps to run first").within(0);
-    options.take(job_options(config_),
-                 {"Model", "Steps", "Memory", "Method", "Device", "Ranks", "Planning"});
+    options.take(job_options(config_), {"--optimizer", "Model", "Steps", "Memory", "Method",
+                                        "Device", "Ranks", "Planning"});
   }
 
   void run_rank(Rendezvous* rendezvous) override {

@@ -10,6 +10,7 @@ namespace weft::cli {
 std::unique_ptr<Command> bench_gemm_command();
 std::unique_ptr<Command> bench_collectives_command();
 std::unique_ptr<Command> bench_generate_command();
+std::unique_ptr<Command> bench_grpo_command();
 std::unique_ptr<Command> bench_train_command();
 std::unique_ptr<Command> chat_command();
 std::unique_ptr<Command> compare_command();

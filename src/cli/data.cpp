@@ -129,6 +129,7 @@ class Data : public Command {
         number("max_position_embeddings").value_or(number("n_positions").value_or(INT32_MAX));
     config_.data.end_token = number("eos_token_id");
     config_.data.kind = wanted_kind(config_);
+    config_.data.learns_from_bad = true;
     // Data can be inspected for any model, but weft knows more about one that it can train.
     try {
       const ModelConfig known = weft::read_config(Settings(config, file));

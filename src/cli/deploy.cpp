@@ -48,6 +48,10 @@ std::optional<MemoryPlan> plan_rank(const JobConfig& train, const ClusterJob& jo
   DataOptions data = train.data;
   data.kind = wanted_kind(train);
   settings.expect(objective_of(train, foresee_kind(data).value_or(DataKind::kStream)));
+  if (samples_completions(train)) {
+    note("warning: the job's memory depends on its prompts' lengths. weft simulate can plan it.");
+    return {};
+  }
   if (automatic) return best_plan(train.layout, settings, ranks, *machine).memory;
   check_layout(files.config, layout, settings.accum, ranks);
   // A pipeline's first stage holds the most activations, and its last the logits.

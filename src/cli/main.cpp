@@ -27,6 +27,8 @@ int main(int argc, char** argv) {
                       bench_train_command()});
   commands.push_back(
       {"bench generate", "Random weights through generation", bench_generate_command()});
+  commands.push_back(
+      {"bench grpo", "Random weights through rollouts and their update", bench_grpo_command()});
   commands.push_back({"bench collectives", "Messages between ranks, as nccl-tests times them",
                       bench_collectives_command()});
   commands.push_back(

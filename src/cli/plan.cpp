@@ -4,6 +4,7 @@
 
 #include "cli/commands.h"
 #include "cli/planning_options.h"
+#include "core/error.h"
 #include "core/units.h"
 
 namespace weft::cli {
@@ -20,6 +21,8 @@ class PlanLayouts : public PlanningCommand {
   }
 
   int run() override {
+    if (samples_completions(config_))
+      refuse("a job that generates has one layout, dp over all its devices. Use weft simulate.");
     const Machine whole = open_machine();
     const Search search{
         settings_for(whole),

@@ -11,12 +11,14 @@
 #include "session/job_checks.h"
 #include "session/lora_setup.h"
 #include "session/model_setup.h"
+#include "session/rollout_plan.h"
 
 namespace weft::cli {
 
 void PlanningCommand::declare_planning(Options& options) {
   const Options job = job_options(config_);
-  options.take(job, {"--model", "--quantize", "--from-scratch", "--objective", "--precision"});
+  options.take(job, {"--model", "--quantize", "--from-scratch", "--objective", "--teacher",
+                     "--optimizer", "--precision"});
   options["--model"].help = "A Hugging Face folder or hub name; only config.json is read";
   options["--model"].is_required = false;  // `simulate transfer` has no model.
   options["--objective"].help =
@@ -74,12 +76,25 @@ TrainerSettings PlanningCommand::settings_for(const Machine& machine) const {
 
 std::string PlanningCommand::command_for(const Setup& setup, const Machine& machine) const {
   const auto& [s, layout] = setup;
+  const StepRollouts rollouts(config_);
+  const std::string sizes =
+      samples_completions(config_)
+          ? fmt::format("--prompts {} --generations {} --max-tokens {} --batch {}",
+                        rollouts.prompts, rollouts.generations, config_.generation.max_tokens,
+                        s.batch)
+          : fmt::format("--seq {} --batch {} --accum {}", s.seq(), s.batch, s.accum);
   std::string text = fmt::format(
-      "weft train --model {}{} --precision {} --seq {} --batch {} --accum {} --layout {} "
-      "--recompute {}",
+      "weft train --model {}{} --precision {} {} --layout {} --recompute {}",
       shell_word(config_.model.name), config_.model.from_scratch ? " --from-scratch" : "",
-      name_of(s.dtype), s.seq(), s.batch, s.accum, layout.text(), name_of(s.recompute));
+      name_of(s.dtype), sizes, layout.text(), name_of(s.recompute));
   if (config_.objective != nullptr) text += fmt::format(" --objective {}", config_.objective->name);
+  if (!config_.teacher.empty()) text += " --teacher " + shell_word(config_.teacher);
+  if (config_.rollouts.on_policy) text += " --on-policy";
+  const PolicySettings& policy = s.loss.policy;
+  if (policy.iterations > 1) text += fmt::format(" --iterations {}", policy.iterations);
+  if (policy.kl_beta > 0) text += fmt::format(" --kl-beta {}", policy.kl_beta);
+  if (JobConfig copy = config_; s.optimizer.kind != OptimizerKind::kAdamW)
+    text += " --optimizer " + job_options(copy)["--optimizer"].text();
   text += as_flags(config_.lora);
   if (config_.model.quantize)
     text += fmt::format(" --quantize {}", name_of(*config_.model.quantize));

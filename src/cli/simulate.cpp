@@ -5,6 +5,8 @@
 #include "core/error.h"
 #include "core/units.h"
 #include "model/layout_check.h"
+#include "session/rollout_time.h"
+#include "session/teacher.h"
 
 namespace weft::cli {
 namespace {
@@ -23,7 +25,12 @@ class Simulate : public PlanningCommand {
  public:
   void declare(Options& options) override {
     declare_planning(options);
-    options.take(job_options(config_), {"Steps", "Memory", "Method"});
+    options.take(job_options(config_), {"Steps", "Memory", "Method", "Rollouts"});
+    config_.generation.max_tokens = GenerationOptions::kTokensToScore;
+    options.section("Rollouts");
+    options.add("--prompt-tokens", &prompt_tokens_, "In each prompt").within(1, 1 << 24);
+    options.take(job_options(config_), {"--max-tokens", "--on-policy"});
+    options["--max-tokens"].within(1, 1 << 24).help = "In each completion";
   }
 
   int run() override {
@@ -39,12 +46,21 @@ class Simulate : public PlanningCommand {
     if (machine.software.even_stages && setup.layout.pp > 1) setup.layout.even = 1;
     check_layout(setup.settings.model, setup.layout, setup.settings.accum, devices);
 
-    const Plan plan = predict(setup, machine);
+    check_teacher_layout(setup.settings, setup.layout);
+    require_options_for(*setup.settings.objective, config_);
+
+    const auto [plan, rollout_s] =
+        samples_completions(config_) ? predict_rollout_step(config_, setup, prompt_tokens_, machine)
+                                     : RolloutPrediction{predict(setup, machine)};
     Json result = plan_json(plan, machine, budget_);
-    result["command"] = command_for(setup, machine);
+    result["command"] = command_for(plan.setup, machine);
+    if (rollout_s > 0) result["rollout_s"] = rollout_s;
     write_files(Json::array({result}), plan, machine);
     const double seconds = plan.time.seconds();
-    const std::string total = total_of(result);
+    std::string total = total_of(result);
+    if (rollout_s > 0)
+      total +=
+          fmt::format("{}rollouts: {:.4g} s of each step", total.empty() ? "" : "\n", rollout_s);
     print(result,
           fmt::format("{:.4g} s a step, {} tokens/s, {:.1f}% of the peak of {} × {}\n"
                       "time:   {}\nmemory: {:.1f} GiB, which {} {:.1f}: {}{}{}",
@@ -55,6 +71,9 @@ class Simulate : public PlanningCommand {
                       list_parts(result["memory_gib"], 1, ""), total.empty() ? "" : "\n", total));
     return 0;
   }
+
+ private:
+  int64_t prompt_tokens_ = 128;
 };
 
 class SimulateTransfer : public Command {

@@ -21,8 +21,8 @@ class Train : public RankedCommand {
     const Json& line = outcome.metrics;
     std::string text;
     for (const auto& [key, value] : line.items()) {
-      const bool is_shown =
-          key == "step" || key == "loss" || (key.starts_with("eval_") && key != "eval_cut_off");
+      const bool is_shown = key == "step" || key == (line.contains("reward") ? "reward" : "loss") ||
+                            (key.starts_with("eval_") && key != "eval_cut_off");
       if (!is_shown || !value.is_number()) continue;
       text += fmt::format("{}{} {:.6g}", text.empty() ? "" : ", ", key, value.get<double>());
     }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 namespace weft {
@@ -25,6 +26,14 @@ struct Batch {
     int64_t count = 0;
     for (const int32_t target : targets) count += target != kNoTarget ? 1 : 0;
     return count;
+  }
+
+  // Adds a side of one sequence.
+  void append_side(std::span<const int32_t> its_tokens, std::span<const int32_t> its_targets) {
+    tokens.insert(tokens.end(), its_tokens.begin(), its_tokens.end());
+    targets.insert(targets.end(), its_targets.begin(), its_targets.end());
+    starts.push_back(static_cast<int32_t>(size()));
+    side_starts.push_back(starts.back());
   }
 };
 

@@ -9,6 +9,8 @@
 
 namespace weft {
 
+class PromptSet;
+
 // What rows are made of. Each objective learns from one kind.
 enum class DataKind : uint8_t {
   kStream,    // Documents end to end, cut into rows.
@@ -51,6 +53,8 @@ class Dataset {
   // Whether any example contains this token, and whether it is learned. A pretraining stream has no
   // examples, so it gives kNone.
   virtual TokenUse use_of(int32_t /*id*/) const { return TokenUse::kNone; }
+  // If the rows are prompts.
+  virtual const PromptSet* prompts() const { return nullptr; }
 };
 
 }  // namespace weft

@@ -24,6 +24,10 @@ size_t shared_prompt_bytes(const std::string& chosen, const std::string& rejecte
   return space == std::string_view::npos ? 0 : space;
 }
 
+bool is_labelled_bad(const Json& fields) {
+  return truth_of(fields.value("label", Json())) == false;
+}
+
 std::vector<int32_t> ids_before_learning(const Sequence& sequence) {
   const auto count = std::ranges::find(sequence.learned, 1) - sequence.learned.begin();
   return {sequence.ids.begin(), sequence.ids.begin() + count};
@@ -35,6 +39,7 @@ ExampleEncoder::ExampleEncoder(Corpus& corpus)
     : corpus_(corpus),
       options_(corpus.options()),
       kind_(corpus.report().kind),
+      keeps_bad_(kind_ == DataKind::kLabelled || (options_.learns_from_bad && !options_.kind)),
       tokenizer_(corpus.tokenizer()),
       end_token_(corpus.end_token()) {
   const std::vector<int32_t> added = tokenizer_.encode("", {.add_special = true});
@@ -46,7 +51,8 @@ std::vector<Sequence> ExampleEncoder::encode(const Json& fields) {
   if (fields.contains("label")) check_label(fields["label"]);
   const bool is_pair = fields.contains("rejected");
   std::vector<Sequence> sequences = encode_side(fields, is_pair ? "chosen" : "completion");
-  if (kind_ == DataKind::kPairs) {
+  for (Sequence& sequence : sequences) sequence.rejected = is_labelled_bad(fields);
+  if (is_pair && kind_ != DataKind::kExamples) {
     for (Sequence& sequence : encode_side(fields, "rejected")) {
       sequence.rejected = true;
       sequences.push_back(std::move(sequence));
@@ -66,9 +72,9 @@ void ExampleEncoder::check_label(const Json& label) {
   const std::optional<bool> is_good = truth_of(label);
   if (is_good == false) {
     has_false_label_ = true;
-    throw LeftOut("its label is false, so its reply is not one to learn.");
+    if (!keeps_bad_) throw LeftOut("its label is false, so its reply is not one to learn.");
   }
-  if (is_good || label == Json("")) return;
+  if (is_good.has_value() || label == Json("")) return;
   has_other_label_ = true;
   corpus_.name_unused("the column label, which is neither true nor false");
 }
@@ -77,7 +83,7 @@ std::vector<Sequence> ExampleEncoder::encode_side(const Json& fields, const std:
   const auto text = [&](const std::string& field) { return text_of(fields[field], field); };
   if (fields.contains("text")) return {encode_raw(text("text"), 0)};
   if (!fields.contains("raw")) return encode_chat(fields, reply);
-  if (text(reply).empty()) check_silence_is_allowed();
+  if (text(reply).empty()) check_silence_is_allowed(fields);
   if (!fields.contains("prompt")) {
     return {encode_raw(text(reply), shared_prompt_bytes(text("chosen"), text("rejected")))};
   }
@@ -85,9 +91,12 @@ std::vector<Sequence> ExampleEncoder::encode_side(const Json& fields, const std:
   return {encode_raw(prompt + text(reply), prompt.size())};
 }
 
-// An empty reply is valid in a preference pair, but as an SFT target it is a fault in the data.
-void ExampleEncoder::check_silence_is_allowed() const {
-  if (kind_ != DataKind::kPairs) refuse("the reply is empty, so there is nothing to learn.");
+// An empty reply is valid in a pair or as a bad one, but as an SFT target it is a fault in the
+// data.
+void ExampleEncoder::check_silence_is_allowed(const Json& fields) const {
+  if (is_labelled_bad(fields) || (fields.contains("rejected") && kind_ != DataKind::kExamples))
+    return;
+  refuse("the reply is empty, so there is nothing to learn.");
 }
 
 // A token that spans the prompt's end is learned, since the reply can't begin without it.
@@ -109,7 +118,10 @@ Sequence ExampleEncoder::encode_raw(const std::string& text, size_t prompt_bytes
 
 std::vector<Sequence> ExampleEncoder::encode_chat(const Json& fields, const std::string& reply) {
   std::vector<std::string> unused;
-  const Conversation conversation = to_conversation(fields, reply, unused);
+  Conversation conversation = to_conversation(fields, reply, unused);
+  // A verdict against a conversation is against its last reply.
+  if (is_labelled_bad(fields))
+    std::fill(conversation.learned.begin(), conversation.learned.end() - 1, false);
   const Json& last = conversation.messages.back();
   if (last["role"] != "assistant") {
     refuse("the last turn is the {}'s, so there is nothing to learn.",
@@ -118,7 +130,7 @@ std::vector<Sequence> ExampleEncoder::encode_chat(const Json& fields, const std:
   if (std::ranges::count(conversation.learned, true) == 0)
     throw LeftOut("each of its replies is marked as not to be learned.");
   if (conversation.learned.back() && says_nothing(last) && !last.contains("tool_calls"))
-    check_silence_is_allowed();
+    check_silence_is_allowed(fields);
 
   ChatTemplate::Lessons lessons = chat_template().lessons(conversation, options_.parse_special);
   if (lessons.skips_reasoning)
@@ -156,8 +168,7 @@ void ExampleEncoder::find_prompt(const Json& fields, PromptRecord& prompt) {
     find_raw_prompt(text(reply).substr(0, shared), text(reply).substr(shared), prompt);
   }
   Corpus::check_ids(prompt.ids, options_.vocab_size, "the prompt");
-  if (prompt.expected == "" || truth_of(fields.value("label", Json())) == false)
-    prompt.expected.reset();
+  if (prompt.expected == "" || is_labelled_bad(fields)) prompt.expected.reset();
   // In training, encode() has counted the record.
   if (!options_.needs_replies) ++(prompt.is_turn ? conversations_ : raw_records_);
 }
@@ -191,6 +202,8 @@ void ExampleEncoder::find_chat_prompt(const Json& fields, const std::string& rep
     conversation.learned.insert(conversation.learned.begin(), false);
   }
   for (const std::string& what : unused) corpus_.name_unused(what);
+  if (!conversation.tools.empty() || !conversation.arguments.empty())
+    prompt.chat_settings = Json::array({conversation.tools, conversation.arguments}).dump();
   if (messages.back()["role"] == "assistant") {
     if (conversation.learned.back()) prompt.expected = written_reply(conversation);
     messages.erase(messages.size() - 1);

@@ -9,14 +9,14 @@
 
 namespace weft {
 
-// Turns the fields of a record into what SFT or DPO learns from, or into a prompt. Safe to share
+// Turns the fields of a record into what an objective learns from, or into a prompt. Safe to share
 // among threads.
 class ExampleEncoder {
  public:
   explicit ExampleEncoder(Corpus& corpus);
 
-  // For DPO, the chosen side's sequences and then the rejected side's. Throws LeftOut for a record
-  // that is marked as not to be learned.
+  // For a pair, the chosen side's sequences and then the rejected side's. Throws LeftOut for a
+  // record that is marked as not to be learned.
   std::vector<Sequence> encode(const Json& fields);
   // Fills in the tokens that encode() puts before the record's last reply, or its chosen one, and
   // that reply's text. The record need not have a reply.
@@ -37,12 +37,13 @@ class ExampleEncoder {
   std::string written_reply(Conversation conversation);
   void name_unused_keys(const Conversation& conversation);
   void check_system_messages(const Conversation& conversation);
-  void check_silence_is_allowed() const;
+  void check_silence_is_allowed(const Json& fields) const;
   const ChatTemplate& chat_template();
 
   Corpus& corpus_;
   const DataOptions& options_;
   DataKind kind_;
+  bool keeps_bad_;  // Replies that are labelled so.
   Tokenizer tokenizer_;
   std::optional<int32_t> first_token_;  // BOS, if the tokenizer starts a text with it.
   int32_t end_token_;

@@ -69,7 +69,8 @@ void ExampleStore::append_entry(int64_t index, Batch& batch) const {
     }
     batch.starts.push_back(static_cast<int32_t>(batch.size()));
     next += 1 + ids.size();
-    if (sides() == 2 && (left == 0 || (*next < 0) != rejected))
+    if (kind == DataKind::kLabelled) batch.is_desirable.push_back(!rejected);
+    if (kind != DataKind::kExamples && (left == 0 || (*next < 0) != rejected))
       batch.side_starts.push_back(batch.starts.back());
   }
 }
@@ -82,6 +83,7 @@ std::shared_ptr<const ExampleStore> store_examples(Corpus& corpus, int64_t shown
   Spool<int32_t> tokens;
   Spool<ExampleStore::Entry> entries;
   Checksum sum;
+  bool has_bad = false;
 
   const auto add_entry = [&](std::span<Sequence> sequences, uint64_t record) {
     ExampleStore::Entry entry{tokens.size(), 0, static_cast<int32_t>(sequences.size()), record};
@@ -101,6 +103,9 @@ std::shared_ptr<const ExampleStore> store_examples(Corpus& corpus, int64_t shown
       report.supervised_tokens += sequence.supervised();
       sum.add(bytes_of(std::span(sequence.ids)));
       sum.add(report.tokens);
+      if (!sequence.rejected || report.kind == DataKind::kPairs) continue;
+      has_bad = true;
+      sum.add("bad");
     }
     entries.append(entry);
     store->longest_entry = std::max<int64_t>(store->longest_entry, entry.size);
@@ -131,6 +136,11 @@ std::shared_ptr<const ExampleStore> store_examples(Corpus& corpus, int64_t shown
     corpus.read_records(*source, encode, keep);
   }
   encoder->finish();
+  if (has_bad) store->kind = report.kind = DataKind::kLabelled;
+  if (report.kind == DataKind::kLabelled && !has_bad && corpus.options().split == Split::kTrain) {
+    refuse("KTO needs replies whose label is false, and {} has none. Use --objective sft.",
+           corpus.name());
+  }
   store->tokens = tokens.map();
   store->entries = entries.map();
   store->fingerprint = sum.value();

@@ -22,7 +22,7 @@ struct ExampleStore {
   };
 
   DataKind kind;
-  // Each sequence is its length, negated on a pair's rejected side, and then its ids. A token that
+  // Each sequence is its length, negated if it is rejected, and then its ids. A token that
   // isn't learned is stored as ~id.
   Spooled<int32_t> tokens;
   Spooled<Entry> entries;

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "data/listing.h"
 #include "data/packed_rows.h"
+#include "data/prompt_rows.h"
 #include "data/prompts.h"
 #include "data/row_length.h"
 #include "data/token_stream.h"
@@ -142,7 +143,9 @@ Datasets split_examples(Corpus& corpus, double fraction) {
 }
 
 Datasets examples_beside(Corpus& corpus, Corpus& validation) {
-  const auto store = read_examples(corpus), held_store = read_examples(validation);
+  const auto store = read_examples(corpus);
+  validation.report().kind = corpus.report().kind;  // Labels may have changed it.
+  const auto held_store = read_examples(validation);
   RecordSet held_out;
   for (int64_t i = 0; i < held_store->entries.size; ++i)
     held_out.insert(held_store->entries[i].record);
@@ -181,6 +184,7 @@ void inspect_stream(Corpus& corpus, int64_t shown) {
 }
 
 Datasets open_rows(const DataOptions& options, double fraction) {
+  if (options.kind == DataKind::kPrompts) return open_prompt_rows(options, {}, fraction);
   Corpus corpus(options);
   return corpus.report().kind == DataKind::kStream ? split_stream(corpus, fraction)
                                                    : split_examples(corpus, fraction);
@@ -217,6 +221,7 @@ Datasets open_with_validation(DataOptions options, const std::vector<std::string
     if (std::ranges::none_of(held_files, same)) others.push_back(file);
   }
   if (!others.empty()) options.files = others;
+  if (options.kind == DataKind::kPrompts) return open_prompt_rows(options, held_out, 0);
 
   Corpus corpus(options);
   held_out.kind = corpus.report().kind;
@@ -237,6 +242,8 @@ std::optional<DataKind> foresee_kind(const DataOptions& options) {
 }
 
 DataReport inspect_data(const DataOptions& options, int64_t shown) {
+  if (options.kind == DataKind::kPrompts)
+    refuse("prompts have no rows until they are answered. To see that, use weft generate --data.");
   Corpus corpus(options);
   DataReport& report = corpus.report();
   if (report.kind == DataKind::kStream) {

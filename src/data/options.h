@@ -41,6 +41,10 @@ struct DataOptions {
   bool skip_bad = false;
   bool parse_special = false;  // A special token typed in a message acts as one.
 
+  // Without a `kind`, replies that are labelled as bad make the data KTO's, and aren't left out.
+  bool learns_from_bad = false;
+  int64_t reply_tokens = 0;  // The room after a prompt, where the model samples its own replies.
+
   bool keeps_prompts = false;  // Each record also gives a PromptRecord, with all its columns.
   bool needs_replies = true;   // Otherwise a prompt alone is a record too.
   std::optional<int64_t> max_prompts;

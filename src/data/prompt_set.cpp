@@ -58,17 +58,10 @@ std::string PromptRecord::line_with(const Json& added) const {
 }
 
 void PromptSet::append(const PromptRecord& p) {
-  const Json parts = {p.where,
-                      p.fields,
-                      p.fault,
-                      p.ids,
-                      p.is_turn,
-                      p.starts_in_reasoning,
-                      p.may_reason,
-                      p.overlap,
-                      p.text,
-                      p.example,
-                      p.expected ? Json(*p.expected) : Json()};
+  const Json parts = {p.where,      p.fields,        p.fault,
+                      p.ids,        p.is_turn,       p.starts_in_reasoning,
+                      p.may_reason, p.overlap,       p.text,
+                      p.example,    p.chat_settings, p.expected ? Json(*p.expected) : Json()};
   const std::vector<uint8_t> bytes = Json::to_cbor(parts);
   const int64_t place[] = {bytes_, std::ssize(bytes)};
   records_.write(bytes_of(std::span(bytes)));
@@ -98,6 +91,7 @@ PromptRecord PromptSet::operator[](int64_t index) const {
                       .may_reason = parts[6],
                       .overlap = parts[7],
                       .text = parts[8],
+                      .chat_settings = parts[10],
                       .example = parts[9]};
   if (!parts.back().is_null()) prompt.expected = parts.back().get<std::string>();
   return prompt;

@@ -22,7 +22,8 @@ struct PromptRecord {
   // The space at the end of a plain prompt that `ids` leave out, because it is part of the reply's
   // first token.
   std::string overlap;
-  std::string text;                     // For people to read: of a chat, only the last message.
+  std::string text;           // For people to read: of a chat, only the last message.
+  std::string chat_settings;  // If a chat has any: the JSON list of its tools and its arguments.
   std::optional<std::string> expected;  // The data's reply, unless it has none or marks it as bad.
 
   uint64_t example = 0;  // In training, the checksum_of() its example.

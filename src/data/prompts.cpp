@@ -62,7 +62,7 @@ Records lines_as_prompts(Input& text) {
 
 }  // namespace
 
-PromptSet open_prompts(DataOptions options) {
+PromptSet open_prompts(DataOptions options, ChatForm* chat_form) {
   options.kind = DataKind::kExamples;  // Every shape serves it.
   options.chat |= !options.system.empty();
   options.keeps_prompts = true;
@@ -99,6 +99,7 @@ PromptSet open_prompts(DataOptions options) {
   for (const std::string& loss : corpus.report().losses) log_line(loss);
   if (!corpus.report().unused.empty()) log_line(corpus.report().unused_line());
   encoder.finish();
+  if (chat_form != nullptr) *chat_form = encoder.chat_form();
   PromptSet prompts = std::move(collector).finish();
   note("{}: {}; {} prompts of up to {} tokens.", corpus.name(), corpus.report().shape,
        prompts.size() - prompts.skipped(), prompts.longest());

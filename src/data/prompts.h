@@ -12,7 +12,7 @@ namespace weft {
 
 // A prompt for each record, which needs no reply, and for each line of a text file. A record that
 // is bad or too long is refused. Under --skip-bad it stays in the set instead, with its fault.
-PromptSet open_prompts(DataOptions options);
+PromptSet open_prompts(DataOptions options, ChatForm* chat_form = nullptr);
 
 // The same for the `wanted` ones among the prompts that training has kept of its examples.
 PromptSet select_prompts(const PromptSet& kept, const DataOptions& options,

@@ -14,7 +14,7 @@ namespace weft {
 struct Sequence {
   std::vector<int32_t> ids;
   std::vector<uint8_t> learned;  // [ids]: 1 where the model is taught to predict this token.
-  bool rejected = false;         // Whether it belongs to a preference pair's rejected side.
+  bool rejected = false;         // It is of a pair's rejected side, or is labelled as bad.
 
   int64_t supervised() const;
 };

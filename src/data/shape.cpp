@@ -79,8 +79,9 @@ const Names* field_called(const std::string& name) {
   return found == kFields.end() ? nullptr : &*found;
 }
 
-// SFT can learn any shape: a whole text, or the chosen reply of a pair.
+// SFT can learn any shape: a whole text, or the chosen reply of a pair. KTO takes a pair apart.
 bool serves(const Shape& shape, std::optional<DataKind> kind) {
+  if (kind == DataKind::kLabelled) return shape.kind != DataKind::kStream;
   return !kind || kind == DataKind::kExamples || kind == shape.kind;
 }
 
@@ -88,7 +89,8 @@ std::string_view needs_of(std::optional<DataKind> kind, bool needs_replies) {
   if (!needs_replies)
     return "a prompt is in messages, question, instruction, prompt, input or text";
   if (kind == DataKind::kStream) return "pretraining needs text";
-  if (kind == DataKind::kPairs) return "DPO needs chosen and rejected";
+  if (kind == DataKind::kPairs) return "a pair needs chosen and rejected";
+  if (kind == DataKind::kLabelled) return "KTO needs a prompt, a completion and a label";
   return "weft needs messages, question and answer, instruction and output, prompt and "
          "completion, chosen and rejected, or text";
 }
@@ -129,7 +131,7 @@ Json messages_inside(const Json& value, const std::string& field) {
 }  // namespace
 
 std::string_view default_objective(DataKind kind) {
-  constexpr std::string_view kNames[] = {"pretrain", "sft", "dpo"};
+  constexpr std::string_view kNames[] = {"pretrain", "sft", "dpo", "kto", "grpo"};
   return kNames[static_cast<int>(kind)];
 }
 

@@ -27,6 +27,9 @@ constexpr std::string_view kSampleShape = R"({"text": "", "prompt?": "", "step?"
 constexpr std::string_view kEvalSampleShape = R"({
   "version": 1, "step": 0, "kept": true, "where": "", "prompt": "", "expected?": "",
   "completion": "", "stop": "", "scores": {}})";
+constexpr std::string_view kRolloutShape = R"({
+  "version": 1, "step": 0, "prompt": "", "expected?": "", "history?": [{}], "completion": "",
+  "stop": "", "scores": {}, "reward?": 0, "advantage?": 0})";
 constexpr std::string_view kProfileShape = R"({
   "version": 1, "device": "", "precision": "", "phase": "", "flops_per_s": 0, "bytes_per_s": 0,
   "operations": [{"name": "", "calls": 0, "seconds": 0, "flops": 0, "bytes": 0,
@@ -87,16 +90,16 @@ Json read_samples(const Path& path) {
   return samples;
 }
 
-// The replies at the first validation, and at the last whose model the run would write.
-Json read_eval_samples(const Path& path) {
+// The replies of the first step that has any, and of the last whose model the run would write.
+Json read_replies(const Path& path, std::string_view example) {
   Json before = Json::array(), after = Json::array();
-  const Json shape = Json::parse(kEvalSampleShape);
+  const Json shape = Json::parse(example);
   const auto take = [&](Json sample) {
     if (sample.is_object() && sample["version"].is_number() && sample["version"] > shape["version"])
       refuse("it is of version {}. Use a newer weft.", sample["version"].dump());
     require_shape(sample, shape, "the sample", "");
     const bool is_first = before.empty() || sample["step"] == before[0]["step"];
-    if (!is_first && sample["kept"] == false) return;
+    if (!is_first && sample.value("kept", Json()) == false) return;
     Json& list = is_first ? before : after;
     if (!list.empty() && list[0]["step"] != sample["step"]) list.clear();
     if (list.size() < kMostSamples) list.push_back(std::move(sample));
@@ -110,7 +113,8 @@ Json read_run(const Path& folder) {
   run["settings"] = read_shaped(folder / RunFolder::kSettings, kRunShape);
   run["profile"] = read_shaped(folder / RunFolder::kProfile, kProfileShape);
   run["samples"] = read_samples(folder / kSamplesFile);
-  run["replies"] = read_eval_samples(folder / RunFolder::kEvalSamples);
+  run["replies"] = read_replies(folder / RunFolder::kEvalSamples, kEvalSampleShape);
+  run["rollouts"] = read_replies(folder / RunFolder::kRollouts, kRolloutShape);
   return run;
 }
 

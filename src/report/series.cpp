@@ -111,7 +111,7 @@ class Metrics {
 
   static bool is_bookkeeping(std::string_view name) {
     return name == "step" || name == "epoch" || name == "version" || is_of_start(name) ||
-           name.ends_with("tokens");
+           (name.ends_with("tokens") && name != "completion_tokens");
   }
 
   std::map<std::string, Series> series_;

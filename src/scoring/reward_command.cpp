@@ -7,19 +7,24 @@ namespace weft {
 namespace {
 
 constexpr size_t kMostOpenQuestions = 16384, kMostUnsentBytes = 64 * kMiB;
-constexpr size_t kLongestAnswer = 64 * kKiB;
+constexpr size_t kLongestAnswer = 4 * kMiB;
 constexpr double kPollSeconds = 0.1;
 
-bool is_score(const Json& value) { return value.is_null() || value.is_number(); }
+// Sums and squares of larger numbers could overflow.
+bool is_score(const Json& value) {
+  return value.is_null() || (value.is_number() && std::abs(value.get<double>()) <= 1e30);
+}
 
 // Nothing for anything but an answer. JSON has no NaN, and the parser refuses a number that
 // overflows.
 std::optional<Json> parse_answer(std::string_view line) try {
   if (line.find('\0') != std::string_view::npos) return {};
   Json answer = parse_json(line, "the answer");
-  const bool is_valid =
-      answer.is_object() ? std::ranges::all_of(answer, is_score) : is_score(answer);
-  return is_valid ? std::make_optional(std::move(answer)) : std::nullopt;
+  if (answer.is_array()) return {};
+  for (const auto& [name, value] : answer.items()) {
+    if (name == kMessages ? !value.is_array() && !value.is_null() : !is_score(value)) return {};
+  }
+  return std::make_optional(std::move(answer));
 } catch (const InputError&) {
   return {};
 }

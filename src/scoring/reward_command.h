@@ -19,11 +19,13 @@ class RewardError : public Error {
 // Throws a RewardError that goes on from "--reward-command" with `what`.
 [[noreturn]] void blame_reward_command(std::string_view what);
 
+inline constexpr char kMessages[] = "messages";
+
 // A user's program that scores completions. It reads a line of JSON for each, and answers each with
 // a line, in order. It works while its caller generates more. After a RewardError it is unusable.
 class RewardCommand {
  public:
-  // Gets null, a number, or an object whose values are those.
+  // Gets null, a number, or an object whose values are those, but for a list under kMessages.
   using OnAnswer = std::function<void(const Json& answer)>;
 
   // It may take `timeout` seconds over each answer.

@@ -5,7 +5,6 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "data/prompts.h"
-#include "infer/engine.h"
 #include "session/job_options.h"
 #include "session/model_setup.h"
 
@@ -42,12 +41,15 @@ std::string ReplyCounts::warning(int64_t max_tokens) const {
       cut_off, replies, max_tokens);
 }
 
-// A prompt of the current round.
-struct BatchGenerator::Item {
-  int64_t index;
-  PromptRecord prompt;
-  std::vector<Reply> replies;
-  int64_t missing;  // The replies that are yet to come.
+struct BatchGenerator::Round {
+  struct Item {
+    PromptRecord prompt;
+    std::span<Rollout> rollouts;
+    bool is_wanted;
+  };
+
+  std::deque<Item> items;
+  std::vector<Rollout> own, others;  // This rank's, and the other ranks'.
 };
 
 class BatchGenerator::Progress {
@@ -76,13 +78,13 @@ class BatchGenerator::Progress {
 };
 
 BatchGenerator::BatchGenerator(const JobConfig& config, const ModelFiles& files,
-                               const Worker& worker, PromptSet prompts,
+                               const Worker& worker, PromptSet prompts, Scorer* scorer,
                                std::optional<int64_t> most_arena_bytes)
     : config_(config),
       files_(files),
       worker_(worker),
       prompts_(std::move(prompts)),
-      prompter_(config, files),
+      runner_(config, files, scorer),
       seed_(std::stoull(first_ranks_text(worker.world(), std::to_string(prompter_.seed())))),
       samples_(config.generation.samples.value_or(1)) {
   const BatchSizes usual = batch_sizes_on(worker.device());
@@ -125,84 +127,72 @@ std::unique_ptr<Model> BatchGenerator::load_model() const {
 }
 
 void BatchGenerator::run(Model& model, const Take& take, int64_t first) const {
-  const int64_t begin = first / round_size_ * round_size_;
-  Progress progress(begin * samples_, prompts_.size() * samples_, worker_.world().size());
-  for (int64_t start = begin; start < prompts_.size(); start += round_size_) {
-    std::vector<Item> round;
-    for (int64_t i = start; i < std::min(start + round_size_, prompts_.size()); ++i) {
-      PromptRecord prompt = prompts_[i];
-      const int64_t count = prompt.fault.empty() ? samples_ : 0;
-      round.push_back({i, std::move(prompt), std::vector<Reply>(count), count});
-    }
-    if (!run_round(model, round, first, take, progress)) return;
-  }
-}
-
-// A reply's random numbers depend on its prompt's place in the data, and not on --n.
-Request BatchGenerator::request_for(Item& item, int64_t sample) const {
-  Prompt prompt{item.prompt.ids, item.prompt.is_turn};
-  if (prompt.is_turn) {
-    prompt.format = {&prompter_.chat_template().reasoning_tags(), item.prompt.starts_in_reasoning,
-                     item.prompt.may_reason};
-  }
-  Request request = prompter_.request(prompt, 0, [this, &item, sample](Reply reply) {
-    if (reply.finish == Finish::kFailed && !config_.data.skip_bad)
-      fail("{}: {} --skip-bad goes on without that reply.", item.prompt.where, prompter_.failure());
-    const std::string& overlap = item.prompt.overlap;
-    if (reply.text.starts_with(overlap)) reply.text.erase(0, overlap.size());
-    item.replies[sample] = std::move(reply);
-    --item.missing;
-  });
-  request.sampling.key =
-      Sampling::key_of(seed_, item.index * GenerationOptions::kMostSamples + sample);
-  // The model that a run writes will stop at these too.
-  std::ranges::copy(files_.turn_ends, std::back_inserter(request.end_tokens));
-  return request;
-}
-
-bool BatchGenerator::run_round(Model& model, std::vector<Item>& round, int64_t first,
-                               const Take& take, Progress& progress) const {
   Communicator& world = worker_.world();
-  Engine engine(model, plan_.settings);
-  for (Item& item : round) {
-    if (item.index % world.size() != world.rank()) continue;
-    if (item.replies.empty()) progress.add(samples_, 0);
-    for (int64_t sample = 0; sample < std::ssize(item.replies); ++sample)
-      engine.submit(request_for(item, sample));
+  const int64_t begin = first / round_size_ * round_size_;
+  Progress progress(begin * samples_, prompts_.size() * samples_, world.size());
+  for (int64_t start = begin; start < prompts_.size(); start += round_size_) {
+    Round round;
+    for (std::vector<Rollout>* list : {&round.own, &round.others})
+      list->reserve(round_size_ * samples_);
+    for (int64_t i = start; i < std::min(start + round_size_, prompts_.size()); ++i) {
+      Round::Item& item = round.items.emplace_back(Round::Item{prompts_[i], {}, i >= first});
+      const bool is_own = i % world.size() == world.rank();
+      if (!item.prompt.fault.empty()) {
+        progress.add(is_own ? samples_ : 0, 0);
+        continue;
+      }
+      // A reply's random numbers depend on its prompt's place in the data, and not on --n.
+      std::vector<Rollout>& list = is_own ? round.own : round.others;
+      for (int64_t sample = 0; sample < samples_; ++sample) {
+        list.push_back(
+            {&item.prompt, Sampling::key_of(seed_, i * GenerationOptions::kMostSamples + sample)});
+      }
+      item.rollouts = std::span(list).last(samples_);
+    }
+    run_round(model, round, take, progress);
   }
-
-  bool goes_on = true;
-  auto next = round.begin();
-  const auto deliver = [&] {
-    for (; worker_.leads() && goes_on && next != round.end() && next->missing == 0; ++next)
-      goes_on = next->index < first || take(next->prompt, next->replies);
-  };
-  while (goes_on && !engine.is_idle()) {
-    const Engine::Counts before = engine.counts();
-    engine.step();
-    const Engine::Counts after = engine.counts();
-    progress.add(before.running + before.waiting - after.running - after.waiting,
-                 after.sampled_tokens - before.sampled_tokens);
-    deliver();
-  }
-  if (world.size() > 1) share_replies(round);
-  deliver();
-  return !any_rank(world, !goes_on);
 }
 
-void BatchGenerator::share_replies(std::vector<Item>& round) const {
+void BatchGenerator::run_round(Model& model, Round& round, const Take& take,
+                               Progress& progress) const {
+  Communicator& world = worker_.world();
+  auto next = round.items.begin();
+  const auto deliver = [&] {
+    for (; worker_.leads() && next != round.items.end() &&
+           std::ranges::all_of(next->rollouts, &Rollout::is_done);
+         ++next) {
+      if (next->is_wanted) take(next->prompt, next->rollouts);
+    }
+  };
+  int64_t done = 0;
+  const auto on_progress = [&](int64_t tokens) {
+    const int64_t before = std::exchange(done, std::ranges::count_if(round.own, &Rollout::is_done));
+    progress.add(done - before, tokens);
+    deliver();
+  };
+  share_reward_error(world, [&] { runner_.run(model, plan_.settings, round.own, on_progress); });
+  if (world.size() > 1) share_replies(round);
+  share_reward_error(world, [&] { on_progress(0); });
+}
+
+void BatchGenerator::share_replies(Round& round) const {
   Json own = Json::array();
-  for (size_t i = 0; i < round.size() && !worker_.leads(); ++i) {
-    if (round[i].missing > 0) continue;
-    for (const Reply& reply : round[i].replies)
-      own.push_back({i, reply.text, reply.ids, reply.finish});
+  for (size_t i = 0; i < round.items.size() && !worker_.leads(); ++i) {
+    for (const Rollout& r : round.items[i].rollouts) {
+      if (r.is_done)
+        own.push_back({i, r.reply.text, r.reply.ids, r.reply.finish, r.history, r.scores});
+    }
   }
   const std::vector<std::string> all = all_ranks_texts(worker_.world(), to_json_line(own));
   if (!worker_.leads()) return;
   for (const std::string& text : all) {
-    for (const Json& reply : Json::parse(text)) {
-      Item& item = round[reply[0].get<size_t>()];
-      item.replies[samples_ - item.missing--] = {reply[1], reply[2], reply[3]};
+    for (const Json& sent : Json::parse(text)) {
+      const std::span<Rollout> rollouts = round.items[sent[0].get<size_t>()].rollouts;
+      Rollout& rollout = *std::ranges::find(rollouts, false, &Rollout::is_done);
+      rollout.reply = {sent[1], sent[2], sent[3]};
+      rollout.history = sent[4];
+      rollout.scores = sent[5];
+      rollout.is_done = true;
     }
   }
 }

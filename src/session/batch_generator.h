@@ -1,8 +1,7 @@
 #pragma once
 
 #include "data/prompt_set.h"
-#include "infer/engine_plan.h"
-#include "session/prompter.h"
+#include "session/rollouts.h"
 #include "session/worker.h"
 #include "train/agreement.h"
 
@@ -24,13 +23,14 @@ struct ReplyCounts {
 // it was batched with, and this way that is the same wherever a run began.
 class BatchGenerator {
  public:
-  // Gets a prompt's --n replies, or none if it has a fault. Returns false to stop.
-  using Take = std::function<bool(const PromptRecord&, const std::vector<Reply>&)>;
+  // Gets a prompt's --n replies, or none if it has a fault.
+  using Take = std::function<void(const PromptRecord&, std::span<const Rollout>)>;
 
   // Plans the engine. `most_arena_bytes` is as in EngineWish. Every rank makes one, and calls
   // run().
   BatchGenerator(const JobConfig& config, const ModelFiles& files, const Worker& worker,
-                 PromptSet prompts, std::optional<int64_t> most_arena_bytes = {});
+                 PromptSet prompts, Scorer* scorer = nullptr,
+                 std::optional<int64_t> most_arena_bytes = {});
 
   const PromptSet& prompts() const { return prompts_; }
   const EnginePlan& plan() const { return plan_; }
@@ -44,23 +44,23 @@ class BatchGenerator {
   std::unique_ptr<Model> load_model() const;
 
   // Calls `take` on rank 0 for each prompt from `first` on, in order. The model's arena must have
-  // room for plan(), and is free again afterwards.
+  // room for plan(), and is free again afterwards. A RewardError, even one from `take`, is thrown
+  // on every rank.
   void run(Model& model, const Take& take, int64_t first = 0) const;
 
  private:
-  struct Item;
+  struct Round;
   class Progress;
 
-  Request request_for(Item& item, int64_t sample) const;
-  bool run_round(Model& model, std::vector<Item>& round, int64_t first, const Take& take,
-                 Progress& progress) const;
-  void share_replies(std::vector<Item>& round) const;
+  void run_round(Model& model, Round& round, const Take& take, Progress& progress) const;
+  void share_replies(Round& round) const;
 
-  const JobConfig& config_;
+  const JobConfig config_;
   const ModelFiles& files_;
   const Worker& worker_;
   PromptSet prompts_;
-  Prompter prompter_;
+  RolloutRunner runner_;
+  const Prompter& prompter_ = runner_.prompter();
   uint64_t seed_;
   int64_t samples_;
   int64_t round_size_;  // In prompts, over all ranks.

@@ -54,6 +54,8 @@ Evaluation evaluate_model(JobConfig config, LogSink sink, Rendezvous* rendezvous
   TrainerSettings settings = trainer_settings(config, files, worker.precision());
 
   fit_data_to(files, config);
+  if (config.data.kind == DataKind::kLabelled || config.data.kind == DataKind::kPrompts)
+    config.data.kind = DataKind::kExamples;  // The loss is that of the good replies.
   config.data.split = Split::kTest;
   config.data.shuffle = false;
   config.data.keep_tail = true;

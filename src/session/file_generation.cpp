@@ -60,10 +60,10 @@ GeneratedFile generate_file(JobConfig config, const Path& out, bool overwrite, L
   if (done > 0) note("resuming after record {} of {}", done, prompts.size());
 
   ReplyCounts counts;
-  const auto write = [&](const PromptRecord& prompt, const std::vector<Reply>& replies) {
+  const auto write = [&](const PromptRecord& prompt, std::span<const Rollout> rollouts) {
+    std::vector<Reply> replies;
+    for (const Rollout& rollout : rollouts) counts.add(replies.emplace_back(rollout.reply));
     file.append(prompt, replies);
-    for (const Reply& reply : replies) counts.add(reply);
-    return true;
   };
   generator.run(*model, write, done);
   file.sync();

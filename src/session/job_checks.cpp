@@ -41,6 +41,29 @@ void require_apart(const std::string& out, const Path& source, std::string_view 
          what);
 }
 
+// The trainer's probabilities are those of the whole model, so the samples must be too.
+void check_rollout_options(const JobConfig& config) {
+  Description given = generation_settings(config);
+  for (const char* name : {"--temperature", "--max-tokens", "--stop", "--system", "--max-turns"})
+    given.erase(name);
+  if (given.contains("--n"))
+    refuse("--n is for scoring. A prompt's completions are --generations.");
+  if (!given.empty()) {
+    refuse(
+        "{} would make the completions differ from the policy that is trained, and bias its "
+        "gradient. Leave it out; --temperature does apply to both.",
+        given.begin()->first);
+  }
+  if (config.generation.max_tokens == 0) refuse("--max-tokens 0 leaves nothing to learn from.");
+  if (config.layout.is_auto())
+    refuse("a job that generates has the whole model on each rank. Leave out --layout auto.");
+  if (config.rollouts.on_policy) return;
+  if (config.scoring.rewards.empty() && config.scoring.command.empty())
+    refuse("GRPO needs a reward. Add --reward, as in --reward number, or a --reward-command.");
+  if (config.rollouts.generations == 1)
+    refuse("GRPO compares a prompt's completions, so --generations must be at least 2.");
+}
+
 }  // namespace
 
 void check_training_options(const JobConfig& config) {
@@ -51,18 +74,25 @@ void check_training_options(const JobConfig& config) {
   if ((validation.keep_best || validation.patience > 0) && !has_validation_data(config))
     refuse("--keep-best and --patience go by validation. Add --eval-data or --eval-split.");
   check_scoring_options(config.scoring);
-  if (config.scoring.any() && !has_validation_data(config))
+  const bool samples = samples_completions(config);
+  if (samples) check_rollout_options(config);
+  if (const Objective* objective = wanted_objective(config))
+    require_options_for(*objective, config);
+  if (samples && !config.scoring.any() && has_validation_data(config))
+    refuse("validation on prompts needs something to score the replies by. Add a --metric.");
+  if ((samples ? !config.scoring.metrics.empty() : config.scoring.any()) &&
+      !has_validation_data(config))
     refuse(
         "--metric and --reward-command score the validation data. Add --eval-data or "
         "--eval-split.");
-  if (!config.scoring.any()) require_no_generation(config);
+  if (!config.scoring.any() && !samples) require_no_generation(config);
   const double warmup = config.schedule.warmup.value_or(0);
   if (warmup > 1 && warmup != std::floor(warmup))
     refuse("--warmup {}: give a whole number of steps, or a share below 1.", warmup);
   check_layout_choice(config.layout);
   require_stored_base(config.model.from_scratch, config.lora.rank);
 
-  for (const std::string& source : {config.model.name, config.model.tokenizer})
+  for (const std::string& source : {config.model.name, config.model.tokenizer, config.teacher})
     require_apart(config.out, source, "model");
   for (const std::vector<std::string>& sources : {config.data.files, validation.files}) {
     for (const Path source : sources) {

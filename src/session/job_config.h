@@ -60,6 +60,12 @@ struct LoraOptions {
   bool dora = false;
 };
 
+// For objectives that learn from the model's own completions.
+struct RolloutOptions {
+  std::optional<int64_t> prompts, generations;  // In a step, and for each prompt.
+  bool on_policy = false;                       // Distillation is among those objectives.
+};
+
 struct ScheduleOptions {
   std::optional<int64_t> steps;
   std::optional<double> epochs;
@@ -119,7 +125,9 @@ struct JobConfig {
   BalanceScope balance = BalanceScope::kStep;
   ScheduleOptions schedule;
   OptimizerSettings optimizer;
-  LossSettings loss;
+  LossSettings loss;  // The job fills in its teacher and its temperature.
+  std::string teacher;
+  RolloutOptions rollouts;
   ValidationOptions validation;
   ScoringOptions scoring;
   CheckpointOptions checkpoints;
@@ -127,13 +135,28 @@ struct JobConfig {
   EngineOptions engine;
 };
 
-// The kind of rows that --objective needs, if it was given.
+// The objective that --objective names, or that --teacher or --reward implies. Null leaves it to
+// the data.
+inline const Objective* wanted_objective(const JobConfig& config) {
+  if (config.objective != nullptr) return config.objective;
+  if (!config.teacher.empty()) return &objective_named("distill");
+  return config.scoring.rewards.empty() ? nullptr : &objective_named("grpo");
+}
+
+// The kind of rows that it needs.
 inline std::optional<DataKind> wanted_kind(const JobConfig& config) {
-  return config.objective != nullptr ? std::optional(config.objective->data) : std::nullopt;
+  if (config.rollouts.on_policy) return DataKind::kPrompts;
+  const Objective* objective = wanted_objective(config);
+  return objective != nullptr ? std::optional(objective->data) : std::nullopt;
+}
+
+inline bool samples_completions(const JobConfig& config) {
+  return wanted_kind(config) == DataKind::kPrompts;
 }
 
 inline const Objective& objective_of(const JobConfig& config, DataKind data) {
-  return config.objective != nullptr ? *config.objective : objective_for(data);
+  const Objective* objective = wanted_objective(config);
+  return objective != nullptr ? *objective : objective_for(data);
 }
 
 }  // namespace weft

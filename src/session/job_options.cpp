@@ -16,6 +16,23 @@ std::vector<std::pair<std::string, const Objective*>> objective_words() {
   return words;
 }
 
+bool is_for(const Option& row, const Objective& objective) {
+  return row.objectives.empty() || std::ranges::count(row.objectives, objective.name) > 0;
+}
+
+// The options that `is_wanted` picks and that don't have their defaults, with their values.
+Description given_options(JobConfig config, const std::function<bool(const Option&)>& is_wanted) {
+  JobConfig usual;
+  Options usual_options = job_options(usual);
+  const Options options = job_options(config);
+  Description values;
+  for (const Option& row : options.rows()) {
+    if (is_wanted(row) && row.value() != usual_options[row.name].value())
+      values[row.name] = to_json_line(row.value());
+  }
+  return values;
+}
+
 }  // namespace
 
 // Paths are per_rank(), since hosts may mount the same files in different places. The ranks compare
@@ -165,9 +182,100 @@ Options job_options(JobConfig& config) {
   t.add("--clip", &adamw.clip, "The largest gradient norm; 0 is no clipping")
       .within(0, 1e38)
       .recorded();
-  t.add("--dpo-beta", &config.loss.beta, "How closely DPO holds to the reference")
-      .within(1e-9)
-      .recorded();
+
+  t.section("Preferences");
+  LossSettings& loss = config.loss;
+  t.add("--dpo-beta", &loss.beta, "The beta of DPO, KTO, ORPO and SimPO").within(1e-9).recorded();
+  t.add("--simpo-gamma", &loss.simpo_gamma, "The margin that SimPO aims for")
+      .within(0)
+      .recorded()
+      .only_for({"simpo"});
+  t.add("--desirable-weight", &loss.desirable_weight,
+        "In KTO, of the replies that are labelled good")
+      .within(0)
+      .recorded()
+      .only_for({"kto"});
+  t.add("--undesirable-weight", &loss.undesirable_weight, "And of the bad ones")
+      .within(0)
+      .recorded()
+      .only_for({"kto"});
+
+  t.section("Distillation");
+  RolloutOptions& rollouts = config.rollouts;
+  t.add("--teacher", &config.teacher, "The model to learn from, which has the same tokenizer")
+      .recorded()
+      .per_rank()
+      .only_for({"distill"});
+  t.add("--on-policy", &rollouts.on_policy, "Learn on the student's own replies, not the data's")
+      .recorded()
+      .only_for({"distill"});
+  t.add("--distill-beta", &loss.distill_beta,
+        "0 is the forward KL divergence, 1 the reverse, and others Jensen-Shannon")
+      .within(0, 1)
+      .recorded()
+      .only_for({"distill"});
+
+  t.section("Rollouts");
+  PolicySettings& policy = loss.policy;
+  t.add("--prompts", &rollouts.prompts, "Prompts in a step (default: 8, or 32 in distillation)")
+      .within(1, 1 << 16)
+      .recorded()
+      .only_for({"grpo", "distill"});
+  t.add("--generations", &rollouts.generations,
+        "Completions of each (default: 8, or 1 in distillation)")
+      .within(1, 4096)
+      .recorded()
+      .only_for({"grpo", "distill"});
+  t.add("--iterations", &policy.iterations, "Updates from each step's completions")
+      .within(1, 64)
+      .recorded()
+      .only_for({"grpo"});
+  t.add("--kl-beta", &policy.kl_beta, "The weight of the KL divergence from the starting model")
+      .within(0)
+      .recorded()
+      .only_for({"grpo"});
+
+  t.section("GRPO");
+  using Type = PolicySettings::Type;
+  using Scale = PolicySettings::Scale;
+  t.add("--reward", &config.scoring.rewards,
+        "NAME[:WEIGHT]: exact, number, json, format, length or a reward command's names")
+      .comma_separated()
+      .recorded()
+      .only_for({"grpo"});
+  t.choice("--loss-type", &policy.type,
+           {{"dapo", Type::kDapo},
+            {"grpo", Type::kGrpo},
+            {"dr_grpo", Type::kDrGrpo},
+            {"bnpo", Type::kBnpo},
+            {"cispo", Type::kCispo},
+            {"sapo", Type::kSapo},
+            {"luspo", Type::kLuspo}},
+           "As TRL has them")
+      .recorded()
+      .only_for({"grpo"});
+  t.choice("--scale-rewards", &policy.scale,
+           {{"group", Scale::kGroup}, {"batch", Scale::kBatch}, {"none", Scale::kNone}},
+           "Whose standard deviation divides the advantages")
+      .recorded()
+      .only_for({"grpo"});
+  t.add("--epsilon", &policy.epsilon, "Under --iterations, ratios are clipped at 1 ± this")
+      .within(0, 1)
+      .recorded()
+      .only_for({"grpo"});
+  t.add("--epsilon-high", &policy.epsilon_high,
+        "Another upper one; for cispo, the largest ratio (default: 5)")
+      .within(0)
+      .recorded()
+      .only_for({"grpo"});
+  t.choice("--importance-sampling-level", &policy.sequence_ratio,
+           {{"token", false}, {"sequence", true}}, "sequence is GSPO")
+      .recorded()
+      .only_for({"grpo"});
+  t.add("--mask-truncated", &policy.masks_truncated,
+        "Don't learn from completions that are cut off")
+      .recorded()
+      .only_for({"grpo"});
 
   t.section("Validation");
   ValidationOptions& validation = config.validation;
@@ -186,7 +294,8 @@ Options job_options(JobConfig& config) {
   t.section("Scoring");
   ScoringOptions& scoring = config.scoring;
   t.add("--metric", &scoring.metrics,
-        "Generate replies, and score them by exact, number, json or a reward command's names")
+        "Generate replies, and score them by exact, number, json, format, length or a reward "
+        "command's names")
       .comma_separated()
       .recorded();
   t.add("--reward-command", &scoring.command,
@@ -194,6 +303,11 @@ Options job_options(JobConfig& config) {
   t.add("--reward-timeout", &scoring.timeout, "Seconds that it may take over an answer")
       .within(1e-3, 1e9)
       .per_rank();
+  t.add("--format-pattern", &scoring.format_pattern,
+        "The regular expression that a whole reply must match, for the score `format`");
+  t.add("--max-turns", &scoring.max_turns,
+        "The model's turns, between which the reward command answers it")
+      .within(1, 1024);
   t.add("--max-prompts", &data.max_prompts, "Take only this many prompts, the first ones")
       .within(1);
 
@@ -298,9 +412,11 @@ Options job_options(JobConfig& config) {
 
 void add_training_options(Options& options, JobConfig& config) {
   config.generation.max_tokens = GenerationOptions::kTokensToScore;
-  options.take(job_options(config), {"Model", "Output", "Data", "Training", "Steps", "Memory",
-                                     "Method", "Optimizer", "Validation", "Scoring", "Generation",
-                                     "Engine", "Checkpoints", "Device", "Ranks", "Planning"});
+  options.take(
+      job_options(config),
+      {"Model",      "Output",      "Data",         "Training", "Steps", "Memory",     "Method",
+       "Optimizer",  "Preferences", "Distillation", "Rollouts", "GRPO",  "Validation", "Scoring",
+       "Generation", "Engine",      "Checkpoints",  "Device",   "Ranks", "Planning"});
 }
 
 void add_general_options(Options& options, GeneralOptions& general) {
@@ -317,31 +433,37 @@ void check_ranges(JobConfig config) {
   for (const Option& row : options.rows()) row.check();
 }
 
-Json recorded_options(JobConfig config) {
+Json recorded_options(JobConfig config, const Objective& objective) {
   const Options options = job_options(config);
   Json values = Json::object();
   for (const Option& row : options.rows()) {
-    if (row.is_recorded) values[row.keyword()] = row.value();
+    if (row.is_recorded && is_for(row, objective)) values[row.keyword()] = row.value();
   }
   return values;
 }
 
-Description generation_settings(JobConfig config) {
-  JobConfig usual;
-  Options usual_options = job_options(usual);
-  const Options options = job_options(config);
-  Description values;
-  for (const Option& row : options.rows()) {
-    if ((row.section == "Generation" || row.section == "Prompts") &&
-        row.value() != usual_options[row.name].value())
-      values[row.name] = to_json_line(row.value());
-  }
-  return values;
+Description generation_settings(const JobConfig& config) {
+  return given_options(config, [](const Option& row) {
+    return row.section == "Generation" || row.section == "Prompts" || row.name == "--max-turns";
+  });
+}
+
+void require_options_for(const Objective& objective, const JobConfig& config) {
+  const Description others =
+      given_options(config, [&](const Option& row) { return !is_for(row, objective); });
+  if (others.empty()) return;
+  JobConfig any;
+  const std::string& name = others.begin()->first;
+  refuse("{} is for --objective {}, and this job's is {}. Leave it out, or change the objective.",
+         name, job_options(any)[name].objectives.front(), objective.name);
 }
 
 void require_no_generation(const JobConfig& config) {
   Description given = generation_settings(config);
   given.erase("--max-tokens");  // Commands differ in its default.
+  if (const Objective* objective = wanted_objective(config);
+      objective && objective->has_temperature)
+    given.erase("--temperature");
   if (config.data.max_prompts) given["--max-prompts"];
   if (given.empty()) return;
   refuse(

@@ -24,9 +24,11 @@ void add_general_options(Options& options, GeneralOptions& general);
 // Refuses a number that the table would not have taken.
 void check_ranges(JobConfig config);
 // The values that run.json holds, by keyword.
-Json recorded_options(JobConfig config);
+Json recorded_options(JobConfig config, const Objective& objective);
 // The options that decide what is generated, by name, unless they have their usual values.
-Description generation_settings(JobConfig config);
+Description generation_settings(const JobConfig& config);
+// Refuses an option that only other objectives take.
+void require_options_for(const Objective& objective, const JobConfig& config);
 // For a job that scores no replies: refuses such options, since they would do nothing.
 void require_no_generation(const JobConfig& config);
 // The values that all ranks must agree on, by name.

@@ -30,12 +30,20 @@ Json run_settings(const JobConfig& config, const RunPlan& plan, const ModelFiles
                         {"device", worker.device().description},
                         {"precision", name_of(t.dtype)}};
   Json settings = {{"version", kVersion}};
-  const Json given = recorded_options(config);
+  const Json given = recorded_options(config, *t.objective);
   for (const auto& [key, value] : given.items()) settings[key] = settled.value(key, value);
   for (const char* key : {"lora_alpha", "lora_dropout", "dora"}) {
     if (t.lora.rank == 0) settings.erase(key);
   }
-  if (!t.objective->needs_reference) settings.erase("dpo_beta");
+  const DataKind kind = plan.data->kind();
+  if (kind != DataKind::kPairs && kind != DataKind::kLabelled) settings.erase("dpo_beta");
+  if (t.objective->has_temperature)
+    settings["temperature"] = config.generation.temperature.value_or(1);
+  if (plan.rollouts) {
+    settings.update({{"prompts", plan.rollouts->step.prompts},
+                     {"generations", plan.rollouts->step.generations},
+                     {"max_tokens", config.generation.max_tokens}});
+  }
   if (config.scoring.metrics.empty()) settings.erase("metric");
   return settings;
 }
@@ -81,7 +89,10 @@ void TrainingProgress::show(const Json& line) {
   const auto number = [&](const char* key) { return line[key].get<double>(); };
   if (line.contains("skipped"))
     note("warning: step {} is skipped: its loss or gradient is not finite", step);
-  std::string text = fmt::format("step {}/{}  loss {:.4f}", step, last_, number("loss"));
+  const char* first = line.contains("reward") ? "reward" : "loss";
+  std::string text = fmt::format("step {}/{}  {} {:.4f}", step, last_, first, number(first));
+  if (line.contains("completion_tokens"))
+    text += fmt::format("  length {:.0f}", number("completion_tokens"));
   if (line.contains("margin"))
     text += fmt::format("  margin {:.3f}  accuracy {:.2f}", number("margin"), number("accuracy"));
   text += fmt::format("  {} tokens/s  {:.1f} GiB", format_count(number("tokens_per_s")),

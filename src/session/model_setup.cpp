@@ -7,6 +7,7 @@
 #include "data/row_length.h"
 #include "session/lora_setup.h"
 #include "session/step_size.h"
+#include "session/teacher.h"
 #include "train/agreement.h"
 #include "train/start_weights.h"
 
@@ -39,6 +40,16 @@ TrainerSettings trainer_settings(const JobConfig& config, ModelFiles& files, DTy
     refuse("--seq {}: this model has positions for {} tokens. Ask for no more.", tokens,
            model.max_positions);
   }
+  LossSettings loss = config.loss;
+  if (const std::optional<ModelFiles> teacher = open_teacher(config, files, Need::kConfig))
+    loss.teacher = {teacher->config, teacher->lora};
+  loss.policy.max_tokens = config.generation.max_tokens;
+  if (const Objective* objective = wanted_objective(config);
+      objective && objective->has_temperature) {
+    loss.temperature = static_cast<float>(config.generation.temperature.value_or(1));
+    if (loss.temperature < 1e-3F)
+      refuse("--objective {} needs a --temperature above 0.", objective->name);
+  }
   return {.model = model,
           .lora = files.lora,
           .dtype = precision,
@@ -46,7 +57,7 @@ TrainerSettings trainer_settings(const JobConfig& config, ModelFiles& files, DTy
           .row_tokens = tokens,
           .accum = config.step.accum.value_or(1),
           .recompute = config.step.recompute.value_or(Recompute::kNone),
-          .loss = config.loss,
+          .loss = loss,
           .balance = config.balance,
           .optimizer = config.optimizer,
           .seed = static_cast<uint64_t>(config.model.seed.value_or(0))};
@@ -55,6 +66,7 @@ TrainerSettings trainer_settings(const JobConfig& config, ModelFiles& files, DTy
 void fit_data_to(const ModelFiles& files, JobConfig& config) {
   DataOptions& data = config.data;
   data.kind = wanted_kind(config);
+  data.reply_tokens = config.generation.max_tokens;
   data.seed = config.model.seed.value_or(0);
   data.shuffle = !config.no_shuffle;
   data.max_positions = files.config.positions();

@@ -34,6 +34,7 @@ struct Option {
   std::string help;
   std::string section;  // The heading in --help.
   std::optional<std::pair<double, double>> range;
+  std::vector<std::string_view> objectives;  // If only some take it.
   bool is_required = false, splits_at_commas = false, is_recorded = false, is_per_rank = false;
 
   Option& required();
@@ -41,6 +42,10 @@ struct Option {
   Option& comma_separated();  // The list may also be given as a,b,c.
   Option& recorded();         // run.json holds its value, under its keyword.
   Option& per_rank();         // Ranks may differ in it. They must agree on all other options.
+  Option& only_for(std::vector<std::string_view> names) {
+    objectives = std::move(names);
+    return *this;
+  }
 
   // Parses `text` and sets the variable, or appends to it if it is a list. Refuses a bad value, and
   // leaves it to the caller to say where that came from.

@@ -36,6 +36,7 @@ struct ReplyWriter {
   bool push(const Token& token) {
     if (token.is_prompt) return true;
     reply.ids.push_back(token.id);
+    reply.logprobs.push_back(token.logprob);
     if (!token.is_end) emit(tags.push(text.push(token.id)));
     return !text.has_stopped();
   }

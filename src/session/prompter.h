@@ -11,6 +11,7 @@ struct Reply {
   std::string text;
   Tokens ids;  // With the end token, if one came.
   Finish finish = Finish::kLength;
+  std::vector<float> logprobs;  // Of `ids`. They are 0 unless the request asks for them.
 
   // As results have it: "end", "stop" for a stop string, "length" or "error".
   std::string_view stop() const;

@@ -39,6 +39,11 @@ void check_identity(RunState& state, const JobConfig& config, const RunPlan& pla
     identity["all_weights"] =
         from_first_rank([&] { return model.base_checksum() + model.adapter_checksum(); });
   }
+  identity["--objective"] = plan.trainer.objective->name;
+  if (const std::optional<ModelFiles>& teacher = plan.teacher) {
+    identity["--teacher"] =
+        from_first_rank([&] { return teacher->base_checksum() + teacher->adapter_checksum(); });
+  }
   identity["shards"] = from_first_rank([&] { return hex(plan.data->shards_checksum()); });
   require_same_run(state, identity, model, config.out, config.checkpoints.new_data);
   state.job = identity;

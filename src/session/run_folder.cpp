@@ -49,7 +49,7 @@ RunFolder::RunFolder(const Path& path, bool resume, bool overwrite)
   make_folder(path);
   const bool has_checkpoints = Checkpoints::exist_in(path / kCheckpoints);
   if (!overwrite && !has_checkpoints && !fs::exists(path / ".lock")) {  // No run has been here.
-    for (const char* file : {kMetrics, kSettings, kProfile, kEvalSamples}) {
+    for (const char* file : {kMetrics, kSettings, kProfile, kEvalSamples, kRollouts}) {
       if (fs::exists(path / file)) refuse_to_replace(path, file, "");
     }
   }
@@ -84,7 +84,7 @@ void RunFolder::continue_from(int64_t step) {
     const bool has_result =
         !model_files_in(path_).empty() || Checkpoints::exist_in(path_ / kCheckpoints);
     Checkpoints::set_aside_all(path_ / kCheckpoints);
-    for (const char* name : {kMetrics, kSettings, kEvalSamples}) {
+    for (const char* name : {kMetrics, kSettings, kEvalSamples, kRollouts}) {
       const Path file = path_ / name;
       // A file that was set aside earlier describes the model that is still there, so it stays.
       if (has_result && fs::exists(file) && !fs::exists(replaced(file)))
@@ -95,27 +95,30 @@ void RunFolder::continue_from(int64_t step) {
     EventFile::remove_all(path_ / kEvents);
   }
   metrics_.emplace(path_ / kMetrics, O_RDWR | O_CREAT | O_APPEND);
-  for (const Path& file : {path_ / kMetrics, path_ / kEvalSamples}) {
+  for (const Path& file : {path_ / kMetrics, path_ / kEvalSamples, path_ / kRollouts}) {
     if (fs::exists(file)) fs::resize_file(file, read_up_to(MappedFile(file).bytes(), step).first);
   }
 }
 
 void RunFolder::remove_replaced() const {
-  for (const char* name : {kMetrics, kSettings, kEvalSamples}) fs::remove(replaced(path_ / name));
+  for (const char* name : {kMetrics, kSettings, kEvalSamples, kRollouts})
+    fs::remove(replaced(path_ / name));
 }
 
 Json RunFolder::metrics_of(int64_t step) const {
   return read_up_to(MappedFile(path_ / kMetrics).bytes(), step).second;
 }
 
-void RunFolder::append_sample(const Json& line) {
-  if (!samples_) samples_.emplace(path_ / kEvalSamples, O_WRONLY | O_CREAT | O_APPEND);
-  samples_->write(to_json_line(line) + "\n");
+void RunFolder::append_sample(const std::string& file, Json line) {
+  constexpr int kVersion = 1;
+  line["version"] = kVersion;
+  samples_.try_emplace(file, path_ / file, O_WRONLY | O_CREAT | O_APPEND)
+      .first->second.write(to_json_line(line) + "\n");
 }
 
 void RunFolder::sync() {
   metrics_->sync();
-  if (samples_) samples_->sync();
+  for (auto& [name, file] : samples_) file.sync();
 }
 
 void RunFolder::append_metrics(const Json& line) {

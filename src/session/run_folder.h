@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 
 #include "core/files.h"
@@ -14,6 +15,7 @@ class RunFolder {
   static constexpr char kCheckpoints[] = "checkpoints";
   static constexpr char kMetrics[] = "metrics.jsonl";
   static constexpr char kEvalSamples[] = "eval-samples.jsonl";
+  static constexpr char kRollouts[] = "rollouts.jsonl";
   static constexpr char kSettings[] = "run.json";
   static constexpr char kProfile[] = "profile.json";
   static constexpr char kEvents[] = "tensorboard";
@@ -32,13 +34,15 @@ class RunFolder {
   // From then on, metrics go to TensorBoard too.
   void start_events(int64_t first_step) { events_.emplace(path_ / kEvents, first_step); }
   void append_metrics(const Json& line);
-  void append_sample(const Json& line);
+  // To kEvalSamples or kRollouts. The line gets its format's version.
+  void append_sample(const std::string& file, Json line);
   void sync();
 
  private:
   Path path_;
   bool was_new_;
-  std::optional<File> lock_, metrics_, samples_;
+  std::optional<File> lock_, metrics_;
+  std::map<std::string, File> samples_;
   std::optional<EventFile> events_;
 };
 

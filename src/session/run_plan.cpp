@@ -12,10 +12,12 @@
 #include "data/row_length.h"
 #include "formats/checksum.h"
 #include "pretrained/new_tokens.h"
+#include "session/job_options.h"
 #include "session/layout_choice.h"
 #include "session/model_setup.h"
 #include "session/run_folder.h"
 #include "session/step_size.h"
+#include "session/teacher.h"
 #include "text/tokenizer.h"
 #include "train/agreement.h"
 
@@ -81,6 +83,7 @@ void complete_data_options(JobConfig& config, const ModelFiles& model,
   DataOptions& data = config.data;
   data.clock = shared_clock(world);
   data.keeps_prompts = config.scoring.any();
+  data.learns_from_bad = true;
   data.step_rows = config.step.batch.value_or(1) * config.step.accum.value_or(1) * ranks;
   if (config.step.batch) data.row_length = data.seq;
   if (!kept) return;
@@ -118,14 +121,15 @@ std::string describe_choices(const RunPlan& plan, const JobConfig& config) {
   const TrainerSettings& settings = plan.trainer;
   const Choices& choices = plan.choices;
   std::vector<std::string> parts;
-  if (choices.seq != choices.row_length) {
+  if (choices.seq != choices.row_length && !plan.rollouts) {
     const Dataset& data = *plan.data;
     const bool is_unpacked = data.kind() != DataKind::kStream && data.rows() == data.examples();
     parts.push_back(is_unpacked ? "rows of one example"
                                 : fmt::format("rows of {} tokens", choices.row_length));
   }
   if (!given.batch) parts.push_back(fmt::format("--batch {}", settings.batch));
-  if (!given.batch && !given.accum) parts.push_back(fmt::format("--accum {}", settings.accum));
+  if (!given.batch && !given.accum && !plan.rollouts)
+    parts.push_back(fmt::format("--accum {}", settings.accum));
   if (!given.recompute) parts.push_back(fmt::format("--recompute {}", name_of(settings.recompute)));
   if (!config.schedule.steps && !config.schedule.epochs)
     parts.push_back(fmt::format("--epochs {}", choices.epochs));
@@ -133,7 +137,7 @@ std::string describe_choices(const RunPlan& plan, const JobConfig& config) {
 }
 
 // The engine takes turns with the trainer in the arena, which has room for the larger of the two.
-void plan_task(RunPlan& plan, JobConfig& config, const ModelFiles& model, const Worker& worker,
+void plan_task(RunPlan& plan, JobConfig config, const ModelFiles& model, const Worker& worker,
                std::optional<PromptSet> prompts) {
   if (!prompts) {
     refuse(
@@ -143,8 +147,9 @@ void plan_task(RunPlan& plan, JobConfig& config, const ModelFiles& model, const 
   require_whole_model(worker.groups().place.layout);
   require_agreement(worker.world(), {{"--eval-data", hex(prompts->fingerprint())}});
   config.model.seed = config.data.seed;  // Each validation draws the same random numbers.
+  if (plan.trainer.objective->has_temperature) config.generation.temperature.reset();
   MemoryPlan& memory = plan.memory;
-  plan.task = std::make_unique<Task>(config, model, worker, std::move(*prompts),
+  plan.task = std::make_unique<Task>(config, model, worker, *plan.scorer, std::move(*prompts),
                                      worker.device().memory - (memory.total() - memory.arena));
   const BatchGenerator& generator = plan.task->generator();
   const EnginePlan& engine = generator.plan();
@@ -167,6 +172,8 @@ RunPlan plan_run(JobConfig& config, ModelFiles& model, TrainerSettings settings,
   std::optional<Choices> kept = state.choices;
   if (state.step > 0 && !kept) kept = choices_of_version_1(config, model.config, ranks);
 
+  std::optional<ModelFiles> teacher = open_teacher(config, model, Need::kWeights);
+  if (samples_completions(config)) require_whole_model(worker.groups().place.layout);
   complete_data_options(config, model, kept, ranks, world);
   auto [data, validation_data, prompts] = open_datasets(config);
   require_agreement(world,
@@ -184,12 +191,23 @@ RunPlan plan_run(JobConfig& config, ModelFiles& model, TrainerSettings settings,
 
   settings.lora = model.lora;
   settings.objective = &objective_of(config, data->kind());
+  require_options_for(*settings.objective, config);
   settings.row_tokens =
       std::max(data->row_tokens(), validation_data ? validation_data->row_tokens() : 0);
-  settings.accum = config.step.accum.value_or(1);
-  settings.batch = first_batch(config, *data, kept, ranks);
+  std::optional<StepRollouts> rollouts;
+  if (samples_completions(config)) {
+    if (kept && !config.rollouts.prompts) config.rollouts.prompts = kept->step_rows;
+    rollouts.emplace(config);
+    rollouts->prompts = std::min(rollouts->prompts, data->rows());
+    size_step(settings, config.step, *rollouts, ranks);
+  } else {
+    settings.accum = config.step.accum.value_or(1);
+    settings.batch = first_batch(config, *data, kept, ranks);
+  }
   if (kept) {
     choices.epochs = kept->epochs;
+  } else if (rollouts) {
+    choices.epochs = choose_epochs(*data, rollouts->prompts);
   } else if (!config.step.batch && !config.step.accum) {
     choices.epochs = choose_epochs(*data, settings.batch * ranks);
   }
@@ -198,14 +216,23 @@ RunPlan plan_run(JobConfig& config, ModelFiles& model, TrainerSettings settings,
     fit_to_memory(settings, config.step, worker.groups(), worker.device(),
                   kept ? std::optional(kept->batch) : std::nullopt);
   }
-  const std::optional<double> predicted_step_s = consult_planner(config.layout, worker, settings);
+  const std::optional<double> predicted_step_s =
+      rollouts ? std::nullopt : consult_planner(config.layout, worker, settings);
+  check_teacher_layout(settings, worker.groups().place.layout);
   choices.batch = settings.batch;
-  choices.step_rows = settings.batch * settings.accum * worker.groups().place.layout.dp;
+  choices.step_rows = rollouts ? rollouts->prompts
+                               : settings.batch * settings.accum * worker.groups().place.layout.dp;
   const MemoryPlan memory = require_memory(settings, worker.groups().place, worker.device());
-  RunPlan plan{
-      std::move(data), std::move(validation_data), std::move(settings), std::move(choices), memory,
-      predicted_step_s};
-  if (config.scoring.any()) plan_task(plan, config, model, worker, std::move(prompts));
+  RunPlan plan{std::move(data), std::move(validation_data), std::move(settings), std::move(choices),
+               memory,          predicted_step_s,           std::move(teacher)};
+  if (rollouts) {
+    plan.rollouts = {
+        *rollouts,
+        plan_rollouts(config.engine, plan.trainer, worker.device(), plan.memory).settings};
+  }
+  if (config.scoring.any()) plan.scorer = std::make_unique<Scorer>(config.scoring);
+  if (plan.scorer && (prompts || !rollouts))
+    plan_task(plan, config, model, worker, std::move(prompts));
   return plan;
 }
 
@@ -245,8 +272,11 @@ void announce(const RunPlan& plan, const JobConfig& config, const Worker& worker
     note("the routed experts have no adapters. --lora-targets all,experts gives them some.");
   if (const std::string chosen = describe_choices(plan, config); !chosen.empty())
     note("chosen for this job: {}", chosen);
-  note("{} rows of up to {} tokens, {} a step, for {} steps{}", plan.data->rows(),
-       plan.data->row_tokens(), rows_per_step, plan.rate.steps,
+  const std::string rows =
+      plan.rollouts ? fmt::format("prompts, each with {} completions of up to {} tokens",
+                                  plan.rollouts->step.generations, config.generation.max_tokens)
+                    : fmt::format("rows of up to {} tokens", plan.data->row_tokens());
+  note("{} {}, {} a step, for {} steps{}", plan.data->rows(), rows, rows_per_step, plan.rate.steps,
        state.step > 0 ? fmt::format("; resuming after step {}", state.step) : "");
 }
 

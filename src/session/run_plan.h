@@ -3,6 +3,7 @@
 // From a run's options, its data and its last checkpoint to the rows and steps that it trains.
 
 #include "pretrained/model_files.h"
+#include "session/rollout_plan.h"
 #include "session/task.h"
 #include "session/worker.h"
 #include "train/memory_plan.h"
@@ -17,7 +18,16 @@ struct RunPlan {
   Choices choices;
   MemoryPlan memory;
   std::optional<double> predicted_step_s;  // On rank 0, if the planner was asked.
-  std::unique_ptr<Task> task;              // Null unless validation scores replies.
+  std::optional<ModelFiles> teacher;
+  std::unique_ptr<Scorer> scorer;  // Null unless replies are scored.
+  std::unique_ptr<Task> task;      // Null unless validation scores them.
+
+  // If the run learns from its own completions.
+  struct Rollouts {
+    StepRollouts step;
+    EngineSettings engine;
+  };
+  std::optional<Rollouts> rollouts;
 
   // Set by plan_schedule().
   int64_t end = 0;  // The position in the data at which the run ends.

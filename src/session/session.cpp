@@ -9,6 +9,7 @@
 #include "session/model_setup.h"
 #include "session/resume.h"
 #include "train/agreement.h"
+#include "train/reference_weights.h"
 #include "train/start_weights.h"
 
 namespace weft {
@@ -66,19 +67,26 @@ void Session::load_model() {
   check_identity(state_, config_, plan_, files_, stored, worker_.world());
   model_ = make_model(worker_.backend(), worker_.groups(), plan_.trainer, plan_.memory.arena);
   trainer_.emplace(*model_, plan_.trainer);
-  feed_.emplace(*plan_.data, *trainer_, config_.data.seed, config_.data.shuffle);
-  if (plan_.validation_data) {
+  if (plan_.rollouts) {
+    on_policy_.emplace(config_, plan_, files_, *model_);
+  } else {
+    feed_.emplace(*plan_.data, *trainer_, config_.data.seed, config_.data.shuffle);
+  }
+  if (plan_.validation_data || plan_.task) {
     validation_.emplace(config_, plan_, *model_, *trainer_, state_, folder_ ? &*folder_ : nullptr);
     validation_->review_best(checkpoints_);
   }
-  plan_schedule(plan_, config_, state_, feed_->rows_per_step());
+  plan_schedule(plan_, config_, state_, rows_per_step());
   if (folder_)
     require_disk_space(config_, plan_, state_.step, checkpoints_, model_->weights, files_);
-  announce(plan_, config_, worker_, state_, feed_->rows_per_step());
+  announce(plan_, config_, worker_, state_, rows_per_step());
 
   load_weights(*model_, stored, config_.model);
-  feed_->score_reference(state_.position, plan_.end);
-  if (validation_) validation_->feed().score_reference(0, validation_->rows());
+  if (Weights* teacher = trainer_->loss().teacher_weights())
+    set_start_weights(*teacher, plan_.teacher->read_weights(), 0);
+  if (ReferenceWeights* reference = trainer_->loss().reference_weights()) reference->keep();
+  if (feed_) feed_->score_reference(state_.position, plan_.end);
+  if (validation_) validation_->score_reference();
   if (state_.step > 0) checkpoints_.restore(state_.step, model_->weights);
 }
 
@@ -125,28 +133,62 @@ Json Session::step() {
   return line;
 }
 
+int64_t Session::rows_per_step() const {
+  return feed_ ? feed_->rows_per_step() : plan_.rollouts->step.prompts;
+}
+
+Json Session::train() {
+  Backend& backend = worker_.backend();
+  const int64_t step = state_.step + 1;
+  const double lr = plan_.rate.at(step);
+  const Stopwatch watch;
+  const Scope scope(backend, fmt::format("step {}", step));
+  PolicyStep done;
+  OnPolicy::Sampled sampled;
+  if (feed_) {
+    done.result =
+        trainer_->step(feed_->step_at(state_.position, plan_.end), state_.updates + 1, lr);
+    done.updates = done.result.applied ? 1 : 0;
+  } else {
+    try {
+      sampled = on_policy_->sample(state_.position);
+    } catch (const RewardError& error) {
+      reward_failure_ = error.what();
+      give_up_if_reward_failed();
+    }
+    done = learn_from(sampled.own, *trainer_, state_.updates + 1, lr);
+    done.result.totals.tokens = static_cast<double>(sampled.tokens);
+  }
+  backend.finish();
+  state_.step = step;
+  state_.position = std::min(plan_.end, state_.position + rows_per_step());
+  state_.tokens += static_cast<int64_t>(done.result.totals.tokens);
+  state_.updates += done.updates;
+  skipped_in_a_row_ = done.result.applied ? 0 : skipped_in_a_row_ + 1;
+  step_seconds_.push_back(watch.seconds());
+
+  Json line = metrics_line(state_, done.result, lr, step_seconds_.back(), backend.peak_bytes());
+  line["epoch"] = static_cast<double>(state_.position) / plan_.data->rows();
+  line.update(sampled.metrics);
+  if (done.kl) line["kl"] = *done.kl;
+  if (done.logprob_gap) line["logprob_gap"] = *done.logprob_gap;
+  for (const Json& rollout : sampled.shown) {
+    Json sample = {{"step", step}};
+    sample.update(rollout);
+    folder_->append_sample(RunFolder::kRollouts, std::move(sample));
+  }
+  return line;
+}
+
 Json Session::train_and_validate() {
   // The untrained model competes for the best too.
   const Json start =
       validation_ && state_.step == 0 ? validation_->measure_start() : Json::object();
-  Backend& backend = worker_.backend();
-  const double lr = plan_.rate.at(++state_.step);
-  const Stopwatch watch;
-  const Scope scope(backend, fmt::format("step {}", state_.step));
-  const StepResult result =
-      trainer_->step(feed_->step_at(state_.position, plan_.end), state_.updates + 1, lr);
-  backend.finish();
-  state_.position = std::min(plan_.end, state_.position + feed_->rows_per_step());
-  state_.tokens += static_cast<int64_t>(result.totals.tokens);
-  state_.updates += result.applied ? 1 : 0;
-  skipped_in_a_row_ = result.applied ? 0 : skipped_in_a_row_ + 1;
-  step_seconds_.push_back(watch.seconds());
-  Json line = metrics_line(state_, result, lr, step_seconds_.back(), backend.peak_bytes());
-  line["epoch"] = static_cast<double>(state_.position) / plan_.data->rows();
+  Json line = train();
   line.update(start);
   try {
     if (validation_ && validation_->is_due(total_steps()))
-      line.update(validation_->measure_and_rank(!result.applied));
+      line.update(validation_->measure_and_rank(skipped_in_a_row_ > 0));
   } catch (const RewardError& error) {
     reward_failure_ = error.what();  // The step itself is good, and will be saved.
   }
@@ -167,6 +209,7 @@ void Session::give_up_if_diverged() {
 
 void Session::give_up_if_reward_failed() {
   if (reward_failure_.empty()) return;
+  if (state_.step == 0) fail("{}", reward_failure_);
   save_checkpoint(true);
   fail("{} Step {} has a checkpoint. Add --resume to go on.", reward_failure_, state_.step);
 }
@@ -214,6 +257,8 @@ Outcome Session::finish() {
   validation_.reset();
   plan_.task.reset();
   feed_.reset();
+  on_policy_.reset();
+  plan_.scorer.reset();
   trainer_.reset();
   model_.reset();
 
@@ -225,7 +270,7 @@ Outcome Session::finish() {
   if (stopped_) return outcome;
   if (takes_best && outcome.step == 0) {
     note("warning: no step did better on the validation data than the start. Try a lower --lr.");
-    outcome.metrics["eval_loss"] = state_.best_loss;
+    if (plan_.validation_data) outcome.metrics["eval_loss"] = state_.best_loss;
     const Json first = folder_->metrics_of(1);
     for (const auto& [name, value] : first.items()) {
       if (name.starts_with(kStartPrefix)) outcome.metrics[name.substr(kStartPrefix.size())] = value;

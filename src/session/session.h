@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "session/metrics.h"
+#include "session/on_policy.h"
 #include "session/run_folder.h"
 #include "session/run_plan.h"
 #include "session/validation.h"
@@ -61,7 +62,9 @@ class Session {
   void load_model();
   void begin_record();
   void require_usable(std::string_view call) const;
+  int64_t rows_per_step() const;
   Json train_and_validate();
+  Json train();
   void give_up_if_diverged();
   void give_up_if_reward_failed();
   void save_checkpoint(bool waits);
@@ -79,7 +82,9 @@ class Session {
   RunPlan plan_;
   std::unique_ptr<Model> model_;  // Null after finish().
   std::optional<Trainer> trainer_;
+  // The steps come from one of these two.
   std::optional<Feed> feed_;
+  std::optional<OnPolicy> on_policy_;
   std::optional<Validation> validation_;
   std::optional<TrainingProgress> progress_;
   int64_t saved_step_ = 0;

@@ -20,30 +20,26 @@ struct TaskResult {
 // Prompts, and the metrics that a model's replies to them are scored by.
 class Task {
  public:
-  // Gets a reply as an object of `where`, `prompt`, `expected`, `completion`, `stop` and `scores`.
+  // Gets a reply as Rollout::shown() has it.
   using OnReply = std::function<void(const Json& reply)>;
 
-  // Every rank makes one, and calls measure(). Rank 0 alone starts the reward command.
-  Task(const JobConfig& config, const ModelFiles& files, const Worker& worker, PromptSet prompts,
-       std::optional<int64_t> most_arena_bytes = {});
+  // Every rank makes one, and calls measure().
+  Task(const JobConfig& config, const ModelFiles& files, const Worker& worker, Scorer& scorer,
+       PromptSet prompts, std::optional<int64_t> most_arena_bytes = {});
 
   const BatchGenerator& generator() const { return generator_; }
   // Changes with whatever makes two results incomparable.
   std::string fingerprint() const;
 
   // `on_reply` is called on rank 0, in the data's order. Every rank gets the result, or else the
-  // RewardError. No other call can follow one that `is_last`.
-  TaskResult measure(Model& model, const OnReply& on_reply, bool is_last = false);
+  // RewardError.
+  TaskResult measure(Model& model, const OnReply& on_reply) const;
 
  private:
-  const JobConfig& config_;
+  std::string first_metric_;
   Communicator& world_;
   BatchGenerator generator_;
-  std::optional<Scorer> scorer_;  // On rank 0.
 };
-
-// Refuses a layout under which no rank has a whole model to generate with.
-void require_whole_model(const Layout& layout);
 
 // Throws a RewardError if a name in `scores`, after `prefix`, is a key of `fields` already.
 void require_free_names(const Json& scores, const std::string& prefix, const Json& fields);

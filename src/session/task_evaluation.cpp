@@ -5,6 +5,7 @@
 #include "session/file_generation.h"
 #include "session/layout_choice.h"
 #include "session/model_setup.h"
+#include "session/rollout_plan.h"
 
 namespace weft {
 namespace {
@@ -13,7 +14,8 @@ namespace {
 bool is_wrong(const Json& scores, const std::vector<std::string>& metrics) {
   const auto falls_short = [](const Json& score) { return score.is_number() && score < 1; };
   if (metrics.empty()) return !scores.empty() && falls_short(scores.front());
-  return std::ranges::any_of(metrics, [&](const auto& name) { return falls_short(scores[name]); });
+  return std::ranges::any_of(
+      metrics, [&](const auto& name) { return name != "length" && falls_short(scores[name]); });
 }
 
 Path place_for_wrong_replies(const Path& out, const DataOptions& data) {
@@ -48,7 +50,9 @@ TaskEvaluation evaluate_task(JobConfig config, const Path& out, LogSink sink,
   const Worker worker(config, rendezvous);
   require_whole_model(given_layout(config, files.config, worker.world().size()));
   const Path wrong_file = worker.leads() ? place_for_wrong_replies(out, config.data) : Path();
-  Task task(config, files, worker, open_test_prompts(config, files, worker.world()));
+  PromptSet opened = open_test_prompts(config, files, worker.world());
+  Scorer scorer(config.scoring);
+  const Task task(config, files, worker, scorer, std::move(opened));
   std::optional<AtomicFile> wrong;
   if (worker.leads()) wrong.emplace(wrong_file);
 
@@ -65,7 +69,8 @@ TaskEvaluation evaluate_task(JobConfig config, const Path& out, LogSink sink,
     wrong->write(to_json_line(reply) + "\n");
     ++evaluation.wrong;
   };
-  evaluation.result = task.measure(*generator.load_model(), keep_if_wrong, true);
+  evaluation.result = task.measure(*generator.load_model(), keep_if_wrong);
+  share_reward_error(worker.world(), [&] { scorer.finish(); });
   if (wrong && (evaluation.wrong > 0 || !out.empty())) {
     wrong->commit();
     evaluation.wrong_file = wrong_file;

@@ -12,16 +12,21 @@ namespace weft {
 Validation::Validation(const JobConfig& config, const RunPlan& plan, Model& model, Trainer& trainer,
                        RunState& state, RunFolder* folder)
     : config_(config),
-      data_(*plan.validation_data),
+      data_(plan.validation_data.get()),
       task_(plan.task.get()),
       model_(model),
       state_(state),
-      folder_(folder),
-      feed_(data_, trainer, 0, false) {}
+      folder_(folder) {
+  if (data_ != nullptr) feed_.emplace(*data_, trainer, 0, false);
+}
+
+void Validation::score_reference() {
+  if (feed_) feed_->score_reference(0, rows());
+}
 
 void Validation::review_best(Checkpoints& checkpoints) {
   const ValidationOptions& options = config_.validation;
-  std::string now = fmt::format("{} {}", hex(data_.fingerprint()), rows());
+  std::string now = feed_ ? fmt::format("{} {}", hex(data_->fingerprint()), rows()) : "";
   if (task_ != nullptr) now += " " + task_->fingerprint();
   if (std::exchange(state_.validation, now) != now && state_.best_step != RunState::kNoBest) {
     if ((options.keep_best || options.patience > 0) && !config_.checkpoints.new_data) {
@@ -46,7 +51,7 @@ void Validation::review_best(Checkpoints& checkpoints) {
 
 int64_t Validation::rows() const {
   const int64_t steps = config_.validation.steps.value_or(INT32_MAX);
-  return std::min(data_.rows(), steps * feed_.rows_per_step());
+  return std::min(data_->rows(), steps * feed_->rows_per_step());
 }
 
 bool Validation::is_due(int64_t last_step) const {
@@ -72,10 +77,10 @@ Validation::Measurement Validation::take_measurement() const {
   constexpr size_t kKeptSamples = 16;
   const Scope scope(model_.weights.backend(), "validation");
   Measurement measurement{Json::object()};
-  const Totals totals = feed_.evaluate(rows());
-  add_totals(measurement.losses, "eval_", totals);
+  if (feed_) add_totals(measurement.losses, "eval_", feed_->evaluate(rows()));
   // A model whose loss has overflowed can't generate.
-  if (task_ == nullptr || !std::isfinite(totals.mean_loss())) return measurement;
+  if (task_ == nullptr || !std::isfinite(measurement.losses.value("eval_loss", 0.0)))
+    return measurement;
   measurement.task = task_->measure(model_, [&](const Json& reply) {
     if (measurement.samples.size() < kKeptSamples) measurement.samples.push_back(reply);
   });
@@ -85,8 +90,9 @@ Validation::Measurement Validation::take_measurement() const {
 // A higher score by the first metric wins, and among equal scores a lower loss.
 void Validation::rank(const Measurement& measurement, bool step_was_skipped) {
   const auto& [losses, task, samples] = measurement;
-  const double loss = losses["eval_loss"];
-  note("step {}  validation loss {:.4f}{}", state_.step, loss, task ? ", " + task->text() : "");
+  const double loss = losses.value("eval_loss", 0.0);
+  note("step {}  validation {}{}", state_.step,
+       feed_ ? fmt::format("loss {:.4f}{}", loss, task ? ", " : "") : "", task ? task->text() : "");
   const std::string warning = task ? task->counts.warning(config_.generation.max_tokens) : "";
   if (!warning.empty() && (state_.step == 0 || !std::exchange(has_warned_, true)))
     log_line(warning);
@@ -103,12 +109,10 @@ void Validation::rank(const Measurement& measurement, bool step_was_skipped) {
     state_.evaluations_since_best = 0;
   }
 
-  constexpr int kSamplesVersion = 1;
   for (const Json& sample : samples) {
     Json line = {{"step", state_.step}, {"kept", is_best || !config_.validation.keep_best}};
     line.update(sample);
-    line["version"] = kSamplesVersion;
-    folder_->append_sample(line);
+    folder_->append_sample(RunFolder::kEvalSamples, std::move(line));
   }
 }
 

@@ -19,8 +19,8 @@ class Validation {
   // model can still be written.
   void review_best(Checkpoints& checkpoints);
 
-  Feed& feed() { return feed_; }
-  int64_t rows() const;
+  // As Feed::score_reference().
+  void score_reference();
   bool is_due(int64_t last_step) const;
   bool is_out_of_patience() const;
 
@@ -41,16 +41,18 @@ class Validation {
     Json fields() const;
   };
 
+  int64_t rows() const;
   Measurement take_measurement() const;
   void rank(const Measurement& measurement, bool step_was_skipped);
 
   const JobConfig& config_;
-  const Dataset& data_;
-  Task* task_;  // It may be null.
+  // One of these two may be null. Prompts alone have no loss.
+  const Dataset* data_;
+  const Task* task_;
   Model& model_;
   RunState& state_;
   RunFolder* folder_;
-  Feed feed_;
+  std::optional<Feed> feed_;
   bool has_warned_ = false;  // That a trained model's replies are cut off.
 };
 

@@ -180,6 +180,27 @@ Ids ChatTemplate::prompt(const Conversation& conversation, bool parse_special_in
   return state_->tokenizer.encode_located(text.bytes(), {ranges, state_->guarded}).ids;
 }
 
+Ids ChatTemplate::after_reply(const Conversation& exchange) const {
+  const State& state = *state_;
+  const Text text = state.render_prompt(exchange, true);
+  const auto [ids, places] =
+      state.tokenizer.encode_located(text.bytes(), {message_ranges(text), state.guarded});
+  const std::vector<ByteRange> said = runs_with(kFromReply, text);
+  if (said.empty()) refuse("the chat template leaves out the assistant's turn.");
+  const auto first_from = [&, &all = places](size_t byte) {
+    return std::ranges::upper_bound(all, byte, {}, &ByteRange::end) - all.begin();
+  };
+  // A token that closes a tool call doesn't end the turn, and the result's header may repeat the
+  // call's name.
+  const bool has_calls = exchange.messages[1].contains("tool_calls");
+  const auto end = std::find_if(
+      ids.begin() + first_from((has_calls ? said.front() : said.back()).end), ids.end(),
+      [&](int32_t id) {
+        return std::ranges::count(state.stop_ids, id) > 0 || (!has_calls && is_marker(id));
+      });
+  return {end != ids.end() ? end : ids.begin() + first_from(said.back().end), ids.end()};
+}
+
 ChatTemplate::Lessons ChatTemplate::lessons(const Conversation& conversation,
                                             bool parse_special_in_content) const {
   const State& state = *state_;

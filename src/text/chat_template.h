@@ -44,6 +44,12 @@ class ChatTemplate {
   std::vector<int32_t> prompt(const Conversation& conversation,
                               bool parse_special_in_content = false) const;
 
+  // For a reply that has been sampled, and whose ids must stay as they are. `exchange` has a user's
+  // message, a stand-in for that reply with any calls that it made, and the messages that answer
+  // it. Returns the ids from the reply's end, its end token included, to the start of the next
+  // reply.
+  std::vector<int32_t> after_reply(const Conversation& exchange) const;
+
   struct Tokens {
     std::vector<int32_t> ids;
     std::vector<uint8_t> learned;  // [ids]: 1 in the assistant's turns, except their headers.

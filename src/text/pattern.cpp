@@ -67,11 +67,22 @@ TextPattern TextPattern::literal(std::string text) { return {std::move(text), nu
 
 TextPattern TextPattern::regex(std::string source) {
   const std::string pattern = to_pcre2(source);
+  return compiled(std::move(source), pattern, PCRE2_MULTILINE);
+}
+
+TextPattern TextPattern::whole(std::string source) {
+  const std::string pattern = source;
+  return compiled(std::move(source), pattern,
+                  PCRE2_DOTALL | PCRE2_ANCHORED | PCRE2_ENDANCHORED | PCRE2_MATCH_INVALID_UTF);
+}
+
+TextPattern TextPattern::compiled(std::string source, const std::string& pattern,
+                                  uint32_t options) {
   int error = 0;
   PCRE2_SIZE offset = 0;
-  pcre2_code* code = pcre2_compile(
-      reinterpret_cast<PCRE2_SPTR>(pattern.data()), pattern.size(),
-      PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C, &error, &offset, nullptr);
+  pcre2_code* code = pcre2_compile(reinterpret_cast<PCRE2_SPTR>(pattern.data()), pattern.size(),
+                                   PCRE2_UTF | PCRE2_UCP | PCRE2_NEVER_BACKSLASH_C | options,
+                                   &error, &offset, nullptr);
   if (code == nullptr) refuse("the pattern {} is malformed: {}", source, reason_for(error));
   pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);  // Where this fails, PCRE2 interprets.
   return {std::move(source), std::shared_ptr<pcre2_code>(code, pcre2_code_free)};
@@ -93,6 +104,12 @@ std::optional<ByteRange> TextPattern::find(std::string_view text, size_t from) c
   if (result < 0) refuse("the tokenizer's pattern {} gave up: {}.", source_, reason_for(result));
   const PCRE2_SIZE* ends = pcre2_get_ovector_pointer(matcher.data);
   return ByteRange{ends[0], ends[1]};
+}
+
+bool TextPattern::matches(std::string_view text) const try {
+  return find(text, 0).has_value();
+} catch (const InputError&) {
+  return false;
 }
 
 void TextPattern::for_each_match(std::string_view text,

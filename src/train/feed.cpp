@@ -23,7 +23,7 @@ void Feed::for_own_rows(int64_t position, int64_t end,
     visit(i / s.batch, sampler_.row_at(first + i));
 }
 
-std::vector<MicroBatch> Feed::step_at(int64_t position, int64_t end) const {
+std::vector<MicroBatch> Feed::rows_at(int64_t position, int64_t end) const {
   std::vector<MicroBatch> micros(trainer_.settings().accum);
   for_own_rows(position, end, [&](int64_t m, int64_t row) {
     data_.append_row(row, micros[m].batch);
@@ -32,6 +32,17 @@ std::vector<MicroBatch> Feed::step_at(int64_t position, int64_t end) const {
                                  found->second.end());
     }
   });
+  return micros;
+}
+
+std::vector<MicroBatch> Feed::step_at(int64_t position, int64_t end) const {
+  std::vector<MicroBatch> micros = rows_at(position, end);
+  const auto look_ahead = trainer_.settings().objective->look_ahead;
+  if (look_ahead == nullptr) return micros;
+  const auto reference = reference_means_.find(position);
+  const double mean =
+      look_ahead(micros, trainer_) - (reference != reference_means_.end() ? reference->second : 0);
+  for (MicroBatch& micro : micros) micro.step_mean = mean;
   return micros;
 }
 
@@ -54,11 +65,13 @@ void Feed::score_reference(int64_t begin, int64_t end) {
   if (!trainer_.settings().objective->needs_reference) return;
   ProgressLine progress;
   for (int64_t position = begin; position < end; position += rows_per_step()) {
+    std::vector<MicroBatch> micros = rows_at(position, end);
+    if (const auto look_ahead = trainer_.settings().objective->look_ahead)
+      reference_means_[position] = look_ahead(micros, trainer_);
     bool unscored = false;
     for_own_rows(position, end,
                  [&](int64_t, int64_t row) { unscored |= !reference_.contains(row); });
     if (!any_rank(*trainer_.groups().dp, unscored)) continue;
-    std::vector<MicroBatch> micros = step_at(position, end);
     for (MicroBatch& micro : micros) micro.reference.clear();
     trainer_.evaluate(micros);
     std::vector<std::deque<double>> sums(micros.size());

@@ -25,6 +25,7 @@ class Feed {
   void score_reference(int64_t begin, int64_t end);
 
  private:
+  std::vector<MicroBatch> rows_at(int64_t position, int64_t end) const;
   // Calls visit(micro-batch, row) for this rank's rows of a step.
   void for_own_rows(int64_t position, int64_t end,
                     const std::function<void(int64_t, int64_t)>& visit) const;
@@ -33,6 +34,7 @@ class Feed {
   Trainer& trainer_;
   Sampler sampler_;
   std::unordered_map<int64_t, std::vector<double>> reference_;  // By row.
+  std::unordered_map<int64_t, double> reference_means_;  // Of Objective::look_ahead, by position.
 };
 
 }  // namespace weft

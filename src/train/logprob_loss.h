@@ -20,6 +20,9 @@ std::vector<Side> sides_of(const Batch& batch);
 
 double log_sigmoid(double x);
 double sigmoid(double x);
+// Schulman's estimate of KL(policy || reference) from one of the policy's samples, where `gap` is
+// the reference's log-probability less the policy's.
+inline double kl_estimate(double gap) { return std::expm1(gap) - gap; }
 
 // A loss that is a function of the supervised tokens' log-probabilities. There is one number for
 // each token, so the function runs on the host, in double.

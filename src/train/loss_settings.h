@@ -9,22 +9,27 @@
 
 namespace weft {
 
-// GRPO's.
+// For learning from the model's own completions.
 struct PolicySettings {
-  // What the sum of the tokens' losses is divided by.
-  enum class Type : uint8_t {
-    kDapo,    // The step's tokens.
-    kGrpo,    // Each completion's tokens, and then the step's completions.
-    kDrGrpo,  // The step's completions times --max-tokens.
-    kCispo,   // As DAPO, but a clipped ratio only weighs its token, which still has a gradient.
-  };
+  // TRL's loss types. docs/reinforcement-learning.md defines them.
+  enum class Type : uint8_t { kDapo, kGrpo, kDrGrpo, kBnpo, kCispo, kSapo, kLuspo };
+  // The rewards by whose standard deviation an advantage is divided.
+  enum class Scale : uint8_t { kGroup, kBatch, kNone };
 
   Type type = Type::kDapo;
-  double epsilon = 0.2;                // A ratio is clipped below at 1 - epsilon,
-  std::optional<double> epsilon_high;  // and above at 1 + this. CISPO's limit is this itself.
-  bool sequence_ratio = false;         // GSPO: all of a completion's tokens share their mean ratio.
+  Scale scale = Scale::kGroup;
+  double epsilon = 0.2;  // A ratio is clipped below at 1 - epsilon.
+  std::optional<double> epsilon_high;
+  bool sequence_ratio = false;  // GSPO: a completion's tokens share their mean ratio.
   double kl_beta = 0;
+  int64_t iterations = 1;  // Updates from each batch of completions.
+  bool masks_truncated = false;
   int64_t max_tokens = 1;
+
+  // Where a ratio is clipped above.
+  double upper_limit() const {
+    return type == Type::kCispo ? epsilon_high.value_or(5) : 1 + epsilon_high.value_or(epsilon);
+  }
 };
 
 struct Teacher {

@@ -20,9 +20,11 @@ std::span<const Objective> all_objectives() {
   return kAll;
 }
 
-const Objective& objective_for(DataKind data) {
-  return *std::ranges::find(all_objectives(), default_objective(data), &Objective::name);
+const Objective& objective_named(std::string_view name) {
+  return *std::ranges::find(all_objectives(), name, &Objective::name);
 }
+
+const Objective& objective_for(DataKind data) { return objective_named(default_objective(data)); }
 
 Totals& Totals::operator+=(const Totals& other) {
   for (const auto field : {&Totals::tokens, &Totals::supervised, &Totals::items, &Totals::loss})

@@ -12,16 +12,18 @@ namespace weft {
 struct MicroBatch {
   Batch batch;
 
-  // For each side.
-  std::vector<double> reference;  // Its log-probability under the model that training began with.
-  std::vector<double> advantages;
+  // Each side's log-probability under the model that training began with.
+  std::vector<double> reference;
+  double step_mean = 0;         // See Objective::look_ahead.
+  std::vector<bool> is_prompt;  // For each supervised token, where a prompt's have targets too.
 
-  // Log-probabilities of each supervised token of a completion.
-  std::vector<float> sampled;          // As the engine gave them.
-  std::vector<float> old;              // Before the first update from these completions.
-  std::vector<float> token_reference;  // Under the model that training began with.
-
-  double step_mean = 0;  // Of something over the whole step. See Objective::look_ahead.
+  // Where the sides are completions that the model has sampled.
+  struct Completions {
+    std::vector<double> advantages, weights;  // For each. A weight multiplies its tokens' losses.
+    // Each supervised token's log-probability before the first update from them, and under the
+    // reference model.
+    std::vector<float> old, reference;
+  } completions;
 };
 
 // Sums over all ranks' micro-batches.
@@ -48,6 +50,8 @@ struct HeadInput {
   std::function<Tensor(const Tensor& weights, const Criterion& criterion)> token_losses;
 };
 
+class ReferenceWeights;
+
 // An objective at work in one trainer.
 class Loss {
  public:
@@ -63,8 +67,9 @@ class Loss {
   // Of the supervised tokens of a micro-batch of the last step or evaluation, if the loss reads
   // them, and this rank has the model's head.
   virtual std::span<const float> logprobs(int64_t /*micro_batch*/) const { return {}; }
-  // A teacher's, which the job must load.
+  // If it has either of these, the job must fill it.
   virtual Weights* teacher_weights() { return nullptr; }
+  virtual ReferenceWeights* reference_weights() { return nullptr; }
 };
 
 struct LossSetup {
@@ -85,14 +90,17 @@ struct Objective {
   DataKind data;
   LearningRates default_rates;
   bool needs_reference = false;  // MicroBatch::reference.
+  bool has_temperature = false;  // --temperature is its own, and not validation's.
   std::unique_ptr<Loss> (*make_loss)(const LossSetup& setup);
   // Optional. Every rank calls it on a step's micro-batches before they are trained or evaluated.
-  // It may change them, and evaluate other ones.
-  void (*look_ahead)(std::span<MicroBatch> micros, Trainer& trainer) = nullptr;
+  // It may change them, and evaluate other ones. Its result, less what it gave under the reference
+  // model if there is one, is their step_mean.
+  double (*look_ahead)(std::span<MicroBatch> micros, Trainer& trainer) = nullptr;
 };
 
 // In the order of their names.
 std::span<const Objective> all_objectives();
+const Objective& objective_named(std::string_view name);
 // The one that such data calls for.
 const Objective& objective_for(DataKind data);
 

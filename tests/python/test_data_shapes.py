@@ -207,6 +207,8 @@ def test_questions_are_chats_on_a_model_with_no_template_too(marked, byte_model,
 def test_a_reply_that_is_labelled_bad_is_never_learned(weft, call, column, label):
     good = {"prompt": "q", "completion": "a", column: True}
     arguments = call(good, {"messages": turns("q", "bad"), column: label})
+    assert weft(*arguments)["objective"] == "kto"
+    arguments = [*arguments, "--objective", "sft"]
     result = weft(*arguments)
     assert [sequence["text"] for sequence in result["shown"]] == ["qa<|endoftext|>"]
     assert (result["left_out"], result["skipped"]) == (1, 1)

@@ -87,8 +87,8 @@ TEST(Scorer, KnowsOfReasoningThatThePromptOpened) {
   Scorer scorer({.metrics = {"number"}});
   Json scores = Json::array();
   for (const char* completion : {"It is 4", "It is 5?</think>4"}) {
-    scorer.score({.starts_in_reasoning = true, .expected = "4"}, completion, {},
-                 [&](const Json& given) { scores.push_back(given["number"]); });
+    scorer.score({.starts_in_reasoning = true, .expected = "4"}, {completion},
+                 [&](const Scorer::Verdict& given) { scores.push_back(given.built_in["number"]); });
   }
   EXPECT_EQ(scores, Json({0, 1}));
 }

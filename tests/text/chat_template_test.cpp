@@ -52,6 +52,29 @@ class Chat : public testing::Test {
       (test::write_byte_tokenizer(folder_.path()), Tokenizer::load(folder_.path()));
 };
 
+TEST_F(Chat, GoesOnAfterAReplyHoweverEarlierTurnsAreRewritten) {
+  const auto after = [&](std::string_view source, const Json& reply, const Json& answer) {
+    Json messages = conversation({"."});
+    messages.insert(messages.end(), {reply, answer});
+    return tokenizer_.decode(load(source).after_reply({.messages = messages}));
+  };
+  const Json said = {{"role", "assistant"}, {"content", "."}};
+  const Json more = {{"role", "user"}, {"content", "More"}};
+  const std::string end(tokenizer_.token(kEnd));
+  EXPECT_EQ(after(kLoop, said, more), end + "\n<user>More" + end + "\n<assistant>");
+
+  // The result's header repeats the call's name, and only the last question has a mark.
+  constexpr std::string_view kWithCalls =
+      "{% for m in messages %}<{{ m.role }}{{ '!' if loop.last }}"
+      "{{ messages[loop.index0 - 1].tool_calls[0].function.name if m.role == 'tool' }}>"
+      "{{ m.content }}{% for c in m.tool_calls or [] %}{{ c.function | tojson }}{% endfor %}"
+      "{{ eos_token }}{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}";
+  const Json call = Json::parse(R"({"role": "assistant", "content": "",
+      "tool_calls": [{"type": "function", "function": {"name": "add", "arguments": {}}}]})");
+  EXPECT_EQ(after(kWithCalls, call, {{"role", "tool"}, {"content", "4"}}),
+            end + "<tool!add>4" + end + "<assistant>");
+}
+
 TEST_F(Chat, TheDefaultEndsEachReplyWithTheEndToken) {
   const ChatTemplate chat = load("");
   EXPECT_TRUE(chat.is_default());

@@ -1,6 +1,7 @@
 // Runs side by side: their totals, curves, settings and samples.
 
 const CHARTS = {
+  reward: {title: "Reward", large: true, linear: true},
   loss: {title: "Loss", large: true},
   eval_loss: {title: "Validation loss", large: true},
   lr: {title: "Learning rate", fromZero: true},
@@ -12,6 +13,14 @@ const CHARTS = {
   eval_margin: {title: "Validation margin"},
   eval_accuracy: {title: "Validation accuracy"},
   eval_cut_off: {title: "Share of replies cut off", fromZero: true},
+  completion_tokens: {title: "Tokens in a completion", fromZero: true},
+  entropy: {title: "Entropy", fromZero: true},
+  kl: {title: "KL divergence from the start", fromZero: true},
+  reward_std: {title: "Rewards' standard deviation", fromZero: true},
+  equal_rewards: {title: "Share of groups with equal rewards", fromZero: true},
+  truncated: {title: "Share of completions cut off", fromZero: true},
+  logprob_gap: {title: "Largest gap between sampler and trainer", fromZero: true},
+  rollout_s: {title: "Seconds of rollouts in a step", fromZero: true},
   balance_loss: {title: "Experts' balance loss"},
 };
 
@@ -48,6 +57,7 @@ function totalsTable(runs) {
       ["Steps", steps],
       ["Skipped", ({skipped}) => (skipped ? html("span", {class: "bad"}, whole(skipped)) : null)],
       ["Tokens", (run) => count(run.tokens)],
+      ["Last reward", of("reward", (s) => fixed(s.last, 3))],
       ["Last loss", of("loss", (s) => fixed(s.last, 4))],
       ["Best validation", of("eval_loss", best)],
       ...scoreFields(runs).map((field) => [`Best ${scoreName(field)}`, of(field, highest)]),
@@ -81,26 +91,52 @@ function samplesCard(run) {
     card([dot(run.paint), run.name], html("small", {}, "samples"), run.samples.map(sample));
 }
 
-// The same prompts, answered before and after training.
-function repliesCard(run) {
-  const {before, after} = run.replies;
-  const text = (value) => (value == null ? null : html("pre", {}, value));
+const verbatim = (value) => (value == null ? null : html("pre", {}, value));
+
+// A reply with the turns before it, and its scores.
+function scoredReply({history, completion, scores, stop}) {
   const score = ([name, value]) => Number.isFinite(value) &&
     html("small", {class: value >= 1 ? "good" :
         value <= 0                   ? "bad" :
                                        ""},
       `${name} ${number(value)}`);
-  const reply = (list) => (first, i) => {
-    if (list[i]?.prompt !== first.prompt) return null;
-    const {completion, scores, stop} = list[i];
-    const marks =
-      [Object.entries(scores).map(score), stop === "length" && html("small", {}, "cut off")];
-    return [text(completion), html("div", {class: "legend"}, marks)];
+  const turn = ({role, content, tool_calls: calls}) => {
+    const said = typeof content === "string" ? content : JSON.stringify(content);
+    return [html("small", {}, String(role)), verbatim(said + (calls ? JSON.stringify(calls) : ""))];
   };
+  const marks =
+    [Object.entries(scores).map(score), stop === "length" && html("small", {}, "cut off")];
+  return [
+    (history ?? []).map(turn), history && html("small", {}, "assistant"), verbatim(completion),
+    html("div", {class: "legend"}, marks)
+  ];
+}
+
+// One prompt's completions, from the first step and from the last.
+function rolloutsCard(run) {
+  const columns = [
+    ["Completion", scoredReply, "text"],
+    ["Reward", ({reward}) => (reward == null ? null : fixed(reward, 3))],
+    ["Advantage", ({advantage}) => (advantage == null ? null : fixed(advantage, 2))],
+  ];
+  const group = (list) => list.length > 0 &&
+    card([dot(run.paint), run.name], html("small", {}, `rollouts of step ${whole(list[0].step)}`),
+      verbatim(list[0].prompt),
+      list[0].expected != null && html("small", {}, `Expected: ${list[0].expected}`),
+      html("div", {class: "rollouts"}, table(columns, list)));
+  const groups = present([run.rollouts.before, run.rollouts.after].map(group));
+  return groups.length > 0 && grid(420, groups);
+}
+
+// The same prompts, answered before and after training.
+function repliesCard(run) {
+  const {before, after} = run.replies;
+  const reply = (list) => (first, i) =>
+    (list[i]?.prompt === first.prompt ? scoredReply(list[i]) : null);
   const heading = (name, list) => `${name}: step ${whole(list[0]?.step ?? 0)}`;
   const columns = [
-    ["Prompt", ({prompt}) => text(prompt)],
-    ["Expected", ({expected}) => text(expected)],
+    ["Prompt", ({prompt}) => verbatim(prompt)],
+    ["Expected", ({expected}) => verbatim(expected)],
     [heading("Before", before), reply(before)],
     [heading("After", after), reply(after)],
   ];
@@ -112,7 +148,7 @@ function repliesCard(run) {
 function runsSection(runs) {
   const scores = scoreFields(runs);
   const scoreChart = (field) =>
-    ({title: `Score: ${scoreName(field)}`, large: true, fromZero: true});
+    ({title: `Score: ${scoreName(field)}`, large: true, linear: true, fromZero: true});
   const charts = {...CHARTS, ...Object.fromEntries(scores.map((f) => [f, scoreChart(f)]))};
   let byTokens = false, logLoss = false, zoomed = null;
   const zoom = (span) => {
@@ -120,7 +156,8 @@ function runsSection(runs) {
     redraw();
   };
   const chart = (field) => {
-    const {title = field, large, ...axis} = Object.hasOwn(charts, field) ? charts[field] : {};
+    const {title = field, large, linear, ...axis} =
+      Object.hasOwn(charts, field) ? charts[field] : {};
     const draw = (width) => {
       const shown = runs.filter((run) => !run.hidden);
       const lines = shown.filter((run) => Object.hasOwn(run.series, field)).map((run) => ({
@@ -130,7 +167,7 @@ function runsSection(runs) {
       }));
       const span = zoomed ?? [0, largest(shown.map((run) => (byTokens ? run.tokens : run.steps)))];
       const unit = (at) => (byTokens ? `${count(at)} tokens` : `step ${whole(at)}`);
-      const isLoss = large && !scores.includes(field);
+      const isLoss = large && !linear;
       return lineChart(
         width, large ? 260 : 160, lines, {span, unit, zoom}, isLoss ? {logY: logLoss} : axis);
     };
@@ -158,5 +195,5 @@ function runsSection(runs) {
   return section("Training", controls, card(null, null, totalsTable(runs)),
     grid(420, fields.filter(isLarge).map(chart)),
     grid(260, fields.filter((field) => !isLarge(field)).map(chart)), settingsTable(runs),
-    runs.map(repliesCard), samples.length > 0 && grid(420, samples));
+    runs.map(repliesCard), runs.map(rolloutsCard), samples.length > 0 && grid(420, samples));
 }
