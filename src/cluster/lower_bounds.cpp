@@ -1,6 +1,7 @@
 #include "cluster/lower_bounds.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "model/pipeline_stages.h"
 
@@ -16,8 +17,8 @@ LowerBounds::LowerBounds(const ModelConfig& model, const Machine& machine) : mac
 const LowerBounds::Costs& LowerBounds::costs_of(const Setup& setup) {
   const Layout& l = setup.layout;
   const TrainerSettings& s = setup.settings;
-  const auto [entry, fresh] =
-      known_.try_emplace({l.dp, l.zero, l.tp, l.sp, l.ep, s.batch, static_cast<int>(s.recompute)});
+  const auto [entry, fresh] = known_.try_emplace(
+      {l.dp, l.cp, l.zero, l.tp, l.sp, l.ep, s.batch, static_cast<int>(s.recompute)});
   Costs& costs = entry->second;
   if (!fresh) return costs;
   Setup cut = setup;
@@ -41,8 +42,9 @@ const LowerBounds::Costs& LowerBounds::costs_of(const Setup& setup) {
 }
 
 const LowerBounds::Costs& LowerBounds::unsharded_costs(Setup setup) {
-  setup.layout.dp = setup.layout.ep;
-  setup.layout.zero = 0;
+  Layout& l = setup.layout;
+  l.dp = l.ep / std::gcd(l.ep, l.folds_experts() ? l.cp * l.tp : l.cp);  // The least for this ep.
+  l.zero = 0;
   return costs_of(setup);
 }
 

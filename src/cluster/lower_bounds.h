@@ -34,7 +34,7 @@ class LowerBounds {
   const Machine& machine_;
   std::vector<LayerSpec> kinds_;
   std::vector<size_t> kind_of_;  // For each layer.
-  std::map<std::array<int64_t, 7>, Costs> known_;
+  std::map<std::array<int64_t, 8>, Costs> known_;
 };
 
 }  // namespace weft

@@ -17,6 +17,9 @@ namespace {
 constexpr int kMostChunksOnStage = 8;
 constexpr int kMostTensorRanks = 64;
 constexpr int64_t kMostMicroBatchTokens = 1 << 17;  // Larger ones run no faster.
+// Rows up to this long fit whole beside any model's state, and dp divides them for less than cp.
+constexpr int64_t kLongestUnsplitRow = 8192;
+constexpr int64_t kLeastContextTokens = 4096;  // Of a row, on one context-parallel rank.
 constexpr int kMostDevices = 1 << 20;
 constexpr int64_t kLongestRow = 1 << 20;
 
@@ -35,16 +38,25 @@ Setup setup_of(const Search& search, const Candidate& candidate) {
   return setup;
 }
 
-// The valid ways to divide the devices into dp, tp, pp and ep. The other keys keep their defaults.
+int most_context_ranks(const Search& search) {
+  const int64_t row = search.settings.row_tokens;
+  return row > kLongestUnsplitRow ? static_cast<int>(row / kLeastContextTokens) : 1;
+}
+
+// The valid ways to divide the devices into dp, cp, tp, pp and ep. The other keys keep their
+// defaults.
 std::vector<Layout> divisions(const Search& search) {
   std::vector<Layout> result;
   for (const int tp : divisors(search.devices)) {
     for (const int pp : divisors(search.devices / tp)) {
-      const int dp = search.devices / tp / pp;
-      if (tp > kMostTensorRanks || search.rows % dp != 0) continue;
-      for (const int ep : divisors(dp)) {
-        const Layout layout{dp, tp, pp, ep};
-        if (layout_problem(search.settings.model, layout, 1).empty()) result.push_back(layout);
+      for (const int cp : divisors(search.devices / tp / pp)) {
+        const int dp = search.devices / tp / pp / cp;
+        if (tp > kMostTensorRanks || cp > most_context_ranks(search) || search.rows % dp != 0)
+          continue;
+        for (const int ep : divisors(dp * cp * tp)) {
+          const Layout layout{.dp = dp, .tp = tp, .pp = pp, .ep = ep, .cp = cp};
+          if (layout_problem(search.settings.model, layout, 1).empty()) result.push_back(layout);
+        }
       }
     }
   }
@@ -59,11 +71,11 @@ std::vector<Candidate> candidates_of(const Search& search, const Software& softw
     for (const int batch : divisors(search.rows / layout.dp)) {
       const int accum = search.rows / layout.dp / batch;
       if (accum > kMostMicroBatches ||
-          (batch > 1 && batch * search.settings.row_tokens > kMostMicroBatchTokens))
+          (batch > 1 && batch * search.settings.row_tokens > kMostMicroBatchTokens * layout.cp))
         continue;
       for (layout.vpp = 1; layout.vpp <= kMostChunksOnStage; ++layout.vpp) {
         if (!layout_problem(search.settings.model, layout, accum).empty()) break;
-        for (layout.zero = 0; layout.zero <= (layout.dp > 1 ? 3 : 0); ++layout.zero) {
+        for (layout.zero = 0; layout.zero <= (layout.replicas() > 1 ? 3 : 0); ++layout.zero) {
           for (layout.sp = 0; layout.sp <= (layout.tp > 1 ? 1 : 0); ++layout.sp) {
             for (const Recompute recompute :
                  {Recompute::kNone, Recompute::kSelective, Recompute::kFull}) {
@@ -105,7 +117,7 @@ class Ranking {
   std::vector<Plan>::const_iterator find(const Layout& a) const {
     return std::ranges::find_if(plans_, [&](const Plan& plan) {
       const Layout& b = plan.setup.layout;
-      return a.tp == b.tp && a.pp == b.pp && a.ep == b.ep;
+      return a.cp == b.cp && a.tp == b.tp && a.pp == b.pp && a.ep == b.ep;
     });
   }
 
@@ -125,9 +137,11 @@ std::optional<int> fewest_devices(Search search, const Machine& machine) {
   for (const int dp : divisors(search.rows)) {
     for (const int tp : divisors(most_tensor_ranks(search.settings.model))) {
       for (int64_t pp = 1; pp <= std::ssize(search.settings.model.layers); ++pp) {
-        const int64_t count = int64_t{dp} * tp * pp;
-        if (count <= kMostDevices && (count < machine.devices || count % machine.devices == 0))
-          counts.insert(count);
+        for (int64_t cp = 1; cp <= most_context_ranks(search); cp *= 2) {
+          const int64_t count = dp * cp * tp * pp;
+          if (count <= kMostDevices && (count < machine.devices || count % machine.devices == 0))
+            counts.insert(count);
+        }
       }
     }
   }

@@ -246,7 +246,7 @@ StepTime Simulation::play(const Machine& machine, int micro_batches, const SpanS
          {&StepTime::compute, &StepTime::communication, &StepTime::bubble, &StepTime::host}) {
       mean.*part += rank.time().*part / layout.pp;
     }
-    mean.flops += rank.time().flops * layout.dp * layout.tp;
+    mean.flops += rank.time().flops * layout.stage_ranks();
   }
   return mean;
 }
@@ -284,7 +284,7 @@ MemoryPlan peak_memory(const Setup& setup, const DeviceModel& device, double eno
   for (int stage = 0; stage < layout.pp && static_cast<double>(most.total()) <= enough; ++stage) {
     if (firsts[stage] != stage) continue;
     const MemoryPlan own =
-        plan_memory(settings, {layout, stage * layout.dp * layout.tp}, {.name = device.backend});
+        plan_memory(settings, {layout, stage * layout.stage_ranks()}, {.name = device.backend});
     if (own.total() > most.total()) most = own;
   }
   return most;

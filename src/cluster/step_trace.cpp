@@ -150,7 +150,7 @@ StepTrace trace_step(const Setup& setup, int stage, const Software& software) {
   brief.accum = std::min<int64_t>(brief.accum, 2);
   StepTrace result;
   Recorder recorder(result, software.recomputes_everything && brief.recompute == Recompute::kFull);
-  RecordedGroup world(recorder, stage * layout.dp * layout.tp, {layout.ranks(), 1});
+  RecordedGroup world(recorder, stage * layout.stage_ranks(), {layout.ranks(), 1});
   const Groups groups(world, layout);
   const std::unique_ptr<Model> model = make_model(recorder, groups, brief, Arena::kUnlimited);
   Trainer trainer(*model, brief);

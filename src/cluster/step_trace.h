@@ -26,7 +26,7 @@ struct TraceEvent {
   int index = 0;
 };
 
-// All data- and tensor-parallel ranks of a stage do the same work. So do all micro-batches except
+// All ranks of a stage do the same work. So do all micro-batches except
 // the last, which also reduces the gradients. Tracing one rank through two micro-batches is
 // therefore enough.
 struct StepTrace {

@@ -28,8 +28,34 @@ Inputs lists_in(const Tensor& buffer, const Batch& batch) {
           .sequences = {next(std::ssize(batch.starts)), batch.starts}};
 }
 
-void fill_lists(const Inputs& host, const VocabularyShard& shard, const ModelConfig& config,
+std::vector<int64_t> supervised_starts(const Batch& batch, int ranks) {
+  std::vector<int64_t> starts = {0};
+  for (int rank = 0; rank < ranks; ++rank) {
+    const TokenShare share(batch.size(), rank, ranks);
+    const auto targets = std::span(batch.targets).subspan(share.first, share.count);
+    starts.push_back(starts.back() + share.count - std::ranges::count(targets, kNoTarget));
+  }
+  return starts;
+}
+
+// The lists of the whole batch, cut down to one context-parallel rank's.
+Inputs share_of(Inputs lists, const Batch& batch, const MeshCoordinate& place) {
+  const TokenShare share(batch.size(), place.cp(), place.layout.cp);
+  lists.all_positions = lists.positions;
+  for (Tensor* list : {&lists.rows, &lists.trained_rows, &lists.positions, &lists.slots,
+                       &lists.adapters, &lists.angle_rows, &lists.selection})
+    *list = list->slice_cols(share.first, share.count);
+  lists.supervised_starts = supervised_starts(batch, place.layout.cp);
+  const int64_t first = lists.supervised_starts[place.cp()];
+  for (Tensor* list : {&lists.selected, &lists.targets})
+    *list = list->slice_cols(first, lists.supervised_starts[place.cp() + 1] - first);
+  return lists;
+}
+
+// `selection` and `selected` count from the start of each rank's share.
+void fill_lists(const Inputs& host, const MeshCoordinate& place, const ModelConfig& config,
                 const InputSource& source) {
+  const VocabularyShard shard(config.vocab, place);
   const Batch& batch = source.batch;
   std::unordered_map<int32_t, int32_t> trained;
   for (const int32_t id : source.trained_tokens) trained.emplace(id, trained.size());
@@ -43,7 +69,8 @@ void fill_lists(const Inputs& host, const VocabularyShard& shard, const ModelCon
     return std::span(tensor.data<int32_t>(), tensor.cols);
   };
 
-  int32_t selected = 0;
+  const auto share_size = static_cast<int32_t>(TokenShare(batch.size(), 0, place.layout.cp).count);
+  int32_t selected = 0, before_share = 0;
   for (int64_t s = 0; s < batch.sequences(); ++s) {
     const auto position = [&](int32_t t) {
       return source.positions.empty() ? t - batch.starts[s] : source.positions[t];
@@ -64,9 +91,10 @@ void fill_lists(const Inputs& host, const VocabularyShard& shard, const ModelCon
       list(host.angle_rows)[t] = static_cast<int32_t>(config.first_angle_row(length)) + position(t);
       list(host.slots)[t] = source.slots.empty() ? 0 : source.slots[t];
       list(host.adapters)[t] = source.adapters.empty() ? 0 : source.adapters[t];
-      list(host.selection)[t] = target == kNoTarget ? -1 : selected;
+      if (t % share_size == 0) before_share = selected;
+      list(host.selection)[t] = target == kNoTarget ? -1 : selected - before_share;
       if (target == kNoTarget) continue;
-      list(host.selected)[selected] = t;
+      list(host.selected)[selected] = t % share_size;
       list(host.targets)[selected++] = shard.row_of(target);
     }
   }
@@ -80,20 +108,25 @@ VocabularyShard::VocabularyShard(int64_t vocab, const MeshCoordinate& place)
       count(vocab * (place.tp() + 1) / place.layout.tp - first),
       padded(round_up(ceil_div(vocab, place.layout.tp), 128)) {}
 
+TokenShare::TokenShare(int64_t tokens, int rank, int ranks)
+    : first(std::min(tokens, rank * ceil_div(tokens, ranks))),
+      count(std::min(tokens - first, ceil_div(tokens, ranks))) {}
+
 Inputs upload_inputs(const Rows& tokens, const MeshCoordinate& place, const ModelConfig& config,
                      const InputSource& source) {
-  if (source.batch.size() > tokens.capacity)
-    fail("a batch of {} tokens was planned for {}", source.batch.size(), tokens.capacity);
+  const int64_t capacity = tokens.capacity * place.layout.cp;
+  if (source.batch.size() > capacity)
+    fail("a batch of {} tokens was planned for {}", source.batch.size(), capacity);
   const auto pitch_for = [](int64_t count) { return round_up(count + 1, 64); };
-  const Tensor room = tokens.fixed(DType::kI32, kLists, pitch_for(tokens.capacity));
+  const Tensor room = tokens.fixed(DType::kI32, kLists, pitch_for(capacity));
   const Tensor device =
       Tensor::over(room.memory, DType::kI32, kLists, pitch_for(source.batch.size()));
   if (tokens.backend->holds_data()) {  // The planner makes thousands, and needs only their lengths.
     const Tensor host = Tensor::on_host(DType::kI32, device.rows, device.cols);
-    fill_lists(lists_in(host, source.batch), {config.vocab, place}, config, source);
+    fill_lists(lists_in(host, source.batch), place, config, source);
     tokens.backend->upload(host, device);
   }
-  return lists_in(device, source.batch);
+  return share_of(lists_in(device, source.batch), source.batch, place);
 }
 
 }  // namespace weft

@@ -18,8 +18,16 @@ struct VocabularyShard {
   int64_t padded;  // The same on all ranks, and a size at which matmuls are fast.
 };
 
-// A micro-batch on the device. Each list is int32 [1, n]. The tokens that have a target are
-// selected for the head.
+// The run of a micro-batch's tokens that one context-parallel rank has. It may begin and end within
+// a sequence, and the last ranks' may be short or empty.
+struct TokenShare {
+  TokenShare(int64_t tokens, int rank, int ranks);
+
+  int64_t first, count;
+};
+
+// This rank's share of a micro-batch, on the device. Each list is int32 [1, n]. The tokens that
+// have a target are selected for the head.
 struct Inputs {
   // For each token.
   Tensor rows;          // Of this rank's embedding, or -1.
@@ -30,7 +38,11 @@ struct Inputs {
   Tensor selection;        // Its place among the selected tokens, or -1.
   // For each selected token.
   Tensor selected, targets;
+  // Of the whole micro-batch, for the layers that mix its tokens.
   ops::Sequences sequences;
+  Tensor all_positions;
+  // For each context-parallel rank and for the end, how many tokens before it have a target.
+  std::vector<int64_t> supervised_starts;
 };
 
 struct InputSource {
@@ -41,6 +53,7 @@ struct InputSource {
   std::span<const int32_t> lengths;  // Of each sequence, of which the batch may have only a chunk.
 };
 
+// `tokens` are this rank's share of the batch.
 Inputs upload_inputs(const Rows& tokens, const MeshCoordinate& place, const ModelConfig& config,
                      const InputSource& source);
 

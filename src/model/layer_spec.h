@@ -52,6 +52,7 @@ struct LayerDescription {
 
   double matmul_weights = 0;  // That one token is multiplied by, which is a measure of its time.
   std::vector<Split> splits;  // What tensor parallelism must divide evenly.
+  std::vector<Split> mixers;  // What context parallelism divides, so that each rank has some.
   std::optional<Routing> routing;
   std::vector<RopeConfig> ropes;
   std::vector<SideValue> gives, takes;

@@ -10,7 +10,8 @@ namespace {
 
 double distance(const Layout& a, const Layout& b) {
   double total = 0;
-  for (const auto field : {&Layout::dp, &Layout::tp, &Layout::pp, &Layout::ep, &Layout::vpp}) {
+  for (const auto field :
+       {&Layout::dp, &Layout::cp, &Layout::tp, &Layout::pp, &Layout::ep, &Layout::vpp}) {
     total += std::abs(std::log2(a.*field) - std::log2(b.*field));
   }
   return total;
@@ -18,15 +19,18 @@ double distance(const Layout& a, const Layout& b) {
 
 Layout nearest(const ModelConfig& config, const Layout& wanted, int64_t accum, int ranks) {
   Layout best{.dp = ranks, .zero = wanted.zero};  // This always works.
+  const auto consider = [&](const Layout& layout) {
+    if (distance(layout, wanted) < distance(best, wanted) &&
+        layout_problem(config, layout, accum).empty())
+      best = layout;
+  };
   for (const int tp : divisors(ranks)) {
     for (const int pp : divisors(ranks / tp)) {
-      for (const int ep : divisors(ranks / tp / pp)) {
-        for (int vpp = 1; vpp <= wanted.vpp; ++vpp) {
-          const Layout layout{ranks / tp / pp,        tp,         pp, ep, vpp, wanted.zero,
-                              tp > 1 ? wanted.sp : 0, wanted.even};
-          if (distance(layout, wanted) < distance(best, wanted) &&
-              layout_problem(config, layout, accum).empty()) {
-            best = layout;
+      for (const int cp : divisors(wanted.cp > 1 ? ranks / tp / pp : 1)) {
+        for (const int ep : divisors(ranks / pp)) {
+          for (int vpp = 1; vpp <= wanted.vpp; ++vpp) {
+            consider({ranks / tp / pp / cp, tp, pp, ep, vpp, wanted.zero, tp > 1 ? wanted.sp : 0,
+                      wanted.even, cp});
           }
         }
       }
@@ -42,6 +46,12 @@ std::string layout_problem(const ModelConfig& c, const Layout& layout, int64_t a
     for (const auto& [count, what] : layer.description().splits) {
       if (count % layout.tp != 0)
         return fmt::format("tp={} doesn't divide the model's {} {}", layout.tp, count, what);
+    }
+    for (const auto& [count, what] : layer.description().mixers) {
+      if (count < layout.cp * layout.tp) {
+        return fmt::format("cp × tp is {}, and each of those ranks needs one of the model's {} {}",
+                           layout.cp * layout.tp, count, what);
+      }
     }
   }
   if (layout.tp > c.vocab) return fmt::format("tp={} exceeds the vocabulary", layout.tp);
@@ -59,8 +69,10 @@ std::string layout_problem(const ModelConfig& c, const Layout& layout, int64_t a
   if (experts % layout.ep != 0) {
     return fmt::format("ep={} doesn't divide the model's {} experts", layout.ep, experts);
   }
-  if (layout.dp % layout.ep != 0)
-    return fmt::format("ep={} doesn't divide dp={}", layout.ep, layout.dp);
+  if (layout.stage_ranks() % layout.ep != 0) {
+    return fmt::format("ep={} doesn't divide dp × cp × tp, which is {}", layout.ep,
+                       layout.stage_ranks());
+  }
   return "";
 }
 

@@ -41,13 +41,13 @@ struct Balance {
 // Decides the masks of the adapters' dropout.
 struct DropoutDraw {
   RandomKey key;            // The step's.
-  int64_t first_token = 0;  // The micro-batch's, among all ranks' tokens of the step.
+  int64_t first_token = 0;  // The pass's, among all ranks' tokens of the step.
 };
 
 // One micro-batch's way through one chunk of the model, forward and then perhaps backward: all that
 // the layers need beside their input. The tape refers to it, so it must not move.
 struct Pass {
-  Rows tokens;  // From Weights::token_rows().
+  Rows tokens;  // This rank's share. From Weights::token_rows().
   Weights& weights;
   Inputs inputs;
   std::span<const Tensor> rope_tables;  // From Decoder::rope_tables().
@@ -69,6 +69,13 @@ struct Pass {
   const Groups& groups() const { return weights.groups(); }
   // The tokens that have a target, which are all that the head sees.
   Rows supervised() const { return tokens.resized(inputs.selected.cols, tokens.capacity); }
+  // Those of all the context-parallel ranks.
+  Rows all_tokens() const {
+    return tokens.resized(inputs.all_positions.cols, tokens.capacity * groups().cp->size());
+  }
+  Rows all_supervised() const {
+    return tokens.resized(inputs.supervised_starts.back(), all_tokens().capacity);
+  }
 
   // Calls `function` with `other` in the place of the tape.
   template <class Function>

@@ -16,10 +16,11 @@ struct Key {
   int Layout::* field;
   int least, most;
 };
-constexpr Key kKeys[] = {{"dp", &Layout::dp, 1, kMostRanks}, {"tp", &Layout::tp, 1, 1024},
-                         {"pp", &Layout::pp, 1, 1024},       {"ep", &Layout::ep, 1, kMostRanks},
-                         {"vpp", &Layout::vpp, 1, 1024},     {"zero", &Layout::zero, 0, 3},
-                         {"sp", &Layout::sp, 0, 1},          {"even", &Layout::even, 0, 1}};
+constexpr Key kKeys[] = {{"dp", &Layout::dp, 1, kMostRanks}, {"cp", &Layout::cp, 1, 1024},
+                         {"tp", &Layout::tp, 1, 1024},       {"pp", &Layout::pp, 1, 1024},
+                         {"ep", &Layout::ep, 1, kMostRanks}, {"vpp", &Layout::vpp, 1, 1024},
+                         {"zero", &Layout::zero, 0, 3},      {"sp", &Layout::sp, 0, 1},
+                         {"even", &Layout::even, 0, 1}};
 
 }  // namespace
 
@@ -39,7 +40,7 @@ Layout Layout::parse(std::string_view text, int ranks) {
     const Key* key = std::ranges::find(kKeys, name, &Key::name);
     if (key == std::end(kKeys) || name == item || !given.insert(name).second) {
       refuse(
-          "--layout {}: `{}` should be one of dp, tp, pp, ep, vpp, zero, sp and even, once, "
+          "--layout {}: `{}` should be one of dp, cp, tp, pp, ep, vpp, zero, sp and even, once, "
           "with its value, as in dp=2,tp=2.",
           text, item);
     }
@@ -50,8 +51,11 @@ Layout Layout::parse(std::string_view text, int ranks) {
              key->most);
     }
   }
-  if (!given.contains("dp")) layout.dp = std::max(layout.ep, ranks / (layout.tp * layout.pp));
-  if (int64_t{layout.dp} * layout.tp * layout.pp > kMostRanks) {
+  if (!given.contains("dp")) {
+    layout.dp = ranks / (layout.cp * layout.tp * layout.pp);
+    if (layout.stage_ranks() < layout.ep) layout.dp = (layout.ep + layout.cp - 1) / layout.cp;
+  }
+  if (int64_t{layout.dp} * layout.cp * layout.tp * layout.pp > kMostRanks) {
     refuse("--layout {} has more than {} ranks.", text, kMostRanks);
   }
   return layout;

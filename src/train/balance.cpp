@@ -30,6 +30,7 @@ bool Balancer::needs_look_ahead() const {
 void Balancer::start_step(double all_tokens) {
   all_tokens_ = all_tokens;
   closed_ = false;
+  summed_pools_ = 0;
   backend_.run(ops::Fill{loads_});
 }
 
@@ -42,7 +43,11 @@ Balance Balancer::for_forward(int64_t micro_batch) const {
 }
 
 Balance Balancer::for_backward(int64_t micro_batch, int64_t tokens) {
-  if (scope_ == BalanceScope::kStep) close_counts();
+  if (scope_ == BalanceScope::kStep) {
+    close_counts();
+  } else if (micro_batch == summed_pools_) {  // Its first backward on this stage.
+    groups_.cp->run(comm::AllReduce{load_of(summed_pools_++)});
+  }
   // A pool of n routings has the loss experts × Σ count · probabilities / n², and weighs n / all.
   const double all = all_tokens_ * all_layers_;
   const double pool = scope_ == BalanceScope::kStep ? all : std::max(1.0, tokens * own_layers_);
@@ -53,7 +58,7 @@ Balance Balancer::for_backward(int64_t micro_batch, int64_t tokens) {
 void Balancer::close_counts() {
   if (closed_) return;
   closed_ = true;
-  groups_.dp->run(comm::AllReduce{loads_});
+  (scope_ == BalanceScope::kStep ? groups_.replicas : groups_.dp)->run(comm::AllReduce{loads_});
   groups_.pp->run(comm::AllReduce{loads_});
 }
 

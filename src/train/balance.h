@@ -44,7 +44,8 @@ class Balancer {
   double all_layers_, own_layers_ = 0;
   double all_tokens_ = 0;
   bool closed_ = false;
-  Tensor loads_;  // fp32 [2 * pools, experts]
+  int64_t summed_pools_ = 0;  // Of micro-batches, over the context-parallel ranks.
+  Tensor loads_;              // fp32 [2 * pools, experts]
 };
 
 }  // namespace weft

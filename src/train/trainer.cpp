@@ -3,6 +3,8 @@
 #include <numeric>
 #include <utility>
 
+#include "model/tape/context_parallel.h"
+
 namespace weft {
 namespace {
 
@@ -39,6 +41,15 @@ Trainer::Trainer(Model& model, TrainerSettings settings)
   if (s.model.sparse_layers() > 0) balancer_.emplace(backend, groups_, s.model, s.accum, s.balance);
 }
 
+TokenShare Trainer::share_of(const MicroBatch& micro) const {
+  return {micro.batch.size(), groups_.cp->rank(), groups_.cp->size()};
+}
+
+Rows Trainer::own_tokens(const MicroBatch& micro) const {
+  return model_.weights.token_rows(share_of(micro).count,
+                                   ceil_div(settings_.capacity(), groups_.cp->size()));
+}
+
 // The tokens are numbered in the order of the step's rows, which no layout changes.
 void Trainer::draw_dropout(std::span<const MicroBatch> micros, int64_t update) {
   Communicator& dp = *groups_.dp;
@@ -49,7 +60,7 @@ void Trainer::draw_dropout(std::span<const MicroBatch> micros, int64_t update) {
                    std::llround(std::reduce(tokens.begin(), tokens.begin() + dp.rank()))};
   dropout_.clear();
   for (const MicroBatch& micro : micros) {
-    dropout_.push_back(draw);
+    dropout_.push_back({draw.key, draw.first_token + share_of(micro).first});
     draw.first_token += micro.batch.size();
   }
 }
@@ -136,7 +147,7 @@ void Trainer::follow_schedule(bool with_backward, const Perform& perform) {
 void Trainer::forward(const Action& action, const MicroBatch& micro, const Totals& all,
                       Purpose purpose, InFlight& flight) {
   const bool learning = purpose == Purpose::kLearn;
-  const Rows tokens = model_.weights.token_rows(micro.batch.size(), settings_.capacity());
+  const Rows tokens = own_tokens(micro);
   Pass& pass = flight.pass.emplace(Pass{
       .tokens = tokens,
       .weights = model_.weights,
@@ -155,10 +166,13 @@ void Trainer::forward(const Action& action, const MicroBatch& micro, const Total
   flight.carried = model_.decoder.forward(pass, action.chunk, std::move(flight.carried));
 
   if (action.chunk + 1 < groups_.place.layout.chunks() || purpose == Purpose::kCountRouting) return;
-  // When learning, the head turns its input into that input's gradient.
-  loss_->score({action.micro_batch, micro, pass.supervised(), all.items, learning,
+  // When learning, the head turns its input into that input's gradient. The loss sees the whole
+  // micro-batch on every context-parallel rank, and each runs the head on its own tokens.
+  loss_->score({action.micro_batch, micro, pass.all_supervised(), all.items, learning,
                 [&](const Tensor& weights, const Criterion& criterion) {
-                  return model_.decoder.losses(pass, flight.carried[0], weights, criterion);
+                  return all_gather_supervised(
+                      pass, model_.decoder.losses(pass, flight.carried[0],
+                                                  own_supervised(pass, weights), criterion));
                 }});
 }
 
@@ -177,9 +191,8 @@ void Trainer::sweep(std::span<const MicroBatch> micros, const Totals& all, Purpo
     const int peer = action.peer_chunk() % layout.pp;
 
     if (action.kind == Action::Kind::kReceive) {
-      const Rows tokens = model_.weights.token_rows(micro.batch.size(), settings_.capacity());
-      flight.carried =
-          model_.decoder.room_before(std::max(action.chunk, action.peer_chunk()), tokens);
+      flight.carried = model_.decoder.room_before(std::max(action.chunk, action.peer_chunk()),
+                                                  own_tokens(micro));
       flight.arriving =
           groups_.pp->start(comm::Exchange{.receives = transfers(peer, flight.carried)});
       return;

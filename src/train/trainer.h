@@ -75,6 +75,8 @@ class Trainer {
   StepResult differentiate(std::span<const MicroBatch> micros, int64_t update);
   void draw_dropout(std::span<const MicroBatch> micros, int64_t update);
   void follow_schedule(bool with_backward, const Perform& perform);
+  TokenShare share_of(const MicroBatch& micro) const;
+  Rows own_tokens(const MicroBatch& micro) const;
   Totals count(std::span<const MicroBatch> micros) const;
   void count_routing(std::span<const MicroBatch> micros, const Totals& all);
   // It leaves out the first `skipped` micro-batches, which are none or one.

@@ -44,8 +44,11 @@ TEST(Simulator, CountsTheModelsOwnArithmetic) {
   setup.settings.recompute = Recompute::kFull;
   const double weights = 4 * 2048.0 * (2 * 2048 + 2 * 256 + 3 * 8192) + 4096 * 2048;
   const double attention = 4 * 6 * 2048 * 257.0;  // Twelve FLOPs for each value and earlier token.
-  EXPECT_NEAR(Simulation(setup, {}).time(ideal_machine(8)).flops,
-              6 * 256 * (6 * weights + attention), 1);
+  for (const int cp : {1, 4}) {
+    setup.layout.cp = cp;
+    EXPECT_NEAR(Simulation(setup, {}).time(ideal_machine(8 * cp)).flops,
+                6 * 256 * (6 * weights + attention), 1);
+  }
 }
 
 TEST(Simulator, ManyMicroBatchesAreExtrapolatedExactly) {
@@ -86,15 +89,14 @@ TEST(Planner, NoCandidateBeatsItsLowerBounds) {
                        .ep = 1 << pick(2),
                        .vpp = 1 + pick(2),
                        .zero = pick(4),
-                       .sp = pick(2)}};
+                       .sp = pick(2),
+                       .cp = 1 << pick(2)}};
     auto& [settings, layout] = setup;
     settings.batch = 1 << pick(5);
     settings.accum = 1 << pick(7);
     settings.recompute = static_cast<Recompute>(pick(3));
     settings.lora.rank = pick(4) == 0 ? 8 : 0;
-    if (layout.dp % layout.ep != 0 ||
-        !layout_problem(settings.model, layout, settings.accum).empty())
-      continue;
+    if (!layout_problem(settings.model, layout, settings.accum).empty()) continue;
     Machine machine = load_machine(machines[pick(3)]).for_job(layout.ranks());
     if (pick(2) == 0) machine.software = load_software(stacks[pick(3)]);
     const Plan plan = predict(setup, machine);
@@ -128,6 +130,16 @@ TEST(Planner, PruningLosesNothing) {
       EXPECT_LE(pruned[i].memory.total(), machine.device.memory);
     }
   }
+}
+
+TEST(Planner, DividesARowThatNoDeviceHolds) {
+  Machine machine = load_machine("dgx-h100");
+  Search search{small_job("llama", 1), 8, 1, 1};  // tp is at most 2, and dp and pp are 1.
+  search.settings.row_tokens = 1 << 20;
+  machine.device.memory = 24 * kGiB;
+  EXPECT_TRUE(test::refuses([&] { require_plans({search.settings, 2, 1, 1}, machine); },
+                            {"The fewest devices"}));
+  EXPECT_GE(require_plans(search, machine)[0].setup.layout.cp, 4);
 }
 
 TEST(Planner, SaysTheFewestDevicesThatFit) {

@@ -3,9 +3,13 @@
 import functools
 import random
 import shutil
+import signal
+import subprocess
+import time
 
 import families
 import numpy as np
+import psutil
 import pytest
 from byte_model import jsonl
 from safetensors.numpy import load_file, save_file
@@ -19,13 +23,28 @@ OPTIMIZER = ["--lr", 3e-3, "--eps", 1e-4, "--weight-decay", 0.1, "--schedule", "
 
 def sizes(layout):
     given = dict(item.split("=") for item in layout.split(","))
-    return [int(given.get(key, 1)) for key in ("dp", "tp", "pp")]
+    return [int(given.get(key, 1)) for key in ("dp", "cp", "tp", "pp")]
+
+
+def with_one_expert(folder):
+    """Scores are below 1, so this bias sends every token to the second of four experts."""
+    choice = {"num_experts_per_tok": 1, "norm_topk_prob": False}
+    families.make_model(folder, "glm4-moe", vocab_size=301, **choice)
+    weights = load_file(folder / "model.safetensors")
+    biases = [name for name in weights if name.endswith("e_score_correction_bias")]
+    assert biases
+    weights |= {name: np.float32([0, 2, 0, 0]) for name in biases}
+    save_file(weights, folder / "model.safetensors")
+    return folder
 
 
 @pytest.fixture(scope="module")
 def odd(tmp_path_factory):
     def make(family):
-        return families.make_model(tmp_path_factory.mktemp(family), family, vocab_size=301)
+        folder = tmp_path_factory.mktemp(family)
+        if family == "one-expert":
+            return with_one_expert(folder)
+        return families.make_model(folder, family, vocab_size=301)
 
     return functools.cache(make)
 
@@ -53,24 +72,33 @@ def jobs(tmp_path_factory):
         "scratch": [*pretrain, "--from-scratch"],
         "sft": sft,
         "lora": [*sft, "--lora", 4],
+        "dropout": [*sft, "--lora", 4, "--lora-dropout", 0.2],
+        "expert-lora": [*sft, "--lora", 4, "--lora-targets", "experts"],
         "dpo": dpo,
         "dpo-lora": [*dpo, "--lora", 4],
     }
 
 
 @pytest.fixture(scope="module")
-def train(weft, odd, jobs, tmp_path_factory):
-    def run(family, job, layout, *options, device="cpu", precision="fp32", out=None):
-        dp, tp, pp = sizes(layout)
-        out = out or tmp_path_factory.mktemp("run")
+def arguments(odd, jobs):
+    def make(family, job, layout, out, device="cpu", precision="fp32"):
+        dp, cp, tp, pp = sizes(layout)
         batch = 1 if dp > 1 or pp > 1 else 2
-        weft(
+        return [
             *["train", "--model", odd(family), *jobs[job], "--out", out, *OPTIMIZER],
             *["--device", device, "--precision", precision, "--threads", 1],
             *["--seq", SEQ, "--batch", batch, "--accum", ROWS // dp // batch],
-            *["--ranks", dp * tp * pp, "--layout", layout, *options],
-            timeout=180,
-        )
+            *["--ranks", dp * cp * tp * pp, "--layout", layout],
+        ]
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def train(weft, arguments, tmp_path_factory):
+    def run(family, job, layout, *options, out=None, **on):
+        out = out or tmp_path_factory.mktemp("run")
+        weft(*arguments(family, job, layout, out, **on), *options, timeout=180)
         return out
 
     return run
@@ -124,26 +152,40 @@ def assert_same_run(actual, expected):
         ("dp=2,ep=2,tp=2,zero=3", "nemotron-h", "scratch", "full"),
         ("tp=2,sp=1", "olmo3", "sft", "selective"),
         ("tp=2", "phi3", "sft", "none"),
+        ("cp=3,zero=3", "gpt-oss", "sft", "none"),  # Uneven heads, and copies of KV heads.
+        ("cp=2,tp=2,sp=1", "llama", "dropout", "full"),
+        ("dp=2,cp=2,zero=1", "llama", "dpo", "selective"),
+        ("cp=2,pp=2", "gemma4", "sft", "full"),
+        ("cp=4,ep=2", "qwen3-next", "dpo-lora", "none"),
+        ("cp=2,tp=2,ep=4,zero=2", "nemotron-h", "scratch", "full"),
+        ("tp=2,ep=2,sp=1,pp=2", "gpt-oss", "sft", "none"),
     ],
 )
 def test_a_layout_matches_one_rank(train, alone, layout, family, job, recompute):
     assert_same_run(train(family, job, layout, "--recompute", recompute), alone(family, job))
 
 
-def test_every_token_may_choose_the_same_experts(weft, jobs, tmp_path):
-    """A router of zeros sends all to the first two, and so fills their ranks' buffers."""
-    folder = families.make_model(tmp_path / "model", "mixtral", vocab_size=301)
-    weights = load_file(folder / "model.safetensors")
-    routers = [name for name in weights if name.endswith(".gate.weight")]
-    assert routers
-    weights |= {name: np.zeros_like(weights[name]) for name in routers}
-    save_file(weights, folder / "model.safetensors")
-    command = ["eval", "--model", folder, *jobs["pretrain"], "--seq", SEQ, "--batch", 1]
-    command += ["--device", "cpu", "--precision", "fp32", "--threads", 1]
-    assert weft(*command, "--ranks", 4, "--layout", "ep=4") == pytest.approx(weft(*command))
+@pytest.mark.parametrize(
+    ("layout", "job", "recompute"),
+    [
+        ("dp=4,ep=4", "pretrain", "none"),
+        ("dp=2,tp=2,ep=4", "expert-lora", "selective"),
+    ],
+)
+def test_every_token_may_choose_one_expert(train, alone, layout, job, recompute):
+    """Its rank takes several rounds, within the memory that was planned for even routing."""
+    actual = train("one-expert", job, layout, "--recompute", recompute)
+    assert_same_run(actual, alone("one-expert", job))
 
 
-@pytest.mark.parametrize("layout", ["dp=2", "dp=2,zero=3", "tp=2,sp=1", "pp=2", "dp=2,ep=2"])
+def test_context_ranks_balance_a_micro_batch_together(train):
+    runs = [train("mixtral", "sft", each, "--balance", "micro-batch") for each in ("cp=2", "dp=1")]
+    assert_same_run(*runs)
+
+
+@pytest.mark.parametrize(
+    "layout", ["dp=2", "dp=2,zero=3", "tp=2,sp=1", "pp=2", "dp=2,ep=2", "cp=2"]
+)
 def test_two_ranks_on_each_device(train, alone, device, layout):
     family = "mixtral" if "ep" in layout else "llama"
     expected = alone(family, "sft", device=device)
@@ -169,6 +211,23 @@ def test_a_checkpoint_resumes_under_any_layout(train, alone, tmp_path):
         assert_same_run(out, alone("gpt2", "scratch"))
 
 
+def test_a_killed_run_with_context_parallelism_resumes(weft, arguments, train, tmp_path):
+    killed = tmp_path / "killed"
+    command = arguments("gpt2", "sft", "cp=2,zero=1", killed)
+    with subprocess.Popen(weft.command(*command, "--steps", 10**6, "--save-every", 2)) as job:
+        while not any(killed.glob("checkpoints/step-*[0-9]")):
+            assert job.poll() is None
+            time.sleep(0.01)
+        started = psutil.Process(job.pid).children(recursive=True)
+        next(p for p in started if p.name() == "weft").send_signal(signal.SIGKILL)
+    assert job.returncode != 0
+    steps = ["--steps", len(families.history(killed)) + 2]
+    unbroken = train("gpt2", "sft", "dp=1", *steps)
+    for layout in ("cp=2,zero=1", "tp=2"):
+        out = shutil.copytree(killed, tmp_path / layout)
+        assert_same_run(train("gpt2", "sft", layout, *steps, "--resume", out=out), unbroken)
+
+
 def test_sums_are_the_same_in_every_run(train):
     first, second = (train("gpt2", "sft", "dp=4") for _ in range(2))
     assert families.history(first) == families.history(second)
@@ -188,6 +247,7 @@ def test_evaluation(weft, odd, jobs):
         (1, "vpp=2", "vpp needs a pipeline", "dp=1"),
         (4, "tp=4", "tp=4 doesn't divide the model's 2 KV heads", "dp=2,tp=2"),
         (2, "pp=2,vpp=2", "vpp needs --accum to be a multiple of pp=2", "pp=2"),
+        (5, "cp=5", "needs one of the model's 4 attention heads", "dp=5"),
         (2, "ep=2", "ep needs experts", "dp=2"),
     ],
 )

@@ -94,6 +94,12 @@ def test_a_simulation_adds_up(weft, tmp_path):
     assert not weft("simulate", "--model", LLAMA, "--machine", "dgx-h100")["fits"]
 
 
+def test_nvidias_layout_for_qwen3_30b_fits(weft):
+    job = ["--model", ROOT / "bench/workloads/qwen3-30b-a3b", "--machine", "dgx-h100"]
+    job += ["--devices", 16, "--layout", "pp=2,ep=8,zero=1", "--recompute", "none"]
+    assert weft("simulate", *job, "--seq", 4096, "--batch", 2, "--accum", 32)["fits"]
+
+
 def test_a_plan_is_what_its_own_command_simulates(weft, tmp_path):
     machine = ["--machine", "aws-p5", "--devices", 16]
     job = ["--model", LLAMA, "--seq", 1024, "--global-batch", 32]

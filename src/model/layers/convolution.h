@@ -1,7 +1,7 @@
 #pragma once
 
 #include "model/layers/linear_spec.h"
-#include "model/tape/var.h"
+#include "model/tape/context_parallel.h"
 
 namespace weft {
 
@@ -18,6 +18,10 @@ class Convolution {
   Var operator()(const Var& x) const;
 
  private:
+  // On all the tokens, and the channels of this context-parallel rank.
+  Var convolve(const Var& x) const;
+
+  HeadShare share_;           // Of runs of channels.
   const Parameter* filters_;  // [channels, taps]
   const Parameter* bias_ = nullptr;
   bool silu_;

@@ -1,85 +1,208 @@
 #include "model/layers/dispatch.h"
 
 #include <algorithm>
+#include <numeric>
+
+#include "model/tape/recompute.h"
 
 namespace weft {
 namespace {
 
-// [ranks, experts]: how many rows each rank has for each expert.
-std::vector<double> all_counts(Communicator& ep, const Rows& routed, const Tensor& starts) {
-  const int64_t experts = starts.cols - 1;
-  std::vector<double> counts(ep.size() * experts);
-  if (!routed.backend->holds_data()) {  // A dry run takes the routing to be even.
-    for (int64_t i = 0; i < std::ssize(counts); ++i) {
-      const int64_t share = (routed.count + i % experts) / experts;
-      counts[i] = static_cast<double>(share);
-    }
-    return counts;
+// The rows that a rank's experts take in one round, over those of even routing.
+constexpr double kCapacityFactor = 1.25;
+
+// Rows that go to one rank, or come from it.
+struct Parcel {
+  int peer;
+  int64_t first, count;
+};
+
+// This rank's part in one all-to-all, there and back.
+struct Round {
+  std::vector<Parcel> sent;      // Of its routed copies.
+  std::vector<Parcel> received;  // Of its experts' rows.
+  std::vector<int32_t> groups;   // Where each of its experts' rows begin, as ops::Matmul has it.
+};
+
+// Where each expert's copies begin. A dry run takes the routing to be even.
+std::vector<int32_t> expert_starts(const Rows& copies, const Tensor& groups) {
+  const int64_t experts = groups.cols - 1;
+  std::vector<int32_t> starts(experts + 1);
+  if (!copies.backend->holds_data()) {
+    for (int64_t e = 0; e <= experts; ++e)
+      starts[e] = static_cast<int32_t>(copies.count * e / experts);
+  } else if (copies.count > 0) {
+    copies.backend->download(groups, Tensor::borrow(starts));
   }
-  if (routed.count > 0) {
-    const Tensor host = routed.backend->to_host(starts);
-    for (int64_t e = 0; e < experts; ++e) {
-      counts[ep.rank() * experts + e] = host.data<int32_t>()[e + 1] - host.data<int32_t>()[e];
-    }
-  }
-  ep.sum_on_host(counts);
-  return counts;
+  return starts;
 }
+
+// One layer's rounds for one micro-batch. The backward pass sends each round's rows again, and
+// repeats the experts' first matmul, so that no routing changes what is saved.
+class Dispatch {
+ public:
+  Dispatch(const Var& x, const Routes& routes, const Mlp& experts)
+      : pass_(x.pass()),
+        ep_(*pass_.groups().ep),
+        experts_(experts),
+        copies_(x.rows().times(routes.places.cols)),
+        tokens_(x.value()),
+        sources_(routes.sources),
+        senders_(pass_.groups().place.layout.folds_experts() ? pass_.groups().tp->size() : 1),
+        capacity_(std::llround(std::ceil(kCapacityFactor * copies_.capacity / senders_))) {
+    plan_rounds(expert_starts(copies_, routes.groups));
+  }
+
+  // Both overwrite their argument.
+  Tensor forward(const Tensor& copies) {
+    Tensor results = room_for_replies(copies);
+    for (const Round& round : rounds_) {
+      const bool is_first = &round == rounds_.data();
+      // A replay's backward follows at once, so it may as well keep one round.
+      Visit visit =
+          run(round, carry_there(round, copies), Tape(is_first && pass_.tape.is_replay()));
+      carry_back(round, std::exchange(visit.result, {}), results);
+      if (is_first) first_ = std::move(visit);
+    }
+    replay_ = Tape::replay_of(first_.tape);
+    return results;
+  }
+
+  Tensor backward(const Tensor& grad) {
+    Tensor grad_copies = room_for_replies(grad);
+    for (const Round& round : rounds_) {
+      const bool was_kept = &round == rounds_.data() && first_.tape.records();
+      Visit visit = was_kept ? std::move(first_) : run_again(round);
+      visit.to_result->add({carry_there(round, grad)});
+      visit.tape.backward();
+      carry_back(round, visit.to_input->take().values, grad_copies);
+    }
+    return grad_copies;
+  }
+
+ private:
+  // One round's call of the experts.
+  struct Visit {
+    Tape tape;
+    Slot to_input, to_result;
+    Tensor result;
+  };
+
+  // A rank's experts take their rows by expert and then by sender, `capacity_` at a time.
+  void plan_rounds(const std::vector<int32_t>& starts) {
+    const int64_t experts = std::ssize(starts) - 1, own_experts = experts / ep_.size();
+    const int64_t sender = senders_ > 1 ? pass_.groups().tp->rank() : 0;
+    const auto boundary = [&](int64_t e, int64_t part) {
+      return starts[e] + (starts[e + 1] - starts[e]) * part / senders_;
+    };
+    std::vector<double> counts(ep_.size() * experts);  // [ranks, experts]
+    const bool is_dry = !copies_.backend->holds_data();
+    for (int peer = 0; peer < ep_.size(); ++peer) {
+      for (int64_t e = 0; e < experts && (is_dry || peer == ep_.rank()); ++e)
+        counts[peer * experts + e] =
+            static_cast<double>(boundary(e, sender + 1) - boundary(e, sender));
+    }
+    if (!is_dry) ep_.sum_on_host(counts);
+
+    // There is always a second round, if only an empty one, so that the memory plan has seen it.
+    const Round empty{.groups = std::vector<int32_t>(own_experts + 1)};
+    rounds_.assign(2, empty);
+    int64_t row = 0;  // Among all that the holder gets.
+    for (int64_t e = 0; e < experts; ++e) {
+      const auto holder = static_cast<int>(e / own_experts);
+      if (e % own_experts == 0) row = 0;
+      for (int peer = 0; peer < ep_.size(); ++peer) {
+        const auto all = static_cast<int64_t>(counts[peer * experts + e]);
+        for (int64_t done = 0, count = 0; done < all; done += count, row += count) {
+          count = std::min(all - done, capacity_ - row % capacity_);
+          if (row / capacity_ == std::ssize(rounds_)) rounds_.push_back(empty);
+          Round& round = rounds_[row / capacity_];
+          if (peer == ep_.rank()) round.sent.push_back({holder, boundary(e, sender) + done, count});
+          if (holder != ep_.rank()) continue;
+          round.received.push_back({peer, row % capacity_, count});
+          round.groups[e % own_experts + 1] += static_cast<int32_t>(count);
+        }
+      }
+    }
+    for (Round& round : rounds_)
+      std::partial_sum(round.groups.begin(), round.groups.end(), round.groups.begin());
+  }
+
+  Rows rows_in(const Round& round) const { return copies_.resized(round.groups.back(), capacity_); }
+
+  // A reply takes the place of the row that was sent. The rows that others send count as zeros, in
+  // the sum over the tensor-parallel ranks.
+  Tensor room_for_replies(const Tensor& sent) const {
+    if (senders_ == 1) return sent;
+    Tensor zeros = copies_.matrix(sent.cols);
+    copies_.run(ops::Fill{zeros});
+    return zeros;
+  }
+
+  static std::vector<comm::Exchange::Transfer> transfers_of(const std::vector<Parcel>& parcels,
+                                                            const Tensor& rows) {
+    std::vector<comm::Exchange::Transfer> result;
+    result.reserve(parcels.size());
+    for (const auto& [peer, first, count] : parcels)
+      result.push_back({peer, rows.slice_rows(first, count)});
+    return result;
+  }
+  void exchange(comm::Exchange message) const {
+    if (!message.sends.empty() || !message.receives.empty()) ep_.run(std::move(message));
+  }
+  Tensor carry_there(const Round& round, const Tensor& copies) const {
+    Tensor arrived = rows_in(round).matrix(copies.cols);
+    exchange({transfers_of(round.sent, copies), transfers_of(round.received, arrived)});
+    return arrived;
+  }
+  void carry_back(const Round& round, const Tensor& replies, const Tensor& copies) const {
+    exchange({transfers_of(round.received, replies), transfers_of(round.sent, copies)});
+  }
+
+  Visit run(const Round& round, Tensor arrived, Tape tape) const {
+    const Var x(pass_, rows_in(round), std::move(arrived));
+    const Tensor groups = copies_.fixed(DType::kI32, 1, std::ssize(round.groups));
+    if (x.rows().count > 0) copies_.backend->upload(Tensor::borrow(round.groups), groups);
+    const Var y = pass_.on_tape(tape, [&] { return experts_.partial(x, groups); });
+    return {std::move(tape), x.gradient(), y.gradient(), y.value()};
+  }
+  Visit run_again(const Round& round) const {
+    const Scope scope(*copies_.backend, kRecomputeScope);
+    Tensor rows = copies_.matrix(tokens_.cols);
+    if (!round.sent.empty()) copies_.run(ops::GatherRows{tokens_, sources_, rows});
+    rows = carry_there(round, rows);
+    return run(round, std::move(rows), replay_);
+  }
+
+  Pass& pass_;
+  Communicator& ep_;
+  const Mlp& experts_;
+  Rows copies_;
+  Tensor tokens_, sources_;
+  // The ranks that have these same copies, and each send a part of every expert's.
+  int64_t senders_;
+  int64_t capacity_;
+  std::vector<Round> rounds_;
+  Visit first_;
+  Tape replay_;  // Empty, for each round that runs again.
+};
 
 }  // namespace
 
-Dispatch::Dispatch(Communicator& ep, const Rows& routed, int64_t chosen, const Tensor& starts)
-    : ep_(ep), groups_(starts) {
-  if (ep.size() == 1) return;
-  routed_ = std::make_shared<Side>(Side{routed});
-  received_ = std::make_shared<Side>();
-  const int64_t experts = starts.cols - 1;
-  const int64_t own_experts = experts / ep.size();
-  const std::vector<double> counts = all_counts(ep, routed, starts);
-  const auto count = [&](int rank, int64_t e) {
-    return static_cast<int64_t>(counts[rank * experts + e]);
-  };
-
-  routed_->runs.reserve(experts);
-  received_->runs.reserve(experts);
-  for (int64_t e = 0, first = 0; e < experts; first += count(ep.rank(), e++)) {
-    routed_->runs.push_back({static_cast<int>(e / own_experts), first, count(ep.rank(), e)});
+Var through_experts(const Var& x, const Routes& routes, const Mlp& experts) {
+  Pass& pass = x.pass();
+  const Var copies = copies_by_expert(x, routes);
+  if (pass.groups().ep->size() == 1) {
+    pass.routed_tokens = routes.sources;
+    Var y = experts.partial(copies, routes.groups);
+    pass.routed_tokens = {};
+    return y;
   }
-  std::vector<int32_t> groups = {0};
-  int64_t received = 0;
-  for (int64_t e = ep.rank() * own_experts; e < (ep.rank() + 1) * own_experts; ++e) {
-    for (int peer = 0; peer < ep.size(); received += count(peer++, e)) {
-      received_->runs.push_back({peer, received, count(peer, e)});
-    }
-    groups.push_back(static_cast<int32_t>(received));
-  }
-  // No token is dropped, however they choose. One chooses no expert twice.
-  received_->rows = routed.resized(
-      received, routed.capacity / chosen * std::min(chosen, own_experts) * ep.size());
-  groups_ = routed.fixed(DType::kI32, 1, own_experts + 1);
-  routed.backend->upload(Tensor::borrow(groups), groups_);
-}
-
-Tensor Dispatch::exchange(Communicator& ep, const Tensor& values, const Side& from,
-                          const Side& to) {
-  const auto transfers = [](const Side& side, const Tensor& rows) {
-    std::vector<comm::Exchange::Transfer> result;
-    result.reserve(side.runs.size());
-    for (const Side::Run& run : side.runs) {
-      if (run.count > 0) result.push_back({run.peer, rows.slice_rows(run.first, run.count)});
-    }
-    return result;
-  };
-  Tensor arrived = to.rows.matrix(values.cols);
-  ep.run(comm::Exchange{transfers(from, values), transfers(to, arrived)});
-  return arrived;
-}
-
-Var Dispatch::carry(const Var& x, const SharedSide& from, const SharedSide& to) const {
-  if (ep_.size() == 1) return x;
-  Var y(x.pass(), to->rows, exchange(ep_, x.value(), *from, *to));
-  y.on_backward(Saves::kValues, [&ep = ep_, from, to, to_x = x.gradient()](const Gradient& grad) {
-    to_x->add({exchange(ep, grad.values, *to, *from)});
+  const auto dispatch = std::make_shared<Dispatch>(x, routes, experts);
+  Var y = copies.with(dispatch->forward(copies.value()));
+  y.on_backward(Saves::kValues, [dispatch, rows = copies.rows(),
+                                 to_copies = copies.gradient()](const Gradient& grad) {
+    to_copies->add({dispatch->backward(grad.to_overwrite(rows))});
   });
   return y;
 }

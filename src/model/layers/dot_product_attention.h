@@ -1,7 +1,7 @@
 #pragma once
 
 #include "model/builder.h"
-#include "model/tape/var.h"
+#include "model/tape/context_parallel.h"
 
 namespace weft {
 
@@ -18,7 +18,7 @@ class DotProductAttention {
  public:
   using Options = DotProductOptions;
 
-  // `heads` are this rank's.
+  // `heads` are this tensor-parallel rank's.
   DotProductAttention(const Builder& builder, const ops::Heads& heads, const Options& options = {});
 
   const ops::Heads& heads() const { return heads_; }
@@ -27,7 +27,11 @@ class DotProductAttention {
   Var operator()(const Var& q, const Var& k, const Var& v) const;
 
  private:
+  // On all the tokens, and the heads of this context-parallel rank.
+  Var attend(const Var& q, const Var& k, const Var& v) const;
+
   ops::Heads heads_;
+  HeadShare share_;
   int64_t cache_;
   const Parameter* sinks_ = nullptr;
 };

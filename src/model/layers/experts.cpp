@@ -18,11 +18,22 @@ std::vector<std::string> own_prefixes(const ExpertsSpec& spec, const MeshCoordin
   return prefixes;
 }
 
+Mlp own_experts(Builder builder, const ExpertsSpec& spec) {
+  const bool is_folded = builder.place.layout.folds_experts();
+  builder.place = builder.place.among_experts();
+  std::deque<Parameter>& parameters = builder.unit.parameters;
+  const size_t first = parameters.size();
+  Mlp experts(builder, spec.expert, own_prefixes(spec, builder.place), spec.router.routing);
+  // Whole experts are still a tensor-parallel rank's own, with their own gradients.
+  for (size_t i = first; is_folded && i < parameters.size(); ++i)
+    parameters[i].placement = Placement::kSplit;
+  return experts;
+}
+
 }  // namespace
 
 Experts::Experts(const Builder& builder, const ExpertsSpec& spec)
-    : router_(builder, spec.router),
-      experts_(builder, spec.expert, own_prefixes(spec, builder.place), spec.router.routing) {
+    : router_(builder, spec.router), experts_(own_experts(builder, spec)) {
   if (spec.shared) shared_.emplace(builder, *spec.shared);
   if (const int64_t latent = spec.expert.width, width = builder.config.width; latent > 0) {
     to_latent_.emplace(builder, spec.to_latent, width, latent, LinearSpec::Split::kNone);
@@ -37,14 +48,7 @@ Experts::Experts(const Builder& builder, const ExpertsSpec& spec)
 
 Var Experts::routed(const Var& x, const Var& scored) const {
   const Routes routes = router_(scored);
-  const int64_t k = routes.places.cols;
-  const Dispatch dispatch(*x.pass().groups().ep, x.rows().times(k), k, routes.groups);
-  Var rows = copies_by_expert(to_latent_ ? (*to_latent_)(x) : x, routes);  // [tokens * k, width]
-  rows = dispatch.to_experts(rows);
-  x.pass().routed_tokens = routes.sources;
-  rows = experts_.partial(rows, dispatch.groups());
-  x.pass().routed_tokens = {};
-  rows = dispatch.from_experts(rows);
+  const Var rows = through_experts(to_latent_ ? (*to_latent_)(x) : x, routes, experts_);
   Var y = combine(rows, routes.weights, routes.places);
   return from_latent_ ? (*from_latent_)(y) : y;
 }

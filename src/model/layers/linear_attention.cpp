@@ -1,5 +1,7 @@
 #include "model/layers/linear_attention.h"
 
+#include <array>
+
 namespace weft {
 namespace {
 
@@ -13,7 +15,9 @@ Tensor recurrent_workspace(const Rows& rows, const ops::RecurrentHeads& heads) {
 
 LinearAttention::LinearAttention(const Builder& builder, const ops::RecurrentHeads& own_heads)
     : heads_(own_heads),
+      share_(builder.place, own_heads.value_heads, own_heads.group()),
       state_(builder.add_cache({.width = own_heads.state_size(), .is_state = true})) {
+  builder.description.mixers.push_back({heads_.value_heads, "recurrent heads"});
   if (std::max(heads_.key_dim, heads_.value_dim) > ops::RecurrentHeads::kMostDim) {
     refuse("config.json gives a recurrent layer a state of {} × {}. Neither may exceed {}.",
            heads_.key_dim, heads_.value_dim, ops::RecurrentHeads::kMostDim);
@@ -22,13 +26,28 @@ LinearAttention::LinearAttention(const Builder& builder, const ops::RecurrentHea
 
 Var LinearAttention::operator()(const Var& q, const Var& k, const Var& v, const Var& log_decay,
                                 const Var& beta) const {
+  const std::array in{share_.to_key_heads(q), share_.to_key_heads(k), share_.to_heads(v),
+                      share_.to_heads(log_decay), share_.to_heads(beta)};
+  return share_.to_tokens(recur(in[0], in[1], in[2], in[3], in[4]));
+}
+
+Var LinearAttention::recur(const Var& q, const Var& k, const Var& v, const Var& log_decay,
+                           const Var& beta) const {
   const Pass& pass = q.pass();
   const Rows& rows = q.rows();
-  const ops::Recurrence in{
-      heads_,    pass.inputs.sequences, pass.inputs.positions, q.value(), k.value(),
-      v.value(), log_decay.value(),     beta.value()};
+  ops::RecurrentHeads own = heads_;
+  own.key_heads = share_.key_heads();
+  own.value_heads = share_.heads();
+  const ops::Recurrence in{own,
+                           pass.inputs.sequences,
+                           pass.inputs.all_positions,
+                           q.value(),
+                           k.value(),
+                           v.value(),
+                           log_decay.value(),
+                           beta.value()};
   Var y = q.with(rows.matrix(v.cols()));
-  ops::LinearAttention op{in, y.value(), recurrent_workspace<ops::LinearAttention>(rows, heads_)};
+  ops::LinearAttention op{in, y.value(), recurrent_workspace<ops::LinearAttention>(rows, own)};
   if (pass.cache != nullptr) {
     op.slots = pass.inputs.slots;
     op.states = pass.cache->layers[state_].values;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "model/builder.h"
-#include "model/tape/var.h"
+#include "model/tape/context_parallel.h"
 
 namespace weft {
 
@@ -18,7 +18,11 @@ class LinearAttention {
                  const Var& beta) const;
 
  private:
+  // On all the tokens, and the heads of this context-parallel rank.
+  Var recur(const Var& q, const Var& k, const Var& v, const Var& log_decay, const Var& beta) const;
+
   ops::RecurrentHeads heads_;
+  HeadShare share_;
   int64_t state_;
 };
 
