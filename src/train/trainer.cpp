@@ -89,13 +89,18 @@ void Trainer::count_routing(std::span<const MicroBatch> micros, const Totals& al
 
 StepResult Trainer::step(std::span<const MicroBatch> micros, int64_t update, double lr) {
   StepResult result = differentiate(micros, update);
-  result.applied = std::isfinite(result.gradient_norm) && std::isfinite(result.totals.loss);
-  if (result.applied) {
-    optimizer_->apply(update, lr, result.gradient_norm);
+  result.applied = apply(result, update, lr);
+  return result;
+}
+
+bool Trainer::apply(const StepResult& last, int64_t update, double lr) {
+  const bool is_finite = std::isfinite(last.gradient_norm) && std::isfinite(last.totals.loss);
+  if (is_finite) {
+    optimizer_->apply(update, lr, last.gradient_norm);
   } else {
     optimizer_->discard_gradients();
   }
-  return result;
+  return is_finite;
 }
 
 void Trainer::trace(std::span<const MicroBatch> micros, ScheduleHook schedule_hook) {

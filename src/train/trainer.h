@@ -55,6 +55,10 @@ class Trainer {
   // `update` counts from 1.
   StepResult step(std::span<const MicroBatch> micros, int64_t update, double lr);
   Totals evaluate(std::span<const MicroBatch> micros);
+  // The two halves of step(). On one rank, the gradients of several calls add up until apply().
+  StepResult differentiate(std::span<const MicroBatch> micros, int64_t update);
+  // Updates the weights, or discards the gradients and returns false if `last` isn't finite.
+  bool apply(const StepResult& last, int64_t update, double lr);
 
   // For the simulator: the work from one update to the next, which is a step that begins with the
   // end of the one before. `schedule_hook` takes the schedule's place: it has each sweep's actions
@@ -72,7 +76,6 @@ class Trainer {
 
   struct InFlight;
 
-  StepResult differentiate(std::span<const MicroBatch> micros, int64_t update);
   void draw_dropout(std::span<const MicroBatch> micros, int64_t update);
   void follow_schedule(bool with_backward, const Perform& perform);
   TokenShare share_of(const MicroBatch& micro) const;
