@@ -115,7 +115,7 @@ def rounded_by_bitsandbytes(values, kind):
 
 
 def test_the_first_moments_round_as_in_bitsandbytes(train):
-    """Its CPU kernel first rounds to a grid of 2^-15, so where the two differ, weft is nearer."""
+    """Weft takes the nearest level, so where the two differ, its own must be no further off."""
     out, plain = train("adamw8"), train("adamw")
     families.assert_close(state(out, 1, "master"), state(plain, 1, "master"), 0)
     for kind, levels in LEVELS.items():
