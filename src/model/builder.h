@@ -29,14 +29,16 @@ struct Builder {
                                [&](const Piece& p) { return lora.saves(p.weight); });
   }
 
-  // One that is quantized but doesn't fit the format holds the same values plainly.
-  bool packs(const Parameter& parameter) const {
-    const auto is_covered = [&](const Piece& piece) {
-      return config.quantization.covers(piece.weight) && !lora.saves(piece.weight);
+  // One that is quantized but doesn't fit the format, or whose weights are packed in different
+  // ways, holds the same values plainly.
+  Packing packing_of(const Parameter& parameter) const {
+    if (!parameter.frozen || !parameter.may_be_packed) return {};
+    const Packing stored = config.quantization.of(parameter.pieces.front().weight);
+    const auto is_alike = [&](const Piece& piece) {
+      return config.quantization.of(piece.weight) == stored && !lora.saves(piece.weight);
     };
-    return parameter.frozen && parameter.may_be_packed &&
-           std::ranges::all_of(parameter.pieces, is_covered) &&
-           fits_packing(parameter, config.quantization.packing);
+    return stored && std::ranges::all_of(parameter.pieces, is_alike) ? fitted(stored, parameter)
+                                                                     : Packing();
   }
 
   const Parameter* add(Parameter parameter) const {
@@ -48,7 +50,7 @@ struct Builder {
     if (place.layout.tp == 1) parameter.placement = Placement::kReplicated;
     parameter.is_adapter |= saves(parameter);
     parameter.frozen |= !trainable || (lora.rank > 0 && !parameter.is_adapter);
-    if (packs(parameter)) parameter.packing = config.quantization.packing;
+    parameter.packing = packing_of(parameter);
     return unit.add(std::move(parameter));
   }
 

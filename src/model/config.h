@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 
 #include "model/layer_spec.h"
@@ -59,13 +60,15 @@ enum class ExpertLayout : uint8_t {
   kGranite,      // As kJoined, under the names input_linear and output_linear.
 };
 
-// Which of the blocks' matrices are held in four bits when they are frozen, and how.
+// Which of the blocks' matrices are held packed when they are frozen, and how.
 struct Quantization {
-  Packing packing;
-  std::shared_ptr<const std::set<std::string>> weights;  // Null is all of them.
+  Packing packing;  // Of all of them, or if `weights` is set, of the first that it names.
+  std::shared_ptr<const std::map<std::string, Packing>> weights;
 
-  bool covers(const Weight& weight) const {
-    return packing && (!weights || weights->contains(weight.name));
+  Packing of(const Weight& weight) const {
+    if (!weights) return packing;
+    const auto found = weights->find(weight.name);
+    return found != weights->end() ? found->second : Packing();
   }
 };
 

@@ -15,6 +15,16 @@ struct FusedMatmul {
   Pointwise epilogue;
   MatmulForm lora_form = MatmulForm::kABt;
 
+  // On its own. The main matmul then adds to its result.
+  Matmul lora_term() const {
+    return {.form = lora_form,
+            .a = lora_a,
+            .b = lora_b,
+            .out = matmul.out,
+            .groups = matmul.groups,
+            .accumulate = matmul.accumulate};
+  }
+
   Signature signature() {
     Signature whole = matmul.signature();
     whole.name = "fused_matmul";
@@ -49,12 +59,7 @@ void launch(Launcher& /*launcher*/, const ops::FusedMatmul& op, const Run& run) 
   ops::Matmul main = op.matmul;
   // LoRA's matmul is memory-bound and the main one isn't, so it is the main one that reads `out`.
   if (op.lora_a) {
-    run(ops::Matmul{.form = op.lora_form,
-                    .a = op.lora_a,
-                    .b = op.lora_b,
-                    .out = main.out,
-                    .groups = main.groups,
-                    .accumulate = main.accumulate});
+    run(op.lora_term());
     main.accumulate = true;
   }
   run(main);

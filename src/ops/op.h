@@ -23,6 +23,7 @@
 #include "ops/muon.h"
 #include "ops/norm.h"
 #include "ops/own_ranks.h"
+#include "ops/packed_matmul.h"
 #include "ops/paged_attention.h"
 #include "ops/quantize.h"
 #include "ops/repeat_rows.h"
@@ -48,7 +49,7 @@ using Op =
                  ConvolveBackward, RepeatRows, Dropout, AdaptedNorms, DoraGains, ScaleColumns,
                  ColumnDots, Gate, GateBackward, Scale, ScaleGradient, GroupNorm, GroupNormBackward,
                  TimeStep, TimeStepBackward, EditLogits, LogProbabilities, KeepOwnRanks, Unpack,
-                 LowRankBackward, AdamW8, Nesterov, Normalize>;
+                 PackedMatmul, LowRankBackward, AdamW8, Nesterov, Normalize>;
 
 // Its arguments point into `op`.
 Signature signature_of(Op& op);

@@ -122,6 +122,18 @@ Tensor read_slot(const PlainTensor& tensor, const FileSlot& slot, bool is_vector
   return every_nth_row(transposed(columns, columns.dtype), slot.step);
 }
 
+// A packed weight of `rows` rows, in a tensor that joins the experts.
+FetchPacked one_expert_of(std::shared_ptr<const PlainTensor> joined, const FileSlot& slot,
+                          int64_t rows) {
+  return [tensor = std::move(joined), slot, rows] {
+    auto own = std::make_shared<PackedMatrix>(*tensor->packed());
+    own->rows = rows;
+    own->first_row = slot.expert * tensor->shape[1] + slot.first;
+    own->row_step = slot.step;
+    return own;
+  };
+}
+
 using Members = std::vector<std::pair<Weight, FileSlot>>;
 
 // One expert's part of a joined tensor, as the files have it.
@@ -229,18 +241,19 @@ void take_weights(RegionSource& source, PlainTensors& tensors, const std::vector
           place.string(), slot.tensor);
     }
     const StoredTensor& stored = tensor->stored;
-    if (tensor->dequantize) slot.is_transposed = false;
+    if (tensor->packed) slot.is_transposed = false;
     if (tensor->shape != slot.stored_shape()) {
       refuse("{}: `{}` has the shape [{}], and the configuration calls for [{}].",
              stored.file.string(), stored.name, fmt::join(tensor->shape, ", "),
              fmt::join(slot.stored_shape(), ", "));
     }
-    if (!tensor->dequantize && stored.tensor().dtype == DType::kI32) {
+    if (!tensor->packed && stored.tensor().dtype == DType::kI32) {
       refuse("{}: `{}` holds integers, and weights are fp32, fp16 or bf16.", stored.file.string(),
              stored.name);
     }
-    if (tensor->packed && !slot.is_joined) {
-      source.add_packed(weight.whole(), tensor->packed);
+    if (tensor->packed && !weight.is_vector()) {
+      source.add_packed(weight.whole(), tensor->packing,
+                        slot.is_joined ? one_expert_of(tensor, slot, weight.rows) : tensor->packed);
       continue;
     }
     source.add_in_parts(weight.whole(),

@@ -9,10 +9,10 @@
 #include "core/publish.h"
 #include "model/decoder.h"
 #include "model/wrappers.h"
-#include "pretrained/bitsandbytes.h"
 #include "pretrained/checkpoint_files.h"
 #include "pretrained/llmc.h"
 #include "pretrained/peft.h"
+#include "pretrained/quantizing.h"
 #include "text/add_tokens.h"
 #include "text/tokenizer.h"
 #include "text/tokenizer_files.h"
@@ -45,20 +45,23 @@ Settings read_settings(const Path& folder) {
   return json;
 }
 
-// Files in four bits may leave any matrix out, so they are asked, if they have been downloaded.
-Quantization stored_quantization(const ModelFiles& model) {
+// Quantized files may leave any matrix out, so they are asked, if they have been downloaded.
+Quantization quantization_in_files(const ModelFiles& model) {
   const Settings json = quantization_of(model.settings);
-  if (json.text("quant_method", "") != "bitsandbytes") return {};
-  const Packing packing = bitsandbytes_packing(json);
+  if (json.json().empty()) return {};
   const auto is_here = [&](const Path& file) { return fs::exists(model.path / file); };
   const std::vector<Path> files = weights_files_in(model.path);
-  if (files.empty() || !std::ranges::all_of(files, is_here)) return {packing};
-  const RegionSource stored = read_folder(model.path, model.settings, model.config).weights;
-  const auto names = std::make_shared<std::set<std::string>>();
-  for (const std::string& name : stored.names()) {
-    if (stored.is_packed(name)) names->insert(name);
+  std::optional<RegionSource> stored;
+  if (!files.empty() && std::ranges::all_of(files, is_here))
+    stored = read_folder(model.path, model.settings, model.config).weights;
+  const auto packings = std::make_shared<std::map<std::string, Packing>>();
+  for (const Weight& weight : packable_weights(model.config)) {
+    const std::string& name = weight.name;
+    const Packing packing =
+        stored ? stored->packing_of(name) : likely_packing(json, name.substr(0, name.rfind('.')));
+    if (packing) packings->emplace(name, packing);
   }
-  return {packing, names};
+  return {packings->empty() ? Packing() : packings->begin()->second, packings};
 }
 
 ModelFiles open_base(const std::string& name, const Path& path) {
@@ -78,7 +81,7 @@ ModelFiles open_base(const std::string& name, const Path& path) {
   model.stored_vocab = model.config.vocab;
   model.stored_tied = model.config.tied;
   model.inheritance.layout = FileLayout::usual(model.config);
-  model.config.quantization = stored_quantization(model);
+  model.config.quantization = model.stored_quantization = quantization_in_files(model);
   if (is_folder) read_generation_file(path, model);
   return model;
 }
@@ -116,8 +119,9 @@ ModelFiles open_adapter(const Path& folder, const RegionSource* checkpoint, Need
   attach(model, folder, read_lora(json, contents, model.config));
   model.base_was_given = !base.empty();
   model.known_base = read_known_base(folder);
-  model.set_quantize(model.known_base && is_rounded_to_nf4(*model.known_base) ? Quantize::kNf4
-                                                                              : Quantize::kNone);
+  const Quantize rounding =
+      model.known_base ? rounding_of_base(*model.known_base) : Quantize::kNone;
+  if (rounding != Quantize::kNone) model.set_quantize(rounding);
   if (fs::exists(folder / "tokenizer.json")) model.tokenizer_folder = folder;
   read_generation_file(folder, model);
   return model;
@@ -173,15 +177,21 @@ ModelFiles ModelFiles::open(const std::string& name, Need need, const std::strin
   ModelFiles model =
       is_checkpoint ? open_checkpoint(path, need, base) : open_folder(name, path, need, base);
   if (is_checkpoint) model.checkpoint = path;
+  // Trained weights aren't quantized, whatever the run began with.
+  if (is_checkpoint && model.lora.rank == 0)
+    model.config.quantization = model.stored_quantization = {};
   if (!base.empty() && model.lora.rank == 0)
     refuse("--base says where an adapter's base is, and {} is no adapter. Leave it out.", name);
   return model;
 }
 
 void ModelFiles::set_quantize(Quantize wanted) {
-  if (config.quantization.packing && quantize == Quantize::kNone) return;
-  quantize = wanted;
-  config.quantization = {wanted == Quantize::kNf4 ? kNf4Packing : Packing()};
+  const Packing& stored = stored_quantization.packing;
+  // Only bitsandbytes' blocks cross rows.
+  const bool is_so_already = (wanted == Quantize::kNf4 && stored.crosses_rows) ||
+                             (wanted == Quantize::kFp8 && stored.codes == kFp8Packing.codes);
+  quantize = is_so_already ? Quantize::kNone : wanted;
+  config.quantization = is_so_already ? stored_quantization : Quantization{packing_for(wanted)};
 }
 
 void ModelFiles::take_tokenizer(const Path& folder) {

@@ -25,8 +25,9 @@ struct ModelFiles {
   const std::string& base_checksum() const;
   std::string adapter_checksum() const;
 
-  // Whether read_weights() rounds the frozen matrices to NF4. An adapter starts as it was trained.
-  // Files that are in four bits already are held as they are, either way.
+  // What read_weights() rounds the frozen matrices to, unless the files are so already. Under
+  // kNone, those of quantized files are held dequantized. Without a call, they are held as the
+  // files have them, or as an adapter was trained.
   void set_quantize(Quantize wanted);
 
   // Both grow the vocabulary if the tokenizer has more tokens than the model has rows.
@@ -61,6 +62,7 @@ struct ModelFiles {
   int64_t stored_vocab = 0;
   bool stored_tied = false;
   Lora stored_lora;
+  Quantization stored_quantization;
   std::optional<Settings> known_base;  // What the adapter says of the base that it was trained on.
   bool base_was_given = false;
   mutable std::string known_checksum;   // base_checksum(), once it has been computed.

@@ -23,6 +23,12 @@ bool is_buffer(const std::string& name) {
          name.ends_with(".inv_freq");
 }
 
+// AutoGPTQ writes one for each layer that has none.
+bool is_zero_bias(const StoredTensor& tensor) {
+  return tensor.name.ends_with(".bias") &&
+         bytes_of(tensor.bytes()).find_first_not_of('\0') == std::string_view::npos;
+}
+
 // Files may hold a tied matrix as the head, as the embedding, or as both.
 void drop_tied_head(PlainTensors& tensors, const FileLayout& layout, const ModelConfig& config) {
   const auto head = tensors.extract(layout.stored_name(config.names.head + ".weight"));
@@ -59,17 +65,16 @@ bool is_unexplained(std::string_view name, std::string_view blocks, const Settin
 std::vector<TensorToWrite> Inheritance::tensors_to_write(DType dtype) const {
   std::vector<TensorToWrite> result;
   for (const auto& [name, tensor] : tensors) {
-    if (!tensor.dequantize) {
+    if (!tensor.packed) {
       result.emplace_back(name, tensor.stored);
       continue;
     }
     const int64_t cols = tensor.shape.back(), rows = tensor.shape[tensor.shape.size() - 2];
     int64_t matrices = 1;
     for (size_t i = 0; i + 2 < tensor.shape.size(); ++i) matrices *= tensor.shape[i];
-    result.emplace_back(name, dtype, tensor.shape, matrices,
-                        [read = tensor.dequantize, rows, cols](int64_t i) {
-                          return read({i * rows, 0, rows, cols});
-                        });
+    result.emplace_back(
+        name, dtype, tensor.shape, matrices,
+        [whole = tensor, rows, cols](int64_t i) { return whole.read({i * rows, 0, rows, cols}); });
   }
   return result;
 }
@@ -102,7 +107,7 @@ FolderWeights read_folder(const Path& folder, const Settings& json, const ModelC
   for (auto& [name, tensor] : tensors) {
     if (is_buffer(name) && (name.starts_with(layout.body) || config.wrapper.empty())) continue;
     if (is_unexplained(name, blocks, text, std::ssize(config.layers))) {
-      unexplained.push_back(name);
+      if (!is_zero_bias(tensor.stored)) unexplained.push_back(name);
     } else if (name.starts_with(blocks)) {  // It stays beside the other blocks' weights.
       result.rest.tensors[result.rest.layout.body + name.substr(layout.body.size())] =
           std::move(tensor);

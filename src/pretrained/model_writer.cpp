@@ -100,7 +100,7 @@ void write_settings(const Path& folder, const ModelFiles& model, DType dtype) {
   write_text_files(model, folder, is_adapter || model.tokenizer_folder != model.path);
   if (!is_adapter) return write_model_config(folder, model, dtype);
   write_adapter_config(folder, lasting_name(model), model.lora, model.config);
-  write_known_base(folder, model.settings, model.base_checksum(), model.quantize == Quantize::kNf4);
+  write_known_base(folder, model.settings, model.base_checksum(), model.quantize);
 }
 
 }  // namespace

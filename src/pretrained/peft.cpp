@@ -259,16 +259,17 @@ std::optional<Settings> read_known_base(const Path& folder) {
   return known;
 }
 
-bool is_rounded_to_nf4(const Settings& known_base) {
-  const std::string method = known_base.text("quantize", "none");
-  if (method != "none" && method != "nf4") known_base.reject("quantize", "so use a newer weft");
-  return method == "nf4";
+Quantize rounding_of_base(const Settings& known_base) {
+  for (const Quantize quantize : {Quantize::kNone, Quantize::kNf4, Quantize::kFp8}) {
+    if (known_base.text("quantize", "none") == name_of(quantize)) return quantize;
+  }
+  known_base.reject("quantize", "so use a newer weft");
 }
 
 void write_known_base(const Path& folder, const Settings& config, const std::string& checksum,
-                      bool rounded_to_nf4) {
+                      Quantize quantize) {
   Json json = {{"version", kKnownBaseVersion}, {"weights", checksum}, {"config", config.json()}};
-  if (rounded_to_nf4) json["quantize"] = "nf4";
+  if (quantize != Quantize::kNone) json["quantize"] = name_of(quantize);
   write_json(folder / kKnownBaseFile, json);
 }
 

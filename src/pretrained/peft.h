@@ -3,6 +3,7 @@
 // The settings of an adapter in PEFT's format.
 
 #include "pretrained/peft_weights.h"
+#include "pretrained/quantize_option.h"
 
 namespace weft {
 
@@ -24,9 +25,9 @@ std::vector<std::string> adapted_modules(const AdapterContents& contents, const 
 
 // It has the base's `config`, and the checksum of its `weights`. PEFT's own adapters have none.
 std::optional<Settings> read_known_base(const Path& folder);
-bool is_rounded_to_nf4(const Settings& known_base);
+Quantize rounding_of_base(const Settings& known_base);
 void write_known_base(const Path& folder, const Settings& config, const std::string& checksum,
-                      bool rounded_to_nf4);
+                      Quantize quantize);
 
 void write_adapter_config(const Path& folder, const std::string& base, const Lora& lora,
                           const ModelConfig& config);

@@ -19,10 +19,11 @@ struct Window {
 struct PlainTensor {
   StoredTensor stored;         // If it is quantized, its codes.
   std::vector<int64_t> shape;  // Of its values. Quantized matrices are always [outputs, inputs].
-  std::function<Tensor(const Window&)> dequantize;  // Empty unless it is quantized.
-  RegionSource::FetchPacked packed;                 // Set too if weft can hold it as it is.
+  // Both are set if it is quantized.
+  Packing packing;
+  FetchPacked packed;
 
-  // Touches no more of the file than the window's rows. The result may be a view of the file.
+  // The result may be a view of the file.
   Tensor read(const Window& window) const;
 };
 
@@ -34,7 +35,10 @@ PlainTensors as_plain(const TensorMap& stored);
 // quantization_config, which may be empty.
 PlainTensors dequantized(const TensorMap& stored, const Settings& quantization);
 
-// Refuses a method of quantization that weft can't read.
+// How such files are likely to hold a linear layer, for a plan without them.
+Packing likely_packing(const Settings& quantization, const std::string& module);
+
+// Refuses a method of quantization, or a setting of one, that weft can't read.
 void require_readable(const Settings& quantization);
 
 // A view of rows 0, step, 2 step and so on.

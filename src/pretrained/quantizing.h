@@ -1,14 +1,21 @@
 #pragma once
 
-// Rounding a model's frozen weights to NF4 as they are read.
+// Rounding a model's frozen weights as they are read.
 
 #include "model/config.h"
 #include "model/lora.h"
+#include "pretrained/quantize_option.h"
 
 namespace weft {
 
-// `source`, with the matrices of the blocks' linear layers and experts in NF4, but for those that
-// `lora` trains. One matrix at a time is quantized, when it is read.
-RegionSource in_nf4(const RegionSource& source, const ModelConfig& config, const Lora& lora);
+Packing packing_for(Quantize quantize);
+
+// The matrices of the blocks' linear layers and experts.
+std::vector<Weight> packable_weights(const ModelConfig& config);
+
+// `source`, with those rounded, but for any that `lora` trains. One matrix at a time is quantized,
+// when it is read.
+RegionSource quantized(const RegionSource& source, Quantize how, const ModelConfig& config,
+                       const Lora& lora);
 
 }  // namespace weft

@@ -107,7 +107,7 @@ RegionSource ModelFiles::read_weights() const {
     start_blank_rows(source, config.embedding(), tokenizer, blank_tokens);
     if (!config.tied) start_blank_rows(source, config.head(), tokenizer, blank_tokens);
   }
-  if (quantize == Quantize::kNf4) source = in_nf4(source, config, lora);
+  if (quantize != Quantize::kNone) source = quantized(source, quantize, config, lora);
   if (lora.dora && !has_adapter) start_magnitudes(source, config, lora);
   start_trained_rows(source, config.embedding(), lora.embedding_tokens,
                      stored_lora.embedding_tokens.size());

@@ -1,6 +1,7 @@
 #include "train/start_weights.h"
 
 #include "pretrained/rounding.h"
+#include "weights/quantizers.h"
 
 namespace weft {
 namespace {
@@ -18,11 +19,12 @@ void randomize(Backend& backend, const Bucket::Owned& owned, const Tensor& out, 
 void add_random_packed(RegionSource& source, const Parameter& parameter, RandomKey key) {
   for (const Piece& piece : parameter.pieces) {
     if (!parameter.packing || source.has(piece.weight.name)) continue;
-    source.add_packed(piece.weight.whole(), [&parameter, &weight = piece.weight, key] {
-      return std::make_shared<const PackedMatrix>(random_nf4(weight.rows, weight.cols,
-                                                             parameter.stddev, parameter.packing,
-                                                             key.with(weight.name).state));
-    });
+    source.add_packed(piece.weight.whole(), parameter.packing,
+                      [&parameter, &weight = piece.weight, key] {
+                        return std::make_shared<const PackedMatrix>(
+                            random_packed(weight.rows, weight.cols, parameter.stddev,
+                                          parameter.packing, key.with(weight.name).state));
+                      });
   }
 }
 

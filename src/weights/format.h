@@ -37,6 +37,12 @@ class DeviceParameter {
   // A linear layer's weight in the activations' type, for as long as the result is kept.
   virtual Tensor matrix(const Rows& /*rows*/) const { return value; }
 
+  // Runs a matmul that one of the functions below gave, with what is fused into it.
+  virtual void multiply(const Rows& rows, ops::FusedMatmul op) const {
+    const bool is_plain = !op.lora_a && std::holds_alternative<std::monostate>(op.epilogue);
+    rows.run(is_plain ? ops::Op(std::move(op.matmul)) : ops::Op(std::move(op)));
+  }
+
   // A linear layer's three matmuls, for the caller to give an output and run: x Wᵀ, grad W, and
   // gradᵀ x. If the format converts its operands, the first two do that, and the third reads only
   // what they kept.

@@ -1,95 +1,172 @@
 #include "weights/packed.h"
 
 #include <cstring>
+#include <numeric>
 
 #include "core/error.h"
+#include "core/parallel.h"
 
 namespace weft {
 namespace {
 
-// Among its weight's blocks, the first of a piece's row.
-int64_t first_block_of(const Piece& piece, int64_t row, int64_t block) {
-  return ((piece.row + row) * piece.weight.cols + piece.col) / block;
+// The nests of its weight that a piece's blocks belong to: the first, and how many.
+std::pair<int64_t, int64_t> nests_of(const Piece& piece, const Packing& packing) {
+  const auto nest_at = [&](int64_t row, int64_t col) {
+    return ((piece.row + row) * piece.weight.cols + piece.col + col) / packing.block /
+           Packing::kNestedBlocks;
+  };
+  return {nest_at(0, 0), nest_at(piece.rows - 1, piece.cols - 1) + 1 - nest_at(0, 0)};
 }
 
-// The groups of its weight that a piece's blocks belong to: the first, and how many.
-std::pair<int64_t, int64_t> groups_of(const Piece& piece, int64_t block) {
-  const int64_t first = first_block_of(piece, 0, block) / ops::Unpack::kGroupBlocks;
-  const int64_t end = first_block_of(piece, piece.rows - 1, block) + piece.cols / block;
-  return {first, ceil_div(end, ops::Unpack::kGroupBlocks) - first};
+bool starts_weight(const Parameter& parameter, const Piece& piece) {
+  return &piece == parameter.pieces.data() || piece.weight.name != (&piece - 1)->weight.name;
 }
 
-// Where the tensors of ops::Unpack lie among a parameter's words.
-class PackedLayout {
- public:
-  explicit PackedLayout(const Parameter& parameter) : parameter_(parameter) {
-    for (const Piece& piece : parameter.pieces)
-      groups_ += groups_of(piece, parameter.packing.block).second;
+// It has no tensors yet.
+ops::PackedWeight sizes_of(const Parameter& parameter) {
+  const Packing& packing = parameter.packing;
+  // Reordered columns may be in any of their weight's blocks.
+  const int64_t width = packing.is_reordered ? parameter.pieces[0].weight.cols : parameter.cols;
+  ops::PackedWeight weight{packing, parameter.rows, parameter.cols, ceil_div(width, packing.block),
+                           0};
+  for (const Piece& piece : parameter.pieces) {
+    weight.weights += starts_weight(parameter, piece) ? 1 : 0;
+    weight.nests += nests_of(piece, packing).second;
   }
+  return weight;
+}
 
-  // Calls part(tensor, dtype, rows, cols) for each, in their order.
-  template <class Part>
-  void for_each_part(ops::Unpack& op, const Part& part) const {
-    const Parameter& p = parameter_;
-    const int64_t blocks = p.size() / p.packing.block;
-    part(op.codes, DType::kI32, p.rows, p.cols / 8);
-    part(op.levels, DType::kF32, 1, ops::Unpack::kLevels);
-    if (!p.packing.is_double_quantized) return part(op.scales, DType::kF32, 1, blocks);
-    part(op.scales, DType::kF32, groups_, 2);
-    part(op.scale_codes, DType::kI32, 1, ceil_div(blocks, 4));
-    part(op.scale_levels, DType::kF32, 1, ops::Unpack::kScaleLevels);
-    part(op.first_blocks, DType::kI32, 1, p.rows);
+int64_t words_of(const Parameter& parameter) {
+  ops::PackedWeight weight = sizes_of(parameter);
+  int64_t count = 0;
+  for (const ops::Argument& part : weight.arguments()) count += part.rows * part.cols;
+  return count;
+}
+
+// Its tensors lie end to end.
+ops::PackedWeight placed_in(const Tensor& words, ops::PackedWeight weight) {
+  int64_t at = 0;
+  for (const ops::Argument& part : weight.arguments()) {
+    *part.tensor = Tensor::over(words.slice_cols(at, part.rows * part.cols).memory, part.dtype,
+                                part.rows, part.cols);
+    at += part.tensor->size();
   }
-
-  int64_t words() const {
-    int64_t count = 0;
-    ops::Unpack unused;
-    for_each_part(unused,
-                  [&](Tensor&, DType, int64_t rows, int64_t cols) { count += rows * cols; });
-    return count;
-  }
-
-  // It has no `out` yet.
-  ops::Unpack unpacking(const Tensor& words) const {
-    ops::Unpack op{parameter_.packing.block};
-    int64_t at = 0;
-    for_each_part(op, [&](Tensor& tensor, DType dtype, int64_t rows, int64_t cols) {
-      tensor = Tensor::over(words.slice_cols(at, rows * cols).memory, dtype, rows, cols);
-      at += rows * cols;
-    });
-    return op;
-  }
-
- private:
-  const Parameter& parameter_;
-  int64_t groups_ = 0;
-};
+  return weight;
+}
 
 class PackedParameter : public DeviceParameter {
  public:
-  explicit PackedParameter(const Parameter& parameter)
-      : parameter_(parameter), layout_(parameter) {}
+  explicit PackedParameter(const Parameter& parameter) : sizes_(sizes_of(parameter)) {}
 
   Tensor matrix(const Rows& rows) const override {
-    ops::Unpack op = layout_.unpacking(value);
-    op.out = rows.fixed(rows.dtype, parameter_.rows, parameter_.cols);
-    rows.backend->run(op);
-    return op.out;
+    Tensor values = rows.fixed(rows.dtype, sizes_.rows, sizes_.cols);
+    rows.backend->run(ops::Unpack{placed_in(value, sizes_), values});
+    return values;
+  }
+
+  // It leaves `b` to multiply().
+  ops::Matmul forward(const Rows& /*rows*/, Operand& x, const Conversion& /*how*/) const override {
+    return {.a = x.values};
+  }
+
+  void multiply(const Rows& rows, ops::FusedMatmul op) const override {
+    if (op.matmul.b) return DeviceParameter::multiply(rows, std::move(op));
+    ops::PackedMatmul packed{op.matmul, placed_in(value, sizes_)};
+    // The room is taken either way, so that the arena is laid out alike for every batch.
+    const Tensor room = rows.fixed(rows.dtype, sizes_.rows, sizes_.cols);
+    if (!packed.pays_on(rows.backend->info().kind())) {
+      op.matmul.b = room;
+      rows.run(ops::Unpack{std::move(packed.weight), room});
+      return DeviceParameter::multiply(rows, std::move(op));
+    }
+    if (op.lora_a) {
+      rows.run(op.lora_term());
+      packed.matmul.accumulate = true;
+    }
+    rows.run(std::move(packed));
+    kernels::run_pointwise(op.epilogue, [&](const auto& part) { rows.run(part); });
   }
 
  private:
-  const Parameter& parameter_;
-  PackedLayout layout_;
+  ops::PackedWeight sizes_;
 };
 
-// A stacked matrix has one table of levels, so its weights must agree on them.
-void copy_levels(const std::vector<float>& levels, const Tensor& to, bool is_first,
-                 const Piece& piece) {
-  if (is_first) std::ranges::copy(levels, to.data<float>());
-  if (std::ranges::equal(levels, std::span(to.data<float>(), to.cols))) return;
-  refuse("`{}` is quantized to other levels than its neighbours. Use the unquantized model.",
-         piece.weight.name);
-}
+// Copies a parameter's weights into its words, piece after piece.
+class PackedStack {
+ public:
+  explicit PackedStack(ops::PackedWeight to) : to_(std::move(to)) {}
+
+  void start_weight(const PackedMatrix& from, const Piece& piece) {
+    ++owner_;
+    if (to_.levels) share_levels(from.levels, to_.levels, piece);
+    if (to_.factors) {
+      share_levels(from.scale_levels, to_.scale_levels, piece);
+    } else if (to_.scale_levels) {
+      std::ranges::copy(from.scale_levels, to_.scale_levels.row<float>(owner_));
+    }
+    if (to_.column_blocks)
+      std::copy_n(&from.column_blocks[piece.col], to_.cols, to_.column_blocks.row<int32_t>(owner_));
+  }
+
+  void add(const PackedMatrix& from, const Piece& piece) {
+    parallel_for(piece.rows, ceil_div(1 << 18, to_.cols), [&](int64_t begin, int64_t end) {
+      for (int64_t r = begin; r < end; ++r) copy_row(from, piece, piece.row + r, row_ + r);
+    });
+    if (to_.owners) std::fill_n(to_.owners.data<int32_t>() + row_, piece.rows, owner_);
+    if (to_.factors) add_nests(from, piece);
+    row_ += piece.rows;
+  }
+
+ private:
+  // The stack has one such table, so its weights must agree on it.
+  void share_levels(const std::vector<float>& levels, const Tensor& to, const Piece& piece) const {
+    if (owner_ == 0) std::ranges::copy(levels, to.data<float>());
+    if (std::ranges::equal(levels, std::span(to.data<float>(), to.cols))) return;
+    refuse("`{}` is quantized to other levels than its neighbours. Add --quantize none.",
+           piece.weight.name);
+  }
+
+  void copy_row(const PackedMatrix& from, const Piece& piece, int64_t row, int64_t to_row) const {
+    const Packing& packing = to_.packing;
+    const std::span codes(
+        from.codes.data<uint8_t>() + packing.code_bytes(from.code_at(row, piece.col)),
+        packing.code_bytes(to_.cols));
+    std::memcpy(to_.codes.row<int32_t>(to_row), codes.data(), codes.size());
+    if (packing.codes == Packing::Codes::kE4M3 &&
+        (std::memchr(codes.data(), 0x7f, codes.size()) != nullptr ||
+         std::memchr(codes.data(), 0xff, codes.size()) != nullptr))
+      refuse("`{}` holds NaN. Download the model again.", piece.weight.name);
+
+    const int64_t first_col = packing.is_reordered ? 0 : piece.col, bytes = packing.scale_bytes();
+    for (int64_t b = 0; b < to_.row_blocks; ++b) {
+      const int64_t block = from.block_at(row, first_col + b * packing.block);
+      const int64_t at = to_row * to_.row_blocks + b;
+      if (packing.scales == Packing::Scales::kF32) {
+        to_.scales.data<float>()[at] = from.scale_of(block);
+      } else {
+        std::memcpy(to_.scales.data<std::byte>() + at * bytes,
+                    from.scales.data<std::byte>() + block * bytes, bytes);
+      }
+      if (to_.zeros) to_.zeros.data<int8_t>()[at] = from.zeros.data<int8_t>()[block];
+    }
+  }
+
+  void add_nests(const PackedMatrix& from, const Piece& piece) {
+    const auto [first, count] = nests_of(piece, to_.packing);
+    for (int64_t r = 0; r < piece.rows; ++r) {
+      to_.first_blocks.data<int32_t>()[row_ + r] = static_cast<int32_t>(
+          (nest_ - first) * Packing::kNestedBlocks + from.block_at(piece.row + r, piece.col));
+    }
+    for (int64_t i = 0; i < count; ++i, ++nest_) {
+      to_.factors.row<float>(nest_)[0] = from.factors[first + i];
+      to_.factors.row<float>(nest_)[1] = from.offset;
+    }
+  }
+
+  ops::PackedWeight to_;
+  int32_t owner_ = -1;
+  int64_t row_ = 0, nest_ = 0;
+};
 
 }  // namespace
 
@@ -99,50 +176,37 @@ Format packed_format() {
       [](const Parameter& parameter, Backend&, Format::Use) -> std::unique_ptr<DeviceParameter> {
         return std::make_unique<PackedParameter>(parameter);
       },
-      [](const Parameter& parameter) { return PackedLayout(parameter).words(); }};
+      words_of};
 }
 
-bool fits_packing(const Parameter& parameter, const Packing& packing) {
-  return std::ranges::all_of(parameter.pieces, [block = packing.block](const Piece& piece) {
-    return piece.weight.cols % block == 0 && piece.col % block == 0 && piece.cols % block == 0;
-  });
+Packing fitted(const Packing& stored, const Parameter& parameter) {
+  if (parameter.cols % Packing::kStep != 0) return {};
+  if (stored.is_reordered || stored.block == Packing::kWholeRow) return stored;
+  Packing held = stored;
+  held.crosses_rows = false;
+  held.block = std::gcd(stored.block, Packing::kWholeRow);
+  // A rank's columns begin at a multiple of their number.
+  if (stored.crosses_rows || parameter.cols != parameter.pieces.front().weight.cols)
+    held.block = std::gcd(held.block, parameter.cols);
+  if (held.block != stored.block && held.scales == Packing::Scales::kNested)
+    held.scales = Packing::Scales::kF32;
+  return held.block >= Packing::kStep ? held : Packing();
 }
 
 Tensor packed_words(const Parameter& parameter, const RegionSource& source) {
-  const PackedLayout layout(parameter);
-  Tensor words = Tensor::on_host(DType::kF32, 1, layout.words());
-  const ops::Unpack to = layout.unpacking(words);
-  const auto [block, is_double_quantized] = parameter.packing;
-  const int64_t row_blocks = parameter.cols / block;
-  if (is_double_quantized) to.scale_codes.data<int32_t>()[to.scale_codes.cols - 1] = 0;
-
+  Tensor words = Tensor::on_host(DType::kF32, 1, words_of(parameter));
+  const ops::PackedWeight weight = placed_in(words, sizes_of(parameter));
+  for (const Tensor& part : {weight.scales, weight.zeros}) {
+    if (part) part.data<int32_t>()[part.cols - 1] = 0;  // The last word may be partly padding.
+  }
+  PackedStack stack(weight);
   std::shared_ptr<const PackedMatrix> from;
-  int64_t row = 0, group = 0;
   for (const Piece& piece : parameter.pieces) {
-    const bool is_first = row == 0;
-    if (is_first || piece.weight.name != (&piece - 1)->weight.name)
+    if (starts_weight(parameter, piece)) {
       from = source.packed(piece.weight.name);
-    copy_levels(from->levels, to.levels, is_first, piece);
-    const auto [first_group, groups] = groups_of(piece, block);
-    for (int64_t r = 0; r < piece.rows; ++r, ++row) {
-      const int64_t first = first_block_of(piece, r, block);
-      std::memcpy(to.codes.row<int32_t>(row), from->codes.data<uint8_t>() + first * block / 2,
-                  parameter.cols / 2);
-      if (is_double_quantized) {
-        std::memcpy(to.scale_codes.data<uint8_t>() + row * row_blocks,
-                    from->scale_codes.data<uint8_t>() + first, row_blocks);
-        to.first_blocks.data<int32_t>()[row] =
-            static_cast<int32_t>((group - first_group) * ops::Unpack::kGroupBlocks + first);
-      } else {
-        std::copy_n(&from->scales[first], row_blocks, to.scales.data<float>() + row * row_blocks);
-      }
+      stack.start_weight(*from, piece);
     }
-    if (!is_double_quantized) continue;
-    copy_levels(from->scale_levels, to.scale_levels, is_first, piece);
-    for (int64_t g = 0; g < groups; ++g, ++group) {
-      to.scales.row<float>(group)[0] = from->scales[first_group + g];
-      to.scales.row<float>(group)[1] = from->offset;
-    }
+    stack.add(*from, piece);
   }
   return words;
 }

@@ -33,15 +33,16 @@ void RegionSource::add_in_parts(Region region, std::function<Tensor(const Region
   pieces.push_back({std::move(region), std::move(fetch)});
 }
 
-void RegionSource::add_packed(const Region& whole, const FetchPacked& fetch) {
+void RegionSource::add_packed(const Region& whole, const Packing& packing,
+                              const FetchPacked& fetch) {
   const auto fetch_part = [fetch](const Region& part) {
     return fetch()->values(part.row, part.col, part.rows, part.cols);
   };
-  held_[whole.name] = {{whole, fetch_part, fetch}};
+  held_[whole.name] = {{whole, fetch_part, packing, fetch}};
 }
 
 std::shared_ptr<const PackedMatrix> RegionSource::packed(const std::string& name) const {
-  if (!is_packed(name)) fail("the stored weights don't have `{}` in four bits.", name);
+  if (!is_packed(name)) fail("the stored weights don't have `{}` quantized.", name);
   return held_.at(name)[0].packed();
 }
 

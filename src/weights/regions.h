@@ -26,9 +26,8 @@ class RegionSource {
   void add(Region region, std::function<Tensor()> fetch);
   // For values that take work to get. `fetch` gives just the part that is being read.
   void add_in_parts(Region region, std::function<Tensor(const Region& part)> fetch);
-  // For a whole matrix in four bits, which takes the place of any that has its name.
-  using FetchPacked = std::function<std::shared_ptr<const PackedMatrix>()>;
-  void add_packed(const Region& whole, const FetchPacked& fetch);
+  // For a whole matrix that is quantized, which takes the place of any that has its name.
+  void add_packed(const Region& whole, const Packing& packing, const FetchPacked& fetch);
   // Its tensors take the place of any that have their names.
   void add_all(const RegionSource& other);
   void remove(const std::string& name) { held_.erase(name); }
@@ -38,6 +37,7 @@ class RegionSource {
   int64_t rows_of(const std::string& name) const;
 
   bool is_packed(const std::string& name) const { return has(name) && held_.at(name)[0].packed; }
+  Packing packing_of(const std::string& name) const { return held_.at(name)[0].packing; }
   std::shared_ptr<const PackedMatrix> packed(const std::string& name) const;
 
   // Contiguous, and perhaps a view of what `fetch` gave. Fails unless all of it is held.
@@ -47,6 +47,7 @@ class RegionSource {
   struct Held {
     Region region;
     std::function<Tensor(const Region& part)> fetch;
+    Packing packing;
     FetchPacked packed;
   };
   std::map<std::string, std::vector<Held>> held_;

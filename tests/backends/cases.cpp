@@ -298,28 +298,6 @@ void add_sample(DType dtype, Cases& cases) {
   }
 }
 
-void add_unpack(DType dtype, Cases& cases) {
-  for (const auto& [rows, cols] : {Shape{3, 64}, {37, 1088}}) {
-    Case& c = cases.emplace_back(fmt::format("{} by {}", rows, cols), dtype);
-    const int64_t blocks = rows * cols / 64;
-    const auto bits = [&](int64_t count) {
-      std::vector<int32_t> words(count);
-      for (int64_t i = 0; i < count; ++i) words[i] = static_cast<int32_t>(RandomKey().bits(i));
-      return c.integers(words);
-    };
-    const Tensor codes = bits(rows * cols / 8).reshape(rows, cols / 8);
-    c.terms = 2;
-    c.ops = {ops::Unpack{.block = 64,
-                         .codes = codes,
-                         .levels = c.random(kF32, 1, 16),
-                         .scales = c.random(kF32, 1, blocks),
-                         .out = c.output(rows, cols)},
-             ops::Unpack{64, codes, c.random(kF32, 1, 16), c.random(kF32, 5, 2),
-                         bits(ceil_div(blocks, 4)), c.random(kF32, 1, 256),
-                         c.random_integers(rows, 0, 1000), c.output(rows, cols)}};
-  }
-}
-
 void add_own_ranks(DType dtype, Cases& cases) {
   Case& c = cases.emplace_back("three adapters", dtype);
   const Tensor adapters = c.integers({2, -1, 0, 1, 2});
@@ -385,8 +363,8 @@ const std::vector<CaseFamily>& case_families() {
     std::vector<CaseFamily> all = {
         {"rows", add_rows},           {"norm", add_norm},     {"activation", add_activation},
         {"experts", add_experts},     {"losses", add_losses}, {"sample", add_sample},
-        {"own_ranks", add_own_ranks}, {"unpack", add_unpack}, {"adamw", add_adamw},
-        {"adamw8", add_adamw8},       {"muon", add_muon}};
+        {"own_ranks", add_own_ranks}, {"adamw", add_adamw},   {"adamw8", add_adamw8},
+        {"muon", add_muon}};
     for (const auto& more : {matmul_cases(), mixer_cases()})
       all.insert(all.end(), more.begin(), more.end());
     return all;

@@ -163,7 +163,7 @@ TEST_P(PortableKernels, MatchReference) {
 
 INSTANTIATE_TEST_SUITE_P(, PortableKernels,
                          testing::Values("rows", "norm", "activation", "rope", "experts", "losses",
-                                         "sample", "adamw", "adamw8"),
+                                         "sample", "adamw", "adamw8", "packed"),
                          [](const auto& test) { return test.param; });
 
 TEST(Cpu, ResultsAreTheSameBytesOnAnyNumberOfThreads) {

@@ -324,9 +324,7 @@ def test_fp8(weft, tiny, train, tmp_path, family, tile):
     call = ["export", "--model", model, "--out", tmp_path / "no"]
     del stored["mtp.up_proj.weight_scale_inv"]
     rewrite(model, stored)
-    assert "mtp.up_proj.weight_scale_inv`, are missing" in weft.refusal(*call)
-    rewrite(model, quantization_config={"quant_method": "awq"})
-    assert '`quantization_config.quant_method` is "awq"' in weft.refusal(*call)
+    assert "mtp.up_proj.weight_scale_inv` is missing" in weft.refusal(*call)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Frozen weights in four bits, against bitsandbytes and PEFT."""
+"""--quantize, and checkpoints of bitsandbytes, against that library and PEFT."""
 
 import functools
 import json
@@ -22,8 +22,10 @@ ON_CPU = ["--device", "cpu", "--precision", "fp32", "--threads", 1]
 WIDE = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2}
 WIDER = {
     "llama": {**WIDE, "head_dim": 32, "tie_word_embeddings": False},
+    "qwen2": {**WIDE, "intermediate_size": 96},  # But for these, in which blocks cross rows.
     "qwen2-moe": {**WIDE, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128},
 }
+EXPERTS = ["--lora-targets", "all,experts"]
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +79,16 @@ def test_the_codes_are_those_of_bitsandbytes(weft, tiny, wide, tmp_path):
             torch.testing.assert_close(actual[name], expected, rtol=1e-6, atol=0)
 
 
+def test_fp8_has_a_scale_for_each_row(weft, tiny, tmp_path):
+    weft("export", "--model", tiny("llama"), "--quantize", "fp8", "--out", tmp_path / "out")
+    expected = families.weights(tiny("llama"))
+    for name, weight in expected.items():
+        if name.endswith("_proj.weight"):
+            scales = weight.abs().amax(1, keepdim=True) / 448
+            expected[name] = (weight / scales).to(torch.float8_e4m3fn).float() * scales
+    torch.testing.assert_close(families.weights(tmp_path / "out"), expected, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     ("kind", "nested", "skip"),
     [("nf4", True, None), ("fp4", False, ["lm_head", "model.layers.1.self_attn.k_proj"])],
@@ -101,18 +113,20 @@ def test_qlora_on_a_checkpoint_of_bitsandbytes(train, wide, tmp_path, device, ki
 
 
 @pytest.mark.parametrize(
-    ("family", "options"),
+    ("how", "family", "options"),
     [
-        ("llama", ["--dora", "--modules-to-save", "v_proj", "--recompute", "full"]),
-        ("llama", ["--ranks", 4, "--layout", "dp=2,tp=2,zero=3"]),
-        ("qwen2-moe", ["--lora-targets", "all,experts", "--ranks", 2, "--layout", "dp=2,ep=2"]),
+        ("nf4", "llama", ["--dora", "--modules-to-save", "v_proj", "--recompute", "full"]),
+        ("nf4", "llama", ["--ranks", 4, "--layout", "dp=2,tp=2,zero=3"]),
+        ("nf4", "qwen2-moe", [*EXPERTS, "--ranks", 2, "--layout", "dp=2,ep=2"]),
+        ("nf4", "qwen2", ["--ranks", 2, "--layout", "tp=2"]),
+        ("fp8", "qwen2-moe", [*EXPERTS, "--ranks", 2, "--layout", "tp=2"]),
     ],
 )
-def test_packed_weights_train_as_their_values_do(weft, train, wide, tmp_path, family, options):
+def test_packed_weights_train_as_their_values_do(weft, train, wide, tmp_path, how, family, options):
     steps = ["--lora", 4, "--steps", 3, "--lr", 1e-2, *options]
-    packed = train(wide(family), "--quantize", "nf4", *steps, out="packed")
+    packed = train(wide(family), "--quantize", how, *steps, out="packed")
     rounded = tmp_path / "rounded"
-    weft("export", "--model", wide(family), "--quantize", "nf4", "--out", rounded)
+    weft("export", "--model", wide(family), "--quantize", how, "--out", rounded)
     if "v_proj" in options:  # What is trained isn't rounded.
         saved = {k: v for k, v in families.weights(wide(family)).items() if "v_proj" in k}
         save_file(families.weights(rounded) | saved, rounded / "model.safetensors")
@@ -120,19 +134,20 @@ def test_packed_weights_train_as_their_values_do(weft, train, wide, tmp_path, fa
     np.testing.assert_allclose(families.history(packed), families.history(plain), atol=1e-5)
 
 
-def test_an_adapter_remembers_how_its_base_was_held(weft, train, wide, shard, tmp_path):
-    out = train(wide("llama"), "--quantize", "nf4", "--lora", 4, "--steps", 3, "--lr", 1e-2)
+@pytest.mark.parametrize("how", ["nf4", "fp8"])
+def test_an_adapter_remembers_how_its_base_was_held(weft, train, wide, shard, tmp_path, how):
+    out = train(wide("llama"), "--quantize", how, "--lora", 4, "--steps", 3, "--lr", 1e-2)
     weft("export", "--model", out, "--out", tmp_path / "merged")
 
     def loss(model, *options):
         data = ["--data", shard, "--seq", SEQ]
         return weft("eval", "--model", model, *data, *ON_CPU, *options)["loss"]
 
-    assert loss(out) == loss(out, "--quantize", "nf4") != loss(out, "--quantize", "none")
+    assert loss(out) == loss(out, "--quantize", how) != loss(out, "--quantize", "none")
     assert loss(out) == loss(max((out / "checkpoints").iterdir()))
     assert loss(tmp_path / "merged") == pytest.approx(loss(out), abs=1e-5)
     serve = ["serve", "--port", 0, "--model", wide("llama"), "--adapter", f"q={out}"]
-    assert "--quantize nf4" in weft.refusal(*serve, timeout=60)
+    assert f"--quantize {how}" in weft.refusal(*serve, timeout=60)
     prompt = ["--prompt", "A loom", "--max-tokens", 12, *ON_CPU]
     merged = weft("generate", "--model", tmp_path / "merged", *prompt)
     assert weft("generate", "--model", out, *prompt) == merged
@@ -150,12 +165,13 @@ def test_a_resume_gives_the_same_bytes_and_needs_the_same_rounding(weft, train, 
     assert (out / file).read_bytes() == (whole / file).read_bytes()
 
 
-def test_the_plan_counts_four_bits(weft):
+@pytest.mark.parametrize(("how", "bits"), [("nf4", 4.127), ("fp8", 8.01)])
+def test_the_plan_counts_the_bits(weft, how, bits):
     model = ["--model", ROOT / "bench/workloads/llama3.1-8b", "--lora", 16, "--recompute", "full"]
     job = ["simulate", *model, "--machine", "dgx-h100", "--devices", 1, "--batch", 1]
-    plain, packed = (weft(*job, "--quantize", how)["peak_gib"] for how in ("none", "nf4"))
+    plain, packed = (weft(*job, "--quantize", each)["peak_gib"] for each in ("none", how))
     matrices, largest = 6.979e9 / 2**30, 2 * 28672 * 4096 / 2**30
-    assert packed == pytest.approx(plain - matrices * (16 - 4.127) / 8, abs=1.5 * largest)
+    assert packed == pytest.approx(plain - matrices * (16 - bits) / 8, abs=1.5 * largest)
 
 
 def test_what_cannot_be_held_in_four_bits_is_refused(weft, wide, shard, tmp_path):

@@ -3,6 +3,7 @@
 #include "backends/cpu/gemm.h"
 #include "backends/cpu/overrides.h"
 #include "backends/cpu/streaming.h"
+#include "backends/cpu/unpacking.h"
 #include "core/units.h"
 
 namespace weft::cpu {
@@ -34,16 +35,47 @@ Tensor left_factor(const Tensor& rows) {
   return wide;
 }
 
-// The columns [left, left + cols) of a matmul without groups, with LoRA's term if there is one.
-void multiply_columns(const ops::Matmul& op, const Factors& lora, int64_t left, int64_t cols) {
+// A matmul of few rows, with LoRA's term or a packed weight if it has one.
+struct FewRows {
+  ops::Matmul op;
+  Factors lora;
+  const ops::PackedMatmul* packed = nullptr;
+  int64_t first_row = 0;  // Of this group's, in the packed weight.
+};
+
+// sums = the products with the weight's rows from `left` on.
+void stream_weight(const FewRows& work, int64_t left, const Tensor& sums) {
   constexpr int64_t kAhead = 8;  // Rows of the weight.
-  const Vectors& v = vectors();
-  const Factors terms[] = {{op.a, op.b.slice_rows(left, cols)},
-                           {lora.a, lora.b ? lora.b.slice_rows(left, cols) : Tensor()}};
-  const Tensor sums = Tensor::on_host(DType::kF32, op.a.rows, cols);
+  const Tensor& b = work.op.b;
+  const Factors& lora = work.lora;
+  const Factors terms[] = {{work.op.a, b.slice_rows(left, sums.cols)},
+                           {lora.a, lora.b ? lora.b.slice_rows(left, sums.cols) : Tensor()}};
   streaming().multiply_transposed(
       std::span(terms, lora.a ? 2 : 1), sums,
-      terms[0].b.data<std::byte>() + kAhead * op.b.stride * size_of(op.b.dtype));
+      terms[0].b.data<std::byte>() + kAhead * b.stride * size_of(b.dtype));
+}
+
+// The same for a packed weight. A few of its rows at a time are unpacked into the L1 cache.
+void stream_packed(const FewRows& work, int64_t left, const Tensor& sums) {
+  const ops::PackedWeight& weight = work.packed->weight;
+  const DType dtype = work.packed->matmul.a.dtype;
+  const int64_t height = round_up(ceil_div(16 * kKiB, weight.cols * size_of(dtype)), 4);
+  Factors strip{work.op.a, Tensor::on_host(dtype, height, weight.cols)};
+  for (int64_t done = 0; done < sums.cols; done += height) {
+    const int64_t row = work.first_row + left + done;
+    strip.b.rows = std::min(height, sums.cols - done);
+    unpack_rows(weight, row, strip.b);
+    streaming().multiply_transposed({&strip, 1}, sums.slice_cols(done, strip.b.rows),
+                                    weight.codes.row<int32_t>(row + strip.b.rows));
+  }
+}
+
+// The columns [left, left + cols) of a matmul without groups.
+void multiply_columns(const FewRows& work, int64_t left, int64_t cols) {
+  const ops::Matmul& op = work.op;
+  const Vectors& v = vectors();
+  const Tensor sums = Tensor::on_host(DType::kF32, op.a.rows, cols);
+  (work.packed != nullptr ? stream_packed : stream_weight)(work, left, sums);
   const Floats bias = op.bias ? floats_of(op.bias.slice_cols(left, cols)) : Floats();
   const Tensor columns = op.out.slice_cols(left, cols);
   RowBuffer out(columns);
@@ -57,19 +89,21 @@ void multiply_columns(const ops::Matmul& op, const Factors& lora, int64_t left, 
 }
 
 // The threads share the columns of all groups, so a few chosen experts keep them all busy.
-void multiply_few_rows(ops::Matmul op, Factors lora = {}) {
+void multiply_few_rows(ops::Matmul op, Factors lora = {},
+                       const ops::PackedMatmul* packed = nullptr) {
   op.a = left_factor(op.a);
   lora.a = left_factor(lora.a);
   const int64_t n = op.out.cols;
-  std::vector<std::pair<ops::Matmul, Factors>> groups;
-  if (!op.groups) groups.emplace_back(op, lora);
+  std::vector<FewRows> groups;
+  if (!op.groups) groups.push_back({op, lora, packed});
   for (int64_t g = 0; g + 1 < op.groups.cols; ++g) {
     const int64_t begin = op.groups.data<int32_t>()[g], end = op.groups.data<int32_t>()[g + 1];
     if (begin == end) continue;
-    groups.emplace_back(
-        op.group(g, begin, end),
-        lora.a ? Factors{lora.a.slice_rows(begin, end - begin), lora.b.slice_rows(g * n, n)}
-               : Factors());
+    groups.push_back(
+        {op.group(g, begin, end),
+         lora.a ? Factors{lora.a.slice_rows(begin, end - begin), lora.b.slice_rows(g * n, n)}
+                : Factors(),
+         packed, g * n});
   }
   // Prefetching starts anew in each piece, so pieces are large, but a thread has several.
   const int64_t share = ceil_div(n * std::ssize(groups), 4 * int64_t{thread_count()});
@@ -77,9 +111,8 @@ void multiply_few_rows(ops::Matmul op, Factors lora = {}) {
   const int64_t width = round_up(std::clamp<int64_t>(std::max(share, worthwhile), 16, 256), 4);
   const int64_t pieces = ceil_div(n, width);
   parallel_for(std::ssize(groups) * pieces, 1, [&](int64_t i, int64_t) {
-    const auto& [matmul, adapter] = groups[i / pieces];
     const int64_t left = i % pieces * width;
-    multiply_columns(matmul, adapter, left, std::min(width, n - left));
+    multiply_columns(groups[i / pieces], left, std::min(width, n - left));
   });
 }
 
@@ -143,6 +176,14 @@ bool execute(const ops::FusedMatmul& op) {
   multiply_few_rows(op.matmul, {op.lora_a, op.lora_b});
   if (activation != nullptr) execute(*activation);
   return true;
+}
+
+void execute(const ops::PackedMatmul& op) { multiply_few_rows(op.matmul, {}, &op); }
+
+void execute(const ops::Unpack& op) {
+  parallel_rows(op.out, [&](int64_t begin, int64_t end) {
+    unpack_rows(op.weight, begin, op.out.slice_rows(begin, end - begin));
+  });
 }
 
 }  // namespace weft::cpu

@@ -183,7 +183,7 @@ void AdapterCall::run(ops::Matmul op) const {
 
 void AdapterCall::run(ops::FusedMatmul op) const {
   op.matmul.groups = groups_;
-  rows_.run(std::move(op));
+  pass_->weights[weight_].multiply(rows_, std::move(op));
 }
 
 void AdapterCall::run(const ops::Pointwise& op) const {

@@ -65,9 +65,7 @@ LinearCall::LinearCall(const Linear& linear, const Var& x, Tensor groups)
 
 void LinearCall::run(ops::Matmul op, const ops::Pointwise& epilogue) const {
   op.groups = groups_;
-  rows_.run(std::holds_alternative<std::monostate>(epilogue)
-                ? ops::Op(std::move(op))
-                : ops::Op(ops::FusedMatmul{.matmul = std::move(op), .epilogue = epilogue}));
+  weight().multiply(rows_, {.matmul = std::move(op), .epilogue = epilogue});
 }
 
 ops::Matmul LinearCall::prepare(const Tensor& x, const ops::Pointwise& prologue) {
