@@ -136,6 +136,8 @@ std::shared_ptr<const ExampleStore> store_examples(Corpus& corpus, int64_t shown
     corpus.read_records(*source, encode, keep);
   }
   encoder->finish();
+  if (has_bad && report.kind == DataKind::kExamples)
+    note("Some replies are labelled as bad, which calls for KTO. --objective sft leaves them out.");
   if (has_bad) store->kind = report.kind = DataKind::kLabelled;
   if (report.kind == DataKind::kLabelled && !has_bad && corpus.options().split == Split::kTrain) {
     refuse("KTO needs replies whose label is false, and {} has none. Use --objective sft.",

@@ -15,26 +15,29 @@ class TimedBackend : public DryBackend {
       : DryBackend(info), machine_(machine) {}
 
   void execute(const ops::Op& op) override {
+    // In a graph, a GPU starts each kernel while the one before it runs.
+    const double launch = machine_.device.launch, busy = busy_seconds(op);
+    seconds_ += machine_.device.kind().is_host ? launch + busy : std::max(launch, busy);
+  }
+
+  double take_seconds() { return std::exchange(seconds_, 0); }
+
+ private:
+  double busy_seconds(const ops::Op& op) const {
     const DeviceModel& device = machine_.device;
     const auto* attention = std::get_if<ops::PagedAttention>(&op);
-    if (attention == nullptr) {
-      seconds_ += seconds_of(work_of(op), device, machine_.software);
-      return;
-    }
+    if (attention == nullptr) return seconds_of(work_of(op), device, {}) - device.launch;
     // Each sequence reads its keys and values once, however many queries it has.
     const double bytes =
         static_cast<double>((attention->k.cols + attention->v.cols) * size_of(attention->k.dtype) *
                             attention->sequences.count()) *
         attention->mean_visible;
     const double flops = ops::PagedAttention(*attention).signature().flops;
-    seconds_ += device.launch + std::max(bytes / (device.bandwidth * device.memory_efficiency),
-                                         flops / (peak_flops(device, attention->q.dtype) *
-                                                  device.portable_attention_efficiency));
+    return std::max(
+        bytes / (device.bandwidth * device.memory_efficiency),
+        flops / (peak_flops(device, attention->q.dtype) * device.portable_attention_efficiency));
   }
 
-  double take_seconds() { return std::exchange(seconds_, 0); }
-
- private:
   const Machine& machine_;
   double seconds_ = 0;
 };
