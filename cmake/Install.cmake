@@ -2,6 +2,16 @@
 # lib/weft and share/weft from the program's or the library's own place.
 include(CMakePackageConfigHelpers)
 
+if(SKBUILD)  # A wheel's modules look for CUDA's libraries in NVIDIA's wheels, beside its folder.
+  foreach(module weft-cuda weft-nccl)
+    if(TARGET ${module})
+      set(nvidia $ORIGIN/../../../nvidia)
+      set_target_properties(${module} PROPERTIES BUILD_WITH_INSTALL_RPATH ON
+        INSTALL_RPATH "${nvidia}/cu13/lib;${nvidia}/cudnn/lib;${nvidia}/nccl/lib")
+    endif()
+  endforeach()
+endif()
+
 install(TARGETS weft RUNTIME DESTINATION bin)
 install(PROGRAMS src/deploy/weft-mpi-pod DESTINATION bin)
 install(TARGETS libweft EXPORT weft LIBRARY DESTINATION lib)

@@ -46,7 +46,7 @@ LINT_PACKAGES=("$CLANG_FORMAT" "$CLANG_TIDY" "libomp-${CLANG_TIDY##*-}-dev" git)
 
 # What the tests start. The tests of the second list are skipped without it, since a developer
 # may not want those: Debian runs an ssh server once it is installed.
-TEST_PACKAGES=(libnss-wrapper mold openssh-client openssl time)
+TEST_PACKAGES=(libnss-wrapper mold openssh-client openssl python3-dev time)
 [[ -z ${CI:-} ]] || TEST_PACKAGES+=(chromium fish openssh-server zsh)
 
 say() { echo "run: $*" >&2; }

@@ -46,7 +46,8 @@ class BenchGrpo : public Command {
     size_step(settings, config_.step, rollouts, 1);
     fit_to_memory(settings, config_.step, Groups::alone(), backend.info());
     MemoryPlan memory = require_memory(settings, {}, backend.info());
-    const EnginePlan engine = plan_rollouts(config_.engine, settings, backend.info(), memory);
+    const EnginePlan engine =
+        plan_rollouts(config_.engine, settings, rollouts.count(), backend.info(), memory);
     const auto model = make_model(backend, Groups::alone(), settings, memory.arena);
     load_weights(*model, {}, config_.model);
     Trainer trainer(*model, settings);

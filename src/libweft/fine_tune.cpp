@@ -61,12 +61,7 @@ JobConfig configure(const FineTuneOptions& options) {
 
   std::vector<Setting> given = named_settings(options);
   add_flags(options.more, table, given);
-  for (const Setting& setting : given) table.set(setting);
-  if (!general.config_file.empty()) {
-    for (const Setting& setting : read_config_file(general.config_file)) {
-      if (std::ranges::count(given, setting.name, &Setting::name) == 0) table.set(setting);
-    }
-  }
+  set_options(table, given, general.config_file);
   if (config.ranks.count.value_or(1) != 1)
     refuse("fine_tune uses one device. For --ranks, run the weft program.");
   if (general.threads) set_thread_count(static_cast<int>(*general.threads));

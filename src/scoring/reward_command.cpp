@@ -64,8 +64,7 @@ void RewardCommand::finish() {
 void RewardCommand::exchange(double seconds) {
   process_.wait(!unsent_.empty(), seconds);
   if (const size_t sent = unsent_.empty() ? 0 : process_.write(unsent_); sent > 0) {
-    if (lines_in_flight_ == 0) silence_ = {};  // It had nothing to answer until now.
-    lines_in_flight_ += std::ranges::count(std::string_view(unsent_).substr(0, sent), '\n');
+    silence_ = {};  // It may be waiting for the rest of a round.
     unsent_.erase(0, sent);
   }
   if (is_finishing_ && unsent_.empty()) process_.end_input();
@@ -111,7 +110,6 @@ void RewardCommand::deliver(std::string_view line) {
   }
   open_.front().on_answer(*answer);
   open_.pop_front();
-  --lines_in_flight_;
   silence_ = {};
 }
 

@@ -52,7 +52,6 @@ class RewardCommand {
   ChildProcess process_;
   std::deque<Question> open_;  // Those without an answer yet.
   std::string unsent_, received_;
-  int64_t lines_in_flight_ = 0;  // Sent whole, and not answered.
   Stopwatch silence_;
   bool is_finishing_ = false;
 };

@@ -130,4 +130,13 @@ std::vector<Setting> read_config_file(const Path& path) {
   return settings;
 }
 
+void set_options(const Options& table, const std::vector<Setting>& given,
+                 const std::string& config_file) {
+  for (const Setting& setting : given) table.set(setting);
+  if (config_file.empty()) return;
+  for (const Setting& setting : read_config_file(config_file)) {
+    if (std::ranges::count(given, setting.name, &Setting::name) == 0) table.set(setting);
+  }
+}
+
 }  // namespace weft

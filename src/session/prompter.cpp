@@ -70,18 +70,28 @@ std::string_view Reply::stop() const {
 }
 
 Prompter::Prompter(const JobConfig& config, const ModelFiles& files, int32_t adapter)
-    : options_(config.generation),
-      folder_(files.tokenizer_folder),
+    : folder_(files.tokenizer_folder),
       template_options_{config.data.chat_template, config.data.template_arguments},
       tokenizer_(Tokenizer::load(folder_)),
       end_tokens_(files.config.end_tokens),
-      seed_(config.model.seed ? static_cast<uint64_t>(*config.model.seed) : std::random_device()()),
-      sampling_(sampling_of(options_, files)),
       adapter_(adapter),
-      rules_(rules_of(options_)),
       constraints_(std::make_shared<Constraints>(tokenizer_)) {
   if (const std::optional<int32_t> end = tokenizer_.eos()) end_tokens_.push_back(*end);
+  take_sampling(config, files);
+}
+
+void Prompter::take_sampling(const JobConfig& config, const ModelFiles& files) {
+  options_ = config.generation;
+  seed_ = config.model.seed ? static_cast<uint64_t>(*config.model.seed) : std::random_device()();
+  sampling_ = sampling_of(options_, files);
+  rules_ = rules_of(options_);
   constraints_->make(rules_, {}, end_tokens_);  // Refuses a bad schema before any weights are read.
+}
+
+Prompter Prompter::with_sampling_of(const JobConfig& config, const ModelFiles& files) const {
+  Prompter copy = *this;
+  copy.take_sampling(config, files);
+  return copy;
 }
 
 const ChatTemplate& Prompter::chat_template() const {

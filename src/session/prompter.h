@@ -33,6 +33,9 @@ class Prompter {
   // `adapter` is the place of `files` in a stack of adapters.
   Prompter(const JobConfig& config, const ModelFiles& files, int32_t adapter = Request::kNoAdapter);
 
+  // A copy with another job's generation options and seed.
+  Prompter with_sampling_of(const JobConfig& config, const ModelFiles& files) const;
+
   const Tokenizer& tokenizer() const { return tokenizer_; }
   // It is loaded by the first call. From then on, threads may share this object.
   const ChatTemplate& chat_template() const;
@@ -57,6 +60,8 @@ class Prompter {
                   OnText on_text = {}) const;
 
  private:
+  void take_sampling(const JobConfig& config, const ModelFiles& files);
+
   GenerationOptions options_;
   Path folder_;
   TemplateOptions template_options_;
@@ -64,7 +69,7 @@ class Prompter {
   mutable std::optional<ChatTemplate> chat_template_;
   Tokens end_tokens_;
   mutable Tokens turn_ends_;
-  uint64_t seed_;
+  uint64_t seed_ = 0;
   Sampling sampling_;
   int32_t adapter_;
   ReplyRules rules_;

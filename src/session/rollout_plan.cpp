@@ -20,12 +20,12 @@ void size_step(TrainerSettings& settings, const StepOptions& given, const StepRo
 }
 
 EnginePlan plan_rollouts(const EngineOptions& given, const TrainerSettings& settings,
-                         const DeviceInfo& device, MemoryPlan& memory) {
+                         int64_t completions, const DeviceInfo& device, MemoryPlan& memory) {
   constexpr int64_t kAmpleSequences = 256;
-  const EngineSettings wanted{.context = settings.row_tokens,
-                              .sequences = std::min(given.sequences.value_or(kAmpleSequences),
-                                                    settings.batch * settings.accum),
-                              .cache_tokens = given.cache_tokens.value_or(0)};
+  const EngineSettings wanted{
+      .context = settings.row_tokens,
+      .sequences = std::min(given.sequences.value_or(kAmpleSequences), completions),
+      .cache_tokens = given.cache_tokens.value_or(0)};
   const EnginePlan plan = plan_engine(
       device, settings.model, settings.lora, settings.dtype,
       {.settings = wanted, .most_arena_bytes = device.memory - (memory.total() - memory.arena)});

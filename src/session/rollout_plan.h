@@ -24,7 +24,7 @@ void size_step(TrainerSettings& settings, const StepOptions& given, const StepRo
 
 // The engine takes turns with the trainer in the arena, so `memory` grows to the larger of the two.
 EnginePlan plan_rollouts(const EngineOptions& given, const TrainerSettings& settings,
-                         const DeviceInfo& device, MemoryPlan& memory);
+                         int64_t completions, const DeviceInfo& device, MemoryPlan& memory);
 
 // Refuses a layout under which no rank has a whole model to generate with.
 void require_whole_model(const Layout& layout);

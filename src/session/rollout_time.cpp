@@ -102,11 +102,12 @@ RolloutPrediction predict_rollout_step(const JobConfig& config, Setup setup, int
   SilentCommunicator world(0, layout.ranks());
   fit_to_memory(settings, config.step, Groups(world, layout), device);
 
+  const int64_t completions = rollouts.first_of(1, layout.dp);
   RolloutPrediction result{predict(setup, machine)};
   DeviceInfo room = device;  // A job that doesn't fit is described all the same.
   if (result.plan.memory.total() > device.memory) room.memory = Arena::kUnlimited / 2;
-  const EnginePlan engine = plan_rollouts(config.engine, settings, room, result.plan.memory);
-  const int64_t completions = rollouts.first_of(1, layout.dp);
+  const EnginePlan engine =
+      plan_rollouts(config.engine, settings, completions, room, result.plan.memory);
   result.rollout_s =
       rollout_seconds(settings, engine.settings, ceil_div(completions, rollouts.generations),
                       completions, prompt_tokens, device, machine);

@@ -33,6 +33,7 @@ struct RolloutRunner::Turn {
   ReplyFormat format;
   Json said;  // The reply as a message, if there may be several turns.
   Scorer::Verdict verdict;
+  size_t index = 0;  // Among those that the command is asked about before weft waits for it.
 };
 
 RolloutRunner::RolloutRunner(const JobConfig& config, const ModelFiles& files, Scorer* scorer,
@@ -82,7 +83,7 @@ Request RolloutRunner::request_for(Turn& turn, int64_t context, std::vector<Turn
   return request;
 }
 
-void RolloutRunner::judge(Turn& turn, bool is_last) const {
+void RolloutRunner::judge(Turn& turn, bool is_last, size_t count) const {
   Rollout& rollout = turn.rollout;
   if (scorer_ == nullptr) {
     rollout.is_done = true;
@@ -91,10 +92,11 @@ void RolloutRunner::judge(Turn& turn, bool is_last) const {
   Attempt attempt{rollout.reply.text, rollout.reply.ids,
                   static_cast<double>(rollout.completion.logprobs.size()) /
                       static_cast<double>(std::max<int64_t>(max_tokens_, 1))};
+  attempt.more_fields = {{"completion_index", turn.index}, {"completion_count", count}};
   if (max_turns_ > 1) {
     turn.said = message_of(rollout.reply, turn.format, prompter_.tokenizer());
-    attempt.more_fields = {
-        {"message", turn.said}, {"history", rollout.history}, {"last_turn", is_last}};
+    attempt.more_fields.update(
+        {{"message", turn.said}, {"history", rollout.history}, {"last_turn", is_last}});
   }
   scorer_->score(*rollout.prompt, attempt,
                  [&turn, &rollout, is_last](const Scorer::Verdict& verdict) {
@@ -138,7 +140,10 @@ void RolloutRunner::run(Model& model, const EngineSettings& settings, std::span<
   }
   Engine engine(model, settings);
   while (!playing.empty()) {
-    for (Turn* turn : playing) engine.submit(request_for(*turn, settings.context, ended));
+    for (size_t i = 0; i < playing.size(); ++i) {
+      playing[i]->index = i;
+      engine.submit(request_for(*playing[i], settings.context, ended));
+    }
     while (!engine.is_idle() || !ended.empty()) {
       const int64_t before = engine.counts().sampled_tokens;
       engine.step();
@@ -146,21 +151,19 @@ void RolloutRunner::run(Model& model, const EngineSettings& settings, std::span<
         const Rollout& rollout = turn->rollout;
         const bool is_cut_short =
             rollout.reply.finish != Finish::kEnd && rollout.reply.finish != Finish::kStop;
-        judge(*turn, is_cut_short || rollout.turns == max_turns_);
+        judge(*turn, is_cut_short || rollout.turns == max_turns_, playing.size());
       }
       on_progress(engine.counts().sampled_tokens - before);
     }
     if (scorer_ == nullptr) return;
     scorer_->wait();
-    std::vector<Turn*> next;
+    std::vector<Turn*> next, out_of_room;
     for (Turn* turn : playing) {
       if (turn->rollout.is_done) continue;
-      if (go_on(*turn, settings.context)) {
-        next.push_back(turn);
-      } else {
-        judge(*turn, true);
-      }
+      turn->index = out_of_room.size();
+      (go_on(*turn, settings.context) ? next : out_of_room).push_back(turn);
     }
+    for (Turn* turn : out_of_room) judge(*turn, true, out_of_room.size());
     scorer_->wait();
     playing = std::move(next);
   }

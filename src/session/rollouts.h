@@ -49,7 +49,7 @@ class RolloutRunner {
 
   int64_t room_after(const Rollout& rollout, int64_t tokens, int64_t context) const;
   Request request_for(Turn& turn, int64_t context, std::vector<Turn*>& ended) const;
-  void judge(Turn& turn, bool is_last) const;
+  void judge(Turn& turn, bool is_last, size_t count) const;
   bool go_on(Turn& turn, int64_t context) const;
 
   const ModelFiles& files_;

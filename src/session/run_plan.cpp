@@ -226,9 +226,10 @@ RunPlan plan_run(JobConfig& config, ModelFiles& model, TrainerSettings settings,
   RunPlan plan{std::move(data), std::move(validation_data), std::move(settings), std::move(choices),
                memory,          predicted_step_s,           std::move(teacher)};
   if (rollouts) {
-    plan.rollouts = {
-        *rollouts,
-        plan_rollouts(config.engine, plan.trainer, worker.device(), plan.memory).settings};
+    plan.rollouts = {*rollouts,
+                     plan_rollouts(config.engine, plan.trainer, rollouts->first_of(1, ranks),
+                                   worker.device(), plan.memory)
+                         .settings};
   }
   if (config.scoring.any()) plan.scorer = std::make_unique<Scorer>(config.scoring);
   if (plan.scorer && (prompts || !rollouts))

@@ -47,6 +47,16 @@ Engine& TextGenerator::load_to_serve(std::optional<int64_t> context) {
   return load(wish, on_host);
 }
 
+Engine& TextGenerator::load_for_calls(std::optional<int64_t> context) {
+  constexpr int64_t kUsualContext = 8192, kLeastContext = 1024;
+  return load(
+      {.settings = {context.value_or(kUsualContext), 64},
+       .least_context =
+           context ? 0 : std::min(kLeastContext, config_.engine.cache_tokens.value_or(INT32_MAX)),
+       .most_spare_bytes = 2 * kGiB},
+      /*touches_memory=*/false);
+}
+
 Engine& TextGenerator::load(EngineWish wish, bool touches_memory) {
   const LogScope log_scope(log_);
   engine_.reset();

@@ -27,6 +27,8 @@ class TextGenerator {
   Engine& load(int64_t context, int64_t sequences, int64_t least_context = 0);
   // The same, for a server. Without a `context`, it has as many of the model's positions as fit.
   Engine& load_to_serve(std::optional<int64_t> context);
+  // For a process that has other uses for the device's memory: by default, 8,192 positions.
+  Engine& load_for_calls(std::optional<int64_t> context);
 
   // Continues `prompt`. Under --chat or --system, it is a user's message instead, and this replies.
   Reply complete(const std::string& prompt, const Prompter::OnText& on_text = {});

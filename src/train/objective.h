@@ -17,6 +17,8 @@ struct MicroBatch {
   double step_mean = 0;         // See Objective::look_ahead.
   std::vector<bool> is_prompt;  // For each supervised token, where a prompt's have targets too.
 
+  std::vector<float> token_weights;  // For each supervised token, where a caller gives them.
+
   // Where the sides are completions that the model has sampled.
   struct Completions {
     std::vector<double> advantages, weights;  // For each. A weight multiplies its tokens' losses.

@@ -1,4 +1,8 @@
 # libweft-arrow.so. pyarrow's wheel has Arrow's headers and libraries, and ./run build installs it.
+if(SKBUILD)  # pip has installed it for the build.
+  execute_process(COMMAND ${Python_EXECUTABLE} -c "import pyarrow; print(pyarrow.__path__[0], end='')"
+    OUTPUT_VARIABLE WEFT_PYARROW)
+endif()
 set(WEFT_PYARROW ${tools}/arrow/pyarrow CACHE PATH "The folder of the pyarrow package")
 file(GLOB libraries ${WEFT_PYARROW}/libarrow.so.* ${WEFT_PYARROW}/libparquet.so.*)
 if(NOT libraries)
