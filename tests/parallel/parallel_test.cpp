@@ -97,7 +97,7 @@ TEST(Bucket, ShardsOfAnyNumberJoinIntoThePieces) {
       SilentCommunicator group(rank, ranks);
       const Bucket bucket(parameters, unit, group, format_for(DType::kF32), Homes::under_zero(1));
       const Tensor whole = Tensor::on_host(DType::kF32, 1, bucket.size);
-      for (const auto& [parameter, offset, size, held] : bucket.members) {
+      for (const auto& [parameter, offset, size, held, moments] : bucket.members) {
         auto* to = whole.data<float>() + offset;
         for (const Piece& piece : parameter->pieces) {
           for (int64_t i = 0; i < piece.region().size(); ++i) *to++ = value_at(piece.region(), i);

@@ -233,7 +233,7 @@ TEST(JobOptions, AreSetByKeyword) {
   EXPECT_EQ(config.schedule.decay, Decay::kWsd);
   EXPECT_EQ(config.lora.targets, (std::vector<std::string>{"q_proj", "v_proj", "o_proj"}));
   EXPECT_TRUE(config.validation.keep_best);
-  EXPECT_EQ(recorded_options(config)["schedule"], "wsd");
+  EXPECT_EQ(recorded_options(config, objective_named("sft"))["schedule"], "wsd");
 
   EXPECT_TRUE(test::refuses([&] { set("steps", {"0"}); }, {"here: --steps", "from 1 to"}));
   EXPECT_TRUE(test::refuses([&] { set("schedule", {"step"}); }, {"not one of constant, linear"}));
