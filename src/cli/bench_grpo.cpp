@@ -8,7 +8,7 @@
 #include "session/job_checks.h"
 #include "session/model_setup.h"
 #include "session/rollout_plan.h"
-#include "session/step_size.h"
+#include "session/memory_fit.h"
 #include "train/policy_step.h"
 #include "train/reference_weights.h"
 
@@ -44,10 +44,10 @@ class BenchGrpo : public Command {
              files.config.positions());
     const StepRollouts rollouts(config_);
     size_step(settings, config_.step, rollouts, 1);
-    fit_to_memory(settings, config_.step, Groups::alone(), backend.info());
-    MemoryPlan memory = require_memory(settings, {}, backend.info());
+    fit_to_memory(settings, config_.step, Groups::alone(), worker.device());
+    MemoryPlan memory = require_memory(settings, {}, worker.device());
     const EnginePlan engine =
-        plan_rollouts(config_.engine, settings, rollouts.count(), backend.info(), memory);
+        plan_rollouts(config_.engine, settings, rollouts.count(), worker.device(), memory);
     const auto model = make_model(backend, Groups::alone(), settings, memory.arena);
     load_weights(*model, {}, config_.model);
     Trainer trainer(*model, settings);

@@ -1,12 +1,17 @@
+#include <fmt/format.h>
+
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.h"
 #include "cli/ranked_command.h"
 #include "core/error.h"
+#include "core/log.h"
 #include "core/median.h"
 #include "core/units.h"
 #include "session/job_checks.h"
 #include "session/layout_choice.h"
+#include "session/memory_fit.h"
+#include "session/memory_options.h"
 #include "session/model_setup.h"
 #include "session/run_plan.h"
 
@@ -32,9 +37,14 @@ class BenchTrain : public RankedCommand {
     check_layout_choice(config_.layout);
     if (!config_.layout.is_auto())
       worker.make_groups(given_layout(config_, settings.model, worker.world().size()));
+    if (config_.device.memory_limit && worker.has_groups()) {
+      fit_to_memory(settings, config_.step, worker.groups(), worker.device());
+      note("chosen for this job: --batch {}, --accum {}, {}", settings.batch, settings.accum,
+           fmt::join(memory_flags(settings), ", "));
+    }
     const std::optional<double> predicted = consult_planner(config_.layout, worker, settings);
     const MeshCoordinate& place = worker.groups().place;
-    const MemoryPlan memory = require_memory(settings, place, backend.info());
+    const MemoryPlan memory = require_memory(settings, place, worker.device());
     const auto model = make_model(backend, worker.groups(), settings, memory.arena);
     load_weights(*model, {}, config_.model);
     Trainer trainer(*model, settings);
@@ -62,6 +72,7 @@ class BenchTrain : public RankedCommand {
                     {"peak_gib", in_gib(backend.peak_bytes())},
                     {"used_gib", used_gib},
                     {"planned_gib", in_gib(memory.total())},
+                    {"host_gib", in_gib(backend.peak_pinned_bytes())},
                     {"first_step_s", first_step_s},
                     {"trained_parameters", count_parameters(settings, settings.lora.rank > 0)},
                     {"loss", result.totals.mean_loss()},

@@ -11,6 +11,7 @@
 #include "model/layout_check.h"
 #include "session/job_checks.h"
 #include "session/layout_choice.h"
+#include "session/memory_fit.h"
 #include "session/model_setup.h"
 
 namespace weft::cli {
@@ -39,10 +40,12 @@ std::optional<MemoryPlan> plan_rank(const JobConfig& train, const ClusterJob& jo
   if (machine && !machine->device.kind().has_backend()) refuse_device(machine->device.name);
 
   ModelFiles files = open_files(train.model, Need::kConfig);
+  const std::optional<double> limit = train.device.memory_limit;
   const DeviceInfo device{
       .name = job.device,
-      .memory = INT64_MAX,
-      .fastest = kind_of_device(job.device).is_host ? DType::kF32 : DType::kBF16};
+      .memory = limit ? static_cast<int64_t>(*limit * kGiB) : INT64_MAX,
+      .fastest = kind_of_device(job.device).is_host ? DType::kF32 : DType::kBF16,
+      .uses_host_memory = kind_of_device(job.device).is_host};
   TrainerSettings settings =
       trainer_settings(train, files, train.device.precision.value_or(device.fastest));
   DataOptions data = train.data;
@@ -54,6 +57,8 @@ std::optional<MemoryPlan> plan_rank(const JobConfig& train, const ClusterJob& jo
   }
   if (automatic) return best_plan(train.layout, settings, ranks, *machine).memory;
   check_layout(files.config, layout, settings.accum, ranks);
+  if (SilentCommunicator world(0, ranks); limit)
+    fit_to_memory(settings, train.step, Groups(world, layout), device);
   // A pipeline's first stage holds the most activations, and its last the logits.
   const MemoryPlan first = require_memory(settings, {layout, 0}, device);
   const MemoryPlan last = require_memory(settings, {layout, ranks - 1}, device);
@@ -146,7 +151,7 @@ class DeployJob : public Command {
     if (plan) {
       job.rank_gib = in_gib(plan->total());
       const double each =
-          in_gib(plan->state()) + (kind_of_device(job.device).is_host ? *job.rank_gib : 0);
+          in_gib(plan->state() + plan->host) + (kind_of_device(job.device).is_host ? *job.rank_gib : 0);
       job.memory_gib = static_cast<int64_t>(std::ceil((each + kRankOverheadGib) * job.ranks));
     } else if (!memory_gib_) {
       note("warning: asking for {} GiB a node, which --memory changes", job.memory_gib);

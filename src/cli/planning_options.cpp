@@ -10,6 +10,7 @@
 #include "data/shape.h"
 #include "session/job_checks.h"
 #include "session/lora_setup.h"
+#include "session/memory_options.h"
 #include "session/model_setup.h"
 #include "session/rollout_plan.h"
 
@@ -24,7 +25,7 @@ void PlanningCommand::declare_planning(Options& options) {
   options["--objective"].help =
       "What the job learns; auto is pretrain. A dpo row has twice --seq tokens";
   options.section("Machine");
-  options.take(job, {"--machine"});
+  options.take(job, {"--machine", "--memory-limit"});
   options["--machine"].help = "A preset such as dgx-h100, or a file from weft probe or FlexFlow";
   options.add("--machine-device", &machine_device_,
               "Put in another device: a100, h100, h200, or any machine's");
@@ -50,6 +51,8 @@ Machine PlanningCommand::open_machine() const {
     refuse("--price needs --tokens, to know for how long.");
   Machine machine = load_machine(config_.layout.machine);
   if (!machine_device_.empty()) machine.device = load_device(machine_device_);
+  if (const std::optional<double> limit = config_.device.memory_limit)
+    machine.device.memory = *limit * kGiB;
   const bool unfused = attention_ == AttentionKernels::kUnfused;
   if (!stack_.empty() || unfused)
     machine.software = load_software(stack_.empty() ? "megatron-2021" : stack_);
@@ -84,9 +87,9 @@ std::string PlanningCommand::command_for(const Setup& setup, const Machine& mach
                         s.batch)
           : fmt::format("--seq {} --batch {} --accum {}", s.seq(), s.batch, s.accum);
   std::string text = fmt::format(
-      "weft train --model {}{} --precision {} {} --layout {} --recompute {}",
+      "weft train --model {}{} --precision {} {} --layout {} {}",
       shell_word(config_.model.name), config_.model.from_scratch ? " --from-scratch" : "",
-      name_of(s.dtype), sizes, layout.text(), name_of(s.recompute));
+      name_of(s.dtype), sizes, layout.text(), fmt::join(memory_flags(s), " "));
   if (config_.objective != nullptr) text += fmt::format(" --objective {}", config_.objective->name);
   if (!config_.teacher.empty()) text += " --teacher " + shell_word(config_.teacher);
   if (config_.rollouts.on_policy) text += " --on-policy";

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/units.h"
 #include "model/layout_check.h"
+#include "session/memory_fit.h"
 #include "session/rollout_time.h"
 #include "session/teacher.h"
 
@@ -48,6 +49,8 @@ class Simulate : public PlanningCommand {
 
     check_teacher_layout(setup.settings, setup.layout);
     require_options_for(*setup.settings.objective, config_);
+    if (SilentCommunicator world(0, devices); config_.device.memory_limit && !samples_completions(config_))
+      fit_to_memory(setup.settings, config_.step, Groups(world, setup.layout), machine.device.info());
 
     const auto [plan, rollout_s] =
         samples_completions(config_) ? predict_rollout_step(config_, setup, prompt_tokens_, machine)
@@ -58,17 +61,18 @@ class Simulate : public PlanningCommand {
     write_files(Json::array({result}), plan, machine);
     const double seconds = plan.time.seconds();
     std::string total = total_of(result);
-    if (rollout_s > 0)
-      total +=
-          fmt::format("{}rollouts: {:.4g} s of each step", total.empty() ? "" : "\n", rollout_s);
+    if (!total.empty()) total.insert(0, "\n");
+    if (plan.memory.host > 0) total += fmt::format("\nhost:   {:.1f} GiB", in_gib(plan.memory.host));
+    if (rollout_s > 0) total += fmt::format("\nrollouts: {:.4g} s of each step", rollout_s);
+    if (config_.device.memory_limit) total += "\n" + result["command"].get<std::string>();
     print(result,
           fmt::format("{:.4g} s a step, {} tokens/s, {:.1f}% of the peak of {} × {}\n"
-                      "time:   {}\nmemory: {:.1f} GiB, which {} {:.1f}: {}{}{}",
+                      "time:   {}\nmemory: {:.1f} GiB, which {} {:.1f}: {}{}",
                       seconds, format_count(result["tokens_per_s"]),
                       100 * result["utilization"].get<double>(), devices, machine.device.name,
                       list_parts(result["time_s"], 100 / seconds, "%"), in_gib(plan.memory.total()),
                       result["fits"] ? "fits in" : "does not fit in", machine.device.memory / kGiB,
-                      list_parts(result["memory_gib"], 1, ""), total.empty() ? "" : "\n", total));
+                      list_parts(result["memory_gib"], 1, ""), total));
     return 0;
   }
 

@@ -81,6 +81,13 @@ Link Machine::between_devices(Distance distance) const {
   return whole;
 }
 
+double Machine::offload_seconds(double bytes) const {
+  if (device.kind().is_host) return 2 * bytes / device.bandwidth;
+  if (!pci) refuse("{} has no [pci] to offload over. Add one.", name);
+  const double share = pci.count > 0 ? std::min(1.0, static_cast<double>(pci.count) / devices) : 1;
+  return pci.latency + bytes / (pci.bandwidth * pci.efficiency * share);
+}
+
 Machine Machine::for_job(int count) const {
   Machine part = *this;
   if (device.kind().is_host && nodes > 0 && count > int64_t{nodes} * devices) {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/files.h"
-#include "ops/device_kind.h"
+#include "ops/backend.h"
 
 namespace weft {
 
@@ -23,6 +23,12 @@ struct MeasuredRate {
 
 struct DeviceModel {
   DeviceKind kind() const { return kind_of_device(backend); }
+  // What a dry run imitates.
+  DeviceInfo info() const {
+    return {.name = backend,
+            .memory = static_cast<int64_t>(memory),
+            .uses_host_memory = kind().is_host};
+  }
 
   std::string name;
   std::string backend = "none";  // The --device that drives it.
@@ -117,6 +123,8 @@ struct Machine {
   double transfer_seconds(Location from, Location to, double bytes) const;
   // The route between two devices as one equivalent link, while all devices communicate at once.
   Link between_devices(Distance distance) const;
+  // The time of a copy between a device and its host's memory, while all devices copy at once.
+  double offload_seconds(double bytes) const;
   // The part of the machine that a job of `count` ranks gets. Ranks on a CPU divide its cores and
   // memory among them.
   Machine for_job(int count) const;

@@ -55,6 +55,7 @@ Json plan_json(const Plan& plan, const Machine& machine, const Budget& budget) {
                {"recompute", name_of(settings.recompute)},
                {"step_s", time.seconds()},
                {"peak_gib", in_gib(memory.total())},
+               {"host_gib", in_gib(memory.host)},
                {"fits", static_cast<double>(memory.total()) <= machine.device.memory},
                {"tokens_per_s", rate},
                {"utilization", time.flops / time.seconds() / layout.ranks() /
@@ -115,6 +116,9 @@ void write_simulated_timeline(const Path& path, const Setup& setup, const Machin
     } else if (span.work != nullptr) {
       add("queue", span.work->name,
           fmt::format("{} {}", name_of(span.work->dtype), fmt::join(span.work->shape, " × ")));
+    } else if (span.message->payload == StepTrace::Payload::kOffloaded) {
+      add(fmt::format("group {}: the host", span.message->group), "offload",
+          format_bytes(static_cast<int64_t>(span.message->traffic.bytes)));
     } else {
       const auto& [pattern, team, bytes] = span.message->traffic;
       add(fmt::format("group {}: {} ranks, {} apart", span.message->group, team.size, team.stride),

@@ -35,6 +35,7 @@ Setup setup_of(const Search& search, const Candidate& candidate) {
   setup.settings.batch = candidate.batch;
   setup.settings.accum = search.rows / candidate.layout.dp / candidate.batch;
   setup.settings.recompute = candidate.recompute;
+  setup.settings.recompute_layers.reset();
   return setup;
 }
 
@@ -79,6 +80,7 @@ std::vector<Candidate> candidates_of(const Search& search, const Software& softw
           for (layout.sp = 0; layout.sp <= (layout.tp > 1 ? 1 : 0); ++layout.sp) {
             for (const Recompute recompute :
                  {Recompute::kNone, Recompute::kSelective, Recompute::kFull}) {
+              if (search.settings.offload.activations && recompute != Recompute::kFull) continue;
               result.push_back({layout, batch, recompute});
             }
           }
@@ -230,7 +232,7 @@ std::vector<Plan> require_plans(const Search& search, const Machine& whole) {
   refuse("no plan fits in {} × {:.1f} GiB. {}", search.devices, machine.device.memory / kGiB,
          fewest
              ? fmt::format("The fewest devices that would do are {}.", *fewest)
-             : "More devices won't do either: lower --seq, raise --global-batch, or use --lora.");
+             : "More devices won't do either: lower --seq, raise --global-batch, or use --lora or --offload.");
 }
 
 void require_device(const Machine& machine, DType dtype) {

@@ -32,7 +32,11 @@ struct Prices {
       if (message.payload == Payload::kGradients) traffic.bytes *= software.gradient_bytes / 4.0;
       const auto [entry, fresh] =
           known.try_emplace({traffic.pattern, message.group, traffic.bytes});
-      if (fresh && traffic.bytes > 0) entry->second = collective_cost(machine, traffic);
+      if (fresh && traffic.bytes > 0) {
+        entry->second = message.payload == Payload::kOffloaded
+                            ? MessageCost{machine.offload_seconds(traffic.bytes)}
+                            : collective_cost(machine, traffic);
+      }
       messages.push_back(entry->second);
     };
     std::ranges::for_each(trace.messages, add);
@@ -75,7 +79,8 @@ class SimulatedRank {
       } else if (kind == TraceEvent::Kind::kStart) {
         const bool blocks = is_waited_for_at_once(events, i);
         start(index, trace_.messages[index].group, blocks ? software_.blocking : 1);
-        if (!blocks) yield_to(index);
+        // Copies to and from the host have engines of their own.
+        if (!blocks && trace_.messages[index].payload != Payload::kOffloaded) yield_to(index);
       } else {
         dispatch(software_.dispatch * (backward && kind == TraceEvent::Kind::kCompute
                                            ? software_.backward_dispatch
@@ -261,7 +266,7 @@ Demand demand_of(const StepTrace& trace, const Machine& machine) {
       const auto [kind, index] = events[i];
       if (kind == TraceEvent::Kind::kCompute || kind == TraceEvent::Kind::kRecompute)
         demand.busy += prices.seconds[index];
-      if (kind != TraceEvent::Kind::kStart) continue;
+      if (kind != TraceEvent::Kind::kStart || trace.messages[index].payload == Payload::kOffloaded) continue;
       const MessageCost& cost = prices.messages[index];
       if (trace.messages[index].payload != Payload::kActivations) {
         demand.sharding += cost.seconds;
@@ -285,7 +290,9 @@ MemoryPlan peak_memory(const Setup& setup, const DeviceModel& device, double eno
     if (firsts[stage] != stage) continue;
     const MemoryPlan own =
         plan_memory(settings, {layout, stage * layout.stage_ranks()}, {.name = device.backend});
+    const int64_t host = std::max(own.host, most.host);
     if (own.total() > most.total()) most = own;
+    most.host = host;
   }
   return most;
 }

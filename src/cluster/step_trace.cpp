@@ -20,6 +20,14 @@ struct WorkHash {
 
 class Recorder : public DryBackend {
  public:
+  // A message of the trace.
+  struct Recorded : Awaitable {
+    Recorded(Recorder& to, int number) : recorder(to), index(number) {}
+    void wait() override { recorder.add({TraceEvent::Kind::kWait, index}); }
+    Recorder& recorder;
+    int index;
+  };
+
   Recorder(StepTrace& trace, bool replays_forward)
       : DryBackend({}), trace_(trace), replays_forward_(replays_forward) {}
 
@@ -29,6 +37,11 @@ class Recorder : public DryBackend {
     if (fresh) trace_.works.push_back(entry->first);
     add({recompute_depth_ > 0 ? TraceEvent::Kind::kRecompute : TraceEvent::Kind::kCompute,
          entry->second});
+    if (peak_pinned_bytes() > 0) reach_over_bus(op);
+  }
+  std::unique_ptr<Awaitable> start_copy(const Tensor& from, const Tensor& /*to*/,
+                                        Toward toward) override {
+    return std::make_unique<Recorded>(*this, start_on_bus(from.bytes(), toward));
   }
   void download(const Tensor& device, const Tensor& host) override {
     DryBackend::download(device, host);
@@ -70,6 +83,24 @@ class Recorder : public DryBackend {
  private:
   bool is_muted() const { return replays_forward_ && recompute_depth_ > 0; }
 
+  int start_on_bus(int64_t bytes, Toward toward) {
+    const auto [entry, fresh] = bus_groups_.try_emplace(toward);
+    if (fresh) entry->second = new_group();
+    return start({{Pattern::kSend, {}, static_cast<double>(bytes)}, entry->second,
+                  StepTrace::Payload::kOffloaded});
+  }
+  // An operation on pinned memory reads and writes it at the same time.
+  void reach_over_bus(ops::Op op) {
+    int64_t read = 0, written = 0;
+    for (const ops::Argument& argument : ops::signature_of(op).arguments) {
+      if (!is_pinned(*argument.tensor)) continue;
+      if (argument.access != ops::Access::kWrite) read += argument.tensor->bytes();
+      if (argument.access != ops::Access::kRead) written += argument.tensor->bytes();
+    }
+    if (const int64_t bytes = std::max(read, written); bytes > 0)
+      add({TraceEvent::Kind::kWait, start_on_bus(bytes, Toward::kDevice)});
+  }
+
   StepTrace& trace_;
   bool replays_forward_;
   StepTrace::Events events_;
@@ -77,6 +108,7 @@ class Recorder : public DryBackend {
   std::vector<std::pair<std::string, size_t>> scopes_;  // Each with its first event.
   size_t recompute_depth_ = 0;
   std::map<std::string, StepTrace::Events> forwards_;
+  std::map<Toward, int> bus_groups_;
 };
 
 class RecordedGroup : public Communicator {
@@ -88,13 +120,7 @@ class RecordedGroup : public Communicator {
         group_(recorder.new_group()) {}
 
   std::unique_ptr<Request> start(comm::Message message) override {
-    struct Recorded : Request {
-      Recorded(Recorder& to, int number) : recorder(to), index(number) {}
-      void wait() override { recorder.add({TraceEvent::Kind::kWait, index}); }
-      Recorder& recorder;
-      int index;
-    };
-    return std::make_unique<Recorded>(
+    return std::make_unique<Recorder::Recorded>(
         recorder_,
         recorder_.start(std::visit([&](const auto& m) { return describe(m); }, message)));
   }
@@ -149,7 +175,7 @@ StepTrace trace_step(const Setup& setup, int stage, const Software& software) {
   TrainerSettings brief = setup.settings;
   brief.accum = std::min<int64_t>(brief.accum, 2);
   StepTrace result;
-  Recorder recorder(result, software.recomputes_everything && brief.recompute == Recompute::kFull);
+  Recorder recorder(result, software.recomputes_everything && brief.recompute == Recompute::kFull && brief.mlp_tile == 0);
   RecordedGroup world(recorder, stage * layout.stage_ranks(), {layout.ranks(), 1});
   const Groups groups(world, layout);
   const std::unique_ptr<Model> model = make_model(recorder, groups, brief, Arena::kUnlimited);

@@ -31,7 +31,7 @@ struct TraceEvent {
 // therefore enough.
 struct StepTrace {
   using Events = std::vector<TraceEvent>;
-  enum class Payload : uint8_t { kActivations, kWeights, kGradients };
+  enum class Payload : uint8_t { kActivations, kWeights, kGradients, kOffloaded };
   struct Message {
     Traffic traffic;
     int group;  // The messages of a group run in order.

@@ -5,6 +5,7 @@
 #include <variant>
 #include <vector>
 
+#include "core/awaitable.h"
 #include "core/tensor.h"
 
 namespace weft {
@@ -41,13 +42,7 @@ using Message = std::variant<AllReduce, AllGather, ReduceScatter, Exchange>;
 // A group of ranks. All members must start the same collectives in the same order.
 class Communicator {
  public:
-  // A message in flight. It keeps its tensors alive until it is destroyed.
-  class Request {
-   public:
-    virtual ~Request() = default;
-    // Work given to the back end from now on comes after the message. The host may or may not wait.
-    virtual void wait() = 0;
-  };
+  using Request = Awaitable;  // A message in flight.
 
   Communicator(int rank, int size) : rank_(rank), size_(size) {}
   virtual ~Communicator() = default;

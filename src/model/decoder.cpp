@@ -181,6 +181,7 @@ Decoder::Carried Decoder::forward(Pass& pass, int chunk, Carried in) const {
   const std::vector<Block>& blocks = chunks_.at(chunk);
   for (size_t i = 0; i < blocks.size(); ++i) {
     const Block& block = blocks[i];
+    if (std::cmp_equal(i, pass.recomputed_blocks)) pass.recompute = Recompute::kNone;
     const Adjacent adjacent{i > 0 ? blocks[i - 1].unit : nullptr,
                             i + 1 < blocks.size() ? blocks[i + 1].unit : nullptr};
     x = with_unit(pass, *block.unit, adjacent, [&] {

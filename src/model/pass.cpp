@@ -9,7 +9,9 @@ std::string_view name_of(Recompute recompute) {
 
 Rows stream_rows(const Rows& tokens, const MeshCoordinate& place) {
   const int64_t parts = place.splits_tokens() ? place.layout.tp : 1;
-  return tokens.resized(ceil_div(tokens.count, parts), tokens.capacity / parts);
+  Rows own = tokens.resized(ceil_div(tokens.count, parts), tokens.capacity / parts);
+  own.first = parts > 1 ? place.tp() * own.count : 0;
+  return own;
 }
 
 TapeScope::TapeScope(Pass& pass, std::string_view name) : pass_(pass), name_(name) {

@@ -9,6 +9,9 @@
 
 namespace weft {
 
+class OffloadedValue;
+class PinnedPool;
+
 // Gradient checkpointing: what the backward pass computes again, to keep fewer activations.
 enum class Recompute : uint8_t {
   kNone,
@@ -53,6 +56,9 @@ struct Pass {
   std::span<const Tensor> rope_tables;  // From Decoder::rope_tables().
   const KvCache* cache = nullptr;
   Recompute recompute = Recompute::kNone;
+  int64_t recomputed_blocks = INT64_MAX;  // The chunk's first ones. The rest keep everything.
+  int64_t mlp_tile = 0;                   // If not 0, dense MLPs take this many tokens at a time.
+  PinnedPool* pinned = nullptr;           // If there is one, blocks' inputs are offloaded to it.
   bool is_last_micro_batch = false;  // Its backward completes the step's gradients.
   float temperature = 1;             // Divides the logits.
   Balance balance;
@@ -65,6 +71,7 @@ struct Pass {
   };
   std::map<std::string, Side> sides;  // See tape/side_values.h.
   std::vector<Slot> input, output;    // The gradients at the chunk's two ends.
+  std::shared_ptr<OffloadedValue> last_offloaded;
 
   const Groups& groups() const { return weights.groups(); }
   // The tokens that have a target, which are all that the head sees.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "core/arena.h"
 #include "ops/backend.h"
 
@@ -13,6 +15,7 @@ struct Rows {
   DType dtype;
   int64_t count;     // May be 0: then nothing is computed, but messages still flow.
   int64_t capacity;  // The most that there are in any micro-batch of the job.
+  int64_t first = 0;  // If these are some of a pass's tokens, the place of the first among them.
 
   void run(ops::Op op) const {
     if (count > 0) backend->run(std::move(op));
@@ -38,7 +41,11 @@ struct Rows {
   }
 
   Rows resized(int64_t new_count, int64_t new_capacity) const {
-    return {backend, arena, dtype, new_count, new_capacity};
+    return {backend, arena, dtype, new_count, new_capacity, first};
+  }
+  // Up to `size` of the rows, from `start` on.
+  Rows tile(int64_t start, int64_t size) const {
+    return {backend, arena, dtype, std::min(size, count - start), size, first + start};
   }
   Rows times(int64_t factor) const { return resized(count * factor, capacity * factor); }
 };

@@ -20,11 +20,17 @@ void Backend::run(ops::Op op) {
   execute(op);
 }
 
-Memory Backend::allocate(int64_t bytes) {
-  const Memory block = allocate_uncounted(bytes);
-  usage_->live += bytes;
-  usage_->peak = std::max(usage_->peak, usage_->live);
-  return {block.get(), [block, usage = usage_, bytes](std::byte*) { usage->live -= bytes; }};
+Memory Backend::counted(const Memory& block, int64_t bytes, const std::shared_ptr<Usage>& usage) {
+  usage->live += bytes;
+  usage->peak = std::max(usage->peak, usage->live);
+  return {block.get(), [block, usage, bytes](std::byte*) { usage->live -= bytes; }};
+}
+
+Memory Backend::allocate(int64_t bytes) { return counted(allocate_uncounted(bytes), bytes, usage_); }
+
+Tensor Backend::allocate_pinned(DType dtype, int64_t rows, int64_t cols) {
+  const int64_t bytes = rows * cols * size_of(dtype);
+  return Tensor::over(counted(pin_uncounted(bytes), bytes, pinned_usage_), dtype, rows, cols);
 }
 
 Tensor Backend::allocate(DType dtype, int64_t rows, int64_t cols) {

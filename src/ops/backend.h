@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "core/awaitable.h"
 #include "ops/device_kind.h"
 #include "ops/op.h"
 
@@ -21,6 +22,7 @@ struct DeviceInfo {
   bool fuses = false;             // Has one kernel for the whole of a FusedMatmul in bf16.
   bool uses_host_memory = false;  // So the host can address its tensors.
   bool replays = false;           // Backend::repeatable() makes work faster.
+  int64_t host_memory = INT64_MAX;  // This rank's share of the host's free bytes, if that is known.
 
   DeviceKind kind() const { return kind_of_device(name); }
 };
@@ -53,6 +55,18 @@ class Backend {
   // The most that was allocated at once, the back end's own workspace included.
   virtual int64_t peak_bytes() const { return usage_->peak; }
   void forget_peak() { usage_->peak = usage_->live; }
+
+  // Pinned memory is the host's, and is counted in peak_pinned_bytes(). It may stand wherever the
+  // device's does, and an operation then reaches it over the bus.
+  Tensor allocate_pinned(DType dtype, int64_t rows, int64_t cols);
+  virtual Memory pin_uncounted(int64_t bytes) { return allocate_host(bytes); }
+  int64_t peak_pinned_bytes() const { return pinned_usage_->peak; }
+
+  // Copies between pinned memory and the device's. The copy comes after all work given so far, and
+  // overlaps what follows. Nothing may touch `to`, or change `from`, until it has been waited for.
+  enum class Toward : uint8_t { kDevice, kHost };
+  [[nodiscard]] virtual std::unique_ptr<Awaitable> start_copy(const Tensor& from, const Tensor& to,
+                                                              Toward toward) = 0;
 
   // Between contiguous tensors of one type and size. `host` may be reused when upload returns;
   // download waits for the queue.
@@ -88,7 +102,10 @@ class Backend {
     int64_t live = 0;
     int64_t peak = 0;
   };
+  static Memory counted(const Memory& block, int64_t bytes, const std::shared_ptr<Usage>& usage);
+
   std::shared_ptr<Usage> usage_ = std::make_shared<Usage>();
+  std::shared_ptr<Usage> pinned_usage_ = std::make_shared<Usage>();
 };
 
 class Scope {

@@ -1,13 +1,27 @@
 #include "ops/host_backend.h"
 
-#include <unistd.h>
+#include <utility>
 
-#include <algorithm>
-#include <fstream>
-
-#include "core/units.h"
+#include "core/host_memory.h"
 
 namespace weft {
+namespace {
+
+// It copies as late as it may, so that a caller who doesn't wait is wrong on the host too.
+class LateCopy : public Awaitable {
+ public:
+  LateCopy(Tensor from, Tensor to) : from_(std::move(from)), to_(std::move(to)) {}
+
+  void wait() override {
+    if (!std::exchange(is_done_, true)) convert_on_host(from_.flat(), to_.flat());
+  }
+
+ private:
+  Tensor from_, to_;
+  bool is_done_ = false;
+};
+
+}  // namespace
 
 HostBackend::HostBackend(std::string name, std::string description, DType fastest)
     : info_{.name = std::move(name),
@@ -16,17 +30,9 @@ HostBackend::HostBackend(std::string name, std::string description, DType fastes
             .fastest = fastest,
             .uses_host_memory = true} {}
 
-int64_t available_host_memory() {
-  int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  std::ifstream figures("/proc/meminfo");
-  for (std::string word; figures >> word;) {
-    if (int64_t kib = 0; word == "MemAvailable:" && figures >> kib) bytes = kib * kKiB;
-  }
-  for (const char* path :
-       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    if (int64_t limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
-  }
-  return bytes;
+std::unique_ptr<Awaitable> HostBackend::start_copy(const Tensor& from, const Tensor& to,
+                                                   Toward /*toward*/) {
+  return std::make_unique<LateCopy>(from, to);
 }
 
 }  // namespace weft

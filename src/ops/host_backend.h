@@ -17,12 +17,11 @@ class HostBackend : public Backend {
   void download(const Tensor& device, const Tensor& host) override {
     convert_on_host(device.flat(), host.flat());
   }
+  std::unique_ptr<Awaitable> start_copy(const Tensor& from, const Tensor& to,
+                                        Toward toward) override;
 
  private:
   DeviceInfo info_;
 };
-
-// What the kernel could give this process without swapping, within its control group's limit.
-int64_t available_host_memory();
 
 }  // namespace weft

@@ -7,7 +7,7 @@
 #include "session/model_setup.h"
 #include "session/rollout_plan.h"
 #include "session/run_folder.h"
-#include "session/step_size.h"
+#include "session/memory_fit.h"
 #include "train/checkpoints.h"
 #include "train/logprob_loss.h"
 
@@ -51,6 +51,7 @@ CustomLoop::CustomLoop(JobConfig config, LogSink sink)
   require_stored_base(config_.model.from_scratch, settings.lora.rank);
   require_frozen_base(config_.model, settings.lora.rank);
   settings.objective = &kWeightedObjective;
+  settings.generates = true;
   fit_to_memory(settings, config_.step, Groups::alone(), worker_.device());
   settings.accum = 1;
   MemoryPlan memory = require_memory(settings, {}, worker_.device());

@@ -6,7 +6,7 @@
 #include "data/open.h"
 #include "session/layout_choice.h"
 #include "session/model_setup.h"
-#include "session/step_size.h"
+#include "session/memory_fit.h"
 #include "train/feed.h"
 #include "train/logprob_loss.h"
 
@@ -66,6 +66,8 @@ Evaluation evaluate_model(JobConfig config, LogSink sink, Rendezvous* rendezvous
   settings.row_tokens = data->row_tokens();
   fit_to_memory(settings, config.step, worker.groups(), worker.device());
   const MemoryPlan memory = require_memory(settings, worker.groups().place, worker.device());
+  if (settings.offload.weights)
+    note("the weights don't fit {}, so they stay in the host's memory", worker.device().name);
   const auto model = make_model(worker.backend(), worker.groups(), settings, memory.arena);
   load_weights(*model, stored_weights(config.model, files), config.model);
   Trainer trainer(*model, settings);

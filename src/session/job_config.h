@@ -28,6 +28,7 @@ struct TraceOptions {
 struct DeviceOptions {
   std::string name = "auto";
   std::optional<DType> precision;
+  std::optional<double> memory_limit;  // GiB.
   TraceOptions trace;
 };
 
@@ -41,6 +42,8 @@ struct RankOptions {
 struct StepOptions {
   std::optional<int64_t> batch, accum;
   std::optional<Recompute> recompute;
+  std::optional<int64_t> recompute_layers, mlp_tile;
+  std::vector<std::string> offload;
 };
 
 // How a job gets its layout: from the user, or from the planner.

@@ -123,6 +123,16 @@ Options job_options(JobConfig& config) {
             {"selective", Recompute::kSelective},
             {"full", Recompute::kFull}},
            "Gradient checkpointing; in training, auto is the least that fits");
+  t.add("--recompute-layers", &config.step.recompute_layers,
+        "Recompute only so many blocks, the first of each stage")
+      .within(1);
+  t.add("--mlp-tile", &config.step.mlp_tile,
+        "Run dense MLPs on this many tokens at a time; 0 is all (default: 4096 if needed to fit)")
+      .within(0);
+  t.add("--offload", &config.step.offload,
+        "Keep any of activations,optimizer,weights in the host's memory; or none (default: what "
+        "is needed to fit)")
+      .comma_separated();
 
   t.section("Method");
   LoraOptions& lora = config.lora;
@@ -333,6 +343,10 @@ Options job_options(JobConfig& config) {
             {"fp8", DType::kE4M3}},
            "The matmuls' type; auto is the faster of fp32 and bf16 on the device")
       .recorded();
+  t.add("--memory-limit", &config.device.memory_limit,
+        "Treat the device as having this many GiB, and choose what fits")
+      .within(1e-6, 1e6)
+      .per_rank();
   t.add("--dump", &trace.dump, "Write what each operation computes into this folder, as .npy")
       .per_rank();
   t.add("--dump-names", &trace.dump_names,

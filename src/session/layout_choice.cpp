@@ -22,6 +22,7 @@ void adopt_first_ranks(Communicator& world, Setup& setup) {
   settings.batch = std::llround(step[0]);
   settings.accum = std::llround(step[1]);
   settings.recompute = static_cast<Recompute>(std::llround(step[2]));
+  settings.recompute_layers.reset();
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "data/row_length.h"
 #include "session/lora_setup.h"
+#include "session/memory_options.h"
 #include "session/step_size.h"
 #include "session/teacher.h"
 #include "train/agreement.h"
@@ -50,17 +51,19 @@ TrainerSettings trainer_settings(const JobConfig& config, ModelFiles& files, DTy
     if (loss.temperature < 1e-3F)
       refuse("--objective {} needs a --temperature above 0.", objective->name);
   }
-  return {.model = model,
+  TrainerSettings settings{.model = model,
           .lora = files.lora,
           .dtype = precision,
           .batch = config.step.batch.value_or(kUsualBatch),
           .row_tokens = tokens,
           .accum = config.step.accum.value_or(1),
-          .recompute = config.step.recompute.value_or(Recompute::kNone),
+          .generates = config.scoring.any() || samples_completions(config),
           .loss = loss,
           .balance = config.balance,
           .optimizer = config.optimizer,
           .seed = static_cast<uint64_t>(config.model.seed.value_or(0))};
+  apply_memory_options(config.step, settings);
+  return settings;
 }
 
 void fit_data_to(const ModelFiles& files, JobConfig& config) {

@@ -3,7 +3,7 @@
 #include "backends/dry/dry.h"
 #include "core/error.h"
 #include "infer/engine.h"
-#include "session/step_size.h"
+#include "session/memory_fit.h"
 
 namespace weft {
 namespace {
@@ -93,9 +93,7 @@ RolloutPrediction predict_rollout_step(const JobConfig& config, Setup setup, int
                                        const Machine& machine) {
   auto& [settings, layout] = setup;
   require_whole_model(layout);
-  const DeviceInfo device{.name = machine.device.backend,
-                          .memory = static_cast<int64_t>(machine.device.memory),
-                          .uses_host_memory = machine.device.kind().is_host};
+  const DeviceInfo device = machine.device.info();
   const StepRollouts rollouts(config);
   settings.row_tokens = prompt_tokens + config.generation.max_tokens;
   size_step(settings, config.step, rollouts, layout.dp);

@@ -14,6 +14,8 @@
 #include "pretrained/new_tokens.h"
 #include "session/job_options.h"
 #include "session/layout_choice.h"
+#include "session/memory_fit.h"
+#include "session/memory_options.h"
 #include "session/model_setup.h"
 #include "session/run_folder.h"
 #include "session/step_size.h"
@@ -130,7 +132,7 @@ std::string describe_choices(const RunPlan& plan, const JobConfig& config) {
   if (!given.batch) parts.push_back(fmt::format("--batch {}", settings.batch));
   if (!given.batch && !given.accum && !plan.rollouts)
     parts.push_back(fmt::format("--accum {}", settings.accum));
-  if (!given.recompute) parts.push_back(fmt::format("--recompute {}", name_of(settings.recompute)));
+  std::ranges::copy(memory_flags(settings, given), std::back_inserter(parts));
   if (!config.schedule.steps && !config.schedule.epochs)
     parts.push_back(fmt::format("--epochs {}", choices.epochs));
   return fmt::format("{}", fmt::join(parts, ", "));
@@ -167,8 +169,10 @@ RunPlan plan_run(JobConfig& config, ModelFiles& model, TrainerSettings settings,
                  const RunState& state) {
   Communicator& world = worker.world();
   const int ranks = worker.has_groups() ? worker.groups().place.layout.dp : world.size();
-  if (const std::optional<int64_t> rows = config.layout.global_batch)
-    config.step = {.batch = ceil_div(*rows, ranks)};
+  if (const std::optional<int64_t> rows = config.layout.global_batch) {
+    config.step.batch = ceil_div(*rows, ranks);
+    config.step.accum.reset();
+  }
   std::optional<Choices> kept = state.choices;
   if (state.step > 0 && !kept) kept = choices_of_version_1(config, model.config, ranks);
 
@@ -212,6 +216,9 @@ RunPlan plan_run(JobConfig& config, ModelFiles& model, TrainerSettings settings,
     choices.epochs = choose_epochs(*data, settings.batch * ranks);
   }
 
+  // Tiles change the order of sums, so a resumed run keeps them.
+  if (kept && kept->mlp_tile > 0 && !config.step.mlp_tile)
+    config.step.mlp_tile = settings.mlp_tile = kept->mlp_tile;
   if (worker.has_groups()) {
     fit_to_memory(settings, config.step, worker.groups(), worker.device(),
                   kept ? std::optional(kept->batch) : std::nullopt);
@@ -220,6 +227,7 @@ RunPlan plan_run(JobConfig& config, ModelFiles& model, TrainerSettings settings,
       rollouts ? std::nullopt : consult_planner(config.layout, worker, settings);
   check_teacher_layout(settings, worker.groups().place.layout);
   choices.batch = settings.batch;
+  choices.mlp_tile = settings.mlp_tile;
   choices.step_rows = rollouts ? rollouts->prompts
                                : settings.batch * settings.accum * worker.groups().place.layout.dp;
   const MemoryPlan memory = require_memory(settings, worker.groups().place, worker.device());
@@ -260,11 +268,12 @@ void announce(const RunPlan& plan, const JobConfig& config, const Worker& worker
   const auto count = [&](bool of_adapter) {
     return format_count(static_cast<double>(count_parameters(t, of_adapter)));
   };
-  note("{} with {} parameters{}, in {} on {} ({}){}, in {}", t.model.family, count(false),
+  note("{} with {} parameters{}, in {} on {} ({}){}, in {}{}", t.model.family, count(false),
        t.lora.rank > 0 ? fmt::format(" and {} of LoRA", count(true)) : "", name_of(t.dtype),
        worker.device().name, worker.device().description,
        worker.world().size() > 1 ? ", " + worker.groups().place.layout.text() : "",
-       format_bytes(plan.memory.total()));
+       format_bytes(plan.memory.total()),
+       plan.memory.host > 0 ? fmt::format(" and {} on the host", format_bytes(plan.memory.host)) : "");
   if (t.lora.rank == 0 && t.model.sparse_layers() > 0 && t.model.routing().balance == 0)
     note(
         "warning: this model has no balance loss, so nothing keeps its experts evenly used. Watch "

@@ -5,6 +5,8 @@
 #include "cluster/probe.h"
 #include "comm/rendezvous.h"
 #include "core/error.h"
+#include "core/host_memory.h"
+#include "core/units.h"
 #include "session/job_options.h"
 #include "session/run_folder.h"
 
@@ -45,6 +47,7 @@ Worker::Worker(const JobConfig& config, Rendezvous* rendezvous)
     : backend_(open_backend(config, rendezvous)),
       world_(rendezvous != nullptr ? rendezvous->connect(*backend_)
                                    : std::make_unique<SilentCommunicator>()),
+      device_(backend_->info()),
       precision_(precision_on(backend_->info(), config.device)),
       local_rank_(rendezvous != nullptr ? rendezvous->local_rank() : 0) {
   check_ranges(config);
@@ -52,6 +55,13 @@ Worker::Worker(const JobConfig& config, Rendezvous* rendezvous)
   options["--precision"] = name_of(precision_);  // `auto` depends on the rank's device.
   options["--machine"] = config.layout.machine.empty() ? "none" : "given";
   require_agreement(*world_, options);
+
+  double hosts = local_rank_ == 0 ? 1 : 0;
+  world_->sum_on_host({&hosts, 1});
+  device_.host_memory = available_host_memory() / ceil_div(world_->size(), std::llround(hosts));
+  if (device_.uses_host_memory) device_.memory = std::min(device_.memory, device_.host_memory);
+  if (const std::optional<double> limit = config.device.memory_limit)
+    device_.memory = std::min(device_.memory, static_cast<int64_t>(*limit * kGiB));
 }
 
 Machine Worker::probe() { return probe_machine({*backend_, *world_, local_rank_, precision_}); }

@@ -26,7 +26,8 @@ class Worker {
   Machine probe();
 
   Backend& backend() const { return *backend_; }
-  const DeviceInfo& device() const { return backend_->info(); }
+  // With the memory that this rank may use.
+  const DeviceInfo& device() const { return device_; }
   DType precision() const { return precision_; }
   Communicator& world() const { return *world_; }
   bool has_groups() const { return groups_.has_value(); }
@@ -38,6 +39,7 @@ class Worker {
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Communicator> world_;
   std::optional<Groups> groups_;
+  DeviceInfo device_;
   DType precision_;
   int local_rank_;
 };

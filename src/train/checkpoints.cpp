@@ -6,10 +6,10 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "core/host_memory.h"
 #include "core/log.h"
 #include "formats/checksum.h"
 #include "formats/safetensors.h"
-#include "ops/host_backend.h"
 #include "pretrained/checkpoint_files.h"
 #include "train/agreement.h"
 

@@ -21,6 +21,7 @@ struct Choices {
   int64_t row_length = 0;
   int64_t step_rows = 0;  // The rows of a step, over all ranks.
   int64_t batch = 0;
+  int64_t mlp_tile = 0;
   int64_t epochs = 1;  // Used when neither --steps nor --epochs is given.
   std::string clock;   // The time that chat templates see. See DataOptions::clock.
   NewTokens new_tokens;

@@ -27,7 +27,7 @@ struct Trainer::InFlight {
 std::unique_ptr<Model> make_model(Backend& backend, const Groups& groups,
                                   const TrainerSettings& settings, int64_t arena_bytes) {
   return std::make_unique<Model>(backend, groups, settings.model, settings.lora,
-                                 Model::Options{settings.dtype, settings.learns, arena_bytes});
+                                 Model::Options{settings.dtype, settings.learns, arena_bytes, settings.offload});
 }
 
 Trainer::Trainer(Model& model, TrainerSettings settings)
@@ -161,6 +161,9 @@ void Trainer::forward(const Action& action, const MicroBatch& micro, const Total
                         {.batch = micro.batch, .trained_tokens = settings_.lora.embedding_tokens}),
       .rope_tables = rope_tables_,
       .recompute = settings_.recompute,
+      .recomputed_blocks = settings_.recompute_layers.value_or(INT64_MAX),
+      .mlp_tile = settings_.mlp_tile,
+      .pinned = settings_.offload.activations ? &pinned_ : nullptr,
       .is_last_micro_batch = action.micro_batch + 1 == settings_.accum,
       .temperature = settings_.loss.temperature,
       .tape = Tape(learning)});

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "model/model.h"
+#include "model/tape/offloading.h"
 #include "parallel/schedule.h"
 #include "train/balance.h"
 #include "train/objective.h"
@@ -15,6 +16,10 @@ struct TrainerSettings {
   DType dtype = DType::kF32;  // Of the matmuls. See storage_type().
   int64_t batch = 1, row_tokens = 0, accum = 1;
   Recompute recompute = Recompute::kNone;
+  std::optional<int64_t> recompute_layers;  // Only so many, the first of each chunk.
+  int64_t mlp_tile = 0;                     // As Pass has it.
+  Offload offload;
+  bool generates = false;  // An Engine takes turns with the trainer.
   bool learns = true;  // False for evaluation alone, which needs no gradients.
   const Objective* objective = &objective_for(DataKind::kStream);
   LossSettings loss;
@@ -93,6 +98,7 @@ class Trainer {
   const Groups& groups_;
   TrainerSettings settings_;
   std::vector<Tensor> rope_tables_;
+  PinnedPool pinned_;
   std::unique_ptr<Loss> loss_;
   std::optional<Optimizer> optimizer_;
   std::optional<Balancer> balancer_;

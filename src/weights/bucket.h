@@ -16,6 +16,11 @@ enum class Home : uint8_t {
 
 struct Homes {
   Home state, grads, values;
+  // Whether this rank's part of them is in pinned memory.
+  bool pins_state = false, pins_values = false;
+
+  // Whether the whole values stay on the device. Otherwise they pass through the arena.
+  bool keeps_values() const { return values != Home::kSharded && !pins_values; }
 
   // ZeRO shards the optimizer's state from stage 1, the gradients from 2, and the values at 3.
   static Homes under_zero(int stage) {
@@ -88,7 +93,7 @@ struct Bucket {
   int64_t size = 0;
   int64_t shard_start = 0, shard_size = 0;
 
-  // [1, size]. One whose home is sharded is absent between uses.
+  // [1, size]. One that is sharded or offloaded is absent between uses.
   Tensor values, grads;
   // [1, shard_size]
   Tensor value_shard, grad_shard;
@@ -96,7 +101,7 @@ struct Bucket {
   // In fp32 and in a frozen bucket, the master weights are `value_shard` itself.
   State state;
 
-  std::unique_ptr<Communicator::Request> gathering;
+  std::unique_ptr<Awaitable> gathering;
   bool is_prepared = false;  // The members have seen the current values.
 };
 

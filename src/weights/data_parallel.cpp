@@ -1,4 +1,5 @@
-// The weights during a step: gathering sharded values, and reducing gradients over the replicas.
+// The weights during a step: gathering sharded or offloaded values, and reducing gradients over the
+// replicas.
 
 #include <utility>
 
@@ -11,11 +12,14 @@ Tensor take_run(Arena& arena, DType dtype, int64_t size) {
   return Tensor::over(arena.take(size * size_of(dtype)), dtype, 1, size);
 }
 
-void start_gathering(Bucket& bucket) {
-  bucket.gathering = bucket.replicas->start(comm::AllGather{bucket.value_shard, bucket.values});
-}
-
 }  // namespace
+
+void Weights::start_gathering(Bucket& bucket) {
+  const Tensor &part = bucket.value_shard, &whole = bucket.values;
+  bucket.gathering = bucket.homes.state == Home::kSharded
+                         ? bucket.replicas->start(comm::AllGather{part, whole})
+                         : backend_.start_copy(part, whole, Backend::Toward::kDevice);
+}
 
 void Weights::all_gather(Bucket& bucket) {
   ++version_;
@@ -51,7 +55,7 @@ void Weights::close(const Unit& unit, bool with_gradients, bool complete) {
   // The previous unit's reduction has had this one's backward to run in.
   if (with_gradients) wait_for_reductions();
   for (Bucket* bucket : buckets_of_.at(&unit)) {
-    if (bucket->homes.values == Home::kSharded) {
+    if (!bucket->homes.keeps_values()) {
       bucket->set_values({});
       for (Bucket::Member& member : bucket->members) member.held->release();
       bucket->is_prepared = false;

@@ -27,9 +27,9 @@ void Weights::declare_moments(const std::function<Moments(const Parameter&)>& mo
     for (const auto& [moments, count] : counts) {
       for (const auto& [name, dtype, values_each] : tensors_of(moments)) {
         if (bucket.state.contains(name)) continue;
-        Tensor zeros = backend_.zeros(DType::kF32, 1, ceil_div(count, values_each));
-        zeros.dtype = dtype;
-        bucket.state[name] = zeros;
+        Tensor& state = bucket.state[name];
+        state = zeros(DType::kF32, ceil_div(count, values_each), bucket.homes.pins_state);
+        state.dtype = dtype;
       }
     }
   }

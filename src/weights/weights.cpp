@@ -9,10 +9,13 @@
 namespace weft {
 
 Weights::Weights(Backend& backend, Arena& arena, const Groups& groups, DType precision,
-                 const std::deque<Unit>& units)
+                 const std::deque<Unit>& units, Offload offload)
     : backend_(backend), arena_(arena), groups_(groups), activation_type_(storage_type(precision)) {
   const bool has_backward = std::ranges::any_of(units, [](const Unit& unit) {
     return !std::ranges::all_of(unit.parameters, &Parameter::frozen);
+  });
+  const bool has_adapters = std::ranges::any_of(units, [](const Unit& unit) {
+    return std::ranges::any_of(unit.parameters, [](const Parameter& p) { return p.is_adapter; });
   });
   const Layout& layout = groups.place.layout;
   for (const Unit& unit : units) {
@@ -28,9 +31,13 @@ Weights::Weights(Backend& backend, Arena& arena, const Groups& groups, DType pre
       Communicator& replicas = is_expert_parallel ? *groups.expert_dp : *groups.replicas;
       // A frozen bucket has only its values to shard.
       const bool sharded = replicas.size() > 1 && (!frozen || layout.zero == 3);
+      Homes homes = Homes::under_zero(sharded ? layout.zero : 0);
+      homes.pins_state = offload.optimizer;
+      // Adapters are too small to gain by it, and ZeRO-1 and 2 gather their updates in place.
+      homes.pins_values =
+          offload.weights && (frozen || (!has_adapters && homes.state == homes.values));
       own.push_back(&buckets_.emplace_back(parameters, unit, replicas,
-                                           is_packed ? packed_format() : format_for(type),
-                                           Homes::under_zero(sharded ? layout.zero : 0)));
+                                           is_packed ? packed_format() : format_for(type), homes));
       allocate(buckets_.back(), has_backward);
     }
     for (const Derived& d : unit.derived)
@@ -38,19 +45,26 @@ Weights::Weights(Backend& backend, Arena& arena, const Groups& groups, DType pre
   }
 }
 
+Tensor Weights::zeros(DType dtype, int64_t size, bool is_pinned) {
+  if (!is_pinned) return backend_.zeros(dtype, 1, size);
+  Tensor run = backend_.allocate_pinned(dtype, 1, size);
+  backend_.run(ops::Fill{run});
+  return run;
+}
+
 void Weights::allocate(Bucket& b, bool has_backward) {
-  const bool is_resident = b.homes.values != Home::kSharded;
+  const bool is_resident = b.homes.keeps_values();
   for (Bucket::Member& member : b.members) {
     member.held = b.format.hold(*member.parameter, backend_, {is_resident, has_backward});
     held_[member.parameter] = member.held.get();
   }
   const DType dtype = b.format.storage;
   if (is_resident) b.set_values(backend_.zeros(dtype, 1, b.size));
-  b.value_shard = b.values ? b.shard_of(b.values) : backend_.zeros(dtype, 1, b.shard_size);
+  b.value_shard = b.values ? b.shard_of(b.values) : zeros(dtype, b.shard_size, b.homes.pins_values);
 
-  const auto floats = [&](int64_t size) { return backend_.zeros(DType::kF32, 1, size); };
-  b.state[kMasterWeights] = b.frozen || dtype == DType::kF32 ? b.value_shard : floats(b.shard_size);
+  b.state[kMasterWeights] = b.frozen || dtype == DType::kF32 ? b.value_shard : zeros(DType::kF32, b.shard_size, b.homes.pins_state);
   if (b.frozen) return;
+  const auto floats = [&](int64_t size) { return backend_.zeros(DType::kF32, 1, size); };
   if (b.homes.grads != Home::kSharded) b.set_grads(floats(b.size));
   b.grad_shard = b.grads ? b.shard_of(b.grads) : floats(b.shard_size);
 }

@@ -5,6 +5,7 @@
 
 #include "parallel/groups.h"
 #include "weights/bucket.h"
+#include "weights/offload.h"
 
 namespace weft {
 
@@ -12,10 +13,10 @@ namespace weft {
 // does data parallelism's communication: a unit is opened before it is used, and closed after.
 class Weights {
  public:
-  // All values are zero at first. `units` must outlive this. What is sharded is gathered into
-  // `arena`.
+  // All values are zero at first. `units` must outlive this. What is sharded or offloaded is
+  // gathered into `arena`.
   Weights(Backend& backend, Arena& arena, const Groups& groups, DType precision,
-          const std::deque<Unit>& units);
+          const std::deque<Unit>& units, Offload offload = {});
 
   Backend& backend() const { return backend_; }
   const Groups& groups() const { return groups_; }
@@ -69,6 +70,8 @@ class Weights {
   void finish_gradients();
 
  private:
+  Tensor zeros(DType dtype, int64_t size, bool is_pinned);
+  void start_gathering(Bucket& bucket);
   void allocate(Bucket& bucket, bool has_backward);
   void load_packed(const Bucket& bucket, const RegionSource& source);
   void reduce(Bucket& bucket, bool complete);

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "core/arena.h"
+#include "core/host_memory.h"
 #include "core/json.h"
 #include "core/parallel.h"
 #include "core/random.h"
@@ -93,6 +94,29 @@ TEST(Json, BadTextIsRefusedWithItsPlace) {
   EXPECT_TRUE(refuses([] { parse_json("{\n\"a\": }", "a.json"); }, {"a.json", "line 2"}));
   EXPECT_TRUE(refuses([] { parse_json(std::string(100000, '['), "a.json"); }, {"nests deeper"}));
   EXPECT_EQ(parse_json("\xEF\xBB\xBF{\"a\": \"[\\\"\"}", "a.json")["a"], "[\"");
+}
+
+TEST(HostMemory, IsTheLeastThatAnyControlGroupHasLeft) {
+  const TempFolder root;
+  const auto write = [&](const Path& name, std::string_view text) {
+    make_folder(root.path() / name.parent_path());
+    root.write(name, text);
+  };
+  write("proc/meminfo", "MemTotal: 64 kB\nMemAvailable:   50 kB\n");
+  EXPECT_EQ(available_host_memory(root.path()), 51200);
+
+  write("proc/self/cgroup", "0::/job/step\n");
+  write("sys/fs/cgroup/job/step/memory.max", "max\n");
+  write("sys/fs/cgroup/job/memory.max", "40000\n");
+  write("sys/fs/cgroup/job/memory.current", "30000\n");
+  write("sys/fs/cgroup/job/memory.stat", "anon 9000\ninactive_file 20000\nactive_file 1000\n");
+  EXPECT_EQ(available_host_memory(root.path()), 31000);
+
+  // Under version 1, a container sees its own group at the top, and the host's name for it.
+  write("proc/self/cgroup", "5:cpu:/docker/a\n4:memory:/docker/a\n");
+  write("sys/fs/cgroup/memory/memory.limit_in_bytes", "20000\n");
+  write("sys/fs/cgroup/memory/memory.usage_in_bytes", "5000\n");
+  EXPECT_EQ(available_host_memory(root.path()), 15000);
 }
 
 template <class T>

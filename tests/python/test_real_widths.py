@@ -167,7 +167,7 @@ def test_gradients_on_a_gpu(weft, tmp_path, family, model):
     if family == "gpt-oss":
         keep_clear_of_clamps(model, shown)
 
-    def gradients(precision):
+    def gradients(precision, *options):
         out = tmp_path / precision
         step = [
             "--batch",
@@ -178,7 +178,7 @@ def test_gradients_on_a_gpu(weft, tmp_path, family, model):
             precision,
             *GRADIENT_STEP,
         ]
-        weft("train", *job, *step, "--out", out)
+        weft("train", *job, *step, *options, "--out", out)
         checkpoint = max((out / "checkpoints").iterdir())
         weft("export", "--model", checkpoint, "--precision", "fp32", "--out", out / "master")
         result = families.gradients_from(model, out / "master")
@@ -190,7 +190,11 @@ def test_gradients_on_a_gpu(weft, tmp_path, family, model):
     def error(actual):
         return torch.cat([(actual[name] - exact[name]).flatten() for name in exact]).norm()
 
-    ratio = error(gradients("bf16")) / error(torch_gradients(model, shown, tmp_path / "peer", True))
+    autocast = error(torch_gradients(model, shown, tmp_path / "peer", True))
+    if family in ("qwen3.5", "ministral3"):
+        saving = ["--offload", "activations,optimizer,weights", "--mlp-tile", 512]
+        assert error(gradients("bf16", *saving)) <= 2 * autocast
+    ratio = error(gradients("bf16")) / autocast
     print(f"{family}: bf16 error over autocast's: {ratio:.2f}")
     assert ratio <= 2
     tolerance = 1e-4

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <exception>
 #include <optional>
+#include <utility>
 
 #include "backends/cuda/blas.h"
 #include "backends/cuda/fast_paths.h"
@@ -69,6 +70,30 @@ struct EventMark : Backend::Mark {
   Event event;
 };
 
+class StreamCopy : public Awaitable {
+ public:
+  StreamCopy(Tensor from, Tensor to, cudaStream_t queue, cudaStream_t copies)
+      : from_(std::move(from)), to_(std::move(to)), queue_(queue) {
+    Event ready;
+    ready.record(queue);
+    ready.hold_back(copies);
+    check(cudaMemcpyAsync(to_.data(), from_.data(), from_.bytes(), cudaMemcpyDefault, copies),
+          "offloading");
+    done_.record(copies);
+  }
+  ~StreamCopy() override { StreamCopy::wait(); }  // The queue may now reuse the memory.
+
+  void wait() override {
+    if (!std::exchange(is_awaited_, true)) done_.hold_back(queue_);
+  }
+
+ private:
+  Tensor from_, to_;
+  cudaStream_t queue_;
+  Event done_;
+  bool is_awaited_ = false;
+};
+
 }  // namespace
 
 Device::Device(int index) : index_(select_device(index)) {
@@ -76,16 +101,15 @@ Device::Device(int index) : index_(select_device(index)) {
   generation_ = generation_of(properties);
   multiprocessors_ = properties.multiProcessorCount;
   has_sm90_launches_ = std::min(generation_.sm, compiled_sm()) >= 90;
-  cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
-  stream_.reset(stream);
+  stream_ = make_stream();
+  copy_streams_ = {make_stream(), make_stream()};
   for (Stage& stage : stages_) {
     void* memory = nullptr;
     check(cudaMallocHost(&memory, kStageBytes), "pinning memory");
     stage.memory.reset(memory);
   }
   counters_ = Device::allocate_uncounted(kCounters * sizeof(unsigned));
-  check(cudaMemsetAsync(counters(), 0, kCounters * sizeof(unsigned), stream), "clearing memory");
+  check(cudaMemsetAsync(counters(), 0, kCounters * sizeof(unsigned), stream()), "clearing memory");
   size_t free = 0;
   size_t total = 0;
   check(cudaMemGetInfo(&free, &total), "asking about memory");
@@ -146,6 +170,20 @@ Memory Device::allocate_uncounted(int64_t bytes) {
   return {static_cast<std::byte*>(data), [](std::byte* block) { cudaFree(block); }};
 }
 
+Memory Device::pin_uncounted(int64_t bytes) {
+  make_current();
+  void* data = nullptr;
+  check(cudaHostAlloc(&data, std::max<int64_t>(bytes, 1), cudaHostAllocMapped),
+        fmt::format("pinning {} of the host's memory for --offload", format_bytes(bytes)));
+  return {static_cast<std::byte*>(data), [](std::byte* block) { cudaFreeHost(block); }};
+}
+
+std::unique_ptr<Awaitable> Device::start_copy(const Tensor& from, const Tensor& to, Toward toward) {
+  make_current();
+  return std::make_unique<StreamCopy>(from, to, stream(),
+                                      copy_streams_[static_cast<int>(toward)].get());
+}
+
 std::byte* Device::workspace(int64_t bytes) {
   if (bytes > workspace_bytes_) {
     workspace_.reset();  // cudaFree waits for the work that uses it.
@@ -173,7 +211,7 @@ void Device::upload(const Tensor& host, const Tensor& device) {
     staged_ += round_up(bytes, 256);
     copy_on_host(host.memory.get() + done, stage, bytes);
     check(
-        cudaMemcpyAsync(device.memory.get() + done, stage, bytes, cudaMemcpyHostToDevice, stream()),
+        cudaMemcpyAsync(device.memory.get() + done, stage, bytes, cudaMemcpyDefault, stream()),
         "uploading");
   }
 }
@@ -184,7 +222,7 @@ void Device::download(const Tensor& device, const Tensor& host) {
   for (int64_t done = 0; done < host.bytes(); done += kStageBytes) {
     const int64_t bytes = std::min(kStageBytes, host.bytes() - done);
     check(
-        cudaMemcpyAsync(stage, device.memory.get() + done, bytes, cudaMemcpyDeviceToHost, stream()),
+        cudaMemcpyAsync(stage, device.memory.get() + done, bytes, cudaMemcpyDefault, stream()),
         "downloading");
     finish();
     copy_on_host(stage, host.memory.get() + done, bytes);

@@ -15,7 +15,7 @@ class FastPaths;
 class FusedAttention;
 class GemmBatch;
 
-// One GPU, and one stream on it.
+// One GPU, with one stream for its operations.
 class Device : public Backend {
  public:
   explicit Device(int index);
@@ -27,6 +27,9 @@ class Device : public Backend {
   Memory allocate_uncounted(int64_t bytes) override;
   void upload(const Tensor& host, const Tensor& device) override;
   void download(const Tensor& device, const Tensor& host) override;
+  Memory pin_uncounted(int64_t bytes) override;
+  std::unique_ptr<Awaitable> start_copy(const Tensor& from, const Tensor& to,
+                                        Toward toward) override;
   void finish() override;
   void* native_queue() override { return stream(); }
   std::unique_ptr<Mark> mark() override;
@@ -71,7 +74,8 @@ class Device : public Backend {
   Generation generation_;
   int multiprocessors_ = 0;
   bool has_sm90_launches_ = false;
-  Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  Stream stream_;
+  std::array<Stream, 2> copy_streams_;  // For each Toward, since the bus carries both at once.
   std::array<Stage, 2> stages_;  // The first is being filled.
   int64_t staged_ = 0;
   Memory workspace_, counters_;

@@ -12,6 +12,12 @@ void require_at_most(int64_t size, int64_t limit, std::string_view what) {
   if (size > limit) refuse("{} is {}, and cuda takes up to {}.", what, size, limit);
 }
 
+Stream make_stream() {
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream");
+  return Stream(stream);
+}
+
 Event::Event() {
   cudaEvent_t event = nullptr;
   check(cudaEventCreate(&event), "making an event");
@@ -25,6 +31,10 @@ void Event::record(cudaStream_t stream) {
 bool Event::has_passed() const { return cudaEventQuery(event_.get()) == cudaSuccess; }
 
 void Event::wait() const { check(cudaEventSynchronize(event_.get()), "computing"); }
+
+void Event::hold_back(cudaStream_t stream) const noexcept {
+  cudaStreamWaitEvent(stream, event_.get());
+}
 
 double Event::seconds_since(const Event& earlier) const {
   wait();

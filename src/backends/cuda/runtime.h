@@ -17,12 +17,18 @@ template <class Handle, auto kDestroy>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>,
                               std::integral_constant<decltype(kDestroy), kDestroy>>;
 
+using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
+Stream make_stream();
+
 class Event {
  public:
   Event();
   void record(cudaStream_t stream);
   bool has_passed() const;
   void wait() const;
+  // Work given to `stream` from now on comes after the event. It can fail only on a broken device,
+  // which the next call reports.
+  void hold_back(cudaStream_t stream) const noexcept;
   double seconds_since(const Event& earlier) const;  // Waits for this one.
 
  private:

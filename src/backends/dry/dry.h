@@ -18,7 +18,11 @@ class DryBackend : public Backend {
   Memory allocate_uncounted(int64_t bytes) override;
   void upload(const Tensor& /*host*/, const Tensor& /*device*/) override {}
   void download(const Tensor& device, const Tensor& host) override;
+  Memory pin_uncounted(int64_t bytes) override;
+  std::unique_ptr<Awaitable> start_copy(const Tensor& from, const Tensor& to,
+                                        Toward toward) override;
 
+  bool is_pinned(const Tensor& tensor) const;
   // The most that any operation so far would have asked of a back end's own workspace.
   int64_t workspace_bytes() const { return workspace_; }
 

@@ -87,6 +87,12 @@ class ReferenceBackend : public HostBackend {
     if (!gemm.vendor_only) multiply(gemm);
     return !gemm.vendor_only;
   }
+  // Whoever reads the copy too early gets NaNs.
+  std::unique_ptr<Awaitable> start_copy(const Tensor& from, const Tensor& to,
+                                        Toward toward) override {
+    std::fill_n(to.memory.get(), to.bytes(), std::byte{0xFF});
+    return HostBackend::start_copy(from, to, toward);
+  }
 };
 
 }  // namespace reference

@@ -7,9 +7,9 @@
 
 #include "backends/sycl/launcher.h"
 #include "core/error.h"
+#include "core/host_memory.h"
 #include "core/parallel.h"
 #include "ops/dispatch.h"
-#include "ops/host_backend.h"
 #include "ops/module.h"
 
 namespace weft::sycl_backend {
@@ -105,11 +105,36 @@ struct EventMark : Backend::Mark {
   sycl::event event;
 };
 
+class QueueCopy : public Awaitable {
+ public:
+  QueueCopy(Tensor from, Tensor to, sycl::queue& queue, sycl::queue& copies)
+      : from_(std::move(from)),
+        to_(std::move(to)),
+        queue_(queue),
+        done_(copies.memcpy(to_.data(), from_.data(), from_.bytes(),
+                            queue.ext_oneapi_submit_barrier())) {}
+  ~QueueCopy() override {
+    if (!is_awaited_) done_.wait();  // The queue may now reuse the memory.
+  }
+
+  void wait() override {
+    guarded([&] { queue_.ext_oneapi_submit_barrier({done_}); });
+    is_awaited_ = true;
+  }
+
+ private:
+  Tensor from_, to_;
+  sycl::queue& queue_;
+  sycl::event done_;
+  bool is_awaited_ = false;
+};
+
 }  // namespace
 
 Device::Device(const sycl::device& device, int index)
     : queue(device, rethrow_first, sycl::property::queue::in_order()),
       limits(limits_of(device)),
+      copies_(queue.get_context(), device, rethrow_first),
       info_{fmt::format("sycl:{}", index), device.get_info<about::name>(), free_memory(device),
             device.has(sycl::aspect::ext_intel_matrix) && device.is_gpu() ? DType::kBF16
                                                                           : DType::kF32,
@@ -137,6 +162,21 @@ bool Device::gemm(const ops::Gemm& gemm) {
 Memory Device::allocate_uncounted(int64_t bytes) {
   auto* block = sycl::aligned_alloc_device<std::byte>(256, std::max<int64_t>(bytes, 1), queue);
   if (block == nullptr) fail("{} has no room for {} more bytes", info_.name, bytes);
+  return owned(block);
+}
+
+Memory Device::pin_uncounted(int64_t bytes) {
+  auto* block = sycl::aligned_alloc_host<std::byte>(256, std::max<int64_t>(bytes, 1), queue);
+  if (block == nullptr) fail("{} can't pin {} more bytes of the host's memory", info_.name, bytes);
+  return owned(block);
+}
+
+std::unique_ptr<Awaitable> Device::start_copy(const Tensor& from, const Tensor& to,
+                                              Toward /*toward*/) {
+  return guarded([&] { return std::make_unique<QueueCopy>(from, to, queue, copies_); });
+}
+
+Memory Device::owned(std::byte* block) const {
   return {block, [context = queue.get_context(), owner = std::weak_ptr(alive_)](std::byte* freed) {
             if (const auto device = owner.lock()) (*device)->queue.wait();  // It may be in use.
             sycl::free(freed, context);

@@ -27,6 +27,9 @@ class Device : public Backend {
   Memory allocate_uncounted(int64_t bytes) override;
   void upload(const Tensor& host, const Tensor& device) override { copy(host, device); }
   void download(const Tensor& device, const Tensor& host) override { copy(device, host); }
+  Memory pin_uncounted(int64_t bytes) override;
+  std::unique_ptr<Awaitable> start_copy(const Tensor& from, const Tensor& to,
+                                        Toward toward) override;
   void finish() override;
   void* native_queue() override { return &queue; }
   std::unique_ptr<Mark> mark() override;
@@ -45,7 +48,9 @@ class Device : public Backend {
 
  private:
   void copy(const Tensor& from, const Tensor& to);
+  Memory owned(std::byte* block) const;
 
+  sycl::queue copies_;  // Out of order.
   DeviceInfo info_;
   Tensor workspaces_[2];
   std::shared_ptr<Device*> alive_ = std::make_shared<Device*>(this);  // Memory may outlast it.

@@ -23,6 +23,11 @@ class Wrapper : public Backend {
   void download(const Tensor& device, const Tensor& host) override {
     inner_->download(device, host);
   }
+  Memory pin_uncounted(int64_t bytes) override { return inner_->pin_uncounted(bytes); }
+  std::unique_ptr<Awaitable> start_copy(const Tensor& from, const Tensor& to,
+                                        Toward toward) override {
+    return inner_->start_copy(from, to, toward);
+  }
   void finish() override { inner_->finish(); }
   void* native_queue() override { return inner_->native_queue(); }
   std::unique_ptr<Mark> mark() override { return inner_->mark(); }

@@ -160,9 +160,7 @@ Tensor AdapterCall::gains() const {
 ops::Dropout AdapterCall::dropout(const Adapter& adapter, const Tensor& in,
                                   const Tensor& out) const {
   const auto [key, first_token] = pass_->dropout.value_or(DropoutDraw());
-  const bool is_part_of_stream = rows_.capacity < pass_->tokens.capacity;
-  const int64_t first =
-      first_token + (is_part_of_stream ? pass_->groups().place.tp() * rows_.count : 0);
+  const int64_t first = first_token + rows_.first;
   const int64_t pitch = adapters_->all_inputs;
   return {
       in,   out, key.with(adapter.mask), adapters_->dropout, first * pitch + adapters_->first_input,

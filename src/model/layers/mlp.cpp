@@ -51,6 +51,8 @@ Mlp::Mlp(const Builder& builder, const MlpSpec& spec, const std::vector<std::str
 Var Mlp::operator()(const Var& x) const {
   return checkpointed(Recompute::kSelective, x, [this](const Var& own) {
     const Var all = gather_tokens(own);
+    if (const int64_t tile = all.pass().mlp_tile; tile > 0 && tile < all.rows().capacity)
+      return sum_over_ranks(in_tiles(all, [this](const Var& some) { return partial(some); }));
     // Under LoRA only a small matmul reads the input again, which isn't worth keeping it for.
     return sum_over_ranks(apply(all, up_.is_adapted() ? all.saved_by_recipe() : all.saved(), {}));
   });

@@ -22,6 +22,12 @@ class Tape {
     replay.last_saver_ = first.savers_;
     return replay;
   }
+  // The same for a single function that saves values, without having run it.
+  static Tape replay_of_one_function() {
+    Tape first;
+    first.savers_ = 1;
+    return replay_of(first);
+  }
 
   bool records() const { return records_; }
   bool is_replay() const { return last_saver_ != kUnknown; }
