@@ -4,6 +4,7 @@
 #include "cli/commands.h"
 #include "core/error.h"
 #include "core/log.h"
+#include "data/listing.h"
 #include "data/open.h"
 #include "deploy/kubernetes.h"
 #include "deploy/node_setup.h"
@@ -113,7 +114,7 @@ class DeployJob : public Command {
     if (!train.checkpoints.resume) job.arguments.emplace_back("--resume");
     job.out = train.out;
     for (const Words& files : {train.data.files, train.validation.files})
-      job.inputs.insert(job.inputs.end(), files.begin(), files.end());
+      std::ranges::copy(local_places(files), std::back_inserter(job.inputs));
     // These are inputs too, unless they name a model on the hub or a preset.
     for (const Path path : {train.model.name, train.model.tokenizer, train.layout.machine}) {
       if (std::error_code absent; path.is_absolute() || exists(path, absent))
@@ -150,8 +151,8 @@ class DeployJob : public Command {
     job.memory_gib = kUnplannedRankGib * job.ranks;
     if (plan) {
       job.rank_gib = in_gib(plan->total());
-      const double each =
-          in_gib(plan->state() + plan->host) + (kind_of_device(job.device).is_host ? *job.rank_gib : 0);
+      const double each = in_gib(plan->state() + plan->host) +
+                          (kind_of_device(job.device).is_host ? *job.rank_gib : 0);
       job.memory_gib = static_cast<int64_t>(std::ceil((each + kRankOverheadGib) * job.ranks));
     } else if (!memory_gib_) {
       note("warning: asking for {} GiB a node, which --memory changes", job.memory_gib);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <deque>
 #include <nlohmann/json.hpp>
 
@@ -60,8 +61,15 @@ std::string describe(const Columns::Match& match, const Json& record) {
 
 Corpus::Corpus(const DataOptions& options)
     : options_(options),
-      files_(list_data_files(options.files, options.split)),
-      columns_(options.columns, options.kind, options.chat, options.needs_replies) {
+      sources_(options.sources.empty() ? list_sources(options.files, options.split)
+                                       : options.sources) {
+  for (const DataSource& source : sources_) {
+    for (const Path& file : source.files) files_.emplace_back(file, parts_.size());
+    std::vector<std::string> renames = options.columns;
+    std::ranges::copy(source.columns, std::back_inserter(renames));
+    columns_.emplace_back(renames, options.kind, options.chat, options.needs_replies);
+    parts_.push_back({.name = source.name, .weight = source.weight});
+  }
   first_ = next_source();
   if (!first_) {
     refuse("{} {} empty. Name a file that holds data.", name(), files() == 1 ? "is" : "are");
@@ -73,7 +81,7 @@ Corpus::Corpus(const DataOptions& options)
 }
 
 std::string Corpus::name() const {
-  const std::string first = files_.front().string();
+  const std::string first = files_.front().first.string();
   return files() == 1 ? first : fmt::format("{} and {} more", first, files() - 1);
 }
 
@@ -87,7 +95,7 @@ void Corpus::find_shape(Source& source) {
     seen.push_back(*record);
     try {
       const Json parsed = record->parse();
-      const Columns::Match match = columns_.match(parsed);
+      const Columns::Match match = columns_[part_].match(parsed);
       report_.kind = match.shape->kind;
       report_.shape = describe(match, parsed);
       for (const std::string& column : unused_columns(match, parsed)) described_.insert(column);
@@ -104,11 +112,40 @@ void Corpus::find_shape(Source& source) {
   };
 }
 
+Source Corpus::open_file(size_t index) const {
+  const auto& [path, part] = files_[index];
+  return open_source(path, columns_[part], options_.split, options_.keeps_prompts);
+}
+
+int64_t Corpus::records_to_take(size_t part) const {
+  const DataSource& source = sources_[part];
+  if (!source.first) return INT64_MAX;
+  if (!source.is_percentage) return std::llround(std::ceil(*source.first));
+  double all = 0;
+  for (size_t i = 0; i < files_.size(); ++i) {
+    if (files_[i].second != part) continue;
+    if (!is_regular_file(files_[i].first))
+      refuse("{} can be read only once. Give `first` as a number of records.", source.place);
+    for (const Source file = open_file(i); file.records && file.records();) ++all;
+  }
+  return std::max<int64_t>(std::llround(all * std::min(*source.first, 100.0) / 100), 1);
+}
+
+void Corpus::mark_end(int64_t position) {
+  parts_[part_].end = position;
+  for (DataPart& later : std::span(parts_).subspan(part_ + 1)) later.begin = later.end = position;
+}
+
 std::optional<Source> Corpus::next_source() {
   if (first_) return std::exchange(first_, std::nullopt);
   while (opened_ < files_.size()) {
-    Source source =
-        open_source(files_[opened_++], columns_, options_.split, options_.keeps_prompts);
+    const size_t index = opened_++, part = files_[index].second;
+    if (std::exchange(part_, part) != part) records_left_ = records_to_take(part);
+    if (records_left_ == 0) continue;
+    Source source = open_file(index);
+    if (sources_[part].first && (source.text || source.shard))
+      refuse("`first` counts records, and {} has none. Leave it out.", source.path.string());
+    if (source.records) source.records = counted_down(std::move(source.records), records_left_);
     if (!source.empty()) return source;
     report_.count_loss(report_.empty_files, source.path, "the file is empty. Skipped.");
   }
@@ -120,8 +157,8 @@ Json Corpus::fields_of(const Record& record, Example& example) {
   Json parsed = record.parse();
   if (options_.keeps_prompts && parsed.is_object())
     example.prompt.fields = record.json.empty() ? to_json_line(parsed) : record.json;
-  const Columns::Match match = columns_.match(parsed);
-  columns_.require_no_media(parsed, match);
+  const Columns::Match match = columns_[part_].match(parsed);
+  columns_[part_].require_no_media(parsed, match);
   if (!options_.kind && match.shape->kind != report_.kind) {
     refuse("the record has the shape of {}, and those before it call for --objective {}.",
            match.shape->name, default_objective(report_.kind));

@@ -37,6 +37,10 @@ class Corpus {
   std::string name() const;  // "a.txt", or "a.txt and 3 more files".
 
   std::optional<Source> next_source();
+  // Says where the last of those ended, in whatever the reader counts. parts() then has the stretch
+  // of each DataSource.
+  void mark_end(int64_t position);
+  const std::vector<DataPart>& parts() const { return parts_; }
 
   // Turns the fields of each record into an example, on all cores, and hands those to `take` in
   // file order. A record that `encode` refuses stops the pass, or is counted under --skip-bad. But
@@ -60,11 +64,17 @@ class Corpus {
 
  private:
   void find_shape(Source& source);
+  Source open_file(size_t index) const;
+  int64_t records_to_take(size_t part) const;
   Json fields_of(const Record& record, Example& example);
 
   const DataOptions& options_;
-  std::vector<Path> files_;
-  Columns columns_;
+  std::vector<DataSource> sources_;
+  std::vector<std::pair<Path, size_t>> files_;  // Each with its place in `sources_`.
+  std::vector<Columns> columns_;                // For each of those, as are `parts_`.
+  std::vector<DataPart> parts_;
+  size_t part_ = SIZE_MAX;    // The one that is being read,
+  int64_t records_left_ = 0;  // and how many more it may give.
   std::optional<Source> first_;
   size_t opened_ = 0;
   std::optional<Tokenizer> tokenizer_;

@@ -29,6 +29,15 @@ struct ChatForm {
   std::vector<int32_t> turn_ends;  // The tokens that end a reply.
 };
 
+// One source's stretch of a run of tokens, examples or rows.
+struct DataPart {
+  int64_t begin = 0, end = 0;
+  std::string name;  // Empty unless the data is a mixture.
+  std::optional<double> weight;
+
+  int64_t size() const { return end - begin; }
+};
+
 // Tokenized data, cut or packed into rows that can be read in any order. Its memory doesn't grow
 // with the corpus.
 class Dataset {
@@ -38,6 +47,7 @@ class Dataset {
   virtual DataKind kind() const = 0;
   virtual int64_t rows() const = 0;
   virtual int64_t examples() const { return rows(); }
+  virtual std::vector<DataPart> parts() const { return {{0, rows()}}; }
   // The length that rows were cut or packed to. For preference pairs it applies to each side.
   virtual int64_t row_length() const = 0;
   // The most tokens in any row.

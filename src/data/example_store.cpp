@@ -134,6 +134,7 @@ std::shared_ptr<const ExampleStore> store_examples(Corpus& corpus, int64_t shown
     }
     if (!encoder) encoder.emplace(corpus);
     corpus.read_records(*source, encode, keep);
+    corpus.mark_end(entries.size());
   }
   encoder->finish();
   if (has_bad && report.kind == DataKind::kExamples)

@@ -26,16 +26,6 @@ const std::set<std::string> kDescriptions = {"config.json", "dataset_dict.json",
 
 constexpr char kAboutTheData[] = "about the data";
 
-// True for README.md and LICENSE-MIT.txt, but not for license_plates.txt.
-bool describes_the_data(const Path& path) {
-  const std::string name = path.filename(), lower = folded(name);
-  if (kDescriptions.contains(lower)) return true;
-  if (kind_of(path) != FileKind::kText && kind_of(path) != FileKind::kUnknown) return false;
-  return std::ranges::any_of(std::array{"README", "LICENSE", "LICENCE"}, [&](const char* word) {
-    return name.starts_with(word) || lower.substr(0, lower.find('.')) == folded(word);
-  });
-}
-
 bool holds_both(const Path& folder, const char* one, const char* other) {
   std::error_code no_folder;
   return exists(folder / one, no_folder) && exists(folder / other, no_folder);
@@ -118,6 +108,15 @@ FileKind kind_of(const Path& path) {
   if (kCompressors.contains(name.extension())) name = name.stem();
   const auto found = kKinds.find(name.extension());
   return found == kKinds.end() ? FileKind::kUnknown : found->second;
+}
+
+bool describes_the_data(const Path& path) {
+  const std::string name = path.filename(), lower = folded(name);
+  if (kDescriptions.contains(lower)) return true;
+  if (kind_of(path) != FileKind::kText && kind_of(path) != FileKind::kUnknown) return false;
+  return std::ranges::any_of(std::array{"README", "LICENSE", "LICENCE"}, [&](const char* word) {
+    return name.starts_with(word) || lower.substr(0, lower.find('.')) == folded(word);
+  });
 }
 
 FolderContents list_folder(const Path& folder) {

@@ -15,6 +15,9 @@ enum class FileKind { kUnknown, kText, kJson, kCsv, kTsv, kBinary };
 // Goes by the extension, ignoring its case and any compression suffix: "Chats.JSONL.gz" is JSON.
 FileKind kind_of(const Path& path);
 
+// True for README.md and LICENSE-MIT.txt, but not for license_plates.txt.
+bool describes_the_data(const Path& path);
+
 struct FolderContents {
   std::vector<Path> files;                            // Sorted.
   std::map<std::string, std::vector<Path>> left_out;  // Everything else, by the reason.

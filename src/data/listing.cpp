@@ -9,6 +9,8 @@
 #include "core/error.h"
 #include "core/log.h"
 #include "data/folder.h"
+#include "data/hub_dataset.h"
+#include "data/mixture.h"
 #include "data/splits.h"
 
 namespace weft {
@@ -37,7 +39,12 @@ std::vector<Path> matches_of(const std::string& pattern) {
   glob(pattern.c_str(), GLOB_BRACE | GLOB_TILDE | GLOB_NOSORT, nullptr, &found);
   std::vector<Path> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
   globfree(&found);
-  if (paths.empty()) refuse("{}: there is no such file or folder. Check the path.", pattern);
+  if (paths.empty()) {
+    const bool may_be_name =
+        std::ranges::count(pattern, '/') == 1 && !Path(pattern).has_extension();
+    refuse("{}: there is no such file or folder. Check the path{}.", pattern,
+           may_be_name ? ", or for a dataset on the hub write hf:" + pattern : "");
+  }
   std::ranges::sort(paths);
   return paths;
 }
@@ -130,23 +137,67 @@ std::vector<Path> take_split(const std::string& pattern, Split wanted) {
   return files;
 }
 
+bool is_on_hub(const std::string& place) {
+  std::error_code unreadable;
+  return place.starts_with(HubDataset::kPrefix) && !std::filesystem::exists(place, unreadable);
+}
+
+// Sources for which `files_of` gives nothing are left out.
+std::vector<DataSource> sources_with(
+    const std::vector<std::string>& patterns,
+    const std::function<std::vector<Path>(const std::string& place)>& files_of) {
+  std::vector<DataSource> parsed(patterns.size()), sources;
+  std::ranges::transform(patterns, parsed.begin(), parse_source);
+  const bool is_mixture = std::ranges::any_of(parsed, [](auto& one) { return !one.name.empty(); });
+  std::set<std::string> names;
+  for (DataSource& source : parsed) {
+    if (source.weight.has_value() != parsed[0].weight.has_value())
+      refuse("{} has no weight, and another source has. Give each one, as in FILE::weight=2.",
+             (source.weight ? parsed[0] : source).place);
+    if (is_mixture && source.name.empty()) source.name = source.place;
+    if (is_mixture && !names.insert(source.name).second)
+      refuse("two sources are called {}. Give one another, as in FILE::name=other.", source.name);
+  }
+  for (const DataSource& source : parsed) {
+    const std::vector<Path> files = files_of(source.place);
+    if (files.empty()) continue;
+    if (is_mixture || sources.empty()) sources.push_back(source);
+    std::ranges::copy(files, std::back_inserter(sources.back().files));
+  }
+  return sources;
+}
+
 }  // namespace
 
-std::vector<Path> list_data_files(const std::vector<std::string>& patterns, Split split) {
+std::vector<DataSource> list_sources(const std::vector<std::string>& patterns, Split split) {
   if (patterns.empty()) refuse("there is no data. Name some with --data.");
+  return sources_with(patterns, [&](const std::string& place) {
+    return is_on_hub(place) ? HubDataset(place).fetch(split) : take_split(place, split);
+  });
+}
+
+std::vector<Path> list_data_files(const std::vector<std::string>& patterns, Split split) {
   std::vector<Path> files;
-  for (const std::string& pattern : patterns) {
-    std::ranges::copy(take_split(pattern, split), std::back_inserter(files));
-  }
+  for (const DataSource& source : list_sources(patterns, split))
+    std::ranges::copy(source.files, std::back_inserter(files));
   return files;
 }
 
-std::vector<Path> files_of_split(const std::vector<std::string>& patterns, Split split) {
-  std::vector<Path> files;
+std::vector<DataSource> sources_of_split(const std::vector<std::string>& patterns, Split split) {
+  return sources_with(patterns, [&](const std::string& place) {
+    if (!is_on_hub(place)) return list_pattern(place).in(split);
+    HubDataset dataset(place);
+    return dataset.offers(split) ? dataset.fetch(split) : std::vector<Path>();
+  });
+}
+
+std::vector<std::string> local_places(const std::vector<std::string>& patterns) {
+  std::vector<std::string> places;
   for (const std::string& pattern : patterns) {
-    std::ranges::copy(list_pattern(pattern).in(split), std::back_inserter(files));
+    if (std::string place = parse_source(pattern).place; !is_on_hub(place))
+      places.push_back(std::move(place));
   }
-  return files;
+  return places;
 }
 
 }  // namespace weft

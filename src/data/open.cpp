@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "data/listing.h"
+#include "data/mixture.h"
 #include "data/packed_rows.h"
 #include "data/prompt_rows.h"
 #include "data/prompts.h"
@@ -57,28 +58,43 @@ std::shared_ptr<const TokenStream> read_stream(Corpus& corpus, const RecordFilte
   return stream;
 }
 
-// The stream's first `size` tokens.
+// Whether a corpus is to be trained on, and so takes its sources' weights.
+bool is_trained_on(const Corpus& corpus) { return corpus.options().split == Split::kTrain; }
+
+// Where a part's tail begins.
+int64_t tail_of(const DataPart& part, double fraction) {
+  return std::max(part.begin, part.end - held_out_of(part.size(), fraction, 2));
+}
+
+// Each part of the stream, but for a `fraction` at its end.
 std::unique_ptr<Dataset> stream_rows(Corpus& corpus,
-                                     const std::shared_ptr<const TokenStream>& stream, int64_t size,
-                                     int64_t row_length) {
-  const StreamCut cut{0, size, row_length, corpus.options().keep_tail};
-  if (cut.rows() == 0) {
-    refuse("{} gives {} tokens{}, and one row needs {}. Add data{}.", corpus.name(), size,
-           size < stream->size() ? " to train on" : "", cut.keep_tail ? 2 : row_length + 1,
-           size > 1 ? fmt::format(", or pass --seq {} or less", size - 1) : "");
-  }
-  std::unique_ptr<Dataset> data = cut_into_rows(stream, cut);
+                                     const std::shared_ptr<const TokenStream>& stream,
+                                     double fraction, int64_t row_length) {
+  const DataOptions& options = corpus.options();
+  auto data = mix(corpus.parts(), options, is_trained_on(corpus), [&](const DataPart& part) {
+    const StreamCut cut{part.begin, tail_of(part, fraction), row_length, options.keep_tail};
+    if (const int64_t size = cut.end - cut.begin; cut.rows() == 0) {
+      refuse("{} gives {} tokens{}, and one row needs {}. Add data{}.",
+             part.name.empty() ? corpus.name() : part.name, size,
+             size < part.size() ? " to train on" : "", cut.keep_tail ? 2 : row_length + 1,
+             size > 1 ? fmt::format(", or pass --seq {} or less", size - 1) : "");
+    }
+    return cut_into_rows(stream, cut);
+  });
   note_summary(corpus, *data);
   return data;
 }
 
 Datasets split_stream(Corpus& corpus, double fraction) {
   const auto stream = read_stream(corpus);
-  const int64_t size =
-      std::max<int64_t>(0, stream->size() - held_out_of(stream->size(), fraction, 2));
-  const int64_t length = row_length_for_stream(size, corpus.options());
-  return {stream_rows(corpus, stream, size, length),
-          fraction > 0 ? cut_into_rows(stream, {size, stream->size(), length, true}) : nullptr};
+  const int64_t length =
+      row_length_for_stream(tail_of({0, stream->size()}, fraction), corpus.options());
+  Datasets data{stream_rows(corpus, stream, fraction, length)};
+  if (fraction == 0) return data;
+  data.validation = mix(corpus.parts(), corpus.options(), false, [&](const DataPart& part) {
+    return cut_into_rows(stream, {tail_of(part, fraction), part.end, length, true});
+  });
+  return data;
 }
 
 Datasets stream_beside(Corpus& corpus, Corpus& validation, bool same_files) {
@@ -96,8 +112,7 @@ Datasets stream_beside(Corpus& corpus, Corpus& validation, bool same_files) {
   note_overlap(copies);
   if (same_files) warn_of_same_data();
   const int64_t length = row_length_for_stream(stream->size(), corpus.options());
-  return {stream_rows(corpus, stream, stream->size(), length),
-          stream_rows(validation, held_stream, held_stream->size(), length)};
+  return {stream_rows(corpus, stream, 0, length), stream_rows(validation, held_stream, 0, length)};
 }
 
 std::shared_ptr<const ExampleStore> read_examples(Corpus& corpus) {
@@ -116,16 +131,25 @@ int64_t row_length_for(Corpus& corpus, const ExampleStore& store) {
                                  ceil_div(store.longest_entry, store.sides()), corpus.options());
 }
 
+std::unique_ptr<Dataset> packed(const Corpus& corpus,
+                                const std::shared_ptr<const ExampleStore>& store,
+                                int64_t row_length, bool is_weighted,
+                                const std::function<bool(uint64_t record)>& wanted = {}) {
+  return mix(corpus.parts(), corpus.options(), is_weighted, [&](const DataPart& part) {
+    return pack_into_rows(store, part, row_length, corpus.options(), wanted);
+  });
+}
+
 Datasets split_examples(Corpus& corpus, double fraction) {
   const DataOptions& options = corpus.options();
   const auto store = read_examples(corpus);
   const int64_t length = row_length_for(corpus, *store);
-  const RecordSet held_out =
-      fraction > 0 ? last_records(*store, held_out_of(store->entries.size, fraction, 1), options)
-                   : RecordSet();
+  RecordSet held_out;
+  for (const DataPart& part : fraction > 0 ? corpus.parts() : std::vector<DataPart>())
+    held_out.merge(last_records(*store, part, held_out_of(part.size(), fraction, 1), options));
   const auto part = [&](bool held) {
-    return pack_into_rows(store, length, options,
-                          [&](uint64_t record) { return held_out.contains(record) == held; });
+    return packed(corpus, store, length, !held && is_trained_on(corpus),
+                  [&](uint64_t record) { return held_out.contains(record) == held; });
   };
   Datasets data{part(false), fraction > 0 ? part(true) : nullptr};
   if (data.training->rows() == 0) {
@@ -150,12 +174,12 @@ Datasets examples_beside(Corpus& corpus, Corpus& validation) {
   for (int64_t i = 0; i < held_store->entries.size; ++i)
     held_out.insert(held_store->entries[i].record);
   const int64_t length = row_length_for(corpus, *store);
-  Datasets data{pack_into_rows(store, length, corpus.options(),
-                               [&](uint64_t record) { return !held_out.contains(record); }),
-                pack_into_rows(held_store, length, validation.options())};
+  Datasets data{packed(corpus, store, length, true,
+                       [&](uint64_t record) { return !held_out.contains(record); }),
+                packed(validation, held_store, length, false)};
   if (data.training->rows() == 0) {
     warn_of_same_data();
-    data.training = pack_into_rows(store, length, corpus.options());
+    data.training = packed(corpus, store, length, true);
   }
   note_overlap(store->entries.size - data.training->examples());
   note_summary(corpus, *data.training);
@@ -204,23 +228,26 @@ Datasets open_split(const DataOptions& options, double validation_fraction) {
   return open_rows(options, validation_fraction);
 }
 
-Datasets open_with_validation(DataOptions options, const std::vector<std::string>& files,
-                              Split split) {
+Datasets open_with_validation(DataOptions options, const std::vector<DataSource>& sources) {
   DataOptions held_out = options;
-  held_out.files = files;
-  held_out.split = split;
+  held_out.sources = sources;
+  held_out.split = Split::kValidation;
   held_out.shuffle = false;
   held_out.keep_tail = true;
   options.keeps_prompts = false;
 
-  const std::vector<Path> held_files = list_data_files(files, split);
-  std::vector<std::string> others;
-  for (const Path& file : list_data_files(options.files, options.split)) {
-    std::error_code is_pipe;
-    const auto same = [&](const Path& held) { return equivalent(file, held, is_pipe); };
-    if (std::ranges::none_of(held_files, same)) others.push_back(file);
-  }
-  if (!others.empty()) options.files = others;
+  const auto is_held_out = [&](const Path& file) {
+    return std::ranges::any_of(sources, [&](const DataSource& source) {
+      return !source.first && std::ranges::any_of(source.files, [&](const Path& held) {
+        std::error_code is_pipe;
+        return equivalent(file, held, is_pipe);
+      });
+    });
+  };
+  std::vector<DataSource> others = options.sources = list_sources(options.files, options.split);
+  for (DataSource& source : others) std::erase_if(source.files, is_held_out);
+  std::erase_if(others, [](const DataSource& source) { return source.files.empty(); });
+  if (!others.empty()) options.sources = others;
   if (options.kind == DataKind::kPrompts) return open_prompt_rows(options, held_out, 0);
 
   Corpus corpus(options);
@@ -232,6 +259,7 @@ Datasets open_with_validation(DataOptions options, const std::vector<std::string
 
 std::optional<DataKind> foresee_kind(const DataOptions& options) {
   if (options.kind) return options.kind;
+  if (local_places(options.files).size() < options.files.size()) return {};
   try {
     if (!std::filesystem::is_regular_file(list_data_files(options.files, options.split).front()))
       return {};
@@ -251,8 +279,7 @@ DataReport inspect_data(const DataOptions& options, int64_t shown) {
   } else {
     const auto store = store_examples(corpus, shown);
     report.row_length = row_length_for(corpus, *store);
-    if (report.examples > 0)
-      report.rows = pack_into_rows(store, report.row_length, options)->rows();
+    if (report.examples > 0) report.rows = packed(corpus, store, report.row_length, true)->rows();
   }
   if (report.rows == 0) note("{} gives no row, so training would refuse it.", corpus.name());
   return report;

@@ -21,10 +21,9 @@ struct Datasets {
 // pretraining it is the stream's tail.
 Datasets open_split(const DataOptions& options, double validation_fraction);
 
-// Validates on that split of `files`. Training leaves out those files, and every copy of their
+// Validates on `sources`. Training leaves out their files, and every copy of their
 // records, unless the two are the same data.
-Datasets open_with_validation(DataOptions options, const std::vector<std::string>& files,
-                              Split split);
+Datasets open_with_validation(DataOptions options, const std::vector<DataSource>& sources);
 
 // Predicts the data's kind from the options, or else from the first record, if that can be read
 // now.

@@ -14,8 +14,20 @@ enum class Overlong { kTruncate, kSkip };
 // The parts of a dataset, which a folder tells apart by its files' names.
 enum class Split { kTrain, kValidation, kTest };
 
+// One of the things that --data names, with the settings after its `::`.
+struct DataSource {
+  std::string place;  // A path, a glob, a folder or a hub dataset.
+  std::string name;   // Empty unless it is part of a mixture.
+  std::optional<double> weight;
+  std::vector<std::string> columns;  // They add to DataOptions::columns.
+  std::optional<double> first;       // Only so many records are read, or this percentage of them.
+  bool is_percentage = false;
+  std::vector<Path> files;
+};
+
 struct DataOptions {
-  std::vector<std::string> files;     // Paths, globs and folders.
+  std::vector<std::string> files;     // Each is a DataSource, as it was typed.
+  std::vector<DataSource> sources;    // In their place, if they have been listed already.
   Split split = Split::kTrain;        // The part to take from a folder that has several.
   std::optional<DataKind> kind;       // By default, it follows from the data's columns.
   std::optional<int64_t> seq;         // The most tokens in a sequence. See longest_sequence().

@@ -12,16 +12,17 @@ namespace {
 
 constexpr int64_t kWindow = 1 << 14;  // The entries that are packed together.
 
-Sampler order_of(const ExampleStore& store, const DataOptions& options) {
-  return {store.entries.size, RandomKey{options.seed}.with("examples").state, options.shuffle};
+Sampler order_of(const DataPart& part, const DataOptions& options) {
+  return {std::max<int64_t>(part.size(), 1), RandomKey{options.seed}.with("examples").state,
+          options.shuffle};
 }
 
 class PackedRows : public Dataset {
  public:
-  PackedRows(std::shared_ptr<const ExampleStore> store, int64_t row_length,
+  PackedRows(std::shared_ptr<const ExampleStore> store, const DataPart& part, int64_t row_length,
              const DataOptions& options, const std::function<bool(uint64_t)>& wanted)
       : store_(std::move(store)), row_length_(row_length) {
-    const Sampler order = order_of(*store_, options);
+    const Sampler order = order_of(part, options);
     const RowPacking in_rows = options.shuffle ? RowPacking::kTight : RowPacking::kInOrder;
     Spool<int64_t> members, starts;
     Checksum sum;
@@ -29,9 +30,9 @@ class PackedRows : public Dataset {
     starts.append(0);
 
     std::vector<int64_t> window, lengths;
-    for (int64_t next = 0; next < store_->entries.size; window.clear(), lengths.clear()) {
-      while (next < store_->entries.size && std::ssize(window) < kWindow) {
-        const int64_t index = order.row_at(next++);
+    for (int64_t next = 0; next < part.size(); window.clear(), lengths.clear()) {
+      while (next < part.size() && std::ssize(window) < kWindow) {
+        const int64_t index = part.begin + order.row_at(next++);
         if (wanted && !wanted(store_->entries[index].record)) continue;
         window.push_back(index);
         lengths.push_back(store_->entries[index].size);
@@ -82,19 +83,21 @@ class PackedRows : public Dataset {
 }  // namespace
 
 std::unique_ptr<Dataset> pack_into_rows(std::shared_ptr<const ExampleStore> store,
-                                        int64_t row_length, const DataOptions& options,
+                                        const DataPart& part, int64_t row_length,
+                                        const DataOptions& options,
                                         const std::function<bool(uint64_t)>& wanted) {
-  return std::make_unique<PackedRows>(std::move(store), row_length, options, wanted);
+  return std::make_unique<PackedRows>(std::move(store), part, row_length, options, wanted);
 }
 
-RecordSet last_records(const ExampleStore& store, int64_t entries, const DataOptions& options) {
-  std::vector<uint64_t> all(store.entries.size);
-  for (int64_t i = 0; i < store.entries.size; ++i) all[i] = store.entries[i].record;
+RecordSet last_records(const ExampleStore& store, const DataPart& part, int64_t entries,
+                       const DataOptions& options) {
+  std::vector<uint64_t> all(part.size());
+  for (int64_t i = 0; i < part.size(); ++i) all[i] = store.entries[part.begin + i].record;
   std::ranges::sort(all);
-  const Sampler order = order_of(store, options);
+  const Sampler order = order_of(part, options);
   RecordSet last;
-  for (int64_t place = store.entries.size - 1; place >= 0 && entries > 0; --place) {
-    const uint64_t record = store.entries[order.row_at(place)].record;
+  for (int64_t place = part.size() - 1; place >= 0 && entries > 0; --place) {
+    const uint64_t record = store.entries[part.begin + order.row_at(place)].record;
     if (last.insert(record).second) entries -= std::ssize(std::ranges::equal_range(all, record));
   }
   return last;

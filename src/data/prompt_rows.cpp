@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/error.h"
+#include "data/mixture.h"
 #include "data/packed_rows.h"
 #include "data/prompts.h"
 #include "data/sampler.h"
@@ -57,14 +58,13 @@ Datasets open_prompt_rows(const DataOptions& options, std::optional<DataOptions>
                           double fraction) {
   DataOptions whole = options;
   whole.max_prompts.reset();  // It limits the validation.
-  ChatForm chat_form;
-  const PromptSet all = open_prompts(whole, &chat_form);
+  auto [all, chat_form, parts] = open_prompts(whole);
   Datasets data;
   RecordSet held;
   if (held_out || fraction > 0) {
     if (held_out) held_out->max_prompts.reset();
     const PromptSet others =
-        held_out ? open_prompts(*held_out) : last_prompts(all, fraction, options);
+        held_out ? open_prompts(*held_out).prompts : last_prompts(all, fraction, options);
     PromptSet& scored = data.prompts.emplace();
     for (int64_t i = 0; i < others.size(); ++i) {
       held.insert(checksum_of_ids(others[i]));
@@ -72,15 +72,24 @@ Datasets open_prompt_rows(const DataOptions& options, std::optional<DataOptions>
     }
   }
 
-  PromptSet training;
-  for (int64_t i = 0; i < all.size(); ++i) {
-    const PromptRecord prompt = all[i];
-    if (prompt.fault.empty() && !held.contains(checksum_of_ids(prompt))) training.append(prompt);
+  std::vector<int64_t> kept;
+  for (DataPart& part : parts) {
+    for (int64_t i = std::exchange(part.begin, std::ssize(kept)); i < part.end; ++i) {
+      const PromptRecord prompt = all[i];
+      if (prompt.fault.empty() && !held.contains(checksum_of_ids(prompt))) kept.push_back(i);
+    }
+    part.end = std::ssize(kept);
   }
-  if (training.size() == 0)
+  if (kept.empty())
     refuse("validation has every prompt of {}, so none is left to train on.", options.files[0]);
-  if (const int64_t copies = all.size() - all.skipped() - training.size(); held_out && copies > 0)
+  if (const int64_t copies = all.size() - all.skipped() - std::ssize(kept); held_out && copies > 0)
     note("Not trained on, since validation has them too: {} prompts.", copies);
+  const Mixture mixture(parts, options, true);
+  PromptSet training;
+  for (int64_t place = 0; place < mixture.rows(); ++place) {
+    const auto [source, own] = mixture.source_and_row(place);
+    training.append(all[kept[parts[source].begin + own]]);
+  }
   data.training = std::make_unique<PromptRows>(std::move(training), std::move(chat_form),
                                                options.max_positions, options.reply_tokens);
   return data;

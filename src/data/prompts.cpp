@@ -27,6 +27,8 @@ class PromptCollector {
     prompts_.append({prompt.where, prompt.fields, prompt.fault});
   }
 
+  int64_t size() const { return prompts_.size(); }
+
   PromptSet finish() && {
     if (prompts_.skipped() == prompts_.size())
       refuse("the data leaves no prompt: every record was skipped. Fix those above.");
@@ -62,7 +64,7 @@ Records lines_as_prompts(Input& text) {
 
 }  // namespace
 
-PromptSet open_prompts(DataOptions options, ChatForm* chat_form) {
+OpenedPrompts open_prompts(DataOptions options) {
   options.kind = DataKind::kExamples;  // Every shape serves it.
   options.chat |= !options.system.empty();
   options.keeps_prompts = true;
@@ -89,21 +91,17 @@ PromptSet open_prompts(DataOptions options, ChatForm* chat_form) {
       note_once(fmt::format("{} is plain text, so each line is a prompt.", source->path.string()));
       source->records = lines_as_prompts(*source->text);
     }
-    source->records = [&left, all = std::move(source->records)] {
-      std::optional<Record> record = left > 0 ? all() : std::nullopt;
-      left -= record ? 1 : 0;
-      return record;
-    };
+    source->records = counted_down(std::move(source->records), left);
     corpus.read_records(*source, encode, take);
+    corpus.mark_end(collector.size());
   }
   for (const std::string& loss : corpus.report().losses) log_line(loss);
   if (!corpus.report().unused.empty()) log_line(corpus.report().unused_line());
   encoder.finish();
-  if (chat_form != nullptr) *chat_form = encoder.chat_form();
   PromptSet prompts = std::move(collector).finish();
   note("{}: {}; {} prompts of up to {} tokens.", corpus.name(), corpus.report().shape,
        prompts.size() - prompts.skipped(), prompts.longest());
-  return prompts;
+  return {std::move(prompts), encoder.chat_form(), corpus.parts()};
 }
 
 PromptSet select_prompts(const PromptSet& kept, const DataOptions& options,

@@ -12,7 +12,12 @@ namespace weft {
 
 // A prompt for each record, which needs no reply, and for each line of a text file. A record that
 // is bad or too long is refused. Under --skip-bad it stays in the set instead, with its fault.
-PromptSet open_prompts(DataOptions options, ChatForm* chat_form = nullptr);
+struct OpenedPrompts {
+  PromptSet prompts;
+  ChatForm chat_form;
+  std::vector<DataPart> parts;
+};
+OpenedPrompts open_prompts(DataOptions options);
 
 // The same for the `wanted` ones among the prompts that training has kept of its examples.
 PromptSet select_prompts(const PromptSet& kept, const DataOptions& options,

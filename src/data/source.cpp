@@ -110,6 +110,14 @@ std::string Source::where(const Record& record) const {
   return fmt::format("{} {}{} {}", path.string(), record.part, unit, record.place);
 }
 
+Records counted_down(Records all, int64_t& left) {
+  return [&left, next = std::move(all)] {
+    std::optional<Record> record = left > 0 ? next() : std::nullopt;
+    left -= record ? 1 : 0;
+    return record;
+  };
+}
+
 Source open_source(const Path& path, const Columns& columns, Split split, bool all_columns) {
   if (is_token_shard(path)) {
     const MappedTokens shard = read_token_shard(path);

@@ -24,6 +24,9 @@ struct Source {
   std::string where(const Record& record) const;  // "chats.jsonl line 212"
 };
 
+// Gives records while `left`, which it counts down, is above 0.
+Records counted_down(Records all, int64_t& left);
+
 // `split` chooses among a workbook's sheets, if they are named after splits. Parquet and
 // Arrow files give only the columns that might be used, or with `all_columns`, all but media.
 Source open_source(const Path& path, const Columns& columns, Split split, bool all_columns);

@@ -115,6 +115,7 @@ void tokenize_corpus(Corpus& corpus, const Take& take,
         take_counted(document.sequences[0].ids);
         count_example(std::ssize(document.sequences[0].ids));
       });
+      corpus.mark_end(report.tokens);
       continue;
     }
     if (source->text) {
@@ -127,6 +128,7 @@ void tokenize_corpus(Corpus& corpus, const Take& take,
       refuse("{} is empty. Fill it, or leave it out.", source->path.string());
     }
     count_example(report.tokens - before);
+    corpus.mark_end(report.tokens);
   }
 }
 

@@ -99,13 +99,13 @@ bool matches_etag(const Path& file, const std::string& etag) {
   return digest_of(EVP_sha1(), header, file) == etag || digest_of(EVP_sha1(), "", file) == etag;
 }
 
-HubCache::HubCache(std::string repository) {
+HubCache::HubCache(std::string_view kind, std::string repository) {
   if (const size_t slash = repository.find('/'); slash != std::string::npos) {
     repository.replace(slash, 1, "--");
   }
   const Path root =
       folder_in("HF_HUB_CACHE", folder_in("HUGGINGFACE_HUB_CACHE", hub_home() / "hub"));
-  folder_ = root / ("models--" + repository);
+  folder_ = root / fmt::format("{}s--{}", kind, repository);
 }
 
 std::string HubCache::commit_of(const std::string& revision) const {
@@ -144,7 +144,7 @@ File HubCache::lock(const std::string& etag) const {
   make_folder(folder_ / "blobs");
   File file(locks / (etag + ".lock"), O_RDWR | O_CREAT);
   if (flock(file.descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    note_once("Waiting for another program's download of the same model.");
+    note_once("Waiting for another program's download of the same file.");
     while (flock(file.descriptor(), LOCK_EX) != 0 && errno == EINTR) continue;
   }
   return file;

@@ -6,7 +6,9 @@
 //                       blobs/ETAG.*incomplete   its first bytes, during or after a download
 //                       snapshots/COMMIT/FILE    a link to a blob
 //                       .no_exist/COMMIT/FILE    says that the commit has no such file
+//                       trees/COMMIT.json        lists the commit's files
 //   .locks/models--OWNER--NAME/ETAG.lock         held while a blob is downloaded
+// A dataset's folder begins with `datasets`.
 
 #include <string>
 
@@ -27,13 +29,14 @@ bool matches_etag(const Path& file, const std::string& etag);
 
 class HubCache {
  public:
-  explicit HubCache(std::string repository);
+  HubCache(std::string_view kind, std::string repository);
 
   // The commit that `revision` last stood for, or "".
   std::string commit_of(const std::string& revision) const;
   void remember(const std::string& revision, const std::string& commit) const;
 
   Path snapshot(const std::string& commit) const { return folder_ / "snapshots" / commit; }
+  Path tree(const std::string& commit) const { return folder_ / "trees" / (commit + ".json"); }
   bool has(const std::string& commit, const std::string& file) const;
   bool lacks(const std::string& commit, const std::string& file) const;
   void remember_lack(const std::string& commit, const std::string& file) const;

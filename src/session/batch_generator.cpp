@@ -201,7 +201,7 @@ PromptSet open_test_prompts(JobConfig& config, const ModelFiles& files, Communic
   fit_data_to(files, config);
   config.data.split = Split::kTest;
   if (config.data.clock.empty()) config.data.clock = shared_clock(world);
-  PromptSet prompts = open_prompts(config.data);
+  PromptSet prompts = open_prompts(config.data).prompts;
   require_agreement(world, {{"--data", hex(prompts.fingerprint())}});
   return prompts;
 }

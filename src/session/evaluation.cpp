@@ -5,8 +5,8 @@
 #include "core/error.h"
 #include "data/open.h"
 #include "session/layout_choice.h"
-#include "session/model_setup.h"
 #include "session/memory_fit.h"
+#include "session/model_setup.h"
 #include "train/feed.h"
 #include "train/logprob_loss.h"
 
@@ -81,7 +81,7 @@ Evaluation evaluate_model(JobConfig config, LogSink sink, Rendezvous* rendezvous
     require_finite(scores.chosen_logprob + scores.rejected_logprob);
     return {.pairs = scores};
   }
-  const Totals totals = Feed(*data, trainer, 0, false).evaluate(data->rows());
+  const Totals totals = Feed(*data, trainer, 0, false).evaluate(0, data->rows());
   require_finite(totals.mean_loss());
   return {totals.mean_loss(), static_cast<int64_t>(totals.supervised)};
 }

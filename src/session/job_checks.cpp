@@ -21,10 +21,12 @@ void require_complete(JobConfig config) {
   }
 }
 
-bool has_validation_data(const JobConfig& config) {
+// Nothing if the data is on the hub, since that isn't asked here.
+std::optional<bool> has_validation_data(const JobConfig& config) {
   if (!config.validation.files.empty() || config.validation.split > 0) return true;
+  if (local_places(config.data.files).size() < config.data.files.size()) return {};
   try {
-    return !files_of_split(config.data.files, Split::kValidation).empty();
+    return !sources_of_split(config.data.files, Split::kValidation).empty();
   } catch (const InputError&) {
     return false;  // A cluster's data need not be on this machine.
   }
@@ -66,25 +68,30 @@ void check_rollout_options(const JobConfig& config) {
 
 }  // namespace
 
+void check_validation_options(const JobConfig& config, bool has_data) {
+  if ((config.validation.keep_best || config.validation.patience > 0) && !has_data)
+    refuse("--keep-best and --patience go by validation. Add --eval-data or --eval-split.");
+  const bool samples = samples_completions(config);
+  if (samples && !config.scoring.any() && has_data)
+    refuse("validation on prompts needs something to score the replies by. Add a --metric.");
+  if ((samples ? !config.scoring.metrics.empty() : config.scoring.any()) && !has_data)
+    refuse(
+        "--metric and --reward-command score the validation data. Add --eval-data or "
+        "--eval-split.");
+}
+
 void check_training_options(const JobConfig& config) {
   require_complete(config);
   const ValidationOptions& validation = config.validation;
   if (!validation.files.empty() && validation.split > 0)
     refuse("give --eval-data or --eval-split, not both.");
-  if ((validation.keep_best || validation.patience > 0) && !has_validation_data(config))
-    refuse("--keep-best and --patience go by validation. Add --eval-data or --eval-split.");
   check_scoring_options(config.scoring);
   const bool samples = samples_completions(config);
   if (samples) check_rollout_options(config);
   if (const Objective* objective = wanted_objective(config))
     require_options_for(*objective, config);
-  if (samples && !config.scoring.any() && has_validation_data(config))
-    refuse("validation on prompts needs something to score the replies by. Add a --metric.");
-  if ((samples ? !config.scoring.metrics.empty() : config.scoring.any()) &&
-      !has_validation_data(config))
-    refuse(
-        "--metric and --reward-command score the validation data. Add --eval-data or "
-        "--eval-split.");
+  if (const std::optional<bool> has_data = has_validation_data(config))
+    check_validation_options(config, *has_data);
   if (!config.scoring.any() && !samples) require_no_generation(config);
   const double warmup = config.schedule.warmup.value_or(0);
   if (warmup > 1 && warmup != std::floor(warmup))
@@ -95,7 +102,7 @@ void check_training_options(const JobConfig& config) {
   for (const std::string& source : {config.model.name, config.model.tokenizer, config.teacher})
     require_apart(config.out, source, "model");
   for (const std::vector<std::string>& sources : {config.data.files, validation.files}) {
-    for (const Path source : sources) {
+    for (const Path source : local_places(sources)) {
       const bool is_pattern = source.filename().string().find_first_of("*?") != std::string::npos;
       require_apart(config.out, is_pattern ? "." / source.parent_path() : source, "data");
     }

@@ -9,6 +9,8 @@ namespace weft {
 
 // Needs neither the model nor the data, so it also serves a job that will run elsewhere.
 void check_training_options(const JobConfig& config);
+// Part of that, unless only reading the data shows whether it has a validation split.
+void check_validation_options(const JobConfig& config, bool has_data);
 // The checks that need to know which folders --model stands for.
 void check_training_model(const JobConfig& config, const ModelFiles& model);
 

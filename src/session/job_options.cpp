@@ -71,7 +71,9 @@ Options job_options(JobConfig& config) {
 
   t.section("Data");
   DataOptions& data = config.data;
-  t.add("--data", &data.files, "Files, globs or folders: text, JSON, CSV, Parquet or shards")
+  t.add("--data", &data.files,
+        "Files, globs, folders or hf:OWNER/NAME[/CONFIG][:SPLIT]; for a mixture, add ::weight=W to "
+        "each")
       .required()
       .recorded()
       .per_rank();

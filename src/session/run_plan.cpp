@@ -12,6 +12,7 @@
 #include "data/row_length.h"
 #include "formats/checksum.h"
 #include "pretrained/new_tokens.h"
+#include "session/job_checks.h"
 #include "session/job_options.h"
 #include "session/layout_choice.h"
 #include "session/memory_fit.h"
@@ -28,12 +29,11 @@ namespace {
 
 Datasets open_datasets(const JobConfig& config) {
   if (config.validation.split > 0) return open_split(config.data, config.validation.split);
-  std::vector<std::string> files = config.validation.files;
-  if (files.empty()) {
-    for (const Path& file : files_of_split(config.data.files, Split::kValidation))
-      files.push_back(file);
-  }
-  if (!files.empty()) return open_with_validation(config.data, files, Split::kValidation);
+  const std::vector<DataSource> sources =
+      config.validation.files.empty() ? sources_of_split(config.data.files, Split::kValidation)
+                                      : list_sources(config.validation.files, Split::kValidation);
+  check_validation_options(config, !sources.empty());
+  if (!sources.empty()) return open_with_validation(config.data, sources);
   return {open_dataset(config.data)};
 }
 
@@ -273,7 +273,8 @@ void announce(const RunPlan& plan, const JobConfig& config, const Worker& worker
        worker.device().name, worker.device().description,
        worker.world().size() > 1 ? ", " + worker.groups().place.layout.text() : "",
        format_bytes(plan.memory.total()),
-       plan.memory.host > 0 ? fmt::format(" and {} on the host", format_bytes(plan.memory.host)) : "");
+       plan.memory.host > 0 ? fmt::format(" and {} on the host", format_bytes(plan.memory.host))
+                            : "");
   if (t.lora.rank == 0 && t.model.sparse_layers() > 0 && t.model.routing().balance == 0)
     note(
         "warning: this model has no balance loss, so nothing keeps its experts evenly used. Watch "

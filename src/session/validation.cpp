@@ -21,7 +21,7 @@ Validation::Validation(const JobConfig& config, const RunPlan& plan, Model& mode
 }
 
 void Validation::score_reference() {
-  if (feed_) feed_->score_reference(0, rows());
+  for (const DataPart& part : parts()) feed_->score_reference(part.begin, part.end);
 }
 
 void Validation::review_best(Checkpoints& checkpoints) {
@@ -49,9 +49,32 @@ void Validation::review_best(Checkpoints& checkpoints) {
   }
 }
 
+std::vector<DataPart> Validation::parts() const {
+  if (!feed_) return {};
+  const int64_t most = config_.validation.steps.value_or(INT32_MAX) * feed_->rows_per_step();
+  std::vector<DataPart> parts = data_->parts();
+  for (DataPart& part : parts) part.end = part.begin + std::min(part.size(), most);
+  std::erase_if(parts, [](const DataPart& part) { return part.size() == 0; });
+  return parts;
+}
+
 int64_t Validation::rows() const {
-  const int64_t steps = config_.validation.steps.value_or(INT32_MAX);
-  return std::min(data_->rows(), steps * feed_->rows_per_step());
+  int64_t sum = 0;
+  for (const DataPart& part : parts()) sum += part.size();
+  return sum;
+}
+
+Json Validation::measure_losses() const {
+  Json losses = Json::object(), by_source = Json::object();
+  Totals all;
+  for (const DataPart& part : parts()) {
+    const Totals own = feed_->evaluate(part.begin, part.end);
+    all += own;
+    by_source["eval_loss/" + part.name] = own.mean_loss();
+  }
+  if (feed_) add_totals(losses, "eval_", all);
+  if (by_source.size() > 1) losses.update(by_source);
+  return losses;
 }
 
 bool Validation::is_due(int64_t last_step) const {
@@ -76,8 +99,8 @@ Json Validation::Measurement::fields() const {
 Validation::Measurement Validation::take_measurement() const {
   constexpr size_t kKeptSamples = 16;
   const Scope scope(model_.weights.backend(), "validation");
-  Measurement measurement{Json::object()};
-  if (feed_) add_totals(measurement.losses, "eval_", feed_->evaluate(rows()));
+  Measurement measurement;
+  measurement.losses = measure_losses();
   // A model whose loss has overflowed can't generate.
   if (task_ == nullptr || !std::isfinite(measurement.losses.value("eval_loss", 0.0)))
     return measurement;
@@ -129,7 +152,7 @@ Json Validation::measure_start() {
   rank(measurement, false);
   Json fields = Json::object();
   for (const auto& [name, value] : all.items()) {
-    if (name == "eval_loss" || !measurement.losses.contains(name))
+    if (name.starts_with("eval_loss") || !measurement.losses.contains(name))
       fields[std::string(kStartPrefix) + name] = value;
   }
   return fields;

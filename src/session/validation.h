@@ -41,7 +41,10 @@ class Validation {
     Json fields() const;
   };
 
+  // The rows of each source that are measured.
+  std::vector<DataPart> parts() const;
   int64_t rows() const;
+  Json measure_losses() const;
   Measurement take_measurement() const;
   void rank(const Measurement& measurement, bool step_was_skipped);
 

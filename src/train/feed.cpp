@@ -46,10 +46,10 @@ std::vector<MicroBatch> Feed::step_at(int64_t position, int64_t end) const {
   return micros;
 }
 
-Totals Feed::evaluate(int64_t end) const {
+Totals Feed::evaluate(int64_t begin, int64_t end) const {
   Totals totals;
   ProgressLine progress;
-  for (int64_t position = 0; position < end; position += rows_per_step()) {
+  for (int64_t position = begin; position < end; position += rows_per_step()) {
     totals += trainer_.evaluate(step_at(position, end));
     if (!trainer_.settings().learns) {
       progress.update(fmt::format("{}% evaluated, loss {:.4f}",

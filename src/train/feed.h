@@ -17,8 +17,8 @@ class Feed {
   // The step that begins at `position`, and takes nothing from `end` on.
   std::vector<MicroBatch> step_at(int64_t position, int64_t end) const;
 
-  // The model's totals over the positions [0, end).
-  Totals evaluate(int64_t end) const;
+  // The model's totals over the positions [begin, end).
+  Totals evaluate(int64_t begin, int64_t end) const;
 
   // If the objective needs a reference model, takes the model as it is now for that, and scores the
   // rows that this rank will meet in [begin, end).

@@ -39,7 +39,8 @@ MemoryPlan state_memory(const Weights& weights) {
   MemoryPlan plan;
   plan.weights = weights.derived_bytes();
   for (const Bucket& b : weights.buckets()) {
-    (b.homes.pins_values ? plan.host : plan.weights) += (b.values ? b.values : b.value_shard).bytes();
+    (b.homes.pins_values ? plan.host : plan.weights) +=
+        (b.values ? b.values : b.value_shard).bytes();
     for (const Bucket::Member& member : b.members) plan.weights += member.held->extra_bytes();
     plan.gradients += (b.grads ? b.grads : b.grad_shard).bytes();
     int64_t& optimizer = b.homes.pins_state ? plan.host : plan.optimizer;

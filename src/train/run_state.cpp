@@ -30,7 +30,7 @@ Json to_manifest(const RunState& state) {
   if (const std::optional<Choices>& choices = state.choices) {
     Json& json = manifest["choices"] = {{"seq", choices->seq ? Json(*choices->seq) : Json()},
                                         {"clock", choices->clock},
-{"mlp_tile", choices->mlp_tile},
+                                        {"mlp_tile", choices->mlp_tile},
                                         {"new_tokens", choices->new_tokens.all},
                                         {"blank_tokens", choices->new_tokens.blank}};
     for (const auto& [name, field] : kSizes) json[name] = *choices.*field;
@@ -50,7 +50,8 @@ RunState from_manifest(const Json& manifest) {
   }
   state.config.emplace(manifest.at("config"), "the checkpoint's `config`");
   const Json& json = manifest.at("choices");
-  Choices choices{.mlp_tile = json.value("mlp_tile", int64_t{0}), .clock = json.at("clock"),
+  Choices choices{.mlp_tile = json.value("mlp_tile", int64_t{0}),
+                  .clock = json.at("clock"),
                   .new_tokens = {json.at("new_tokens"), json.at("blank_tokens")}};
   if (!json.at("seq").is_null()) choices.seq = json.at("seq").get<int64_t>();
   for (const auto& [name, field] : kSizes) choices.*field = json.at(name);

@@ -26,8 +26,9 @@ struct Trainer::InFlight {
 
 std::unique_ptr<Model> make_model(Backend& backend, const Groups& groups,
                                   const TrainerSettings& settings, int64_t arena_bytes) {
-  return std::make_unique<Model>(backend, groups, settings.model, settings.lora,
-                                 Model::Options{settings.dtype, settings.learns, arena_bytes, settings.offload});
+  return std::make_unique<Model>(
+      backend, groups, settings.model, settings.lora,
+      Model::Options{settings.dtype, settings.learns, arena_bytes, settings.offload});
 }
 
 Trainer::Trainer(Model& model, TrainerSettings settings)

@@ -20,7 +20,7 @@ struct TrainerSettings {
   int64_t mlp_tile = 0;                     // As Pass has it.
   Offload offload;
   bool generates = false;  // An Engine takes turns with the trainer.
-  bool learns = true;  // False for evaluation alone, which needs no gradients.
+  bool learns = true;      // False for evaluation alone, which needs no gradients.
   const Objective* objective = &objective_for(DataKind::kStream);
   LossSettings loss;
   BalanceScope balance = BalanceScope::kStep;
