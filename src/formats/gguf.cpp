@@ -6,7 +6,7 @@
 #include <ranges>
 
 #include "core/error.h"
-#include "core/parallel.h"
+#include "formats/gguf_blocks.h"
 #include "formats/value_range.h"
 
 namespace weft {
@@ -18,11 +18,6 @@ constexpr int64_t kAlignment = 32;
 // type.
 constexpr uint32_t kValueTypes[] = {4, 6, 7, 8, 5, 6, 7, 8};
 constexpr uint32_t kArrayType = 9;
-
-struct Q8Block {
-  Half scale;
-  int8_t values[kQ8Block];
-};
 
 template <class Number>
 void put(std::string& out, Number number) {
@@ -51,7 +46,8 @@ void put_typed(std::string& out, uint32_t type, const std::vector<Element>& list
 int64_t bytes_in(const GgufTensor& tensor) {
   const int64_t size =
       std::accumulate(tensor.shape.begin(), tensor.shape.end(), int64_t{1}, std::multiplies());
-  if (tensor.type == GgufType::kQ8_0) return size / kQ8Block * int64_t{sizeof(Q8Block)};
+  if (const GgufBlockFormat* blocks = block_format_of(tensor.type))
+    return size / blocks->values * blocks->bytes;
   return size * (tensor.type == GgufType::kF32 ? 4 : 2);
 }
 
@@ -81,35 +77,18 @@ std::string header_for(const GgufMetadata& metadata, const std::vector<GgufTenso
   return out + padding_after(std::ssize(out));
 }
 
-std::vector<Q8Block> quantized(std::span<const float> values) {
-  std::vector<Q8Block> blocks(values.size() / kQ8Block);
-  parallel_for(std::ssize(blocks), 1024, [&](int64_t begin, int64_t end) {
-    for (int64_t b = begin; b < end; ++b) {
-      const std::span block = values.subspan(b * kQ8Block, kQ8Block);
-      float largest = 0;
-      for (const float value : block) largest = std::max(largest, std::abs(value));
-      const float scale = largest / 127;
-      const float inverse = std::isnormal(scale) ? 1 / scale : 0;
-      blocks[b].scale = Half(scale);
-      for (int64_t i = 0; i < kQ8Block; ++i)
-        blocks[b].values[i] = static_cast<int8_t>(std::round(block[i] * inverse));
-    }
-  });
-  return blocks;
-}
-
 void write_part(AtomicFile& out, const GgufTensor& tensor, const Tensor& part) {
   using enum GgufType;
   const std::span<const float> values(part.data<float>(), part.size());
-  const float limit = tensor.type == kF16    ? kLargestHalf
-                      : tensor.type == kQ8_0 ? 127 * kLargestHalf
-                                             : std::numeric_limits<float>::max();
+  const GgufBlockFormat* blocks = block_format_of(tensor.type);
+  const float limit = tensor.type == kF16 ? kLargestHalf
+                      : blocks != nullptr ? blocks->largest
+                                          : std::numeric_limits<float>::max();
   require_within(limit, values, tensor.name);
   if (tensor.type == kF32) {
     out.write(bytes_of(values));
-  } else if (tensor.type == kQ8_0) {
-    const std::vector<Q8Block> blocks = quantized(values);
-    out.write(bytes_of(std::span(blocks)));
+  } else if (blocks != nullptr) {
+    out.write(to_blocks(values, *blocks));
   } else {
     out.write(bytes_of(converted(part, tensor.type == kF16 ? DType::kF16 : DType::kBF16)));
   }

@@ -12,9 +12,18 @@
 
 namespace weft {
 
-// With ggml's numbers. Q8_0 holds each 32 values of a row as an fp16 scale and 32 signed bytes.
-enum class GgufType : uint8_t { kF32 = 0, kF16 = 1, kQ8_0 = 8, kBF16 = 30 };
-constexpr int64_t kQ8Block = 32;
+// With ggml's names and numbers.
+enum class GgufType : uint8_t {
+  kF32 = 0,
+  kF16 = 1,
+  kQ5_0 = 6,
+  kQ5_1 = 7,
+  kQ8_0 = 8,
+  kQ4_K = 12,
+  kQ5_K = 13,
+  kQ6_K = 14,
+  kBF16 = 30
+};
 
 using GgufValue = std::variant<uint32_t, float, bool, std::string, std::vector<int32_t>,
                                std::vector<float>, std::vector<bool>, std::vector<std::string>>;

@@ -9,26 +9,6 @@
 namespace weft {
 namespace {
 
-// Where a weight's adapter is among its target's factors.
-struct AdapterPlace {
-  std::shared_ptr<const LoraTarget> target;
-  int64_t expert = 0, first_output = 0;
-};
-
-std::map<std::string, AdapterPlace> places_by_weight(const ModelConfig& config, const Lora& lora) {
-  std::map<std::string, AdapterPlace> places;
-  for (const LoraTarget& target : adapted_targets(config, lora)) {
-    const auto shared = std::make_shared<const LoraTarget>(target);
-    const int64_t parts = std::ssize(target.expert_modules);
-    if (parts == 0) places[target.name + ".weight"] = {shared};
-    for (int64_t i = 0; i < target.count_expert_modules(); ++i) {
-      places[target.expert_module(i) + ".weight"] = {shared, i / parts,
-                                                     i * (target.outputs / parts)};
-    }
-  }
-  return places;
-}
-
 float norm_of_row(const Tensor& matrix, int64_t row) {
   const float* values = matrix.row<float>(row);
   return static_cast<float>(
@@ -41,10 +21,8 @@ void add_adapter(const Tensor& sum, const AdapterPlace& place, const RegionSourc
   const LoraTarget& target = *place.target;
   const int64_t rank = lora.size_of(target).rank;
   const float scale = lora.scale_of(target);
-  const Tensor a =
-      source.read({lora.a_of(target).name, place.expert * rank, 0, rank, sum.cols}, DType::kF32);
-  const Tensor b =
-      source.read({lora.b_of(target).name, place.first_output, 0, sum.rows, rank}, DType::kF32);
+  const Tensor a = source.read(place.a(lora), DType::kF32);
+  const Tensor b = source.read(place.b(lora, sum.rows), DType::kF32);
   const Tensor magnitudes =
       lora.dora ? source.read(Lora::magnitudes_of(target).whole(), DType::kF32) : Tensor();
   parallel_for(sum.rows, 16, [&](int64_t begin, int64_t end) {
@@ -62,6 +40,29 @@ void add_adapter(const Tensor& sum, const AdapterPlace& place, const RegionSourc
 }
 
 }  // namespace
+
+std::map<std::string, AdapterPlace> places_by_weight(const ModelConfig& config, const Lora& lora) {
+  std::map<std::string, AdapterPlace> places;
+  for (const LoraTarget& target : adapted_targets(config, lora)) {
+    const auto shared = std::make_shared<const LoraTarget>(target);
+    const int64_t parts = std::ssize(target.expert_modules);
+    if (parts == 0) places[target.name + ".weight"] = {shared};
+    for (int64_t i = 0; i < target.count_expert_modules(); ++i) {
+      places[target.expert_module(i) + ".weight"] = {shared, i / parts,
+                                                     i * (target.outputs / parts)};
+    }
+  }
+  return places;
+}
+
+Region AdapterPlace::a(const Lora& lora) const {
+  const int64_t rank = lora.size_of(*target).rank;
+  return {lora.a_of(*target).name, expert * rank, 0, rank, target->inputs};
+}
+
+Region AdapterPlace::b(const Lora& lora, int64_t outputs) const {
+  return {lora.b_of(*target).name, first_output, 0, outputs, lora.size_of(*target).rank};
+}
 
 RegionSource merge_adapter(const RegionSource& source, const ModelConfig& config,
                            const Lora& lora) {

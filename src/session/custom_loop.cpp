@@ -4,10 +4,10 @@
 #include "pretrained/checkpoint_files.h"
 #include "pretrained/model_writer.h"
 #include "session/job_checks.h"
+#include "session/memory_fit.h"
 #include "session/model_setup.h"
 #include "session/rollout_plan.h"
 #include "session/run_folder.h"
-#include "session/memory_fit.h"
 #include "train/checkpoints.h"
 #include "train/logprob_loss.h"
 

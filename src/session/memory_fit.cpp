@@ -11,8 +11,8 @@ namespace {
 constexpr int64_t kAmpleTokens = 8192;
 // Libraries take a little memory that the plan doesn't count.
 constexpr double kUsableMemory = 0.97;
-// Candidates are ranked by their time on this machine. Cheaper cards have more bus for their FLOPs, so
-// offloading is no worse there than it seems.
+// Candidates are ranked by their time on this machine. Cheaper cards have more bus for their FLOPs,
+// so offloading is no worse there than it seems.
 constexpr char kYardstick[] = "dgx-h100";
 
 int64_t largest_micro_batch(const TrainerSettings& settings, const Layout& layout) {

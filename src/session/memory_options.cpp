@@ -23,8 +23,9 @@ std::optional<Offload> given_offload(const StepOptions& given) {
     const auto* part =
         std::ranges::find_if(kOffloadParts, [&](const auto& own) { return own.first == word; });
     if (part == std::end(kOffloadParts)) {
-      refuse("--offload {:?}: give any of activations, optimizer and weights, or only auto or none.",
-             word);
+      refuse(
+          "--offload {:?}: give any of activations, optimizer and weights, or only auto or none.",
+          word);
     }
     offload.*part->second = true;
   }

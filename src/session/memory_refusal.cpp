@@ -105,7 +105,8 @@ MemoryPlan require_memory(const TrainerSettings& settings, const MeshCoordinate&
   }
   if (settings.generates && settings.offload.weights) {
     refuse(
-        "generating replies reads all the weights for each token, so they can't be offloaded. Leave "
+        "generating replies reads all the weights for each token, so they can't be offloaded. "
+        "Leave "
         "`weights` out of --offload.");
   }
   const MemoryPlan plan = plan_memory(settings, place, device);
@@ -130,11 +131,13 @@ MemoryPlan require_memory(const TrainerSettings& settings, const MeshCoordinate&
       if (own.fits_host(device))
         return fixes.push_back(fmt::format("{} ({})", other.options, gib(own.total())));
       if (!short_of_host.empty() || !fixes.empty()) continue;
-      short_of_host = fmt::format(" With{}, it would take {} of the host's memory, of which {} is free.",
-                                  other.options, format_bytes(own.host), format_bytes(device.host_memory));
+      short_of_host =
+          fmt::format(" With{}, it would take {} of the host's memory, of which {} is free.",
+                      other.options, format_bytes(own.host), format_bytes(device.host_memory));
     }
   };
-  const std::vector<std::vector<Alternative>> lists = alternatives(settings, place, !device.uses_host_memory);
+  const std::vector<std::vector<Alternative>> lists =
+      alternatives(settings, place, !device.uses_host_memory);
   const size_t mild = std::min<size_t>(lists.size(), 2);  // These leave the results unchanged.
   for (size_t i = 0; i < mild; ++i) add_first_that_fits(lists[i]);
   if (fixes.empty()) {
@@ -147,7 +150,8 @@ MemoryPlan require_memory(const TrainerSettings& settings, const MeshCoordinate&
              ? fmt::format("Its weights and their state alone take {}: use a smaller --seq or "
                            "model, or more devices with --layout zero=3.",
                            gib(plan.state()))
-             : fmt::format("It fits with{}.", fmt::join(fixes, " or")), short_of_host);
+             : fmt::format("It fits with{}.", fmt::join(fixes, " or")),
+         short_of_host);
 }
 
 }  // namespace weft

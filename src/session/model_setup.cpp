@@ -52,16 +52,16 @@ TrainerSettings trainer_settings(const JobConfig& config, ModelFiles& files, DTy
       refuse("--objective {} needs a --temperature above 0.", objective->name);
   }
   TrainerSettings settings{.model = model,
-          .lora = files.lora,
-          .dtype = precision,
-          .batch = config.step.batch.value_or(kUsualBatch),
-          .row_tokens = tokens,
-          .accum = config.step.accum.value_or(1),
-          .generates = config.scoring.any() || samples_completions(config),
-          .loss = loss,
-          .balance = config.balance,
-          .optimizer = config.optimizer,
-          .seed = static_cast<uint64_t>(config.model.seed.value_or(0))};
+                           .lora = files.lora,
+                           .dtype = precision,
+                           .batch = config.step.batch.value_or(kUsualBatch),
+                           .row_tokens = tokens,
+                           .accum = config.step.accum.value_or(1),
+                           .generates = config.scoring.any() || samples_completions(config),
+                           .loss = loss,
+                           .balance = config.balance,
+                           .optimizer = config.optimizer,
+                           .seed = static_cast<uint64_t>(config.model.seed.value_or(0))};
   apply_memory_options(config.step, settings);
   return settings;
 }

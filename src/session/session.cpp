@@ -6,6 +6,7 @@
 #include "session/disk_space.h"
 #include "session/job_checks.h"
 #include "session/layout_choice.h"
+#include "session/model_card.h"
 #include "session/model_setup.h"
 #include "session/resume.h"
 #include "train/agreement.h"
@@ -277,6 +278,8 @@ Outcome Session::finish() {
     }
   }
   write_model(outcome.step);
+  write_model_card(config_.out, run_settings(config_, plan_, files_, worker_),
+                   folder_->metrics_of(1), outcome.metrics);
   note_predictions(plan_, step_seconds_, used_bytes);
   return outcome;
 }

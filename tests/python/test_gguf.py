@@ -159,18 +159,18 @@ def llama_cpp(program, *arguments):
     return done.stdout
 
 
-def llama_cpp_logits(file, prompt=PROMPT):
+def llama_cpp_logits(file, *options):
     """The prompt's ids, and the logits of its last token."""
     exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1, "-c", 256]
     saving = ["--save-logits", "--logits-output-dir", file.parent]
-    llama_cpp("llama-debug", "-m", file, "-p", prompt, *exact, *saving)
+    llama_cpp("llama-debug", "-m", file, "-p", PROMPT, *exact, *saving, *options)
     ids = np.fromfile(file.parent / f"llamacpp-{file.stem}-tokens.bin", np.int32)
     logits = np.fromfile(file.parent / f"llamacpp-{file.stem}.bin", np.float32)
     return torch.tensor(ids)[None].long(), logits
 
 
-def assert_same_logits(file, model):
-    ids, actual = llama_cpp_logits(file)
+def assert_same_logits(file, model, *options):
+    ids, actual = llama_cpp_logits(file, *options)
     assert ids.shape[1] == len(PROMPT)
     expected = model(ids).logits[0, -1].detach()
     # llama.cpp looks GELU up in a table, from fp16 to fp16. What that rounding does to these logits

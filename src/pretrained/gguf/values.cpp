@@ -11,6 +11,20 @@ GgufValues with_each_part(GgufValues values, const std::function<Tensor(const Te
   return values;
 }
 
+GgufValues with_selection(GgufValues values, Indices GgufValues::Origin::* side,
+                          const Indices& chosen) {
+  for (GgufValues::Origin& origin : values.origins) {
+    const Indices before = std::exchange(origin.*side, chosen);
+    for (int64_t& index : origin.*side) index = before.empty() ? index : before[index];
+  }
+  return values;
+}
+
+GgufValues transformed(GgufValues values) {
+  for (GgufValues::Origin& origin : values.origins) origin.is_selection = false;
+  return values;
+}
+
 }  // namespace
 
 Indices runs_of(int64_t length, int64_t first, int64_t count, int64_t stride) {
@@ -31,7 +45,8 @@ GgufValues GgufValues::of(const Weight& weight) {
   return {
       weight.is_vector() ? std::vector{weight.cols} : std::vector{weight.rows, weight.cols},
       weight.is_vector() || weight.form == Weight::Form::kDepthwise,
-      {[all = weight.whole()](const RegionSource& from) { return from.read(all, DType::kF32); }}};
+      {[all = weight.whole()](const RegionSource& from) { return from.read(all, DType::kF32); }},
+      {{weight}}};
 }
 
 GgufValues GgufValues::of(std::vector<float> vector) {
@@ -44,18 +59,21 @@ GgufValues GgufValues::of(std::vector<float> vector) {
 GgufValues GgufValues::stacked(const std::vector<GgufValues>& all) {
   GgufValues stack{all.front().shape, all.front().stays_fp32};
   stack.shape.insert(stack.shape.begin(), std::ssize(all));
-  for (const GgufValues& each : all) std::ranges::copy(each.parts, std::back_inserter(stack.parts));
+  for (const GgufValues& each : all) {
+    std::ranges::copy(each.parts, std::back_inserter(stack.parts));
+    std::ranges::copy(each.origins, std::back_inserter(stack.origins));
+  }
   return stack;
 }
 
-GgufValues GgufValues::in_fp32() const { return {shape, true, parts}; }
+GgufValues GgufValues::in_fp32() const { return {shape, true, parts, origins}; }
 
 GgufValues GgufValues::reshaped(std::vector<int64_t> new_shape) const {
-  return {std::move(new_shape), stays_fp32, parts};
+  return transformed({std::move(new_shape), stays_fp32, parts, origins});
 }
 
 GgufValues GgufValues::mapped(const std::function<float(float)>& function) const {
-  return with_each_part(*this, [function](const Tensor& from) {
+  return with_each_part(transformed(*this), [function](const Tensor& from) {
     Tensor to = Tensor::on_host(DType::kF32, from.rows, from.cols);
     std::transform(from.data<float>(), from.data<float>() + from.size(), to.data<float>(),
                    function);
@@ -72,11 +90,13 @@ GgufValues GgufValues::outputs(const Indices& chosen) const {
     return to;
   });
   result.shape[0] = std::ssize(chosen);
-  return result;
+  return with_selection(result, &Origin::outputs, chosen);
 }
 
 GgufValues GgufValues::inputs(const Indices& chosen) const {
-  return with_each_part(reshaped({shape[0], std::ssize(chosen)}), [chosen](const Tensor& from) {
+  GgufValues result = with_selection(*this, &Origin::inputs, chosen);
+  result.shape = {shape[0], std::ssize(chosen)};
+  return with_each_part(result, [chosen](const Tensor& from) {
     Tensor to = Tensor::on_host(DType::kF32, from.rows, std::ssize(chosen));
     for (int64_t row = 0; row < to.rows; ++row) {
       for (int64_t col = 0; col < to.cols; ++col)

@@ -32,6 +32,14 @@ struct GgufValues {
   bool stays_fp32 = false;     // Whatever the file's type.
   // Together they give the values in order, in contiguous fp32.
   std::vector<std::function<Tensor(const RegionSource&)>> parts;
+
+  // Where a part comes from, so that an adapter's factors can be arranged in the same way.
+  struct Origin {
+    Weight weight;
+    Indices outputs, inputs;   // Empty for all, in order.
+    bool is_selection = true;  // Nothing else was done to it.
+  };
+  std::vector<Origin> origins;
 };
 
 }  // namespace weft

@@ -1,12 +1,11 @@
 #include "pretrained/gguf/writer.h"
 
-#include "core/log.h"
 #include "pretrained/gguf/families.h"
+#include "pretrained/gguf/precision.h"
 #include "pretrained/rounding.h"
 #include "text/gguf_tokenizer.h"
 
 namespace weft {
-namespace {
 
 GgufModel as_llama_cpp_has_it(const ModelFiles& files) {
   static const std::map<std::string, GgufModel (*)(const ModelFiles&)> kByModelType = {
@@ -53,15 +52,6 @@ GgufModel as_llama_cpp_has_it(const ModelFiles& files) {
   return model;
 }
 
-GgufType type_for(const GgufValues& values, GgufType of_matrices) {
-  if (values.stays_fp32) return GgufType::kF32;
-  if (of_matrices != GgufType::kQ8_0 || values.shape.back() % kQ8Block == 0) return of_matrices;
-  note_once("matrices whose rows aren't whole blocks of 32 are written in fp16");
-  return GgufType::kF16;
-}
-
-}  // namespace
-
 DType dtype_before_writing(GgufType type) {
   return type == GgufType::kBF16  ? DType::kBF16
          : type == GgufType::kF16 ? DType::kF16
@@ -70,21 +60,20 @@ DType dtype_before_writing(GgufType type) {
 
 void write_gguf_model(const Path& file, const ModelFiles& files, const RegionSource& weights,
                       GgufType type) {
-  using enum GgufType;
   const GgufModel model = as_llama_cpp_has_it(files);
   const ModelConfig& config = files.config;
   GgufMetadata metadata = gguf_tokenizer(files.tokenizer_folder, config.vocab, config.end_tokens);
   metadata.insert(model.metadata().begin(), model.metadata().end());
-  const std::map<GgufType, uint32_t> file_types = {{kF32, 0}, {kF16, 1}, {kQ8_0, 7}, {kBF16, 32}};
-  metadata["general.file_type"] = file_types.at(type);
+  metadata["general.file_type"] = file_type_of(type);
   metadata["general.quantization_version"] = 2U;
 
   const RegionSource rounded = rounded_keeping_updates(weights, list_weights(config, {}, false),
                                                        dtype_before_writing(type), 0);
+  const std::vector<GgufType> types = tensor_types(model, type);
   std::vector<GgufTensor> tensors;
   for (const auto& [name, values] : model.tensors()) {
     GgufTensor& tensor =
-        tensors.emplace_back(GgufTensor{name, type_for(values, type), values.shape});
+        tensors.emplace_back(GgufTensor{name, types[tensors.size()], values.shape});
     const RegionSource& source = values.stays_fp32 ? weights : rounded;
     for (const auto& read : values.parts)
       tensor.parts.emplace_back([&read, &source] { return read(source); });
