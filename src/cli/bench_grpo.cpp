@@ -6,9 +6,9 @@
 #include "core/units.h"
 #include "infer/engine.h"
 #include "session/job_checks.h"
+#include "session/memory_fit.h"
 #include "session/model_setup.h"
 #include "session/rollout_plan.h"
-#include "session/memory_fit.h"
 #include "train/policy_step.h"
 #include "train/reference_weights.h"
 

@@ -23,6 +23,7 @@ std::unique_ptr<Command> doctor_command();
 std::unique_ptr<Command> eval_command();
 std::unique_ptr<Command> export_command();
 std::unique_ptr<Command> generate_command();
+std::unique_ptr<Command> import_command();
 std::unique_ptr<Command> plan_command();
 std::unique_ptr<Command> probe_command();
 std::unique_ptr<Command> report_command();

@@ -14,6 +14,8 @@ int main(int argc, char** argv) {
   commands.push_back({"serve", "Serve a model with the OpenAI API", serve_command()});
   commands.push_back(
       {"export", "Write a model in another format, with its adapter merged", export_command()});
+  commands.push_back(
+      {"import", "Convert a config of TRL, Axolotl or LLaMA-Factory", import_command()});
   commands.push_back({"tokenize", "Turn text into token ids", tokenize_command()});
   commands.push_back({"data", "Show data as training would see it", data_command()});
   commands.push_back({"compare", "Find where two tensor dumps first differ", compare_command()});

@@ -14,7 +14,8 @@ class PlanLayouts : public PlanningCommand {
  public:
   void declare(Options& options) override {
     declare_planning(options);
-    options.take(job_options(config_), {"--global-batch", "--seq", "--mlp-tile", "--offload", "Method"});
+    options.take(job_options(config_),
+                 {"--global-batch", "--seq", "--mlp-tile", "--offload", "Method"});
     options["--global-batch"].required().help = "Rows in a step, on all devices together";
     options.add("--top", &count_, "How many plans to give").within(1, 100);
     options.add("--exhaustive", &exhaustive_, "Simulate every candidate; the plans are the same");

@@ -87,9 +87,9 @@ std::string PlanningCommand::command_for(const Setup& setup, const Machine& mach
                         s.batch)
           : fmt::format("--seq {} --batch {} --accum {}", s.seq(), s.batch, s.accum);
   std::string text = fmt::format(
-      "weft train --model {}{} --precision {} {} --layout {} {}",
-      shell_word(config_.model.name), config_.model.from_scratch ? " --from-scratch" : "",
-      name_of(s.dtype), sizes, layout.text(), fmt::join(memory_flags(s), " "));
+      "weft train --model {}{} --precision {} {} --layout {} {}", shell_word(config_.model.name),
+      config_.model.from_scratch ? " --from-scratch" : "", name_of(s.dtype), sizes, layout.text(),
+      fmt::join(memory_flags(s), " "));
   if (config_.objective != nullptr) text += fmt::format(" --objective {}", config_.objective->name);
   if (!config_.teacher.empty()) text += " --teacher " + shell_word(config_.teacher);
   if (config_.rollouts.on_policy) text += " --on-policy";

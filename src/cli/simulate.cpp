@@ -49,8 +49,10 @@ class Simulate : public PlanningCommand {
 
     check_teacher_layout(setup.settings, setup.layout);
     require_options_for(*setup.settings.objective, config_);
-    if (SilentCommunicator world(0, devices); config_.device.memory_limit && !samples_completions(config_))
-      fit_to_memory(setup.settings, config_.step, Groups(world, setup.layout), machine.device.info());
+    if (SilentCommunicator world(0, devices);
+        config_.device.memory_limit && !samples_completions(config_))
+      fit_to_memory(setup.settings, config_.step, Groups(world, setup.layout),
+                    machine.device.info());
 
     const auto [plan, rollout_s] =
         samples_completions(config_) ? predict_rollout_step(config_, setup, prompt_tokens_, machine)
@@ -62,7 +64,8 @@ class Simulate : public PlanningCommand {
     const double seconds = plan.time.seconds();
     std::string total = total_of(result);
     if (!total.empty()) total.insert(0, "\n");
-    if (plan.memory.host > 0) total += fmt::format("\nhost:   {:.1f} GiB", in_gib(plan.memory.host));
+    if (plan.memory.host > 0)
+      total += fmt::format("\nhost:   {:.1f} GiB", in_gib(plan.memory.host));
     if (rollout_s > 0) total += fmt::format("\nrollouts: {:.4g} s of each step", rollout_s);
     if (config_.device.memory_limit) total += "\n" + result["command"].get<std::string>();
     print(result,
