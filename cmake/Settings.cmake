@@ -54,3 +54,15 @@ if(DEFINED ENV{WEFT_TOOLS})
 elseif(DEFINED ENV{XDG_CACHE_HOME})
   set(tools $ENV{XDG_CACHE_HOME}/weft)
 endif()
+set(arrow_wheel ${tools}/arrow)
+set(cudnn_frontend_wheel ${tools}/cudnn-frontend)
+if(SKBUILD)  # pip has installed both for the build.
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(COMMAND ${Python_EXECUTABLE} -c "import pyarrow; print(pyarrow.__path__[0], end='')"
+    OUTPUT_VARIABLE pyarrow COMMAND_ERROR_IS_FATAL ANY)
+  cmake_path(GET pyarrow PARENT_PATH arrow_wheel)
+  set(cudnn_frontend_wheel ${arrow_wheel})
+  # Each build has new folders.
+  unset(WEFT_PYARROW CACHE)
+  unset(CUDNN_FRONTEND_INCLUDE_DIR CACHE)
+endif()

@@ -4,8 +4,10 @@ Keywords are the command line's options with underscores, and results are its `-
 """
 
 from ._commands import evaluate, export, plan, report, simulate
+from ._data import Source
 from ._errors import Error, InputError
 from ._model import Loop, Model, Sample, load
+from ._trackers import log_to_mlflow, log_to_wandb
 from ._training import Job, train
 from .lib import _native
 
@@ -17,9 +19,12 @@ __all__ = [
     "Loop",
     "Model",
     "Sample",
+    "Source",
     "evaluate",
     "export",
     "load",
+    "log_to_mlflow",
+    "log_to_wandb",
     "plan",
     "report",
     "simulate",

@@ -1,6 +1,7 @@
 """What one job needs around it: files for its data, a server for its rewards, and a display."""
 
 import contextlib
+import re
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
@@ -64,10 +65,8 @@ class Call:
         return self.rewards.name_of(reward)
 
     def worded(self, message: str) -> str:
-        for keyword in ("data", "eval_data"):
-            file = f"{self.folder.name}/{keyword}.jsonl"
-            message = message.replace(f"{file} line", f"`{keyword}` record")
-            message = message.replace(file, f"`{keyword}`")
+        file = re.escape(self.folder.name) + r"/([\w\[\]]+)\.jsonl"
+        message = re.sub(file, r"`\1`", re.sub(file + " line", r"`\1` record", message))
         return with_keywords(message)
 
     def error(self, message: str, is_bad_input: bool) -> Exception:

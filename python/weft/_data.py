@@ -1,5 +1,6 @@
 """Data that Python holds, as the file that a job reads."""
 
+import dataclasses
 import datetime
 import decimal
 import json
@@ -11,11 +12,36 @@ from typing import Any
 from ._errors import InputError
 
 Place = str | os.PathLike[str]
-# Files, globs and folders; or records, in a list, an iterator, a DataFrame or a Dataset.
+# Files, globs and folders; or records, in a list, an iterator, a DataFrame or a Dataset; or Sources.
 Data = Place | Iterable[Any]
 
 
+@dataclasses.dataclass
+class Source:
+    """One part of a mixture. `columns` maps fields to the names that they have in it."""
+
+    data: Data
+    name: str
+    weight: float | None = None
+    columns: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    def settings(self) -> str:
+        given = {**self.columns, "name": self.name, "weight": self.weight}
+        texts = [f"{key}={value}" for key, value in given.items() if value is not None]
+        if any("," in text or "::" in text for text in texts):
+            raise InputError(f"the source {self.name!r} has a comma or `::` in a name. Rename it.")
+        return ",".join(texts)
+
+
 def files_of(data: Data, keyword: str, folder: Path) -> list[Place]:
+    if isinstance(data, list | tuple) and data and all(isinstance(s, Source) for s in data):
+        return [
+            f"{os.fspath(file)}::{source.settings()}"
+            for i, source in enumerate(data)
+            for file in files_of(source.data, f"{keyword}[{i}]", folder)
+        ]
+    if isinstance(data, Source):
+        return files_of([data], keyword, folder)
     if isinstance(data, str | os.PathLike):
         return [data]
     if isinstance(data, list | tuple) and data and all(map(is_place, data)):

@@ -230,9 +230,9 @@ std::vector<Plan> require_plans(const Search& search, const Machine& whole) {
   }
   const std::optional<int> fewest = fewest_devices(search, machine);
   refuse("no plan fits in {} × {:.1f} GiB. {}", search.devices, machine.device.memory / kGiB,
-         fewest
-             ? fmt::format("The fewest devices that would do are {}.", *fewest)
-             : "More devices won't do either: lower --seq, raise --global-batch, or use --lora or --offload.");
+         fewest ? fmt::format("The fewest devices that would do are {}.", *fewest)
+                : "More devices won't do either: lower --seq, raise --global-batch, or use --lora "
+                  "or --offload.");
 }
 
 void require_device(const Machine& machine, DType dtype) {

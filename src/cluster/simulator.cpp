@@ -266,7 +266,8 @@ Demand demand_of(const StepTrace& trace, const Machine& machine) {
       const auto [kind, index] = events[i];
       if (kind == TraceEvent::Kind::kCompute || kind == TraceEvent::Kind::kRecompute)
         demand.busy += prices.seconds[index];
-      if (kind != TraceEvent::Kind::kStart || trace.messages[index].payload == Payload::kOffloaded) continue;
+      if (kind != TraceEvent::Kind::kStart || trace.messages[index].payload == Payload::kOffloaded)
+        continue;
       const MessageCost& cost = prices.messages[index];
       if (trace.messages[index].payload != Payload::kActivations) {
         demand.sharding += cost.seconds;

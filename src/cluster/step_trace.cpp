@@ -86,7 +86,8 @@ class Recorder : public DryBackend {
   int start_on_bus(int64_t bytes, Toward toward) {
     const auto [entry, fresh] = bus_groups_.try_emplace(toward);
     if (fresh) entry->second = new_group();
-    return start({{Pattern::kSend, {}, static_cast<double>(bytes)}, entry->second,
+    return start({{Pattern::kSend, {}, static_cast<double>(bytes)},
+                  entry->second,
                   StepTrace::Payload::kOffloaded});
   }
   // An operation on pinned memory reads and writes it at the same time.
@@ -175,7 +176,8 @@ StepTrace trace_step(const Setup& setup, int stage, const Software& software) {
   TrainerSettings brief = setup.settings;
   brief.accum = std::min<int64_t>(brief.accum, 2);
   StepTrace result;
-  Recorder recorder(result, software.recomputes_everything && brief.recompute == Recompute::kFull && brief.mlp_tile == 0);
+  Recorder recorder(result, software.recomputes_everything && brief.recompute == Recompute::kFull &&
+                                brief.mlp_tile == 0);
   RecordedGroup world(recorder, stage * layout.stage_ranks(), {layout.ranks(), 1});
   const Groups groups(world, layout);
   const std::unique_ptr<Model> model = make_model(recorder, groups, brief, Arena::kUnlimited);

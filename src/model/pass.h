@@ -59,8 +59,8 @@ struct Pass {
   int64_t recomputed_blocks = INT64_MAX;  // The chunk's first ones. The rest keep everything.
   int64_t mlp_tile = 0;                   // If not 0, dense MLPs take this many tokens at a time.
   PinnedPool* pinned = nullptr;           // If there is one, blocks' inputs are offloaded to it.
-  bool is_last_micro_batch = false;  // Its backward completes the step's gradients.
-  float temperature = 1;             // Divides the logits.
+  bool is_last_micro_batch = false;       // Its backward completes the step's gradients.
+  float temperature = 1;                  // Divides the logits.
   Balance balance;
   Tensor routed_tokens;  // While experts run, the token that each of their rows is a copy of.
   std::optional<DropoutDraw> dropout;  // Only in training.

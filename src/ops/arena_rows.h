@@ -13,8 +13,8 @@ struct Rows {
   Backend* backend;
   Arena* arena;
   DType dtype;
-  int64_t count;     // May be 0: then nothing is computed, but messages still flow.
-  int64_t capacity;  // The most that there are in any micro-batch of the job.
+  int64_t count;      // May be 0: then nothing is computed, but messages still flow.
+  int64_t capacity;   // The most that there are in any micro-batch of the job.
   int64_t first = 0;  // If these are some of a pass's tokens, the place of the first among them.
 
   void run(ops::Op op) const {

@@ -26,7 +26,9 @@ Memory Backend::counted(const Memory& block, int64_t bytes, const std::shared_pt
   return {block.get(), [block, usage, bytes](std::byte*) { usage->live -= bytes; }};
 }
 
-Memory Backend::allocate(int64_t bytes) { return counted(allocate_uncounted(bytes), bytes, usage_); }
+Memory Backend::allocate(int64_t bytes) {
+  return counted(allocate_uncounted(bytes), bytes, usage_);
+}
 
 Tensor Backend::allocate_pinned(DType dtype, int64_t rows, int64_t cols) {
   const int64_t bytes = rows * cols * size_of(dtype);

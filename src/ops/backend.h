@@ -19,9 +19,9 @@ struct DeviceInfo {
   int64_t memory = 0;       // The bytes that were free when it was opened.
   DType fastest = DType::kF32;
   bool has_fp8 = true;
-  bool fuses = false;             // Has one kernel for the whole of a FusedMatmul in bf16.
-  bool uses_host_memory = false;  // So the host can address its tensors.
-  bool replays = false;           // Backend::repeatable() makes work faster.
+  bool fuses = false;               // Has one kernel for the whole of a FusedMatmul in bf16.
+  bool uses_host_memory = false;    // So the host can address its tensors.
+  bool replays = false;             // Backend::repeatable() makes work faster.
   int64_t host_memory = INT64_MAX;  // This rank's share of the host's free bytes, if that is known.
 
   DeviceKind kind() const { return kind_of_device(name); }

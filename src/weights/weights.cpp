@@ -62,7 +62,9 @@ void Weights::allocate(Bucket& b, bool has_backward) {
   if (is_resident) b.set_values(backend_.zeros(dtype, 1, b.size));
   b.value_shard = b.values ? b.shard_of(b.values) : zeros(dtype, b.shard_size, b.homes.pins_values);
 
-  b.state[kMasterWeights] = b.frozen || dtype == DType::kF32 ? b.value_shard : zeros(DType::kF32, b.shard_size, b.homes.pins_state);
+  b.state[kMasterWeights] = b.frozen || dtype == DType::kF32
+                                ? b.value_shard
+                                : zeros(DType::kF32, b.shard_size, b.homes.pins_state);
   if (b.frozen) return;
   const auto floats = [&](int64_t size) { return backend_.zeros(DType::kF32, 1, size); };
   if (b.homes.grads != Home::kSharded) b.set_grads(floats(b.size));

@@ -360,11 +360,16 @@ void add_muon(DType dtype, Cases& cases) {
 
 const std::vector<CaseFamily>& case_families() {
   static const std::vector<CaseFamily> kFamilies = [] {
-    std::vector<CaseFamily> all = {
-        {"rows", add_rows},           {"norm", add_norm},     {"activation", add_activation},
-        {"experts", add_experts},     {"losses", add_losses}, {"sample", add_sample},
-        {"own_ranks", add_own_ranks}, {"adamw", add_adamw},   {"adamw8", add_adamw8},
-        {"muon", add_muon}};
+    std::vector<CaseFamily> all = {{"rows", add_rows},
+                                   {"norm", add_norm},
+                                   {"activation", add_activation},
+                                   {"experts", add_experts},
+                                   {"losses", add_losses},
+                                   {"sample", add_sample},
+                                   {"own_ranks", add_own_ranks},
+                                   {"adamw", add_adamw},
+                                   {"adamw8", add_adamw8},
+                                   {"muon", add_muon}};
     for (const auto& more : {matmul_cases(), mixer_cases()})
       all.insert(all.end(), more.begin(), more.end());
     return all;

@@ -300,7 +300,8 @@ def test_eval_scores_replies_and_keeps_the_wrong_ones(
     alone = weft(*job, "--metric", "exact", "same", *reward(scores))
     assert [alone[name] for name in ("exact", "same", "n", "id", "ids")] == [0.75, 0.75, 3.5, 4, 1]
     assert read(tmp_path / "wrong.jsonl")[0]["scores"]["n"] == 6
-    assert weft(*job, "--metric", "exact", "same", *reward(scores), "--ranks", 2) == alone
+    shared = weft(*job, "--metric", "exact", "same", *reward(scores), "--ranks", 2)
+    assert shared == {**alone, "n": 1.5}  # Each rank's command counts its own four.
     assert weft(*job, *reward("n % 2"), "--n", 2, "--max-prompts", 3)["reward"] == 0.5
 
     crash = weft.refusal(*job, *reward("1 / (3 - n)"), status=1)

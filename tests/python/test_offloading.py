@@ -164,12 +164,12 @@ def test_quantizing_is_named_and_never_chosen(weft):
     assert float(re.search(r"--quantize nf4 \(([\d.]+)\)", message)[1]) <= 8
 
 
-def test_what_cant_be_is_refused(weft, job, save, tmp_path):
+def test_what_cant_be_is_refused(weft, job, save, tiny, tmp_path):
     out = tmp_path / "out"
     assert "activations, optimizer and weights" in weft.refusal(*job(out, "--offload", "cpu"))
     assert "--recompute full" in weft.refusal(*job(out, *EVERYTHING, "--recompute", "none"))
     assert "Leave one" in weft.refusal(*job(out, "--recompute-layers", 1, "--recompute", "none"))
-    prompts = ["--data", save([{"prompt": "p"}]), "--reward", "length", "--max-tokens", 4]
-    assert "`weights`" in weft.refusal(*job(out, *prompts, "--offload", "weights"))
+    rl = ["train", "--model", tiny("llama"), "--data", save([{"prompt": "p"}]), "--out", out]
+    assert "`weights`" in weft.refusal(*rl, "--reward", "length", "--offload", "weights")
     rows = ["--batch", 64, "--seq", 131072, "--offload", "activations", "--device", "cpu"]
     assert "host's memory" in weft.refusal("bench", "train", *workload("llama3.1-8b"), *rows)

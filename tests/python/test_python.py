@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import datasets
 import families
@@ -62,6 +63,23 @@ def test_any_form_of_data_gives_the_command_lines_bytes(weft, model, save, tmp_p
     assert plan["layout"] == "dp=2,pp=2"
 
 
+def test_sources_are_mixed_and_tracked(model, tmp_path, monkeypatch):
+    logged = []
+    tracker = lambda metrics, step: logged.append((step, metrics))  # noqa: E731
+    monkeypatch.setitem(sys.modules, "wandb", SimpleNamespace(log=tracker))
+    monkeypatch.setitem(sys.modules, "mlflow", SimpleNamespace(log_metrics=tracker))
+    other = [{"q": f"q{i}", "a": "a"} for i in range(4)]
+    renamed = {"prompt": "q", "completion": "a"}
+    data = [api.Source(RECORDS, "own", 1), api.Source(other, "a (b)", 3, renamed)]
+    callbacks = [api.log_to_wandb, api.log_to_mlflow]
+    line = api.train(model, data, tmp_path, eval_split=0.3, callbacks=callbacks, **STEPS)
+    (step, to_wandb), (_, to_mlflow) = logged[-2:]
+    assert step == line["step"]
+    assert to_wandb["eval_loss/a (b)"] == to_mlflow["eval_loss/a__b_"] == line["eval_loss/a (b)"]
+    with pytest.raises(api.InputError, match=r"`data\[1\]` record 1"):
+        api.evaluate(model, [data[0], api.Source(other, "b", 1)])
+
+
 def test_values_are_learned_as_they_are_shown(model, tmp_path):
     kinds = {
         "prompt": datasets.Value("string"),
@@ -96,13 +114,15 @@ def test_errors_name_keywords_and_records(model, tmp_path):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_ctrl_c_saves_and_is_raised(model, tmp_path, ranks):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+
     def interrupt(line):
         if line["step"] == 1:
             threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
 
     job = {"model": model, "data": RECORDS, "lora": 4, "ranks": ranks, **STEPS, "resume": True}
     with pytest.raises(KeyboardInterrupt):
-        api.train(**{**job, "steps": 10**6}, out=tmp_path / "out", callbacks=[interrupt])
+        api.train(**{**job, "steps": 20000}, out=tmp_path / "out", callbacks=[interrupt])
     reached, seen = len(metrics(tmp_path / "out")), []
     job["steps"] = reached + 2
     api.train(**job, out=tmp_path / "out", callbacks=[seen.append])
@@ -141,7 +161,7 @@ def test_rewards_are_functions_with_trls_signature(model, tmp_path, ranks):
 
     with pytest.raises(ZeroDivisionError):
         api.train(model, data, tmp_path / "failed", reward=faulty, steps=2, **job, **FP32)
-    assert os.listdir(tmp_path / "failed/checkpoints") == ["step-1"]
+    assert os.listdir(tmp_path / "failed/checkpoints") == ["step-00000001"]
 
 
 def test_a_metric_is_a_function_too(model):

@@ -210,9 +210,8 @@ void Device::upload(const Tensor& host, const Tensor& device) {
     std::byte* stage = static_cast<std::byte*>(stages_[0].memory.get()) + staged_;
     staged_ += round_up(bytes, 256);
     copy_on_host(host.memory.get() + done, stage, bytes);
-    check(
-        cudaMemcpyAsync(device.memory.get() + done, stage, bytes, cudaMemcpyDefault, stream()),
-        "uploading");
+    check(cudaMemcpyAsync(device.memory.get() + done, stage, bytes, cudaMemcpyDefault, stream()),
+          "uploading");
   }
 }
 
@@ -221,9 +220,8 @@ void Device::download(const Tensor& device, const Tensor& host) {
   auto* stage = static_cast<std::byte*>(stages_[1].memory.get());  // The stream empties it first.
   for (int64_t done = 0; done < host.bytes(); done += kStageBytes) {
     const int64_t bytes = std::min(kStageBytes, host.bytes() - done);
-    check(
-        cudaMemcpyAsync(stage, device.memory.get() + done, bytes, cudaMemcpyDefault, stream()),
-        "downloading");
+    check(cudaMemcpyAsync(stage, device.memory.get() + done, bytes, cudaMemcpyDefault, stream()),
+          "downloading");
     finish();
     copy_on_host(stage, host.memory.get() + done, bytes);
   }

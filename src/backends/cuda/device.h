@@ -76,7 +76,7 @@ class Device : public Backend {
   bool has_sm90_launches_ = false;
   Stream stream_;
   std::array<Stream, 2> copy_streams_;  // For each Toward, since the bus carries both at once.
-  std::array<Stage, 2> stages_;  // The first is being filled.
+  std::array<Stage, 2> stages_;         // The first is being filled.
   int64_t staged_ = 0;
   Memory workspace_, counters_;
   int64_t workspace_bytes_ = 0, workspace_moves_ = 0;

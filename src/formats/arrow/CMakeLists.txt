@@ -1,9 +1,5 @@
 # libweft-arrow.so. pyarrow's wheel has Arrow's headers and libraries, and ./run build installs it.
-if(SKBUILD)  # pip has installed it for the build.
-  execute_process(COMMAND ${Python_EXECUTABLE} -c "import pyarrow; print(pyarrow.__path__[0], end='')"
-    OUTPUT_VARIABLE WEFT_PYARROW)
-endif()
-set(WEFT_PYARROW ${tools}/arrow/pyarrow CACHE PATH "The folder of the pyarrow package")
+set(WEFT_PYARROW ${arrow_wheel}/pyarrow CACHE PATH "The folder of the pyarrow package")
 file(GLOB libraries ${WEFT_PYARROW}/libarrow.so.* ${WEFT_PYARROW}/libparquet.so.*)
 if(NOT libraries)
   message(WARNING "There is no pyarrow in ${WEFT_PYARROW}, so this build will not read Parquet or "

@@ -11,8 +11,9 @@ Var checkpointed(Recompute level, const Var& x, const Layer& layer) {
   Tape first;
   Var y = pass.on_tape(first, [&] { return layer(x); });
   y.on_backward(Saves::kValues,
-                [&pass, layer, rows = x.rows(), input = pass.pinned != nullptr ? offloaded(x) : x.saved_by_recipe(), to_x = x.gradient(),
-                 replay = Tape::replay_of(first)](Gradient grad) mutable {
+                [&pass, layer, rows = x.rows(),
+                 input = pass.pinned != nullptr ? offloaded(x) : x.saved_by_recipe(),
+                 to_x = x.gradient(), replay = Tape::replay_of(first)](Gradient grad) mutable {
                   const Slot to_y = pass.on_tape(replay, [&] {
                     const Scope scope(*rows.backend, kRecomputeScope);
                     return layer(Var(pass, rows, input(), to_x)).gradient();

@@ -12,8 +12,8 @@ inline constexpr std::string_view kRecomputeScope = "recompute";
 Var checkpointed(Recompute level, const Var& x, const Layer& layer);
 
 // Returns layer(x), computed for Pass::mlp_tile rows at a time, and again in the backward pass.
-// `layer` is one function on the tape, which treats each row by itself and keeps its width. Inside a
-// recomputed block, the block's second run skips this, so the tiles cost no further matmul.
+// `layer` is one function on the tape, which treats each row by itself and keeps its width. Inside
+// a recomputed block, the block's second run skips this, so the tiles cost no further matmul.
 Var in_tiles(const Var& x, const Layer& layer);
 
 }  // namespace weft
