@@ -12,7 +12,7 @@ from typing import Any
 from ._errors import InputError
 
 Place = str | os.PathLike[str]
-# Files, globs and folders; or records, in a list, an iterator, a DataFrame or a Dataset; or Sources.
+# Files, globs and folders; Sources; or records in a list, an iterator, a DataFrame or a Dataset.
 Data = Place | Iterable[Any]
 
 

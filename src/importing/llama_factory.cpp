@@ -13,7 +13,8 @@ Json described(const Path& folder, const std::string& name) {
     refuse("there is no {}. Run this in LLaMA-Factory's folder, or set `dataset_dir`.",
            file.string());
   Json entry = read_json_object(file).value(name, Json());
-  if (!entry.is_object()) refuse("{} has no dataset {}. Add it there.", file.string(), name);
+  if (!entry.is_object())
+    refuse("`dataset` names {}, and {} doesn't describe it. Add it there.", name, file.string());
   for (Json& value : entry) {
     if (value.is_boolean() || value.is_number()) value = value.dump();
   }

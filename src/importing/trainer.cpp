@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <cmath>
+#include <ranges>
 
 #include "importing/import.h"
 
@@ -93,6 +94,17 @@ void take_lora_targets(Keys& keys, const std::string& key, const Words& otherwis
   const auto is_pattern = [](const std::string& target) {
     return target.find_first_of("*+[(|\\") != std::string::npos;
   };
+  // Many configs say "every layer of the text model" so:
+  // ...layers.[\d]+.(mlp|self_attn).(up|q)_proj
+  const std::string pattern = targets.size() == 1 ? targets[0] : "";
+  if (pattern.find(R"(layers.[\d]+.)") != std::string::npos && pattern.ends_with(")_proj")) {
+    const size_t open = pattern.rfind('(') + 1;
+    const std::string names = pattern.substr(open, pattern.rfind(')') - open);
+    targets.clear();
+    for (const auto& name : std::views::split(names, '|'))
+      targets.push_back(std::string(name.begin(), name.end()) + "_proj");
+    keys.differs(key, "every module of the text model that has one of these names is adapted");
+  }
   if (std::ranges::any_of(targets, is_pattern))
     return keys.cannot(key, "weft takes a list of modules' names, and not a regular expression");
   keys.append("lora_targets", targets);

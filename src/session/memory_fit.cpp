@@ -14,6 +14,8 @@ constexpr double kUsableMemory = 0.97;
 // Candidates are ranked by their time on this machine. Cheaper cards have more bus for their FLOPs,
 // so offloading is no worse there than it seems.
 constexpr char kYardstick[] = "dgx-h100";
+// Each thing that is offloaded must be worth this much speed, since it pins the host's memory.
+constexpr double kLeastGain = 0.03;
 
 int64_t largest_micro_batch(const TrainerSettings& settings, const Layout& layout) {
   // A mixture's balance loss costs a second forward pass under accumulation.
@@ -119,7 +121,9 @@ class Fitter {
     std::vector<double> row_seconds;
     row_seconds.reserve(choices.size());
     for (const Candidate& choice : choices) {
-      row_seconds.push_back(Simulation({choice, layout}, machine.software).time(machine).seconds() /
+      const double handicap = 1 + kLeastGain * static_cast<double>(names_of(choice.offload).size());
+      row_seconds.push_back(handicap *
+                            Simulation({choice, layout}, machine.software).time(machine).seconds() /
                             static_cast<double>(choice.batch * choice.accum));
     }
     return choices[std::ranges::min_element(row_seconds) - row_seconds.begin()];

@@ -66,6 +66,13 @@ def test_axolotl(convert):
     assert all(key in text for key in [*result["differences"], *result["not_needed"]])
 
 
+def test_the_usual_pattern_of_modules_becomes_their_names(convert):
+    line = r"lora_target_modules: 'model.language_model.layers.[\d]+.(mlp|self_attn).(up|q)_proj'"
+    result = json.loads(convert(AXOLOTL + line, "--json").stdout)
+    assert result["config"]["lora_targets"] == ["all", "up_proj", "q_proj"]
+    assert "lora_target_modules" in result["differences"]
+
+
 def test_llama_factory_trains_as_its_config_says(weft, convert, tiny, tmp_path):
     (tmp_path / "data").mkdir()
     records = [{"ask": f"q{i}", "good": "a", "bad": "b"} for i in range(9)]

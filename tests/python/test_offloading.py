@@ -147,7 +147,7 @@ def test_the_bus_is_priced(weft):
     def seconds(*options):
         return weft(*H100, *workload("llama3.1-8b"), "--recompute", "full", *options)["step_s"]
 
-    parameters, bus = 8.03e9, 63e9
+    parameters, bus = 8.03e9, 0.8 * 63e9
     assert seconds("--offload", "optimizer") - seconds() == pytest.approx(
         12 * parameters / bus, rel=0.01
     )
