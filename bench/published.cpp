@@ -245,6 +245,28 @@ void print_errors(const std::vector<Run>& runs) {
   }
 }
 
+// The range that plans give. Each source weighs the same.
+void print_spread(const std::vector<Run>& runs) {
+  std::map<std::string, std::vector<double>> sources;
+  for (const Run& run : runs) {
+    if (!run.simulations.empty() && !run.calibrates)
+      sources[run.row.text("source")].push_back(run.measured / run.predicted);
+  }
+  std::vector<std::pair<double, double>> weighted;
+  for (const auto& [name, ratios] : sources) {
+    for (const double ratio : ratios)
+      weighted.emplace_back(ratio, 1.0 / static_cast<double>(ratios.size() * sources.size()));
+  }
+  std::ranges::sort(weighted);
+  double below = 0, least = 0, most = 0;
+  for (const auto& [ratio, weight] : weighted) {
+    if (below <= 0.05) least = ratio;
+    if (below <= 0.95) most = ratio;
+    below += weight;
+  }
+  fmt::print("9 in 10 held-out runs took {:.2f} to {:.2f} times the prediction\n", least, most);
+}
+
 // A job is a model, a number of devices and a global batch, measured under five layouts or more.
 void print_rankings(const std::vector<Run>& runs) {
   std::map<std::string, std::vector<const Run*>> jobs;
@@ -297,6 +319,7 @@ void compare(const Path& path, const std::vector<std::string_view>& flags) {
     fmt::print("{:.4f},{:.4f},{:+.1f}\n", run.measured, run.predicted, 100 * run.error());
   }
   print_errors(runs);
+  print_spread(runs);
   print_rankings(runs);
 }
 

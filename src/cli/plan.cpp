@@ -51,6 +51,7 @@ class PlanLayouts : public PlanningCommand {
                           in_gib(plans[i].memory.total()), reason);
     }
     write_files(list, plans[0], machine);
+    text += fmt::format("\nThe first may take {}.", describe_range(list[0]));
     if (budget_.tokens > 0) text += fmt::format("\nWith the first, {}.", total_of(list[0]));
     text += !machine.device.kind().has_backend()
                 ? fmt::format("\nWeft has no back end for {}, so it can't run these.",

@@ -68,14 +68,15 @@ class Simulate : public PlanningCommand {
       total += fmt::format("\nhost:   {:.1f} GiB", in_gib(plan.memory.host));
     if (rollout_s > 0) total += fmt::format("\nrollouts: {:.4g} s of each step", rollout_s);
     if (config_.device.memory_limit) total += "\n" + result["command"].get<std::string>();
-    print(result,
-          fmt::format("{:.4g} s a step, {} tokens/s, {:.1f}% of the peak of {} × {}\n"
-                      "time:   {}\nmemory: {:.1f} GiB, which {} {:.1f}: {}{}",
-                      seconds, format_count(result["tokens_per_s"]),
-                      100 * result["utilization"].get<double>(), devices, machine.device.name,
-                      list_parts(result["time_s"], 100 / seconds, "%"), in_gib(plan.memory.total()),
-                      result["fits"] ? "fits in" : "does not fit in", machine.device.memory / kGiB,
-                      list_parts(result["memory_gib"], 1, ""), total));
+    print(
+        result,
+        fmt::format("{:.4g} s a step, {} tokens/s, {:.1f}% of the peak of {} × {}\n"
+                    "range:  {}\ntime:   {}\nmemory: {:.1f} GiB, which {} {:.1f}: {}{}",
+                    seconds, format_count(result["tokens_per_s"]),
+                    100 * result["utilization"].get<double>(), devices, machine.device.name,
+                    describe_range(result), list_parts(result["time_s"], 100 / seconds, "%"),
+                    in_gib(plan.memory.total()), result["fits"] ? "fits in" : "does not fit in",
+                    machine.device.memory / kGiB, list_parts(result["memory_gib"], 1, ""), total));
     return 0;
   }
 

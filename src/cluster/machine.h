@@ -43,6 +43,8 @@ struct DeviceModel {
   double attention_efficiency = 0.5, portable_attention_efficiency = 0.5;
   double ramp = 0;  // A matmul's fixed start-up cost, expressed as an addition to its k dimension.
   bool fuses = false;  // Whether weft fuses activations and LoRA into its matmuls on this device.
+  bool is_assumed =
+      false;  // Whether the efficiencies are guesses, with no measurement behind them.
   std::vector<MeasuredRate> measured;
 };
 

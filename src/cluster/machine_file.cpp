@@ -65,6 +65,7 @@ std::vector<Field> fields_of(Machine& m) {
       {"device", "portable_attention_efficiency", &d.portable_attention_efficiency, kShare},
       {"device", "ramp", &d.ramp, kNumber, true},
       choice("device", "fuses", &d.fuses),
+      choice("device", "assumed", &d.is_assumed),
       {"software", "dispatch", &s.dispatch, kSeconds, true},
       {"software", "message_dispatch", &s.message_dispatch, kSeconds, true},
       {"software", "backward_dispatch", &s.backward_dispatch, kNumber},

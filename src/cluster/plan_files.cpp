@@ -36,7 +36,25 @@ Json machine_json(const Machine& m, int devices) {
           {"pci", link_json(m.pci, m)},
           {"nic", link_json(m.nic, m)},
           {"rails", m.rails},
+          {"can_run", m.device.kind().has_backend()},
           {"tiers", tiers}};
+}
+
+// Measured over predicted time, among the runs that are most like a plan. docs/planning.md has
+// them.
+struct Spread {
+  const char* basis;
+  double least, most;
+};
+
+Spread spread_of(const Setup& setup, const DeviceModel& device) {
+  if (device.is_assumed) return {"since this device's efficiencies are only assumed", 0.6, 1.9};
+  if (setup.layout.ranks() == 1 && device.kind().is_host)
+    return {"as weft's runs on a shared CPU were off", 0.7, 1.3};
+  if (setup.layout.ranks() == 1) return {"as weft's runs on one GPU were off", 0.9, 1.1};
+  if (setup.settings.model.sparse_layers() > 0)
+    return {"since few runs of mixtures have been compared", 0.6, 1.9};
+  return {"as 9 in 10 published runs were off", 0.88, 1.15};
 }
 
 bool is_pass(const TimeSpan& span) { return span.work == nullptr && span.message == nullptr; }
@@ -49,11 +67,14 @@ Json plan_json(const Plan& plan, const Machine& machine, const Budget& budget) {
   const MemoryPlan& memory = plan.memory;
   const double rate =
       static_cast<double>(settings.capacity() * settings.accum) * layout.dp / time.seconds();
+  const Spread spread = spread_of(plan.setup, machine.device);
   Json json = {{"layout", layout.text()},
                {"batch", settings.batch},
                {"accum", settings.accum},
                {"recompute", name_of(settings.recompute)},
                {"step_s", time.seconds()},
+               {"range_s", {spread.least * time.seconds(), spread.most * time.seconds()}},
+               {"range_basis", spread.basis},
                {"peak_gib", in_gib(memory.total())},
                {"host_gib", in_gib(memory.host)},
                {"fits", static_cast<double>(memory.total()) <= machine.device.memory},
@@ -75,6 +96,11 @@ Json plan_json(const Plan& plan, const Machine& machine, const Budget& budget) {
   json["total_s"] = budget.tokens / rate;
   if (budget.price > 0) json["cost"] = budget.tokens / rate / 3600 * layout.ranks() * budget.price;
   return json;
+}
+
+std::string describe_range(const Json& plan) {
+  return fmt::format("{:.3g} to {:.3g} s a step, {}", plan["range_s"][0].get<double>(),
+                     plan["range_s"][1].get<double>(), plan["range_basis"].get<std::string>());
 }
 
 void write_plan_file(const Path& folder, const std::string& model, const Json& plans,

@@ -14,6 +14,9 @@ struct Budget {
 
 Json plan_json(const Plan& plan, const Machine& machine, const Budget& budget);
 
+// For people: how far a result of plan_json() may be off, and why.
+std::string describe_range(const Json& plan);
+
 // Writes FOLDER/plan.json for `weft report`: the plans, the machine, and the first plan's passes.
 void write_plan_file(const Path& folder, const std::string& model, const Json& plans,
                      const Plan& first, const Machine& machine);

@@ -154,3 +154,18 @@ def test_a_probe_writes_a_machine_that_plans(weft, tiny, tmp_path):
     best = weft("plan", "--machine", machine, *job)["plans"][0]
     default = weft("bench", "train", "--device", "cpu", *job[:4])["precision"]
     assert f"--precision {default}" in best["command"]
+
+
+def test_a_prediction_has_a_range_that_is_wider_for_an_assumed_device(weft):
+    def predict(device):
+        model = ["--model", ROOT / "bench/workloads/qwen3-0.6b", "--layout", "dp=2"]
+        plan = weft("simulate", *model, "--machine", "dgx-h100", "--machine-device", device)
+        least, most = plan["range_s"]
+        assert least < plan["step_s"] < most
+        return most / least, plan["range_basis"]
+
+    measured, basis = predict("h100")
+    assert "assumed" not in basis
+    for device in "rtx4090", "rtx5090", "l40s", "b200", "mi300x", "max1550", "gaudi3":
+        width, basis = predict(device)
+        assert width > measured and "assumed" in basis

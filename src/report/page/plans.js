@@ -106,7 +106,8 @@ function planSection({name, model, seq, global_batch, machine, plans, passes}) {
         legend(Object.keys(best.memory_gib), 3)
       ],
       rankingTable(plans, machine),
-      best.command && html("pre", {style: "margin-top:10px"}, best.command)),
+      best.command && machine.can_run !== false &&
+        html("pre", {style: "margin-top:10px"}, best.command)),
     grid(420,
       card("Machine", html("small", {}, machine.name), figure((width) => topology(width, machine))),
       card("Memory of the fullest device", html("small", {class: best.fits ? "" : "bad"}, verdict),

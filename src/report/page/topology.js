@@ -83,7 +83,9 @@ function topology(room, machine) {
   const top = y - 4, xs = spread(drawn(perNode), left, right),
         size = Math.min(52, (right - left) / xs.length - 5);
   y += 22;
-  if (nic && networked) {
+  // Cards that are wired in a mesh, as Gaudi's are, have their network ports on board.
+  const mesh = machine.wiring === "mesh", planes = mesh && nic ? nic.count / perNode : 0;
+  if (nic && networked && !mesh) {
     const places = spread(drawn(nic.count, 32), left, right);
     blocks.push(places.map((x) => block(x, y, Math.min(52, (right - left) / places.length - 5),
                              places.length > 10 ? "" : "NIC", color(2))));
@@ -98,18 +100,29 @@ function topology(room, machine) {
   aside(
     y, plural(machine.sockets_per_node, "socket"), pci ? `PCIe, ${speed(pci)}` : "shared memory");
   y += 44;
+  const cards = y;
   blocks.push(xs.map((x, i) => block(x, y, size, i, color(0))));
   aside(y, `${whole(perNode)} × ${machine.device}`.slice(0, 22),
     `${number(machine.memory_gib)} GiB each`);
   if (peer && perNode > 1) {
-    const mesh = machine.wiring === "mesh",
-          arc = (a, b) => `M${a} ${y + 11}Q${(a + b) / 2} ${
-            y + 24 + (80 * (b - a)) / (right - left)} ${b} ${y + 11}`;
+    const arc = (a, b) =>
+      `M${a} ${y + 11}Q${(a + b) / 2} ${y + 24 + (80 * (b - a)) / (right - left)} ${b} ${y + 11}`;
     wires.push(xs.map((a, i) => (mesh ? xs.slice(i + 1).map((b) => wire(arc(a, b), color(0))) :
                                         wire(`M${a} ${y}v44`, color(0)))));
     y += 44;
     if (!mesh) blocks.push(block(middle, y, right - left - 5, "switch", color(0)));
     aside(y, mesh ? "A link for each pair" : "Device links", `${speed(peer)} each way`);
+  }
+  if (networked && planes >= 1) {
+    y += 24;
+    const ports = range(drawn(planes, 4)), port = (x, i) => x + 8 * (i - (ports.length - 1) / 2);
+    for (const i of ports) {
+      y += 28;
+      wires.push(xs.map((x) => wire(`M${port(x, i)} ${cards}V${y}`, color(2))));
+      blocks.push(block(middle, y, right - left - 5, `plane ${i}`, color(2)));
+    }
+    aside(
+      y - 28, `${plural(planes, "port")} a card`, `${inUnits(8 * nic.bytes_per_s, "bit/s")} each`);
   }
   const outline = svg("rect",
     {class: "wire", x: left - 8, y: top, width: right - left + 16, height: y + 24 - top, rx: 8});
