@@ -141,6 +141,19 @@ install_llama_cpp() {
   micromamba create -q -y -p "$TOOLS/llama.cpp" -c conda-forge 'llama.cpp=9222=cpu*' >&2
 }
 
+# oneCCL's headers and two libraries, out of Intel's wheels of 570 MB.
+install_oneccl() {
+  local prefix=$TOOLS/oneccl wheels=$TOOLS/oneccl-wheels release=2022.2.0
+  [[ -e $prefix/libccl.so.1 || $(uname -m) != x86_64 ]] && return
+  say "installing oneCCL into $prefix"
+  pip_install --no-cache --no-deps --target "$wheels/cpu" {oneccl-cpu,oneccl-cpu-devel}"==$release"
+  pip_install --no-cache --no-deps --target "$wheels/common" "oneccl==$release"
+  mkdir -p "$prefix"
+  cp -r "$wheels"/cpu/share/doc/ccl/licensing "$prefix/licences"
+  cp -r "$wheels/cpu/include" "$wheels/common/lib/libccl.so.2" "$wheels/cpu/lib/libccl.so.1" "$prefix"
+  rm -r "$wheels"
+}
+
 need_micromamba() {
   command -v micromamba >/dev/null && return
   say "installing $1 needs micromamba, a single program. Get it from your package manager or" \

@@ -4,7 +4,9 @@
 #include "cli/ranked_command.h"
 #include "comm/benchmark.h"
 #include "comm/rendezvous.h"
+#include "comm/stragglers.h"
 #include "core/error.h"
+#include "core/log.h"
 #include "session/worker.h"
 #include "train/agreement.h"
 
@@ -50,6 +52,8 @@ class BenchCollectives : public RankedCommand {
                    {{"float", DType::kF32}, {"bfloat16", DType::kBF16}}, "The values' type");
     options.choice("-o,--op", &sums_, {{"sum", true}}, "The reduction; training needs only sums");
     options.add("-g,--ngpus", &gpus_, "GPUs of each rank; --ranks uses more").within(1, 1);
+    options.add("--find-slow", &finds_slow_,
+                "Also time each rank and pairs of ranks, and fail if any is much slower");
     options.take(job_options(config_), {"Device", "Ranks"});
   }
 
@@ -62,10 +66,10 @@ class BenchCollectives : public RankedCommand {
     const std::unique_ptr<Backend> backend = open_backend(config_, rendezvous);
     const std::unique_ptr<Communicator> world = rendezvous->connect(*backend);
     require_agreement(
-        *world,
-        {{"its options", fmt::format("{} {} {} {} {} {} {} {} {}", least, most, increment, factor_,
-                                     static_cast<int>(trial_.collective), name_of(trial_.dtype),
-                                     trial_.iterations, trial_.warmup, trial_.checks)}});
+        *world, {{"its options",
+                  fmt::format("{} {} {} {} {} {} {} {} {} {}", finds_slow_, least, most, increment,
+                              factor_, static_cast<int>(trial_.collective), name_of(trial_.dtype),
+                              trial_.iterations, trial_.warmup, trial_.checks)}});
     shows_table_ = world->rank() == 0 && !json;
 
     show(fmt::format("# {} ranks on {}\n#{:>76}{:>33}\n", world->size(),
@@ -81,9 +85,19 @@ class BenchCollectives : public RankedCommand {
     }
     show(fmt::format("# Out of bounds values : {} {}\n# Avg bus bandwidth    : {:.4g}\n", wrong_,
                      wrong_ == 0 ? "OK" : "FAILED", bus_total_ / timings_));
-    if (json && world->rank() == 0) {
-      print({{"rows", rows_}, {"wrong", wrong_}, {"avg_busbw", bus_total_ / timings_}}, "");
+    Json result = {{"rows", rows_}, {"wrong", wrong_}, {"avg_busbw", bus_total_ / timings_}};
+    std::vector<std::string> slow;
+    if (finds_slow_) {
+      const ClusterSpeeds speeds = measure_speeds(*world, *backend, rendezvous->hosts(), most);
+      result["slow"] = slow = find_stragglers(speeds);
+      for (const std::string& line : slow) show("# " + printable(line) + "\n");
+      if (slow.empty())
+        show(fmt::format("# None of {} ranks and {} links is slow.\n", world->size(),
+                         speeds.pairs.size()));
     }
+    if (json && world->rank() == 0) print(result, "");
+    any_rank(*world, false);  // So that all is printed before any rank fails.
+    if (!slow.empty()) fail("{}{}", slow[0], slow.size() > 1 ? " The output has more." : "");
     if (wrong_ > 0) fail("{} values came out wrong.", wrong_);
   }
 
@@ -126,7 +140,7 @@ class BenchCollectives : public RankedCommand {
   CollectiveTrial trial_;
   std::string least_ = "32M", most_ = "32M", increment_ = "1M";
   int64_t factor_ = 1, gpus_ = 1;
-  bool sums_ = true, shows_table_ = false;
+  bool sums_ = true, shows_table_ = false, finds_slow_ = false;
   Json rows_ = Json::array();
   int64_t wrong_ = 0, timings_ = 0;
   double bus_total_ = 0;

@@ -227,18 +227,14 @@ void write_output(std::string_view text) {
   }
 }
 
-Words parse_train_command(const Words& words, JobConfig& config) {
-  CLI::App program;
-  CLI::App& app = *program.add_subcommand("train");
-  app.set_help_flag();
+Words parse_command(const std::string& name, const Words& words, Options& options) {
+  CLI::App program("", "weft");
+  CLI::App* app = &program;
   program.set_help_flag();
-  GeneralOptions general;
-  Options options(full_name(app));
-  add_training_options(options, config);
-  add_general_options(options, general);
-  add_to_parser(options, app);
+  for (const std::string& word : CLI::detail::split(name, ' ')) app = app->add_subcommand(word);
+  add_to_parser(options, *app);
   const Arguments arguments = with_config_file(words, options);
-  parse(program, app, arguments);
+  parse(program, *app, arguments);
   return arguments.words;
 }
 

@@ -36,10 +36,10 @@ struct CommandEntry {
 // Parses, runs the chosen command, and turns a failure into one line and an exit status.
 int run_command_line(std::vector<CommandEntry> commands, int argc, char** argv);
 
-// Sets `config` from the words of a train command, the first of which is "train". Returns the
-// words, with the contents of a --config file in that option's place.
-std::vector<std::string> parse_train_command(const std::vector<std::string>& words,
-                                             JobConfig& config);
+// Sets `options` from the words of the command `name`, which begin with that. Returns the words,
+// with the contents of a --config file in that option's place.
+std::vector<std::string> parse_command(const std::string& name,
+                                       const std::vector<std::string>& words, Options& options);
 
 int exit_status_of(const std::exception& error);
 std::string message_of(const std::exception& error);

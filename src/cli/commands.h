@@ -6,6 +6,8 @@
 
 namespace weft::cli {
 
+std::vector<CommandEntry> all_commands();
+
 // Each is defined in the file of its name.
 std::unique_ptr<Command> bench_gemm_command();
 std::unique_ptr<Command> bench_collectives_command();
@@ -18,6 +20,9 @@ std::unique_ptr<Command> data_command();
 std::unique_ptr<Command> deploy_kubernetes_command();
 std::unique_ptr<Command> deploy_node_setup_command();
 std::unique_ptr<Command> deploy_openshift_command();
+std::unique_ptr<Command> deploy_trainjob_command();
+std::unique_ptr<Command> deploy_kserve_command();
+std::unique_ptr<Command> deploy_queue_command();
 std::unique_ptr<Command> deploy_slurm_command();
 std::unique_ptr<Command> doctor_command();
 std::unique_ptr<Command> eval_command();

@@ -1,13 +1,15 @@
+#include <fmt/format.h>
+
 #include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "cli/commands.h"
+#include "cli/deploy_command.h"
 #include "core/error.h"
 #include "core/log.h"
 #include "data/listing.h"
 #include "data/open.h"
 #include "deploy/kubernetes.h"
-#include "deploy/node_setup.h"
 #include "deploy/slurm.h"
 #include "model/layout_check.h"
 #include "session/job_checks.h"
@@ -66,12 +68,58 @@ std::optional<MemoryPlan> plan_rank(const JobConfig& train, const ClusterJob& jo
   return first.total() > last.total() ? first : last;
 }
 
-std::string_view without_newline(std::string_view text) { return text.substr(0, text.size() - 1); }
+CommandEntry command_in(const Words& words) {
+  const std::string line = fmt::format("{} ", fmt::join(words, " "));
+  CommandEntry longest;
+  for (CommandEntry& entry : all_commands()) {
+    if (entry.command && line.starts_with(entry.name + " ")) longest = std::move(entry);
+  }
+  if (!longest.command || longest.name == "chat" || longest.name.starts_with("deploy"))
+    refuse("give the job's command after `--`, as in: -- train --model M --data F --out DIR");
+  return longest;
+}
+
+bool has_option(const Options& table, std::string_view name) {
+  return std::ranges::count(table.rows(), name, &Option::name) > 0;
+}
+
+// None if the command lacks the option, or it isn't set.
+Words texts_of(Options& table, std::string_view name) {
+  Words texts;
+  for (const Json& value : has_option(table, name) ? table[name].value() : Json()) {
+    if (value != "") texts.push_back(value.is_string() ? value.get<std::string>() : value.dump());
+  }
+  return texts;
+}
+
+void find_paths(Options& table, ClusterJob& job) {
+  for (const std::string& out : texts_of(table, "--out")) job.out = out;
+  for (const char* name : {"--data", "--eval-data"})
+    std::ranges::copy(local_places(texts_of(table, name)), std::back_inserter(job.inputs));
+  // These are inputs too, unless they name a model on the hub or a preset.
+  for (const char* name : {"--model", "--base", "--teacher", "--tokenizer", "--machine"}) {
+    for (const Path path : texts_of(table, name)) {
+      if (std::error_code absent; path.is_absolute() || exists(path, absent))
+        job.inputs.push_back(path);
+    }
+  }
+  for (const char* name : {"--chat-template", "--json-schema"})
+    std::ranges::copy(texts_of(table, name), std::back_inserter(job.inputs));
+  for (const char* name : {"--timeline", "--dump"})
+    std::ranges::copy(texts_of(table, name), std::back_inserter(job.traces));
+}
+
+void prepare_training(const JobConfig& train, ClusterJob& job) {
+  check_training_options(train);
+  if (train.checkpoints.overwrite)
+    refuse("leave --overwrite out: a job resumes from what is in --out. Choose a new --out.");
+  if (!train.checkpoints.resume) job.arguments.emplace_back("--resume");
+}
 
 // What the commands for each scheduler have in common.
-class DeployJob : public Command {
+class DeployJob : public DeployCommand {
  public:
-  std::vector<std::string>* passed_on() final { return &train_words_; }
+  std::vector<std::string>* passed_on() final { return &command_; }
 
  protected:
   void declare_job(Options& options) {
@@ -88,48 +136,53 @@ class DeployJob : public Command {
                 "Variables for the ranks, as NAME=VALUE; for a secret, NAME alone");
     options.add("--grace", &job_.grace, "Seconds in which to finish a step and save")
         .within(1, 65535);
-    options.add("--restarts", &job_.restarts, "How often the job may start again").within(0, 10000);
+    options
+        .add("--restarts", &restarts_,
+             "How often the job may start again (default: 20 for train, or else 0)")
+        .within(0, 10000);
   }
 
-  ClusterJob describe_job(std::string_view gpu_resource = {}) const {
-    Words words = train_words_;
+  // `serves` says whether the command must be serve, or must not.
+  ClusterJob describe_job(std::string_view gpu_resource = {}, bool serves = false) const {
+    Words words = command_;
     if (!words.empty() && Path(words.front()).filename() == "weft") words.erase(words.begin());
-    if (words.empty() || words.front() != "train")
-      refuse("give the job's command after `--`, as in: -- train --model M --data F --out DIR");
     if (std::ranges::count(words, "--") > 0) refuse("there are two `--`. Leave the second out.");
-    JobConfig train;
+    const CommandEntry entry = command_in(words);
+    if ((entry.name == "serve") != serves)
+      refuse("`weft deploy kserve` is for serve, and only for that.");
     ClusterJob job = job_;
-    job.arguments = parse_train_command(words, train);
-    check_training_options(train);
-    if (train.ranks.count)
-      refuse("leave --ranks out: --gpus-per-node or --ranks-per-node sets it.");
-    if (train.checkpoints.overwrite)
-      refuse("leave --overwrite out: a job resumes from what is in --out. Choose a new --out.");
+    job.trains = entry.name == "train";
+    job.restarts = restarts_.value_or(job.trains ? job.restarts : 0);
+    JobConfig train;
+    Options table("weft " + entry.name);
+    job.trains ? add_training_options(table, train) : entry.command->declare(table);
+    add_general_options(table, *entry.command);
+    job.arguments = parse_command(entry.name, words, table);
 
-    place_ranks(job, train.device.name, gpu_resource);
-    if (!kind_of_device(job.device).may_have_fp8() && train.device.precision == DType::kE4M3)
-      refuse("--precision fp8: the {} back end has no fp8 matmuls. Use bf16.", job.device);
-    if (train.device.name != job.device)
+    job.has_ranks = has_option(table, "--ranks");
+    if (!texts_of(table, "--ranks").empty())
+      refuse("leave --ranks out: --gpus-per-node or --ranks-per-node sets it.");
+    if (!job.has_ranks && !serves && entry.name != "doctor" && job.nodes > 1)
+      refuse("weft {} runs in one process. Leave --nodes out.", entry.name);
+    const Words device = texts_of(table, "--device");
+    place_ranks(job, device.empty() ? "auto" : device[0], gpu_resource);
+    if (!device.empty() && device[0] != job.device)
       job.arguments.insert(job.arguments.end(), {"--device", job.device});
-    if (!train.checkpoints.resume) job.arguments.emplace_back("--resume");
-    job.out = train.out;
-    for (const Words& files : {train.data.files, train.validation.files})
-      std::ranges::copy(local_places(files), std::back_inserter(job.inputs));
-    // These are inputs too, unless they name a model on the hub or a preset.
-    for (const Path path : {train.model.name, train.model.tokenizer, train.layout.machine}) {
-      if (std::error_code absent; path.is_absolute() || exists(path, absent))
-        job.inputs.push_back(path);
-    }
-    if (train.data.chat_template) job.inputs.emplace_back(*train.data.chat_template);
-    for (const std::string& path : {train.device.trace.timeline, train.device.trace.dump}) {
-      if (!path.empty()) job.traces.emplace_back(path);
-    }
-    if (job.name.empty()) job.name = name_for(job.out);
+    if (!device.empty() && !kind_of_device(job.device).may_have_fp8() &&
+        texts_of(table, "--precision") == Words{"fp8"})
+      refuse("--precision fp8: the {} back end has no fp8 matmuls. Use bf16.", job.device);
+    find_paths(table, job);
+    if (job.trains) prepare_training(train, job);
+    if (job.name.empty()) job.name = name_for(job.out.empty() ? entry.name : job.out.string());
     require_name("--name", job.name, "-", 45);  // Pods add a suffix, and may have 63 letters.
     if (std::isdigit(job.name.front())) refuse("--name {}: begin with a letter.", job.name);
     if (!job.image.empty()) require_word("--image", job.image);
     set_variables(job, variables_);
-    request_memory(job, plan_rank(train, job));
+    if (serves) job.secrets.emplace_back("WEFT_API_KEY");
+    const bool has_model = has_option(table, "--model");
+    request_memory(job, job.trains  ? plan_rank(train, job)
+                        : has_model ? std::nullopt
+                                    : std::optional(MemoryPlan()));
     return job;
   }
 
@@ -150,9 +203,9 @@ class DeployJob : public Command {
   void request_memory(ClusterJob& job, const std::optional<MemoryPlan>& plan) const {
     job.memory_gib = kUnplannedRankGib * job.ranks;
     if (plan) {
-      job.rank_gib = in_gib(plan->total());
+      if (job.trains) job.rank_gib = in_gib(plan->total());
       const double each = in_gib(plan->state() + plan->host) +
-                          (kind_of_device(job.device).is_host ? *job.rank_gib : 0);
+                          (kind_of_device(job.device).is_host ? in_gib(plan->total()) : 0);
       job.memory_gib = static_cast<int64_t>(std::ceil((each + kRankOverheadGib) * job.ranks));
     } else if (!memory_gib_) {
       note("warning: asking for {} GiB a node, which --memory changes", job.memory_gib);
@@ -161,18 +214,21 @@ class DeployJob : public Command {
   }
 
   ClusterJob job_;
-  Words train_words_, variables_;
-  std::optional<int64_t> gpus_, ranks_, cpus_, memory_gib_;
+  Words command_, variables_;
+  std::optional<int64_t> gpus_, ranks_, cpus_, memory_gib_, restarts_;
   std::optional<std::string> device_;
 };
 
 class DeployKubernetes : public DeployJob {
  public:
-  explicit DeployKubernetes(Platform platform) { cluster_.platform = platform; }
+  DeployKubernetes(Platform platform, Workload workload)
+      : cluster_{.workload = workload, .platform = platform} {}
 
   void declare(Options& options) override {
     declare_job(options);
     options.section("Cluster");
+    if (cluster_.workload != Workload::kJob) add_platform_option(options, cluster_.platform);
+    options.add("--queue", &cluster_.queue, "The Kueue queue to wait in");
     options.add("--namespace", &cluster_.name_space, "By default, the one that it is applied in");
     options.add("--volume", &cluster_.volumes,
                 "CLAIM:/PATH, or CLAIM:/PATH:ro (default: weft-out and weft-data)");
@@ -192,8 +248,8 @@ class DeployKubernetes : public DeployJob {
   }
 
   int run() override {
-    const Manifest manifest = kubernetes_manifest(describe_job(cluster_.gpu_resource), cluster_);
-    print_verbatim(manifest.list(), without_newline(manifest.yaml()));
+    const bool serves = cluster_.workload == Workload::kInferenceService;
+    print_manifest(kubernetes_manifest(describe_job(cluster_.gpu_resource, serves), cluster_));
     return 0;
   }
 
@@ -213,7 +269,7 @@ class DeploySlurm : public DeployJob {
 
   int run() override {
     const std::string script = slurm_script(describe_job(), cluster_);
-    print_verbatim({{"script", script}}, without_newline(script));
+    print_text("script", script);
     return 0;
   }
 
@@ -221,53 +277,20 @@ class DeploySlurm : public DeployJob {
   SlurmOptions cluster_;
 };
 
-class DeployNodeSetup : public Command {
- public:
-  void declare(Options& options) override {
-    options.choice("--platform", &setup_.platform,
-                   {{"kubernetes", Platform::kKubernetes}, {"openshift", Platform::kOpenShift}},
-                   "The kind of cluster");
-    options.add("--driver-image", &setup_.driver_image,
-                "A prebuilt driver; each node adds its kernel's version to the tag");
-    options.choice("--driver", &setup_.driver, {{"i915", "i915"}, {"xe", "xe"}},
-                   "The kernel module");
-    options.add("--plugin-image", &setup_.plugin_image, "In place of the operator's default");
-    options.add("--namespace", &setup_.name_space, "For the Module (default: its operator's)");
-    options.add("--pull-secret", &setup_.pull_secret, "For a private driver image");
-    options.choice("--runtime", &runtime_,
-                   {{"containerd", Runtime::kContainerd},
-                    {"containerd-1", Runtime::kContainerd1},
-                    {"cri-o", Runtime::kCriO}},
-                   "Print instead this runtime's setting for rootless access to devices");
-  }
-
-  int run() override {
-    if (runtime_ && setup_.platform == Platform::kKubernetes) {
-      const std::string setting = runtime_setting(*runtime_);
-      print_verbatim({{"setting", setting}}, without_newline(setting));
-      return 0;
-    }
-    if (runtime_.value_or(Runtime::kCriO) != Runtime::kCriO)
-      refuse("OpenShift's runtime is cri-o. Pass --runtime cri-o.");
-    const Manifest manifest = runtime_ ? runtime_machine_config() : node_manifest(setup_);
-    print_verbatim(manifest.list(), without_newline(manifest.yaml()));
-    return 0;
-  }
-
- private:
-  NodeSetup setup_;
-  std::optional<Runtime> runtime_;
-};
-
 }  // namespace
 
 std::unique_ptr<Command> deploy_kubernetes_command() {
-  return std::make_unique<DeployKubernetes>(Platform::kKubernetes);
+  return std::make_unique<DeployKubernetes>(Platform::kKubernetes, Workload::kJob);
 }
 std::unique_ptr<Command> deploy_openshift_command() {
-  return std::make_unique<DeployKubernetes>(Platform::kOpenShift);
+  return std::make_unique<DeployKubernetes>(Platform::kOpenShift, Workload::kJob);
+}
+std::unique_ptr<Command> deploy_trainjob_command() {
+  return std::make_unique<DeployKubernetes>(Platform::kKubernetes, Workload::kTrainJob);
+}
+std::unique_ptr<Command> deploy_kserve_command() {
+  return std::make_unique<DeployKubernetes>(Platform::kKubernetes, Workload::kInferenceService);
 }
 std::unique_ptr<Command> deploy_slurm_command() { return std::make_unique<DeploySlurm>(); }
-std::unique_ptr<Command> deploy_node_setup_command() { return std::make_unique<DeployNodeSetup>(); }
 
 }  // namespace weft::cli

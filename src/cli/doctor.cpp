@@ -121,7 +121,15 @@ class Doctor : public Command {
     const auto [nics, why_none] = list_nics();
     if (nics.empty()) report("nic", false, why_none);
     for (size_t i = 0; i < nics.size(); ++i) {
-      report(fmt::format("nic:{}", i), true, describe(nics[i], kUnderDetail));
+      const Nic& nic = nics[i];
+      report(fmt::format("nic:{}", i), nic.fault.empty(),
+             nic.fault.empty() ? describe(nic, kUnderDetail) : nic.name + ": " + nic.fault);
+    }
+    for (const std::string& name : unused_rdma_devices(nics)) {
+      report("rdma", false,
+             name +
+                 " is up, and libfabric doesn't use it. Check FI_PROVIDER, that it has an IP "
+                 "address, and that ibverbs-providers is installed.");
     }
   }
 

@@ -16,6 +16,17 @@ if(MPI_FOUND)
   weft_transport(mpi MPI::MPI_CXX)
 endif()
 
+# Its two libraries lie beside the module, in the build folder and wherever it is installed.
+set(oneccl ${tools}/oneccl)
+if(EXISTS ${oneccl}/libccl.so.1 AND NOT SKBUILD AND NOT WEFT_SANITIZE)
+  weft_transport(oneccl ${oneccl}/libccl.so.1)
+  target_include_directories(weft-oneccl SYSTEM PRIVATE ${oneccl}/include)
+  set_target_properties(weft-oneccl PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH $ORIGIN)
+  file(COPY ${oneccl}/libccl.so.1 ${oneccl}/libccl.so.2 DESTINATION ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
+  install(FILES ${oneccl}/libccl.so.1 ${oneccl}/libccl.so.2 DESTINATION lib/weft)
+  install(DIRECTORY ${oneccl}/licences/ DESTINATION share/doc/weft/oneccl)
+endif()
+
 if(WEFT_CUDA)
   find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR})
   find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})

@@ -108,6 +108,7 @@ std::optional<Verdict> Coordinator::serve() {
     last_beat_ = now_;
   }
   check_deadlines();
+  check_progress();
   weigh_outcomes();
   return verdict_;
 }
@@ -146,7 +147,11 @@ void Coordinator::hear(int rank, std::string_view line) {
   Rank& speaker = ranks_[rank];
   speaker.heard = now_;
   const std::string_view word = take_word(line);
-  if (word == "give" && !speaker.given) {
+  if (word == "beat") {
+    if (take_number(line) == 1) moved_at_ = now_;
+    speaker.messages = take_number(line);
+    speaker.is_waiting = take_number(line) == 1;
+  } else if (word == "give" && !speaker.given) {
     speaker.given = line;
     if (++given_ < std::ssize(ranks_)) return;
     given_ = 0;
@@ -175,6 +180,24 @@ void Coordinator::check_deadlines() {
                   deadlines_.start)});
     }
   }
+}
+
+// The rank at fault is one that waits for nobody, or else the one that has begun fewest messages.
+void Coordinator::check_progress() {
+  if (!all_arrived()) moved_at_ = now_;
+  if (now_ - moved_at_ <= deadlines_.stall) return;
+  const auto standing = [](const Rank& rank) {
+    return std::pair(rank.is_waiting || rank.given || rank.outcome, rank.messages);
+  };
+  const auto behind = std::ranges::min_element(ranks_, {}, standing);
+  const int64_t alike = std::ranges::count(ranks_, standing(*behind), standing);
+  end({1,
+       fmt::format("no rank has made progress for {:g} s (--stall-timeout). {}", deadlines_.stall,
+                   alike == std::ssize(ranks_)
+                       ? "All stand at the same message, so a link or a shared disk may be down."
+                       : fmt::format("The others wait for {}{}.",
+                                     name_of(static_cast<int>(behind - ranks_.begin())),
+                                     alike > 1 ? fmt::format(" and {} more", alike - 1) : ""))});
 }
 
 void Coordinator::weigh_outcomes() {

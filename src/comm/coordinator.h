@@ -33,6 +33,8 @@ class Coordinator {
     Socket socket;
     std::string host;  // Empty until it arrives.
     double heard = 0;
+    int messages = 0;
+    bool is_waiting = false;
     std::optional<std::string> given;
     std::optional<Verdict> outcome;
   };
@@ -45,6 +47,7 @@ class Coordinator {
   void admit(Socket socket, const std::vector<std::string>& lines);
   void hear(int rank, std::string_view line);
   void check_deadlines();
+  void check_progress();
   void weigh_outcomes();
   void tell_all(std::string_view line) const;
   std::string name_of(int rank) const;
@@ -57,7 +60,7 @@ class Coordinator {
   int arrived_ = 0, given_ = 0;
   bool signalled_ = false;
   WakingClock clock_;
-  double now_ = 0, last_beat_ = 0, failed_at_ = 0;
+  double now_ = 0, last_beat_ = 0, failed_at_ = 0, moved_at_ = 0;
   std::optional<int> first_failed_;
   std::optional<Verdict> verdict_;
 };

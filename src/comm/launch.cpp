@@ -85,6 +85,10 @@ int find_port(By by) {
 
 }  // namespace
 
+bool Launch::is_scheduled() {
+  return is_set({"JOB_COMPLETION_INDEX", "PET_NNODES", "SLURM_STEP_NUM_TASKS"});
+}
+
 Launch Launch::from_environment() {
   Launch launch = find_place();
   launch.ranks_per_host = text_of({"PET_NPROC_PER_NODE", "NPROC_PER_NODE"});

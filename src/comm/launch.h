@@ -17,6 +17,8 @@ struct Launch {
     kCluster,    // As one host, by Kubeflow Trainer or an Indexed Job. It starts its own ranks.
   };
   static Launch from_environment();
+  // Whether Kubernetes or Slurm started this process, and can start it again elsewhere.
+  static bool is_scheduled();
 
   By by = By::kNobody;
   int index = 0, count = 1;  // These count ranks, or hosts under kCluster.

@@ -6,9 +6,10 @@
 //   weft-1 RANK SIZE HOST TOKEN      deny MESSAGE, to a stranger
 //   give TEXT                        take TEXT, for each rank in turn, once all have given
 //   done, or fail STATUS MESSAGE     end STATUS MESSAGE
-//                                    signal NUMBER
+//   beat MOVED MESSAGES WAITING      signal NUMBER
 //
-// Both send an empty line as a heartbeat.
+// The coordinator's heartbeat is an empty line. A rank's says whether it has made progress since
+// the last, how many messages it has begun, and whether it waits for one.
 
 #include <algorithm>
 #include <charconv>
@@ -27,6 +28,7 @@ constexpr int kPollMilliseconds = 50;
 struct Deadlines {
   double start = 600;   // Seconds for all ranks to arrive.
   double silence = 60;  // Seconds without a heartbeat.
+  double stall = 1800;  // Seconds in which no rank makes progress.
 };
 
 // How a job ended: the exit status of all its ranks, and the reason unless that is 0.

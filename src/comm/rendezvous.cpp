@@ -10,6 +10,8 @@
 
 #include "comm/coordinator.h"
 #include "comm/spawn.h"
+#include "comm/watched.h"
+#include "core/activity.h"
 #include "core/error.h"
 
 namespace weft {
@@ -41,8 +43,8 @@ Rendezvous::Rendezvous(Launch launch, Deadlines deadlines, EndProcess end_proces
   std::thread([this] { watch(); }).detach();
 
   const std::vector<std::string> seats = gather(fmt::format("{} {}", host, hash_of_own_cores()));
-  const auto is_here = [&](const std::string& seat) { return seat.starts_with(host + " "); };
-  local_rank_ = std::count_if(seats.begin(), seats.begin() + rank(), is_here);
+  for (std::string_view seat : seats) hosts_.emplace_back(take_word(seat));
+  local_rank_ = std::count(hosts_.begin(), hosts_.begin() + rank(), host);
   ranks_on_own_cores_ = std::ranges::count(seats, seats[rank()]);
   // Once in each log: where hosts have their own, the first rank on each.
   speaks_ = !launch_.shares_output && local_rank_ == 0 && rank() != 0;
@@ -113,13 +115,20 @@ std::unique_ptr<Communicator> Rendezvous::connect(Backend& backend) {
     refuse("rank {} is on {}, and rank 0 is on {}. Give every rank the same --device.", other,
            kinds[other], kinds[0]);
   }
-  if (first.needs_mpi() && !launch_.has_mpi) {
-    refuse(
-        "all {} ranks have met, but on {} they talk through MPI, which did not start them. Use "
-        "mpirun, srun --mpi=pmix, or --ranks on one machine.",
-        size(), kinds[0]);
+  if (!first.needs_mpi() || launch_.has_mpi)
+    return watched(load(first.transport).connect(*this, backend));
+  try {
+    load("oneccl");
+  } catch (const InputError& error) {
+    refuse("all {} ranks have met, but on {} they need mpirun, srun --mpi=pmix or oneCCL, and {}",
+           size(), kinds[0], error.what());
   }
-  return load(first.transport).connect(*this, backend);
+  return watched(transports_.back()->connect(*this, backend));
+}
+
+std::string Rendezvous::interface() const {
+  const std::string own = socket_.own_end().host;
+  return interface_with(is_loopback(own) ? outward_address() : own);
 }
 
 void Rendezvous::send(std::string_view line) {
@@ -150,6 +159,8 @@ void Rendezvous::leave(const Verdict& own) {
 
 void Rendezvous::watch() {
   WakingClock clock;
+  const Activity& activity = this_process();
+  int64_t progress = 0;
   for (double heard = 0, last_beat = 0;;) {
     pollfd event{socket_.descriptor(), POLLIN};
     poll(&event, 1, kPollMilliseconds);
@@ -170,7 +181,9 @@ void Rendezvous::watch() {
                    speaks_ || rank() == 1);
     }
     if (now - last_beat >= kBeatSeconds) {
-      send("");
+      const int64_t before = std::exchange(progress, activity.progress());
+      send(fmt::format("beat {:d} {} {:d}", progress != before, activity.messages % INT32_MAX,
+                       activity.is_waiting.load()));
       last_beat = now;
     }
   }

@@ -24,11 +24,14 @@ class Rendezvous : public Peers {
 
   int rank() const override { return launch_.index; }
   int size() const override { return launch_.count; }
+  const std::vector<std::string>& hosts() const override { return hosts_; }
+  std::string interface() const override;
   int local_rank() const { return local_rank_; }
   // The ranks, this one included, that may run on the very same cores.
   int ranks_on_own_cores() const { return ranks_on_own_cores_; }
 
-  // The group of all ranks: on NCCL for a CUDA device, and otherwise on MPI.
+  // The group of all ranks: on NCCL for a CUDA device, and otherwise on MPI, or on oneCCL if no MPI
+  // started the ranks.
   std::unique_ptr<Communicator> connect(Backend& backend);
 
   std::vector<std::string> gather(const std::string& line) override;
@@ -49,6 +52,7 @@ class Rendezvous : public Peers {
   Deadlines deadlines_;
   EndProcess end_process_;
   int local_rank_ = 0, ranks_on_own_cores_ = 1;
+  std::vector<std::string> hosts_;
   std::vector<const TransportModule*> transports_;
   Socket socket_;
   std::atomic<bool> speaks_;  // Whether this rank repeats the coordinator's verdict.

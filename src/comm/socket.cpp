@@ -33,6 +33,23 @@ Endpoint endpoint_of(const sockaddr* address) {
   return {host, std::stoi(port)};
 }
 
+struct Interface {
+  std::string name, address;
+};
+
+std::vector<Interface> running_interfaces() {
+  ifaddrs* first = nullptr;
+  getifaddrs(&first);
+  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(first, freeifaddrs);
+  std::vector<Interface> found;
+  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
+    const int family = entry->ifa_addr != nullptr ? entry->ifa_addr->sa_family : AF_UNSPEC;
+    if ((entry->ifa_flags & IFF_RUNNING) != 0 && (family == AF_INET || family == AF_INET6))
+      found.push_back({entry->ifa_name, endpoint_of(entry->ifa_addr).host});
+  }
+  return found;
+}
+
 int open_for(const Addresses& address) {
   return address ? socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0) : -1;
 }
@@ -64,16 +81,18 @@ std::string outward_address() {
   for (const std::string& address : resolve(host_name())) {
     if (!is_loopback(address) && !address.starts_with("fe80:")) return address;
   }
-  ifaddrs* first = nullptr;
-  getifaddrs(&first);
-  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> interfaces(first, freeifaddrs);
-  for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-    const bool usable = (entry->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING;
-    if (usable && entry->ifa_addr != nullptr && entry->ifa_addr->sa_family == AF_INET) {
-      return endpoint_of(entry->ifa_addr).host;
-    }
+  for (const Interface& each : running_interfaces()) {
+    if (!is_loopback(each.address) && each.address.find(':') == std::string::npos)
+      return each.address;
   }
   return "127.0.0.1";
+}
+
+std::string interface_with(const std::string& address) {
+  for (const Interface& each : running_interfaces()) {
+    if (each.address == address) return each.name;
+  }
+  return "";
 }
 
 Socket::Socket(int descriptor) : descriptor_(descriptor) {

@@ -23,6 +23,8 @@ bool is_loopback(const std::string& address);
 std::string host_name();
 // This host's address as other hosts know it, or loopback if it has no other.
 std::string outward_address();
+// The name of the interface that has this numeric address, or "" if none has.
+std::string interface_with(const std::string& address);
 
 // Carries lines of text, or listens.
 class Socket {

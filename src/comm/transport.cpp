@@ -5,8 +5,10 @@
 namespace weft {
 
 const TransportModule& load_transport(std::string_view name) {
-  void* entry =
-      load_module(name, "weft_transport_module", name == "mpi" ? "libopenmpi-dev" : "NCCL");
+  const char* needs = name == "mpi"    ? "libopenmpi-dev"
+                      : name == "nccl" ? "NCCL"
+                                       : "oneCCL with ./run install-oneccl";
+  void* entry = load_module(name, "weft_transport_module", needs);
   return *reinterpret_cast<decltype(&weft_transport_module)>(entry)();
 }
 

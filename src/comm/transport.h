@@ -1,6 +1,6 @@
 #pragma once
 
-// A transport is a module, libweft-mpi.so or libweft-nccl.so, loaded when a job has several ranks.
+// A transport is a module, such as libweft-mpi.so, loaded when a job has several ranks.
 
 #include "comm/communicator.h"
 #include "ops/backend.h"
@@ -14,6 +14,9 @@ class Peers {
 
   virtual int rank() const = 0;
   virtual int size() const = 0;
+  virtual const std::vector<std::string>& hosts() const = 0;  // Each rank's.
+  // The name of the network interface through which the other hosts reach this one.
+  virtual std::string interface() const = 0;
   // An all-gather of one short line from each rank.
   virtual std::vector<std::string> gather(const std::string& line) = 0;
   // Ends the job, from any thread.
@@ -28,7 +31,7 @@ struct TransportModule {
   std::string (*broadcast)(std::string text);
 };
 
-// `name` is "mpi" or "nccl". Refuses a module that is missing, and says what to install.
+// `name` is "mpi", "oneccl" or "nccl". Refuses a module that is missing, and says what to install.
 const TransportModule& load_transport(std::string_view name);
 
 }  // namespace weft

@@ -1,5 +1,7 @@
 #include "core/log.h"
 
+#include "core/activity.h"
+
 #include <atomic>
 #include <mutex>
 #include <thread>
@@ -70,6 +72,7 @@ ProgressLine::~ProgressLine() {
 }
 
 void ProgressLine::update(std::string_view line, bool milestone) {
+  this_process().advance();
   const std::lock_guard lock(log_mutex);
   const LogSink& sink = current_log().sink;
   if (!sink.progress || (!milestone && since_shown_.seconds() < sink.progress_seconds)) return;

@@ -12,11 +12,13 @@ namespace weft::deploy {
 using Words = std::vector<std::string>;
 using Pairs = std::vector<std::pair<std::string, std::string>>;
 
-// A training job, as any scheduler needs to know it. Amounts are for one node.
+// A job, as any scheduler needs to know it. Amounts are for one node.
 struct ClusterJob {
   std::string name, image;
-  Words arguments;     // Weft's arguments: "train" and its options.
-  std::string device;  // "cuda", "sycl" or "cpu".
+  Words arguments;        // Weft's arguments: a command and its options.
+  bool has_ranks = true;  // Otherwise the command runs once on each node.
+  bool trains = true;     // So it saves when it is told to stop, and resumes.
+  std::string device;     // "cuda", "sycl" or "cpu".
   int64_t nodes = 1, ranks = 1, cpus = 1;
   int64_t memory_gib = 0;
   std::optional<double> rank_gib;  // On each rank's device, by the memory plan.
@@ -25,7 +27,7 @@ struct ClusterJob {
   int64_t grace = 300;  // Seconds in which to finish a step and save.
   int64_t restarts = 20;
 
-  Path out;
+  Path out;                  // Empty if it writes nothing.
   std::vector<Path> inputs;  // The data first.
   std::vector<Path> traces;  // What it writes outside `out`.
 

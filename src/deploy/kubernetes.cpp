@@ -25,6 +25,14 @@ constexpr std::string_view kNoIpcLockOverSsh =
     "an MPIJob's ranks start through ssh, which drops IPC_LOCK. For RDMA, the nodes need "
     "the setting that `weft deploy node-setup --runtime` prints. Then pass --no-ipc-lock.";
 
+constexpr std::string_view kEfaNeedsCuda =
+    "a distribution's libfabric has no CUDA, so with it every message passes through the host's "
+    "memory. Build the image with the one from AWS's EFA installer, and deploy `doctor` first.";
+
+constexpr std::string_view kOnStopping =
+    "When a pod is told to stop, all save a checkpoint and exit, and new ones resume from it. Bad "
+    "input ends the job at once.";
+
 // Checks the form [NAMESPACE/]NAME[@INTERFACE] now, since Multus does so only after a pod is
 // scheduled.
 void check_network(std::string_view network) {
@@ -43,6 +51,7 @@ void check_names(const ClusterJob& job, const KubernetesOptions& options) {
   if (!options.name_space.empty()) require_name("--namespace", options.name_space, "-", 63);
   if (options.secret) require_name("--secret", *options.secret, "-.", 253);
   if (!options.pull_secret.empty()) require_name("--pull-secret", options.pull_secret, "-.", 253);
+  if (!options.queue.empty()) require_name("--queue", options.queue, "-.", 63);
   for (const std::string& network : options.networks) check_network(network);
 }
 
@@ -56,6 +65,7 @@ std::string prerequisites(const ClusterJob& job, const KubernetesOptions& option
   for (const std::string& name : job.secrets) {
     text += fmt::format("\n- the key {} in the Secret {}", name, options.secret.value_or("weft"));
   }
+  if (options.workload == Workload::kInferenceService) return text;
   return text +
          fmt::format(
              "\n- {}the Secret {}, with the key WEFT_JOB_TOKEN, and HF_TOKEN for a gated model",
@@ -78,7 +88,7 @@ void add_constraint(Manifest& manifest, const ClusterJob& job, const KubernetesO
   manifest.add_to_cluster("security.openshift.io/v1", "SecurityContextConstraints", kName,
                           Json::parse(R"({
     "allowedCapabilities": ["IPC_LOCK"], "defaultAddCapabilities": [],
-    "requiredDropCapabilities": ["ALL"], "priority": null,
+    "requiredDropCapabilities": ["ALL"], "priority": 0,
     "allowPrivilegedContainer": false, "allowPrivilegeEscalation": false,
     "allowHostDirVolumePlugin": false, "allowHostIPC": false, "allowHostNetwork": false,
     "allowHostPID": false, "allowHostPorts": false, "readOnlyRootFilesystem": true,
@@ -106,6 +116,22 @@ Words with_arguments(Words command, const ClusterJob& job) {
   return command;
 }
 
+Json workload_metadata(const ClusterJob& job, const KubernetesOptions& options) {
+  Json labels = labels_of(job);
+  if (!options.queue.empty()) labels["kueue.x-k8s.io/queue-name"] = options.queue;
+  return {{"labels", labels}};
+}
+
+// Preemption is no failure, and bad input is the last.
+Json failure_policy() {
+  Json preempted = {{"action", "Ignore"}};
+  preempted["onPodConditions"][0] = {{"type", "DisruptionTarget"}, {"status", "True"}};
+  const Json refused = {
+      {"action", "FailJob"},
+      {"onExitCodes", {{"operator", "In"}, {"values", Json::array({kBadInputStatus})}}}};
+  return {{"rules", Json::array({preempted, refused})}};
+}
+
 void add_indexed_job(Manifest& manifest, ClusterJob job, const KubernetesOptions& options,
                      const std::vector<Volume>& volumes) {
   Json service = {
@@ -118,26 +144,75 @@ void add_indexed_job(Manifest& manifest, ClusterJob job, const KubernetesOptions
                          {{"NNODES", std::to_string(job.nodes)},
                           {"MASTER_ADDR", job.name + "-0." + job.name},
                           {"MASTER_PORT", std::to_string(kRendezvousPort)}});
-  job.arguments.insert(job.arguments.end(), {"--ranks", std::to_string(job.ranks)});
+  if (job.has_ranks)
+    job.arguments.insert(job.arguments.end(), {"--ranks", std::to_string(job.ranks)});
   Json pod = training_pod(job, options, volumes, with_arguments({"weft"}, job));
   pod["spec"].update({{"restartPolicy", "Never"}, {"subdomain", job.name}});
 
-  Json preempted = {{"action", "Ignore"}};
-  preempted["onPodConditions"][0] = {{"type", "DisruptionTarget"}, {"status", "True"}};
-  const Json refused = {
-      {"action", "FailJob"},
-      {"onExitCodes", {{"operator", "In"}, {"values", Json::array({kBadInputStatus})}}}};
-  const Json spec = {{"completionMode", "Indexed"},
-                     {"completions", job.nodes},
-                     {"parallelism", job.nodes},
-                     {"backoffLimit", job.restarts * job.nodes},
-                     {"podFailurePolicy", {{"rules", Json::array({preempted, refused})}}},
-                     {"template", pod}};
-  manifest.comment(
-      "When a pod is told to stop, all save a checkpoint and exit, and new ones resume from it. "
-      "Bad input ends the job at once.");
+  Json spec = {{"completionMode", "Indexed"},
+               {"completions", job.nodes},
+               {"parallelism", job.nodes},
+               {"backoffLimit", job.restarts * job.nodes},
+               {"podFailurePolicy", failure_policy()},
+               {"template", pod}};
+  if (!job.has_ranks) {  // One node's failure must not cut the others' reports short.
+    spec.erase("backoffLimit");
+    spec["backoffLimitPerIndex"] = job.restarts;
+  }
+  if (job.trains) manifest.comment(kOnStopping);
   manifest.add("batch/v1", "Job", job.name,
-               {{"metadata", {{"labels", labels_of(job)}}}, {"spec", spec}});
+               {{"metadata", workload_metadata(job, options)}, {"spec", spec}});
+}
+
+// Kubeflow's controller gives each pod the PET_ variables, from which weft starts its ranks.
+void add_train_job(Manifest& manifest, const ClusterJob& job, const KubernetesOptions& options,
+                   const std::vector<Volume>& volumes) {
+  constexpr char kVersion[] = "trainer.kubeflow.org/v1alpha1";
+  constexpr char kNode[] = "node";  // The controller finds the job and the container by this name.
+  Json pod = training_pod(job, options, volumes, with_arguments({"weft"}, job));
+  pod["spec"]["containers"][0]["name"] = kNode;
+  pod["spec"]["restartPolicy"] = "Never";
+  Json nodes = {{"name", kNode}};
+  nodes["template"]["metadata"]["labels"]["trainer.kubeflow.org/trainjob-ancestor-step"] =
+      "trainer";
+  nodes["template"]["spec"] = {{"backoffLimit", job.restarts * job.nodes},
+                               {"podFailurePolicy", failure_policy()},
+                               {"template", pod}};
+  Json runtime = {{"mlPolicy", {{"numNodes", job.nodes}, {"torch", Json::object()}}}};
+  runtime["template"]["spec"]["replicatedJobs"].push_back(nodes);
+  manifest.comment("Needs Kubeflow Trainer 2. Its torch policy only sets variables.");
+  manifest.add(kVersion, "TrainingRuntime", job.name, {{"spec", runtime}});
+  const Json spec = {{"runtimeRef", {{"kind", "TrainingRuntime"}, {"name", job.name}}},
+                     {"trainer", {{"numNodes", job.nodes}, {"numProcPerNode", job.ranks}}}};
+  if (job.trains) manifest.comment(kOnStopping);
+  manifest.add(kVersion, "TrainJob", job.name,
+               {{"metadata", workload_metadata(job, options)}, {"spec", spec}});
+}
+
+// Each node is a replica.
+void add_inference_service(Manifest& manifest, const ClusterJob& job,
+                           const KubernetesOptions& options, const std::vector<Volume>& volumes) {
+  constexpr int kPort = 8080;
+  Words command = with_arguments({"weft"}, job);
+  command.insert(command.end(), {"--host", "0.0.0.0", "--port", std::to_string(kPort)});
+  const Json pod = training_pod(job, options, volumes, command);
+  Json predictor = pod["spec"];
+  predictor.update(
+      {{"minReplicas", job.nodes}, {"maxReplicas", job.nodes}, {"labels", labels_of(job)}});
+  Json& container = predictor["containers"][0];
+  container["name"] = "kserve-container";
+  container["ports"][0] = {{"containerPort", kPort}, {"protocol", "TCP"}};
+  container["readinessProbe"] = {{"httpGet", {{"path", "/health"}, {"port", kPort}}},
+                                 {"timeoutSeconds", 5}};
+  Json metadata = workload_metadata(job, options);
+  metadata["labels"]["networking.kserve.io/visibility"] = "cluster-local";
+  metadata["annotations"] = pod["metadata"].value("annotations", Json::object());
+  metadata["annotations"]["serving.kserve.io/deploymentMode"] = "RawDeployment";
+  manifest.comment(
+      "Needs KServe. Only the cluster reaches it, until its label networking.kserve.io/visibility "
+      "is changed. Clients send the Secret's WEFT_API_KEY.");
+  manifest.add("serving.kserve.io/v1beta1", "InferenceService", job.name,
+               {{"metadata", metadata}, {"spec", {{"predictor", predictor}}}});
 }
 
 void add_mpi_job(Manifest& manifest, const ClusterJob& job, const KubernetesOptions& options,
@@ -164,7 +239,7 @@ void add_mpi_job(Manifest& manifest, const ClusterJob& job, const KubernetesOpti
       "Needs Kubeflow's MPI Operator. When a pod is told to stop, the ranks save a checkpoint and "
       "exit, and the launcher starts them again once all workers are back.");
   manifest.add("kubeflow.org/v2beta1", "MPIJob", job.name,
-               {{"metadata", {{"labels", labels_of(job)}}}, {"spec", spec}});
+               {{"metadata", workload_metadata(job, options)}, {"spec", spec}});
 }
 
 }  // namespace
@@ -183,14 +258,51 @@ Manifest kubernetes_manifest(const ClusterJob& job, const KubernetesOptions& opt
     manifest.comment(why);
     note("warning: {}", why);
   }
-  add_network_policy(manifest, job);
+  if (options.efa > 0 && job.device == "cuda") {
+    manifest.comment(fmt::format("Warning: {}", kEfaNeedsCuda));
+    note("warning: {}", kEfaNeedsCuda);
+  }
+  if (options.workload != Workload::kInferenceService) add_network_policy(manifest, job);
   if (options.needs_ipc_lock() && options.platform == Platform::kOpenShift)
     add_constraint(manifest, job, options);
-  if (job.device == "cuda" || job.nodes == 1) {
+  if (options.workload == Workload::kInferenceService) {
+    add_inference_service(manifest, job, options, volumes);
+  } else if (options.workload == Workload::kTrainJob) {
+    add_train_job(manifest, job, options, volumes);
+  } else if (job.device == "cuda" || job.nodes == 1 || !job.has_ranks) {
     add_indexed_job(manifest, job, options, volumes);
   } else {
     add_mpi_job(manifest, job, options, volumes);
   }
+  return manifest;
+}
+
+Manifest queue_manifest(const std::string& name, const std::string& name_space,
+                        const Pairs& quotas) {
+  constexpr char kVersion[] = "kueue.x-k8s.io/v1beta1";
+  require_name("--name", name, "-.", 63);
+  require_name("--namespace", name_space, "-", 63);
+  Json group, resources;
+  for (const auto& [resource, amount] : quotas) {
+    require_label_key("--quota", resource);
+    require_label("--quota", amount);
+    group["coveredResources"].push_back(resource);
+    resources.push_back({{"name", resource}, {"nominalQuota", amount}});
+  }
+  for (const char* needed : {"cpu", "memory"}) {
+    if (std::ranges::count(quotas, needed, &Pairs::value_type::first) == 0)
+      refuse("every pod asks for {0}, so the queue would admit none. Add --quota {0}=AMOUNT.",
+             needed);
+  }
+  const std::string shared = name_space + "." + name;
+  group["flavors"][0] = {{"name", shared}, {"resources", resources}};
+  Json spec = {{"resourceGroups", Json::array({group})}};
+  spec["namespaceSelector"]["matchLabels"]["kubernetes.io/metadata.name"] = name_space;
+  Manifest manifest(name_space);
+  manifest.comment("Kueue starts a job's pods together, once these quotas have room for them all.");
+  manifest.add_to_cluster(kVersion, "ResourceFlavor", shared, Json::object());
+  manifest.add_to_cluster(kVersion, "ClusterQueue", shared, {{"spec", spec}});
+  manifest.add(kVersion, "LocalQueue", name, {{"spec", {{"clusterQueue", shared}}}});
   return manifest;
 }
 

@@ -5,7 +5,12 @@
 
 namespace weft::deploy {
 
+// kJob is an Indexed Job for CUDA and for one node, and otherwise an MPIJob.
+enum class Workload : uint8_t { kJob, kTrainJob, kInferenceService };
+
 struct KubernetesOptions {
+  Workload workload = Workload::kJob;
+  std::string queue;  // Kueue's LocalQueue.
   Platform platform = Platform::kKubernetes;
   std::string name_space, gpu_resource, pull_secret;
   std::optional<std::string> secret;  // By default "weft", which need not exist.
@@ -19,7 +24,11 @@ struct KubernetesOptions {
   bool needs_ipc_lock() const { return !rdma.empty() && !no_ipc_lock; }
 };
 
-// An Indexed Job for CUDA and for one node, and otherwise an MPIJob; with all that it needs.
+// The workload, with all that it needs.
 Manifest kubernetes_manifest(const ClusterJob& job, const KubernetesOptions& options);
+
+// Kueue's objects for a queue in `name_space`. Each quota is a resource and its amount.
+Manifest queue_manifest(const std::string& name, const std::string& name_space,
+                        const Pairs& quotas);
 
 }  // namespace weft::deploy

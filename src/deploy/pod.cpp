@@ -71,7 +71,10 @@ Json variables_of(const ClusterJob& job, const KubernetesOptions& options, const
   if (options.efa > 0) {
     set("FI_PROVIDER", "efa");
     set("FI_EFA_USE_HUGE_PAGE", "0");  // The pod asks for none.
-    if (job.device == "cuda") set("NCCL_NET_PLUGIN", "weft");
+    // Without the second, NCCL takes sockets if the plugin fails.
+    for (const char* name : {"NCCL_NET_PLUGIN", "NCCL_NET"}) {
+      if (job.device == "cuda") set(name, "weft");
+    }
   }
   for (const auto& [name, value] : job.environment) set(name, value);
   for (const std::string& name : job.secrets) from_secret(name, false);
@@ -129,6 +132,12 @@ Json training_pod(const ClusterJob& job, const KubernetesOptions& options,
     spec["nodeSelector"][label] = value;
   }
 
+  if (!job.trains && job.nodes > 1) {  // A check should see as many machines as it has pods.
+    spec["affinity"]["podAntiAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"][0] = {
+        {"labelSelector", {{"matchLabels", labels_of(job)}}},
+        {"topologyKey", "kubernetes.io/hostname"}};
+  }
+
   const Json devices = devices_of(job, options);
   for (const auto& device : devices.items()) {
     spec["tolerations"].push_back(
@@ -144,7 +153,8 @@ Json training_pod(const ClusterJob& job, const KubernetesOptions& options,
   }
 
   Json& container = spec["containers"][0];
-  container["env"] = variables_of(job, options, volumes.front().path);
+  const bool has_lasting = !volumes.empty() && !volumes.front().read_only;
+  container["env"] = variables_of(job, options, has_lasting ? volumes.front().path : "/tmp");
   Json& resources = container["resources"];
   resources["requests"] = {{"cpu", job.cpus}, {"memory", gibibytes(job.memory_gib)}};
   resources["limits"]["memory"] = gibibytes(2 * job.memory_gib);

@@ -54,7 +54,7 @@ std::string directives(const ClusterJob& job, const SlurmOptions& options) {
   add("--partition", options.partition);
   add("--account", options.account);
   add("--nodes", job.nodes);
-  add("--ntasks-per-node", job.ranks);
+  add("--ntasks-per-node", job.has_ranks ? job.ranks : 1);
   if (job.gpus() > 0) add("--gpus-per-node", job.gpus());
   add("--cpus-per-task", job.cpus_per_rank());
   add("--mem", fmt::format("{}G", job.memory_gib));
@@ -83,7 +83,8 @@ std::string folder_to_mount(const ClusterJob& job) {
 std::string srun_command(const ClusterJob& job) {
   const std::string out = folder_to_mount(job);
   std::string text = fmt::format("srun --cpus-per-task={}", job.cpus_per_rank());
-  if (job.device != "cuda") text += " --mpi=pmix";
+  if (job.device != "cuda" && job.has_ranks) text += " --mpi=pmix";
+  if (!job.has_ranks) text += " --label";
   if (job.image.ends_with(".sif")) {
     text += fmt::format(" apptainer exec{}{} {}", job.device == "cuda" ? " --nv" : "",
                         out.empty() ? "" : " --bind " + out, shell_word(job.image));
@@ -115,10 +116,10 @@ WEFT_JOB_TOKEN=$(od -An -N16 -tx1 /dev/urandom | tr -d ' \n')
 export WEFT_JOB_TOKEN
 {setup}
 # Shortly before the time limit, the ranks are told to save. Signalling srun would kill them.
-out_of_time=0
-trap 'out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
-# On preemption and scancel, Slurm tells the ranks itself. This script stays until they are done.
-trap : TERM
+trap 'scancel --signal=TERM "$SLURM_JOB_ID"' USR1
+# When Slurm ends the job, it tells the ranks itself. This script stays until they are done.
+is_ended=0
+trap 'is_ended=1' TERM
 
 {srun} &
 step=$!
@@ -127,7 +128,8 @@ while kill -0 "$step" 2>/dev/null; do wait "$step"; done
 wait "$step"
 status=$?
 
-if ((out_of_time && status != 0 && status != 2 && ${{SLURM_RESTART_COUNT:-0}} < {restarts})); then
+# A time limit, a preemption and a node's fault all give another turn. Bad input, status 2, doesn't.
+if ((!is_ended && status != 0 && status != 2 && ${{SLURM_RESTART_COUNT:-0}} < {restarts})); then
   scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

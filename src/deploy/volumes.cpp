@@ -54,12 +54,13 @@ std::vector<Volume> implied_volumes(const ClusterJob& job) {
   };
   const Path out = is_taken(folder_of(job.out)) ? in_pod(job.out) : folder_of(job.out);
   std::vector<Volume> volumes;
-  if (!is_taken(out)) volumes.push_back({"weft-out", out});
+  if (!job.out.empty() && !is_taken(out)) volumes.push_back({"weft-out", out});
+  if (job.inputs.empty()) return volumes;
   const Path& first = job.inputs.front();
   const Path data =
       is_taken(folder_of(first)) && !first.has_extension() ? in_pod(first) : folder_of(first);
   if (!is_taken(data) && holder_of(data, volumes) == nullptr)
-    volumes.push_back({"weft-data", data, !lies_in(out, data)});
+    volumes.push_back({"weft-data", data, job.out.empty() || !lies_in(out, data)});
   return volumes;
 }
 
@@ -73,7 +74,7 @@ std::vector<Volume> choose_volumes(const ClusterJob& job, const Words& given) {
       refuse("--volume {:?}: another volume has that path. Give each its own.", text);
   }
   const Volume* out = holder_of(in_pod(job.out), volumes);
-  if (out == nullptr || out->read_only) {
+  if (!job.out.empty() && (out == nullptr || out->read_only)) {
     refuse(
         "--out {:?} is on no writable --volume, so a restart would lose its checkpoints. Move it, "
         "or add --volume CLAIM:/PATH. Relative paths lie in {}.",
@@ -85,7 +86,7 @@ std::vector<Volume> choose_volumes(const ClusterJob& job, const Words& given) {
     refuse("{:?} is on no writable --volume, and a pod's root is read-only. Put it in --out.",
            in_pod(path).string());
   }
-  std::swap(volumes.front(), volumes[out - volumes.data()]);
+  if (!job.out.empty()) std::swap(volumes.front(), volumes[out - volumes.data()]);
   for (const Path& path : job.inputs) {
     if (holder_of(in_pod(path), volumes) != nullptr) continue;
     note("warning: no --volume holds {:?}, so it must be in the image", in_pod(path).string());

@@ -29,6 +29,8 @@ struct Nic {
   std::string nearest_device;  // An accelerator's PCI address, "0000:53:00.0", or empty.
   int numa_node = -1;
 
+  std::string fault;  // Why no endpoint opens on it. Only list_nics() tries.
+
   Capability gpu_memory;           // It reads and writes a GPU's memory by itself: GPUDirect.
   Capability dma_buf;              // That memory can be registered by a file descriptor.
   Capability global_registration;  // A registration holds for every connection.
@@ -43,6 +45,10 @@ struct NicList {
 // The NICs that the network plugin would use here, under the present environment variables. A
 // missing module or library gives none, and no exception.
 NicList list_nics();
+
+// The active RDMA devices in `sysfs` that none of `nics` sends through.
+std::vector<std::string> unused_rdma_devices(const std::vector<Nic>& nics,
+                                             const std::string& sysfs = "/sys");
 
 // For people: a line of facts, then an indented line for each capability that is off.
 std::string describe(const Nic& nic, int indent = 2);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <chrono>
 
+#include "core/activity.h"
+
 namespace weft {
 namespace {
 
@@ -17,6 +19,7 @@ struct HostMark : Backend::Mark {
 
 void Backend::run(ops::Op op) {
   ops::signature_of(op).check();
+  this_process().advance();
   execute(op);
 }
 

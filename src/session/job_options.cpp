@@ -375,6 +375,9 @@ Options job_options(JobConfig& config) {
   t.add("--rank-timeout", &ranks.deadlines.silence, "Seconds that a rank may give no sign of life")
       .within(1)
       .per_rank();
+  t.add("--stall-timeout", &ranks.deadlines.stall, "Seconds in which no rank may make progress")
+      .within(1)
+      .per_rank();
 
   t.section("Planning");
   t.add("--machine", &config.layout.machine,

@@ -11,6 +11,17 @@
 #include "session/run_folder.h"
 
 namespace weft {
+namespace {
+
+// A scheduler gives up on bad input, and a node that lacks its GPU is not that.
+std::unique_ptr<Backend> open_own_device(const std::string& name, int local_rank) try {
+  return open_device(name, local_rank);
+} catch (const InputError& error) {
+  if (Launch::is_scheduled() && kind_of_device(name).has_backend()) fail("{}", error.what());
+  throw;
+}
+
+}  // namespace
 
 std::unique_ptr<Backend> open_backend(const JobConfig& config, const Rendezvous* rendezvous) {
   const TraceOptions& wanted = config.device.trace;
@@ -18,7 +29,7 @@ std::unique_ptr<Backend> open_backend(const JobConfig& config, const Rendezvous*
     refuse("--dump-names and --dump-steps need --dump DIR.");
   const bool alone = rendezvous == nullptr;
   const int rank = alone ? 0 : rendezvous->rank();
-  auto backend = open_device(config.device.name, alone ? 0 : rendezvous->local_rank());
+  auto backend = open_own_device(config.device.name, alone ? 0 : rendezvous->local_rank());
 
   // The profile is the innermost wrapper, so that it doesn't time the others.
   if (rank == 0 && (wanted.profile || !wanted.timeline.empty())) {

@@ -5,11 +5,45 @@
 #include <tuple>
 
 #include "comm/launch.h"
+#include "comm/stragglers.h"
 #include "parallel/schedule.h"
 #include "weights/bucket.h"
 
 namespace weft {
 namespace {
+
+// Four hosts with two ranks each. Links between hosts are a tenth as fast as those within one.
+ClusterSpeeds healthy_cluster() {
+  ClusterSpeeds speeds{{"a", "a", "b", "b", "c", "c", "d", "d"}, std::vector(8, 1e12)};
+  for (const int distance : {1, 2, 4}) {
+    for (int first = 0; first + distance < 8; ++first) {
+      const bool is_inner = speeds.hosts[first] == speeds.hosts[first + distance];
+      speeds.pairs.push_back({first, first + distance, (is_inner ? 100e9 : 10e9) + first * 1e8});
+    }
+  }
+  return speeds;
+}
+
+template <class IsSlow>
+std::string verdict_on_links(const IsSlow& is_slow) {
+  ClusterSpeeds speeds = healthy_cluster();
+  for (auto& [first, second, rate] : speeds.pairs) {
+    if (first / 2 != second / 2 && is_slow(first, second)) rate /= 4;
+  }
+  const std::vector<std::string> found = find_stragglers(speeds);
+  return found.size() == 1 ? found[0].substr(0, found[0].find(" is slow")) : "not one";
+}
+
+TEST(Stragglers, TheSmallestPartThatExplainsAllIsBlamed) {
+  ClusterSpeeds speeds = healthy_cluster();
+  EXPECT_TRUE(find_stragglers(speeds).empty());
+  speeds.flops[5] /= 2;
+  EXPECT_TRUE(find_stragglers(speeds).at(0).starts_with("rank 5 on c computes slowly"));
+  EXPECT_EQ(verdict_on_links([](int a, int b) { return a / 2 == 1 || b / 2 == 1; }), "b");
+  EXPECT_EQ(verdict_on_links([](int a, int b) { return a == 3 || b == 3; }), "rank 3 on b");
+  EXPECT_EQ(verdict_on_links([](int a, int b) { return a == 0 && b == 4; }),
+            "The link from rank 0 on a to rank 4 on c");
+}
 
 using Kind = Action::Kind;
 using Work = std::tuple<bool, int, int>;  // Backward, micro-batch, chunk.

@@ -101,6 +101,12 @@ def working(weft):
     return {check["name"] for check in weft("doctor")["checks"] if check["ok"]}
 
 
+@pytest.fixture(scope="session")
+def oneccl():
+    if not (BUILD / "lib/weft/libweft-oneccl.so").exists():
+        pytest.skip("weft was built without oneCCL; ./run install-oneccl brings it")
+
+
 @pytest.fixture(params=["cpu", "cuda", "sycl"])
 def device(request, working):
     if request.param != "cpu" and f"{request.param}:0" not in working:

@@ -2,10 +2,10 @@
 
 import json
 import re
-import tomllib
 from urllib.parse import unquote
 
 import pytest
+import tomllib
 import yaml
 from api_server import PROGRAMS, start_cluster, wait_until
 from conftest import ROOT
@@ -52,6 +52,9 @@ def by_kind(text):
 def pods_of(objects):
     if "Job" in objects:
         return [objects["Job"]["spec"]["template"]]
+    if "TrainingRuntime" in objects:
+        (nodes,) = objects["TrainingRuntime"]["spec"]["template"]["spec"]["replicatedJobs"]
+        return [nodes["template"]["spec"]["template"]]
     return [each["template"] for each in objects["MPIJob"]["spec"]["mpiReplicaSpecs"].values()]
 
 
@@ -76,7 +79,9 @@ def cluster(tmp_path_factory):
 
 def try_out(cluster, text, namespace="tight"):
     """Offers the built-in kinds as they were printed, and each template as a pod."""
-    documents = [d for d in text.split("\n---\n") if not re.search(r"kind: (MPIJ|SecurityCon)", d)]
+    documents = [
+        d for d in text.split("\n---\n") if not re.search(r"kind: (MPIJ|SecurityCon|Train)", d)
+    ]
     for i, template in enumerate(pods_of(by_kind(text))):
         template["metadata"]["name"] = f"pod-{i}"
         documents.append(json.dumps({"apiVersion": "v1", "kind": "Pod", **template}))
@@ -100,11 +105,40 @@ def try_out(cluster, text, namespace="tight"):
             "pool=true,a.b/C_d=",
         ],
         ["openshift", "--nodes", 2, "--gpu-resource", "gpu.intel.com/xe", "--namespace", "tight"],
+        ["trainjob", "--nodes", 2, "--device", "sycl", "--queue", "a"],
     ],
 )
 def test_a_restricted_namespace_accepts(cluster, deploy, options):
     done = try_out(cluster, deploy(*options))
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("command", ["doctor", "probe --out /runs/a.ini", "bench collectives"])
+def test_a_check_has_a_pod_on_each_node_and_is_not_retried(cluster, deploy, command):
+    text = deploy("kubernetes", "--nodes", 4, "--gpus-per-node", 8, train=command.split())
+    done = try_out(cluster, text)
+    assert done.returncode == 0, done.stderr
+    job, arguments = by_kind(text)["Job"]["spec"], container_of(by_kind(text))["args"]
+    assert job.get("backoffLimit", job.get("backoffLimitPerIndex")) == 0
+    assert "podAntiAffinity" in job["template"]["spec"]["affinity"]
+    assert ("--ranks" in arguments) == (command != "doctor") and "--resume" not in arguments
+
+
+def test_a_service_takes_its_key_from_the_secret(weft, deploy):
+    serve = ["serve", "--model", "/models/a"]
+    (service,) = by_kind(deploy("kserve", train=serve)).values()
+    (container,) = service["spec"]["predictor"]["containers"]
+    key = {"secretKeyRef": {"name": "weft", "key": "WEFT_API_KEY", "optional": False}}
+    assert {"name": "WEFT_API_KEY", "valueFrom": key} in container["env"]
+    assert container["args"][-4:] == ["--host", "0.0.0.0", "--port", "8080"]
+    assert "only for that" in weft.refusal("deploy", "kubernetes", "--image", "i", "--", *serve)
+
+
+def test_a_job_may_read_only_the_hub(deploy):
+    text = deploy(
+        "kubernetes", train=["train", "--model", "a/b", "--data", "hf:a/b", "--out", "/r/a"]
+    )
+    assert "weft-out" in text and "weft-data" not in text
 
 
 def test_the_server_is_strict(cluster, deploy):

@@ -1,6 +1,7 @@
 """Any layout gives one rank's losses and weights."""
 
 import functools
+import os
 import random
 import shutil
 import signal
@@ -11,6 +12,7 @@ import families
 import numpy as np
 import psutil
 import pytest
+from api_server import free_port
 from byte_model import jsonl
 from safetensors.numpy import load_file, save_file
 
@@ -163,6 +165,38 @@ def assert_same_run(actual, expected):
 )
 def test_a_layout_matches_one_rank(train, alone, layout, family, job, recompute):
     assert_same_run(train(family, job, layout, "--recompute", recompute), alone(family, job))
+
+
+@pytest.mark.parametrize(
+    ("layout", "family", "job"),
+    [
+        ("dp=2,zero=1", "gpt2", "sft"),
+        ("dp=4,zero=3", "llama", "lora"),
+        ("tp=2,pp=2,sp=1", "llama", "lora"),
+        ("dp=2,pp=2,vpp=2,zero=2", "gpt2", "scratch"),
+        ("dp=2,ep=2,tp=2", "qwen2-moe", "sft"),
+        ("dp=2,cp=2", "llama", "dpo"),
+    ],
+)
+def test_a_layout_over_oneccl(weft, arguments, alone, oneccl, tmp_path, layout, family, job):
+    """As two pods of a TrainJob, which get nothing but these variables."""
+    words = arguments(family, job, layout, tmp_path / "out")
+    at = words.index("--ranks")
+    pod = {"NNODES": 2, "NPROC_PER_NODE": words[at + 1] // 2}
+    pod |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    pods = [
+        subprocess.Popen(
+            weft.command(*words[:at], *words[at + 2 :]),
+            env=os.environ | {f"PET_{n}": str(v) for n, v in {**pod, "NODE_RANK": i}.items()},
+        )
+        for i in range(2)
+    ]
+    try:
+        assert [each.wait(40) for each in pods] == [0, 0]
+    finally:
+        for each in pods:
+            each.kill()
+    assert_same_run(tmp_path / "out", alone(family, job))
 
 
 @pytest.mark.parametrize(

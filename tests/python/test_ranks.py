@@ -15,7 +15,6 @@ import pytest
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 COLLECTIVES = ["all_reduce", "all_gather", "reduce_scatter", "alltoall", "sendrecv"]
 PING = ["bench", "collectives", "--device", "cpu", "-b", 8, "-e", 8]
-MET = "all 2 ranks have met"  # And go no further, since MPI did not start them.
 PATIENCE = 60
 
 
@@ -60,6 +59,9 @@ class Started:
         assert self.process.wait(PATIENCE) == status, self.log.read_text()
         (message,) = self.errors()
         return message
+
+    def succeeds(self):
+        assert self.process.wait(PATIENCE) == 0, self.log.read_text()
 
     def kill(self):
         if self.process.poll() is None:
@@ -220,6 +222,23 @@ def test_a_slow_rank_is_waited_for(start, training, tmp_path):
     os.close(held)
 
 
+def test_a_rank_that_is_stuck_is_named(start, training, tmp_path):
+    """Rank 1 opens data that nobody ever writes."""
+    os.mkfifo(tmp_path / "stuck")
+    command = training("--steps", 1, "--stall-timeout", 3)
+    job = start([*MPIRUN, "-n", 1, *command, ":", "-n", 1, *command, "--data", tmp_path / "stuck"])
+    message = job.failure(1)
+    assert "no rank has made progress for 3 s" in message
+    assert f"The others wait for rank 1 on {socket.gethostname()}" in message
+
+
+def test_training_is_not_taken_for_a_stall(start, training, tmp_path):
+    job = start(training("--ranks", 2, "--steps", 10**6, "--stall-timeout", 3))
+    wait_until((tmp_path / "out/metrics.jsonl").exists)
+    time.sleep(5)
+    assert job.process.poll() is None, job.log.read_text()
+
+
 @pytest.fixture
 def port():
     """Bound, so that nothing but the test's own rank 0 can take it."""
@@ -243,7 +262,7 @@ def listeners(started):
     return [tuple(c.laddr) for c in connections if c.status == psutil.CONN_LISTEN]
 
 
-def test_the_rendezvous_outlives_strangers(rank, port):
+def test_the_rendezvous_outlives_strangers(rank, port, oneccl):
     first = rank(0, WEFT_JOB_TOKEN="right")
     wait_until(lambda: listeners(first))
     assert listeners(first) == [("127.0.0.1", port)]
@@ -255,14 +274,34 @@ def test_the_rendezvous_outlives_strangers(rank, port):
                     assert stray.recv(1) == b""
         assert "WEFT_JOB_TOKEN is not the job's" in rank(1, WEFT_JOB_TOKEN="wrong").failure(2)
         rank(1, WEFT_JOB_TOKEN="right")
-        assert MET in first.failure(2)
+        first.succeeds()
 
 
-def test_rank_0_may_start_late(rank):
+def test_rank_0_may_start_late(rank, oneccl):
     early = rank(1)
     time.sleep(1)
-    assert MET in rank(0).failure(2)
-    assert early.process.wait(PATIENCE) == 2
+    rank(0).succeeds()
+    early.succeeds()
+
+
+def test_oneccl_leaves_the_result_alone(weft, rank, port, oneccl):
+    rank(1, "--find-slow")
+    place = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    result = json.loads(weft.run(*PING, "--find-slow", "--json", env=place).stdout)
+    assert result["wrong"] == 0 and "slow" in result
+
+
+def test_ranks_with_no_transport_are_told_the_ways(rank, tmp_path):
+    first, _ = (rank(index, WEFT_MODULE_PATH=tmp_path) for index in range(2))
+    assert "need mpirun, srun --mpi=pmix or oneCCL" in first.failure(2)
+
+
+def test_a_scheduler_is_told_to_retry_a_missing_gpu(weft):
+    if not (weft.program.parents[1] / "lib/weft/libweft-cuda.so").exists():
+        pytest.skip("weft was built without CUDA")
+    command = ["bench", "collectives", "--device", "cuda:63"]
+    weft.refusal(*command)
+    weft.refusal(*command, status=1, env={"JOB_COMPLETION_INDEX": "0", "NNODES": "1"})
 
 
 def test_a_rank_that_never_starts(rank):
@@ -286,16 +325,13 @@ def test_ranks_that_count_differently(rank):
     ],
     ids=["torchrun", "kubeflow", "indexed-job", "srun"],
 )
-def test_each_launcher(weft, start, port, device, variables):
+def test_each_launcher(weft, start, port, device, variables, oneccl):
     def run(i):
         words = variables.format(i=i, port=port, below=port - 1).split()
         return start(["env", *words, *weft.command(*PING, "--device", device)])
 
-    first, second = run(0), run(1)
-    if device == "cuda":
-        assert (first.process.wait(PATIENCE), second.process.wait(PATIENCE)) == (0, 0)
-    else:
-        assert MET in first.failure(2)
+    for each in run(0), run(1):
+        each.succeeds()
 
 
 class Host:
@@ -325,7 +361,7 @@ def hosts(start):
     return a, b
 
 
-def test_a_name_that_is_known_late(weft, start, hosts, tmp_path):
+def test_a_name_that_is_known_late(weft, start, hosts, tmp_path, oneccl):
     names = tmp_path / "hosts"
     names.touch()
     jobs = []
@@ -336,7 +372,7 @@ def test_a_name_that_is_known_late(weft, start, hosts, tmp_path):
     time.sleep(1)
     names.write_text("10.0.0.1 job-0.job\n")
     for job in jobs:
-        assert "all 4 ranks have met" in job.failure(2)
+        job.succeeds()
 
 
 @pytest.mark.parametrize("blow", ["kill", "stop", "cut"])

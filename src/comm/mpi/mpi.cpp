@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "comm/mpi/rounds.h"
+#include "comm/staging.h"
 #include "comm/transport.h"
 #include "core/error.h"
 
@@ -18,33 +19,6 @@ Progress& progress() {
   MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
   return *(engine = new Progress);
 }
-
-// Replaces a message's tensors with copies on the host, for a device whose memory MPI can't reach.
-struct Staging {
-  Backend& backend;
-  std::vector<std::pair<Tensor, Tensor>> results;  // On the host, and on the device.
-
-  void stage(Tensor& tensor, bool is_read, bool is_written) {
-    if (tensor.size() == 0) return;
-    const Tensor host = Tensor::on_host(tensor.dtype, tensor.rows, tensor.cols);
-    if (is_read) backend.download(tensor, host);
-    if (is_written) results.emplace_back(host, tensor);
-    tensor = host;
-  }
-  void operator()(comm::AllReduce& m) { stage(m.values, true, true); }
-  void operator()(comm::AllGather& m) {
-    stage(m.part, true, false);
-    stage(m.whole, false, true);
-  }
-  void operator()(comm::ReduceScatter& m) {
-    stage(m.whole, true, false);
-    stage(m.part, false, true);
-  }
-  void operator()(comm::Exchange& m) {
-    for (auto& send : m.sends) stage(send.values, true, false);
-    for (auto& receive : m.receives) stage(receive.values, false, true);
-  }
-};
 
 class MpiCommunicator : public Communicator {
  public:
@@ -92,9 +66,7 @@ class MpiCommunicator : public Communicator {
 
     void wait() override {
       progress().wait(task_);
-      for (const auto& [host, device] : std::exchange(staging_.results, {})) {
-        staging_.backend.upload(host, device);
-      }
+      staging_.deliver();
     }
 
    private:

@@ -98,6 +98,8 @@ std::string why_no_gpu_memory(const Offer& offer, const Settings& settings) {
     return fmt::format("{} moves bytes with the processor", core_of(offer.provider));
   }
   if (!offer.has_hmem) return "the provider lacks FI_HMEM. Install a libfabric built with CUDA";
+  if (!offer.spares_cuda && core_of(offer.provider) == "verbs")
+    return "libfabric's rxm layer would call CUDA. NCCL's own transport is faster on this NIC";
   if (!offer.spares_cuda) {
     return "the provider would call CUDA to reach it. Load nvidia-peermem, or the open GPU driver";
   }

@@ -40,6 +40,8 @@ struct PlatformQuirks {
 
 constexpr PlatformQuirks kPlatformQuirks[] = {
     {.product = "p5.48xlarge", .provider = "efa", .latency_us = 75},
+    {.product = "p5e.48xlarge", .provider = "efa", .latency_us = 75},
+    {.product = "p6-b200.48xlarge", .provider = "efa", .latency_us = 35},
     {.product = "p5en.48xlarge", .provider = "efa", .latency_us = 35, .link_mbps = 200'000},
 };
 
