@@ -17,14 +17,19 @@ LowerBounds::LowerBounds(const ModelConfig& model, const Machine& machine) : mac
 const LowerBounds::Costs& LowerBounds::costs_of(const Setup& setup) {
   const Layout& l = setup.layout;
   const TrainerSettings& s = setup.settings;
-  const auto [entry, fresh] = known_.try_emplace(
-      {l.dp, l.cp, l.zero, l.tp, l.sp, l.ep, s.batch, static_cast<int>(s.recompute)});
-  Costs& costs = entry->second;
-  if (!fresh) return costs;
+  std::unique_lock lock(mutex_);
+  Costs& costs =
+      known_[{l.dp, l.cp, l.zero, l.tp, l.sp, l.ep, s.batch, static_cast<int>(s.recompute)}];
+  lock.unlock();
+  std::call_once(costs.traced, [&] { trace_layers(setup, costs); });
+  return costs;
+}
+
+void LowerBounds::trace_layers(const Setup& setup, Costs& costs) const {
   Setup cut = setup;
   cut.layout.pp = cut.layout.vpp = 1;
   // The last micro-batch is the measure. Adapters do some work only in a step's first.
-  cut.settings.accum = s.lora.rank > 0 ? 2 : 1;
+  cut.settings.accum = setup.settings.lora.rank > 0 ? 2 : 1;
   for (const LayerSpec& kind : kinds_) {
     const auto cost_with = [&](size_t layers) {
       cut.settings.model.layers.assign(layers, kind);
@@ -38,7 +43,6 @@ const LowerBounds::Costs& LowerBounds::costs_of(const Setup& setup) {
                             two.network - one.network, two.kept - one.kept, two.state - one.state});
     costs.rest = std::min(costs.rest, 2 * one.seconds - two.seconds);
   }
-  return costs;
 }
 
 const LowerBounds::Costs& LowerBounds::unsharded_costs(Setup setup) {

@@ -48,12 +48,12 @@ struct Spread {
 };
 
 Spread spread_of(const Setup& setup, const DeviceModel& device) {
-  if (device.is_assumed) return {"since this device's efficiencies are only assumed", 0.6, 1.9};
+  if (device.is_assumed) return {"since this device's efficiencies are only assumed", 0.6, 2.0};
   if (setup.layout.ranks() == 1 && device.kind().is_host)
     return {"as weft's runs on a shared CPU were off", 0.7, 1.3};
   if (setup.layout.ranks() == 1) return {"as weft's runs on one GPU were off", 0.9, 1.1};
   if (setup.settings.model.sparse_layers() > 0)
-    return {"since few runs of mixtures have been compared", 0.6, 1.9};
+    return {"since few runs of mixtures have been compared", 0.6, 2.0};
   return {"as 9 in 10 published runs were off", 0.88, 1.15};
 }
 

@@ -182,8 +182,10 @@ Plan predict(const Setup& setup, const Machine& machine, const SpanSink& sink) {
 std::vector<Plan> best_plans(const Search& search, const Machine& machine) {
   std::vector<Candidate> candidates = candidates_of(search, machine.software);
   LowerBounds bounds(search.settings.model, machine);
-  for (Candidate& candidate : candidates)
-    candidate.least_seconds = bounds.seconds(setup_of(search, candidate));
+  parallel_for(std::ssize(candidates), 256, [&](int64_t first, int64_t end) {
+    for (int64_t i = first; i < end; ++i)
+      candidates[i].least_seconds = bounds.seconds(setup_of(search, candidates[i]));
+  });
   std::ranges::stable_sort(candidates, {}, &Candidate::least_seconds);
 
   constexpr size_t kRound = 32;

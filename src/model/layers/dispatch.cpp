@@ -95,14 +95,20 @@ class Dispatch {
     const auto boundary = [&](int64_t e, int64_t part) {
       return starts[e] + (starts[e + 1] - starts[e]) * part / senders_;
     };
-    std::vector<double> counts(ep_.size() * experts);  // [ranks, experts]
-    const bool is_dry = !copies_.backend->holds_data();
-    for (int peer = 0; peer < ep_.size(); ++peer) {
-      for (int64_t e = 0; e < experts && (is_dry || peer == ep_.rank()); ++e)
-        counts[peer * experts + e] =
-            static_cast<double>(boundary(e, sender + 1) - boundary(e, sender));
+    const auto own_count = [&](int64_t e) { return boundary(e, sender + 1) - boundary(e, sender); };
+    std::vector<double>
+        counts;  // [experts, ranks]. In a dry run, all ranks send what this one does.
+    if (copies_.backend->holds_data()) {
+      counts.resize(experts * ep_.size());
+      for (int64_t e = 0; e < experts; ++e)
+        counts[e * ep_.size() + ep_.rank()] = static_cast<double>(own_count(e));
+      ep_.sum_on_host(counts);
     }
-    if (!is_dry) ep_.sum_on_host(counts);
+    const auto sent_by = [&](int first_peer, int end, int64_t e) {
+      if (counts.empty()) return (end - first_peer) * own_count(e);
+      const double* to_expert = &counts[e * ep_.size()];
+      return static_cast<int64_t>(std::accumulate(to_expert + first_peer, to_expert + end, 0.0));
+    };
 
     // There is always a second round, if only an empty one, so that the memory plan has seen it.
     const Round empty{.groups = std::vector<int32_t>(own_experts + 1)};
@@ -111,11 +117,15 @@ class Dispatch {
     for (int64_t e = 0; e < experts; ++e) {
       const auto holder = static_cast<int>(e / own_experts);
       if (e % own_experts == 0) row = 0;
-      for (int peer = 0; peer < ep_.size(); ++peer) {
-        const auto all = static_cast<int64_t>(counts[peer * experts + e]);
+      // Of another rank's expert, only this rank's own rows matter here.
+      const int first_peer = holder == ep_.rank() ? 0 : ep_.rank();
+      const int end = holder == ep_.rank() ? ep_.size() : ep_.rank() + 1;
+      row += sent_by(0, first_peer, e);
+      for (int peer = first_peer; peer < end; ++peer) {
+        const int64_t all = sent_by(peer, peer + 1, e);
         for (int64_t done = 0, count = 0; done < all; done += count, row += count) {
           count = std::min(all - done, capacity_ - row % capacity_);
-          if (row / capacity_ == std::ssize(rounds_)) rounds_.push_back(empty);
+          while (row / capacity_ >= std::ssize(rounds_)) rounds_.push_back(empty);
           Round& round = rounds_[row / capacity_];
           if (peer == ep_.rank()) round.sent.push_back({holder, boundary(e, sender) + done, count});
           if (holder != ep_.rank()) continue;
@@ -123,6 +133,8 @@ class Dispatch {
           round.groups[e % own_experts + 1] += static_cast<int32_t>(count);
         }
       }
+      row += sent_by(end, ep_.size(), e);
+      while (row > capacity_ * std::ssize(rounds_)) rounds_.push_back(empty);
     }
     for (Round& round : rounds_)
       std::partial_sum(round.groups.begin(), round.groups.end(), round.groups.begin());
