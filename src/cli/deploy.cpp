@@ -87,7 +87,8 @@ bool has_option(const Options& table, std::string_view name) {
 Words texts_of(Options& table, std::string_view name) {
   Words texts;
   for (const Json& value : has_option(table, name) ? table[name].value() : Json()) {
-    if (value != "") texts.push_back(value.is_string() ? value.get<std::string>() : value.dump());
+    if (value != Json(""))
+      texts.push_back(value.is_string() ? value.get<std::string>() : value.dump());
   }
   return texts;
 }

@@ -205,7 +205,7 @@ void HubDataset::find_splits() {
 
 // "train", or else the only one that is named like it, such as "train_sft".
 std::optional<std::string> HubDataset::own_name_of(Split split) const {
-  if (const std::string plain(name_of(split)); splits_.contains(plain)) return plain;
+  if (std::string plain(name_of(split)); splits_.contains(plain)) return plain;
   Files alike;
   for (const auto& [name, files] : splits_) {
     if (split_of(name) == split) alike.push_back(name);

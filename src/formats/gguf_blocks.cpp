@@ -26,8 +26,9 @@ struct Grid {
 
   int code_of(float value, float inverse_step) const {
     const float above = (value - base) * inverse_step - static_cast<float>(least);
+    // It isn't negative, so this rounds it, and far faster than lround().
     return least +
-           static_cast<int>(std::clamp(above, 0.0F, static_cast<float>(most - least)) + 0.5F);
+           static_cast<int>(std::clamp(above + 0.5F, 0.0F, static_cast<float>(most - least)));
   }
   int code_of(float value) const { return code_of(value, inverse_of(step)); }
 };
@@ -181,7 +182,8 @@ struct Q6SuperBlock {
     for (size_t r = 0; r < best.size(); ++r)
       multiples[r] = static_cast<int8_t>(steps.code_of(best[r]));
     for (int i = 0; i < kSuperBlock; ++i) {
-      const Grid grid{steps.step * static_cast<float>(multiples[i / kShort]), 0, -32, 31};
+      const int run = i / kShort;
+      const Grid grid{steps.step * static_cast<float>(multiples[run]), 0, -32, 31};
       const int code = grid.code_of(values[i]) + 32, half = i / 128, place = i % 128;
       low[half * 64 + place % 64] |= (code & 15) << place / 64 * 4;
       high[half * 32 + place % 32] |= code >> 4 << place / 32 * 2;

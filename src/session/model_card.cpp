@@ -107,7 +107,8 @@ std::string table_of_settings(const Json& settings) {
   for (const auto& [key, value] : settings.items()) {
     std::vector<std::string> shown;
     for (const Json& each : value) {
-      if (each != "" && each != false && each != "auto") shown.push_back(shown_value(key, each));
+      if (each != Json("") && each != false && each != "auto")
+        shown.push_back(shown_value(key, each));
     }
     if (key != "version" && !shown.empty())
       text += fmt::format("| {} | {} |\n", key, fmt::join(shown, ", "));

@@ -79,6 +79,9 @@ def test_a_crowd_gets_what_each_would_alone(weft, tiny, tmp_path, device, family
     requests = list(random_requests(count if device == "cpu" else 40))
     with serving(weft, *job, "--sequences", 8, "--cache-tokens", 128, device=device) as server:
         replies = complete_together(server, requests)
+        # What the crowd shares depends on its timing. The third of these always finds its prefix.
+        requests += 3 * [max(requests, key=lambda request: len(request["prompt"]))]
+        replies += [complete(server, request) for request in requests[-3:]]
         assert server.metrics()["weft_cached_tokens_total"] > 0
     with serving(weft, *job, "--sequences", 1, device=device) as server:
         for request, (ids, _) in zip(requests, replies, strict=True):

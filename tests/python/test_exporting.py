@@ -133,6 +133,7 @@ def test_any_checkpoint_is_a_model(weft, train, tiny, tmp_path, lora):
         {path.name: data for path, data in contents(tmp_path / name).items()}
         for name in ["expected", "actual"]
     )
+    del expected["README.md"]  # The card is the finished run's.
     assert actual == expected
 
 

@@ -138,7 +138,7 @@ def test_completion(prefix, shell, tmp_path):
         return set(output(*script, *line.split(" "), cwd=tmp_path).split())
 
     assert offers("tr") == {"train"}
-    assert offers("deploy ") == {"kubernetes", "openshift", "slurm", "node-setup"}
+    assert offers("deploy k") == {"kubernetes", "kserve"}
     assert offers("train --lora-") == {
         f"--lora-{name}" for name in ("alpha", "dropout", "ranks", "targets")
     }

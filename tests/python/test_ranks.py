@@ -11,6 +11,7 @@ import time
 
 import psutil
 import pytest
+from conftest import ROOT
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 COLLECTIVES = ["all_reduce", "all_gather", "reduce_scatter", "alltoall", "sendrecv"]
@@ -299,7 +300,7 @@ def test_ranks_with_no_transport_are_told_the_ways(rank, tmp_path):
 def test_a_scheduler_is_told_to_retry_a_missing_gpu(weft):
     if not (weft.program.parents[1] / "lib/weft/libweft-cuda.so").exists():
         pytest.skip("weft was built without CUDA")
-    command = ["bench", "collectives", "--device", "cuda:63"]
+    command = ["bench", "train", "--model", ROOT / "examples/tiny-model", "--device", "cuda:63"]
     weft.refusal(*command)
     weft.refusal(*command, status=1, env={"JOB_COMPLETION_INDEX": "0", "NNODES": "1"})
 

@@ -12,7 +12,7 @@ import pytest
 from conftest import ROOT
 from serving import response_on, serving
 
-SHORT = {"prompt": "a", "max_tokens": 1}
+SHORT = {"prompt": "a", "max_tokens": 1, "ignore_eos": True}
 ENDLESS = {"prompt": "a", "max_tokens": 10**6, "ignore_eos": True}
 CHUNKED = {"Content_Length": None, "Transfer_Encoding": "chunked"}
 MIB = 2**20
@@ -209,7 +209,7 @@ def test_sigterm_lets_requests_finish(weft, model):
         for link in waiting:
             with link, link.makefile() as response:
                 texts.append(response.read())
-        assert all('"finish_reason":"length"' in text for text in texts)
+        assert all('"finish_reason":"length"' in text for text in texts), texts
         assert "Connection: close" in texts[0] and "[DONE]" in texts[1]
         assert server.process.wait(timeout=30) == 0
         idle.close()

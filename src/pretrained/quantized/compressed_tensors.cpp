@@ -132,7 +132,7 @@ class CompressedModule {
     if (scales_.dtype_name == "F8_E4M3" || parts_.has(".weight_global_scale"))
       divide_scales(matrix);
     const StoredTensor zeros = take_zeros(matrix);
-    const PlainTensor mapped = mapped_tensor(matrix, {rows_, cols_}, codes_, scales_);
+    PlainTensor mapped = mapped_tensor(matrix, {rows_, cols_}, codes_, scales_);
     const bool has_offset_bytes = is_packed_ && bits() == 8;
     if (!matrix.packing.has_zeros && !has_offset_bytes) return mapped;
     return {codes_, mapped.shape, matrix.packing,
