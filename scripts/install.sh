@@ -154,6 +154,19 @@ install_oneccl() {
   rm -r "$wheels"
 }
 
+# Debian's kernel, for a virtual machine. It is only unpacked, so this machine's boot is left alone.
+install_guest_kernel() {
+  [[ -e $TOOLS/kernel ]] && return
+  say "unpacking a kernel into $TOOLS"
+  local scratch package
+  scratch=$(mktemp -d)
+  package=$(apt-cache depends linux-image-amd64 | awk '/Depends/ { print $2; exit }')
+  (cd "$scratch" && apt-get download -qq "$package" && dpkg-deb -x ./*.deb kernel)
+  depmod -b "$scratch/kernel" "${package#linux-image-}"
+  mv "$scratch/kernel" "$TOOLS"
+  rm -r "$scratch"
+}
+
 need_micromamba() {
   command -v micromamba >/dev/null && return
   say "installing $1 needs micromamba, a single program. Get it from your package manager or" \

@@ -11,9 +11,21 @@ extern "C" const char* __lsan_default_suppressions() { return "leak:libfabric.so
 
 namespace weft::fabric::driver {
 
-INSTANTIATE_TEST_SUITE_P(, Net, testing::Values(kStockTcp, kStriped, kShm, kRails),
+namespace {
+
+// tests/python/systems_verbs.py sets the variable, on a machine that has an RDMA device.
+std::vector<Setting> with_verbs(std::vector<Setting> settings) {
+  if (std::getenv("WEFT_TEST_VERBS") != nullptr)
+    settings.push_back({"verbs", {{"FI_PROVIDER", "verbs"}, {"WEFT_NET_INTERFACES", "rxe0"}}});
+  return settings;
+}
+
+}  // namespace
+
+INSTANTIATE_TEST_SUITE_P(, Net, testing::ValuesIn(with_verbs({kStockTcp, kStriped, kShm, kRails})),
                          testing::PrintToStringParamName());
-INSTANTIATE_TEST_SUITE_P(, RealNet, testing::Values(kTcp, kShm), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(, RealNet, testing::ValuesIn(with_verbs({kTcp, kShm})),
+                         testing::PrintToStringParamName());
 
 Setting impatient(Setting setting) {
   setting.variables.emplace_back("WEFT_NET_TIMEOUT", fmt::format("{}", kShortTimeout / 1s));
