@@ -12,7 +12,7 @@ import pytest
 from conftest import ROOT
 from serving import response_on, serving
 
-SHORT = {"prompt": "a", "max_tokens": 1, "ignore_eos": True}
+SHORT = {"prompt": "a", "max_tokens": 1, "temperature": 0}  # A sample might end the text.
 ENDLESS = {"prompt": "a", "max_tokens": 10**6, "ignore_eos": True}
 CHUNKED = {"Content_Length": None, "Transfer_Encoding": "chunked"}
 MIB = 2**20
