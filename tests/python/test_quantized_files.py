@@ -13,11 +13,9 @@ import torch
 from conftest import ROOT
 from families import GRADIENT_STEP
 from safetensors.torch import save_file
+from test_quantized import BATCH, ON_CPU, ROWS, SEQ, train  # noqa: F401 (the last is a fixture)
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-BATCH, SEQ = 2, 24
-ROWS = families.rows_of(families.random_tokens(2001), SEQ)
-ON_CPU = ["--device", "cpu", "--precision", "fp32", "--threads", 1]
 # Half of an MLP's columns ends inside a group of 64.
 SIZES = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2}
 MORE = {"qwen3-moe": {"moe_intermediate_size": 192}, "llama": {"tie_word_embeddings": False}}
@@ -202,16 +200,6 @@ def twins(tmp_path_factory):
     return make
 
 
-@pytest.fixture
-def train(weft, shard, tmp_path):
-    def run(model, *options, out="out", on=ON_CPU):
-        job = ["--model", model, "--data", shard, "--out", tmp_path / out, "--no-shuffle"]
-        weft("train", *job, "--batch", BATCH, "--seq", SEQ, *on, *options)
-        return tmp_path / out
-
-    return run
-
-
 @pytest.mark.parametrize("kind", FORMATS)
 def test_an_export_and_the_packed_weights_have_the_defined_values(weft, twins, tmp_path, kind):
     quantized, plain = twins(kind)
@@ -235,7 +223,7 @@ def test_an_export_and_the_packed_weights_have_the_defined_values(weft, twins, t
     ("kind", "family"),
     [("awq", "llama"), ("gptq act-order", "llama"), ("block fp8", "llama"), ("mxfp4", "gpt-oss")],
 )
-def test_lora_matches_peft_on_the_dequantized_model(train, twins, tmp_path, device, kind, family):
+def test_lora_matches_peft_on_the_dequantized_model(train, twins, tmp_path, device, kind, family):  # noqa: F811
     quantized, plain = twins(kind, family)
     torch.manual_seed(1)
     targets = "all-linear" if family == "llama" else ["q_proj", "o_proj"]
@@ -263,14 +251,14 @@ def test_lora_matches_peft_on_the_dequantized_model(train, twins, tmp_path, devi
         ("mxfp4", "gpt-oss", "dp=2,ep=2"),
     ],
 )
-def test_ranks_hold_their_parts(train, twins, kind, family, layout):
+def test_ranks_hold_their_parts(train, twins, kind, family, layout):  # noqa: F811
     steps = ["--lora", 4, "--steps", 3, "--lr", 1e-2, "--ranks", 2, "--layout", layout]
     packed, plain = (train(model, *steps, out=model.name) for model in twins(kind, family))
     np.testing.assert_allclose(families.history(packed), families.history(plain), atol=1e-5)
 
 
 @pytest.mark.parametrize(("kind", "family"), [("awq", "llama"), ("mxfp4", "gpt-oss")])
-def test_generation_multiplies_by_the_packed_weights(weft, train, twins, tmp_path, kind, family):
+def test_generation_multiplies_by_the_packed_weights(weft, train, twins, tmp_path, kind, family):  # noqa: F811
     quantized, plain = twins(kind, family)
     targets = ["--lora-targets", "all,experts"] if family == "gpt-oss" else []
     adapter = train(quantized, "--lora", 4, *targets, "--steps", 2, "--lr", 1e-2)
@@ -283,7 +271,7 @@ def test_generation_multiplies_by_the_packed_weights(weft, train, twins, tmp_pat
     assert results["auto"] == results["none"] == weft(*call, "--base", plain)
 
 
-def test_full_fine_tuning_dequantizes(train, twins):
+def test_full_fine_tuning_dequantizes(train, twins):  # noqa: F811
     steps = ["--steps", 2, "--lr", 1e-3]
     quantized, plain = (train(model, *steps, out=model.name) for model in twins("gptq"))
     torch.testing.assert_close(families.weights(quantized), families.weights(plain), rtol=0, atol=0)
