@@ -1,5 +1,6 @@
 // Times bf16 attention on CUDA at the heads of real models, over 4,096 tokens. Beside the kernels
-// that weft chooses, it times cuDNN's where cuDNN can do the job.
+// that weft chooses, it times cuDNN's where cuDNN can do the job. A second table has the backward of
+// whole micro-batches, with each of the kernels that Hopper has.
 
 #include <fmt/core.h>
 
@@ -48,8 +49,14 @@ double teraflops(Backend& backend, Op op) {
   return kRuns * op.signature().flops / end->seconds_since(*start) / 1e12;
 }
 
-std::string time_both_ways(Backend& backend, const ModelHeads& m, std::span<const int32_t> starts,
-                           bool for_cudnn) {
+struct Rates {
+  double forward, backward;
+  bool cudnn_takes;
+
+  std::string both() const { return fmt::format("{:.0f}, {:.0f}", forward, backward); }
+};
+
+Rates time_both_ways(Backend& backend, const ModelHeads& m, std::span<const int32_t> starts) {
   const ops::Heads heads{
       m.query_heads, m.kv_heads, m.dim, m.window, 1 / std::sqrt(static_cast<float>(m.dim)),
       m.cap,         m.value_dim};
@@ -70,13 +77,47 @@ std::string time_both_ways(Backend& backend, const ModelHeads& m, std::span<cons
                          random(tokens, heads.out_width()),
                          backend.allocate(DType::kF32, tokens, m.query_heads),
                          m.has_sinks ? random(1, m.query_heads) : Tensor()};
-  if (for_cudnn && !cuda::cudnn_takes(f)) return "-";
   const double forward = teraflops(backend, f);
   const double backward = teraflops(
       backend, ops::AttentionBackward{heads, f.sequences, f.q, f.k, f.v, f.out, f.lse,
                                       random(tokens, f.out.cols), grads.slice_cols(0, q),
                                       grads.slice_cols(q, k), grads.slice_cols(q + k, v), f.sinks});
-  return fmt::format("{:.0f}, {:.0f}", forward, backward);
+  return {forward, backward, cuda::cudnn_takes(f)};
+}
+
+std::unique_ptr<Backend> open_with(const char* short_attention, const char* one_pass) {
+  setenv("WEFT_CUDA_SHORT_ATTENTION", short_attention, 1);
+  setenv("WEFT_CUDA_ONE_PASS", one_pass, 1);
+  return open_device("cuda");
+}
+
+void time_micro_batches(Backend& usual, Backend& cudnn) {
+  struct MicroBatch {
+    ModelHeads heads;
+    std::vector<int32_t> lengths;
+  };
+  const auto rows = [](int count, int32_t length) { return std::vector<int32_t>(count, length); };
+  std::vector<int32_t> documents(16);
+  for (size_t i = 0; i < documents.size(); ++i) documents[i] = static_cast<int32_t>(200 + i * 577 % 1700);
+  const MicroBatch batches[] = {{{"GPT-2, 64 × 1024", 12, 12, 64, 64}, rows(64, 1024)},
+                                {{"Qwen2.5-0.5B, 32 × 1024", 14, 2, 64, 64}, rows(32, 1024)},
+                                {{"Qwen2.5-1.5B, 16 × 1024", 12, 2, 128, 128}, rows(16, 1024)},
+                                {{"Qwen3-0.6B, 2 × 1024", 16, 8, 128, 128}, rows(2, 1024)},
+                                {{"Llama 3, 8 × 512", 32, 8, 128, 128}, rows(8, 512)},
+                                {{"Llama 3, 2 × 2048", 32, 8, 128, 128}, rows(2, 2048)},
+                                {{"Llama 3, 1 × 16384", 32, 8, 128, 128}, rows(1, 16384)},
+                                {{"Llama 3, 16 of 200 to 1900", 32, 8, 128, 128}, documents}};
+  const auto one_pass = open_with("", "0"), two_passes = open_with("1e9", "1");
+  fmt::print("\n| Backward of | Chosen | One pass | Two passes | cuDNN |\n");
+  for (const auto& [heads, lengths] : batches) {
+    std::vector<int32_t> starts = {0};
+    for (const int32_t length : lengths) starts.push_back(starts.back() + length);
+    fmt::print("| {} |", heads.name);
+    setenv("WEFT_X_SAY", "1", 1);
+    for (Backend* backend : {&usual, one_pass.get(), two_passes.get(), &cudnn})
+      fmt::print(" {:.0f} |", time_both_ways(*backend, heads, starts).backward);
+    fmt::print("\n");
+  }
 }
 
 }  // namespace
@@ -85,18 +126,20 @@ std::string time_both_ways(Backend& backend, const ModelHeads& m, std::span<cons
 int main() try {
   using namespace weft;
   const auto usual = open_device("cuda");
-  setenv("WEFT_CUDA_SHORT_ATTENTION", "0", 1);
-  const auto cudnn = open_device("cuda");
+  const auto cudnn = open_with("0", "");
+  if (getenv("WEFT_X_B")) return time_micro_batches(*usual, *cudnn), 0;
   fmt::print("TFLOP/s forward and backward, on {}\n", usual->info().description);
   fmt::print("| Heads of | 2 × 2048 | cuDNN alone | Packed | cuDNN alone |\n");
   for (const ModelHeads& model : kModels) {
     fmt::print("| {} |", model.name);
     for (const auto starts : {std::span<const int32_t>(kEvenStarts), {kPackedStarts}}) {
-      fmt::print(" {} |", time_both_ways(*usual, model, starts, false));
-      fmt::print(" {} |", time_both_ways(*cudnn, model, starts, true));
+      const Rates chosen = time_both_ways(*usual, model, starts);
+      fmt::print(" {} | {} |", chosen.both(),
+                 chosen.cudnn_takes ? time_both_ways(*cudnn, model, starts).both() : "-");
     }
     fmt::print("\n");
   }
+  time_micro_batches(*usual, *cudnn);
 } catch (const std::exception& error) {
   fmt::print(stderr, "{}\n", error.what());
   return 1;

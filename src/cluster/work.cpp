@@ -38,16 +38,24 @@ Work matmul_work(const ops::Matmul& op, double flops) {
 Work fused_work(ops::FusedMatmul op, double flops) {
   Work work = matmul_work(op.matmul, flops);
   if (op.lora_a) work.epilogue_bytes = 2.0 * op.matmul.out.bytes();
-  if (auto* forward = std::get_if<ops::Activation>(&op.epilogue))
-    work.epilogue_bytes += forward->signature().bytes();
-  if (auto* backward = std::get_if<ops::ActivationBackward>(&op.epilogue))
-    work.epilogue_bytes += backward->signature().bytes();
+  ops::visit_epilogue(op.epilogue, [&](auto& part) {
+    work.epilogue_bytes += ops::bytes_without_room(part.signature());
+  });
   // A shallow matmul waits for its epilogue, so it says little about one that has none.
   const std::string_view names[][2] = {
       {"matmul_adapted", work.name},
       {"matmul_activation", "matmul_activation_groups"},
-      {"matmul_activation_backward", "matmul_activation_backward_groups"}};
+      {"matmul_activation_backward", "matmul_activation_backward_groups"},
+      {"matmul_fp8_activation"},
+      {"matmul_fp8_activation_backward"}};
   work.name = names[op.epilogue.index()][op.matmul.groups ? 1 : 0];
+  return work;
+}
+
+Work loss_work(ops::LogitLoss op, double flops) {
+  Work work = matmul_work(op.matmul(), flops);
+  work.name = "matmul_loss";
+  work.epilogue_bytes = op.loss.signature().bytes();
   return work;
 }
 
@@ -216,6 +224,7 @@ Work work_of(const ops::Op& op) {
     return matmul_work(*matmul, signature.flops);
   if (const auto* fused = std::get_if<ops::FusedMatmul>(&op))
     return fused_work(*fused, signature.flops);
+  if (const auto* loss = std::get_if<ops::LogitLoss>(&op)) return loss_work(*loss, signature.flops);
   if (const auto* packed = std::get_if<ops::PackedMatmul>(&op))
     return packed_work(*packed, signature);
   if (const auto* low_rank = std::get_if<ops::LowRankBackward>(&op))

@@ -4,7 +4,6 @@
 
 #include <cmath>
 #include <type_traits>
-#include <variant>
 
 #include "kernels/launch.h"
 #include "ops/signature.h"
@@ -135,29 +134,9 @@ struct ActivationBackward {
   }
 };
 
-// The activation, if any, that a fused operation includes.
-using Pointwise = std::variant<std::monostate, Activation, ActivationBackward>;
-
-// Adds its arguments to those of the whole.
-inline void add_arguments(Signature& whole, Pointwise& part) {
-  Signature own;
-  if (auto* forward = std::get_if<Activation>(&part)) own = forward->signature();
-  if (auto* backward = std::get_if<ActivationBackward>(&part)) own = backward->signature();
-  for (Argument& argument : own.arguments) {
-    if (argument.name == "out") argument.name = "activated";
-    whole.arguments.push_back(argument);
-  }
-}
-
 }  // namespace weft::ops
 
 namespace weft::kernels {
-
-template <class Run>
-void run_pointwise(const ops::Pointwise& part, const Run& run) {
-  if (const auto* forward = std::get_if<ops::Activation>(&part)) run(*forward);
-  if (const auto* backward = std::get_if<ops::ActivationBackward>(&part)) run(*backward);
-}
 
 template <int N>
 struct ValuesAndSlopes {

@@ -22,6 +22,7 @@ struct DeviceInfo {
   bool fuses = false;               // Has one kernel for the whole of a FusedMatmul in bf16.
   bool uses_host_memory = false;    // So the host can address its tensors.
   bool replays = false;             // Backend::repeatable() makes work faster.
+  bool repeats = true;              // The same operations on the same values give the same bytes.
   int64_t host_memory = INT64_MAX;  // This rank's share of the host's free bytes, if that is known.
 
   DeviceKind kind() const { return kind_of_device(name); }
@@ -41,7 +42,7 @@ class Backend {
   // False for `dry`, whose downloads mean nothing.
   virtual bool holds_data() const { return true; }
 
-  // From now on, the same operations on the same values give the same bytes, whatever that costs.
+  // From now on DeviceInfo::repeats holds, whatever that costs.
   virtual void make_deterministic() {}
 
   // Checks the arguments, and queues the operation.

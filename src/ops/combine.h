@@ -1,18 +1,32 @@
 #pragma once
 
-// Brings the experts' results for a token's k copies back together. See ops/route.h.
+// Takes a token's k copies to their experts' rows, and brings the results back together. See
+// ops/route.h.
 
 #include "kernels/launch.h"
 #include "ops/signature.h"
 
 namespace weft::ops {
 
+// out[places[t, j]] = in[t]. Unlike a look-up in the sorted order, it reads each token once.
+struct Distribute {
+  Tensor in;      // [tokens, width]
+  Tensor places;  // int32 [tokens, k]
+  Tensor out;
+
+  Signature signature() {
+    return {"distribute",
+            {like("in", in, kRead, in), shaped("places", places, kRead, kI32, in.rows, places.cols),
+             shaped("out", out, kWrite, in.dtype, places.size(), in.cols)}};
+  }
+};
+
 // out[t] (+)= the sum over j of weights[t, j] * in[places[t, j]].
 struct Combine {
   Tensor in;       // [tokens * k, width]
   Tensor places;   // Optional: without it, copies stand in their tokens' order.
   Tensor weights;  // Optional: without it, all are 1.
-  Tensor out;      // [tokens, width]
+  Tensor out;      // [tokens, width]. Without places, and with k = 1, it may be `in`.
   bool accumulate = false;
 
   Signature signature() {
@@ -47,6 +61,17 @@ struct CombineBackward {
 }  // namespace weft::ops
 
 namespace weft::kernels {
+
+template <class Launcher>
+void launch(Launcher& launcher, const ops::Distribute& op) {
+  const TypedView<int32_t> places = op.places;
+  const int k = op.places.cols;
+  for_each_pack(launcher, op.in.rows, op.in.cols, {op.in, op.out},
+                [=] WEFT_DEVICE(int64_t t, int64_t c, auto in, auto out) {
+                  const auto values = in.load(t, c);
+                  for (int j = 0; j < k; ++j) out.store(places(t, j), c, values);
+                });
+}
 
 template <class Launcher>
 void launch(Launcher& launcher, const ops::Combine& op) {

@@ -1,18 +1,34 @@
 #pragma once
 
-#include "ops/activation.h"
+#include <variant>
+
+#include "ops/fp8_activation.h"
 #include "ops/matmul.h"
 
 namespace weft::ops {
 
-// matmul.out (+)= matmul + lora_a · lora_b; then `epilogue`, which reads matmul.out. An
-// ActivationBackward leaves matmul.out undefined, unless that is also its `out`.
+// The activation, if any, that follows a matmul.
+using Epilogue = std::variant<std::monostate, Activation, ActivationBackward, Fp8Activation,
+                              Fp8ActivationBackward>;
+
+// Calls visit(the operation), if there is one.
+template <class AnyEpilogue, class Visitor>
+void visit_epilogue(AnyEpilogue& epilogue, const Visitor& visit) {
+  std::visit(
+      [&]<class Op>(Op& op) {
+        if constexpr (!std::is_empty_v<Op>) visit(op);
+      },
+      epilogue);
+}
+
+// matmul.out (+)= matmul + lora_a · lora_b; then `epilogue`, which reads matmul.out. Any but an
+// Activation leaves matmul.out undefined, unless that is also its `out`.
 struct FusedMatmul {
   Matmul matmul;
   // Optional, together: the two sides of LoRA's matmul, in a's type, or bf16 if that is fp8. With
   // groups, lora_b is stacked as `b` is.
   Tensor lora_a, lora_b;
-  Pointwise epilogue;
+  Epilogue epilogue;
   MatmulForm lora_form = MatmulForm::kABt;
 
   // On its own. The main matmul then adds to its result.
@@ -25,7 +41,8 @@ struct FusedMatmul {
             .accumulate = matmul.accumulate};
   }
 
-  bool is_plain() const { return !lora_a && std::holds_alternative<std::monostate>(epilogue); }
+  bool has_epilogue() const { return !std::holds_alternative<std::monostate>(epilogue); }
+  bool is_plain() const { return !lora_a && !has_epilogue(); }
 
   // Runs the parts one after another.
   template <class Run, class RunMain>
@@ -37,7 +54,7 @@ struct FusedMatmul {
       main.accumulate = true;
     }
     run_main(main);
-    kernels::run_pointwise(epilogue, run);
+    visit_epilogue(epilogue, run);
   }
 
   Signature signature() {
@@ -54,12 +71,15 @@ struct FusedMatmul {
                         transposed ? lora_a.cols : out.cols),
                  present(lora_a)));
     whole.flops += 2 * elements(out) * static_cast<double>(lora_a.cols);
-    add_arguments(whole, epilogue);
-    if (std::holds_alternative<ActivationBackward>(epilogue)) {
-      for (Argument& argument : whole.arguments) {
-        if (argument.name == "out" || argument.name == "grad_out") argument.access = kPrivate;
+    visit_epilogue(epilogue, [&]<class Op>(Op& op) {
+      Signature own = op.signature();
+      own.named("out").name = "activated";
+      if (!std::is_same_v<Op, Activation>) {
+        whole.named("out").access = kPrivate;
+        own.named(std::is_same_v<Op, Fp8Activation> ? "in" : "grad_out").access = kPrivate;
       }
-    }
+      whole.arguments.insert(whole.arguments.end(), own.arguments.begin(), own.arguments.end());
+    });
     return whole;
   }
 };

@@ -16,6 +16,7 @@
 #include "ops/gate.h"
 #include "ops/group_norm.h"
 #include "ops/linear_attention.h"
+#include "ops/logit_loss.h"
 #include "ops/logits.h"
 #include "ops/low_rank.h"
 #include "ops/matmul.h"
@@ -49,7 +50,8 @@ using Op =
                  ConvolveBackward, RepeatRows, Dropout, AdaptedNorms, DoraGains, ScaleColumns,
                  ColumnDots, Gate, GateBackward, Scale, ScaleGradient, GroupNorm, GroupNormBackward,
                  TimeStep, TimeStepBackward, EditLogits, LogProbabilities, KeepOwnRanks, Unpack,
-                 PackedMatmul, LowRankBackward, AdamW8, Nesterov, Normalize>;
+                 PackedMatmul, LowRankBackward, AdamW8, Nesterov, Normalize, Fp8Activation,
+ Fp8ActivationBackward, LogitLoss, Distribute>;
 
 // Its arguments point into `op`.
 Signature signature_of(Op& op);

@@ -3,7 +3,7 @@
 // Rounding to fp8, with one scale for a whole tensor.
 
 #include "kernels/launch.h"
-#include "ops/activation.h"
+#include "ops/signature.h"
 
 namespace weft::ops {
 
@@ -17,36 +17,37 @@ struct Quantized {
   Tensor scale;  // fp32 [1, 1]
 };
 
-// out = in, after `prologue` has computed that. The scale is fp8_scale() of in's largest magnitude,
-// so nothing is clipped, and the result depends on `in` alone.
-struct Quantize {
-  Pointwise prologue;
-  Tensor in;
-  bool keeps_in = true;  // Otherwise `prologue` may leave it undefined.
-  // fp32 [1, 1], 0 at first. A back end may keep the last scale here, round with it in the same
-  // pass that finds the largest magnitude, and round again only if the scale has changed.
-  Tensor last_scale;
+// Where a matrix goes in fp8. The scale is next_fp8_scale() of its largest magnitude, so nothing is
+// clipped.
+struct Rounding {
   Quantized out;
+  // fp32 [1, 1], 0 at first. A back end may round with it in the same pass that finds the largest
+  // magnitude, and round again only if the scale has changed.
+  Tensor last_scale;
+  bool may_keep_scale = false;  // Otherwise the result depends on the matrix alone.
 
-  bool is_plain() const { return std::holds_alternative<std::monostate>(prologue); }
-  Signature signature() {
+  void add_to(Signature& whole, const Tensor& matrix) {
     const DType type = out.values.dtype == kE5M2 ? kE5M2 : kE4M3;
-    Signature whole{is_plain()                                     ? "quantize"
-                    : std::holds_alternative<Activation>(prologue) ? "quantize_activation"
-                                                                   : "quantize_gradient",
-                    {shaped("unrounded", in, keeps_in ? kRead : kPrivate, kBF16, in.rows,
-                            round_up(in.cols, Quantized::kDepthStep)),
-                     shaped("last_scale", last_scale, kPrivate, kF32, 1, 1),
-                     shaped("values", out.values, kWrite, type, in.rows, in.cols),
-                     optional(shaped("transposed", out.transposed, kWrite, type, in.cols,
-                                     round_up(in.rows, Quantized::kDepthStep))),
-                     shaped("scale", out.scale, kWrite, kF32, 1, 1)},
+    whole.arguments.insert(
+        whole.arguments.end(),
+        {shaped("last_scale", last_scale, kUpdate, kF32, 1, 1),
+         shaped("values", out.values, kWrite, type, matrix.rows,
+                round_up(matrix.cols, Quantized::kDepthStep)),
+         optional(shaped("transposed", out.transposed, kWrite, type, matrix.cols,
+                         round_up(matrix.rows, Quantized::kDepthStep))),
+         shaped("scale", out.scale, kWrite, kF32, 1, 1)});
+  }
+};
+
+struct Quantize {
+  Tensor in;
+  Rounding to;
+
+  Signature signature() {
+    Signature whole{"quantize",
+                    {shaped("unrounded", in, kRead, kBF16, in.rows, to.out.values.cols)},
                     elements(in)};
-    add_arguments(whole, prologue);
-    for (Argument& argument : whole.arguments) {
-      if (!keeps_in && *argument.tensor && argument.tensor->memory == in.memory)
-        argument.access = kPrivate;
-    }
+    to.add_to(whole, in);
     return whole;
   }
 };
@@ -66,6 +67,12 @@ WEFT_SCALAR float fp8_scale(float peak, DType type) {
   return bits_as<float>(static_cast<uint32_t>(rounded + 127) << 23);
 }
 
+// A scale that may be kept falls only once the peak is a factor of two clear of the step. A peak
+// that hovers there would otherwise change it in every other pass.
+WEFT_SCALAR float next_fp8_scale(float peak, DType type, float last, bool may_keep) {
+  return may_keep && fp8_scale(2 * peak, type) == last ? last : fp8_scale(peak, type);
+}
+
 }  // namespace weft::ops
 
 namespace weft::kernels {
@@ -73,10 +80,12 @@ namespace weft::kernels {
 template <class Fp8, class Launcher>
 void round_to_fp8(Launcher& launcher, const ops::Quantize& op) {
   const View in = op.in;
-  const TypedView<Fp8> values = op.out.values, transposed = op.out.transposed;
+  const TypedView<Fp8> values = op.to.out.values, transposed = op.to.out.transposed;
   const int rows = op.in.rows, cols = op.in.cols;
-  const DType type = op.out.values.dtype;
-  float* scale = op.out.scale.data<float>();
+  const DType type = op.to.out.values.dtype;
+  float* scale = op.to.out.scale.data<float>();
+  float* last = op.to.last_scale.data<float>();
+  const bool may_keep = op.to.may_keep_scale;
   float* peaks = scratch<float>(launcher, rows);
   for_each_row(launcher, rows, cols, [=] WEFT_DEVICE(auto team, int64_t r) {
     const float peak = team.largest(cols, [&](int c) { return fabsf(in(r, c)); });
@@ -84,9 +93,9 @@ void round_to_fp8(Launcher& launcher, const ops::Quantize& op) {
   });
   for_each_row(launcher, 1, rows, [=] WEFT_DEVICE(auto team, int64_t) {
     const float peak = team.largest(rows, [&](int r) { return peaks[r]; });
-    if (team.leads()) *scale = ops::fp8_scale(peak, type);
+    if (team.leads()) *scale = *last = ops::next_fp8_scale(peak, type, *last, may_keep);
   });
-  const int64_t padded_rows = std::max<int64_t>(rows, op.out.transposed.cols);
+  const int64_t padded_rows = std::max<int64_t>(rows, op.to.out.transposed.cols);
   for_each_element(launcher, padded_rows, cols, [=] WEFT_DEVICE(int64_t r, int64_t c) {
     const Fp8 value(r < rows ? in(r, c) / *scale : 0);
     if (r < rows) values(r, c) = value;
@@ -94,13 +103,9 @@ void round_to_fp8(Launcher& launcher, const ops::Quantize& op) {
   });
 }
 
-template <class Launcher, class Run>
-void launch(Launcher& launcher, const ops::Quantize& op, const Run& run) {
-  if (!op.is_plain()) {
-    run_pointwise(op.prologue, run);
-    return run(ops::Quantize{.in = op.in, .last_scale = op.last_scale, .out = op.out});
-  }
-  if (op.out.values.dtype == DType::kE4M3) return round_to_fp8<E4M3>(launcher, op);
+template <class Launcher>
+void launch(Launcher& launcher, const ops::Quantize& op) {
+  if (op.to.out.values.dtype == DType::kE4M3) return round_to_fp8<E4M3>(launcher, op);
   round_to_fp8<E5M2>(launcher, op);
 }
 

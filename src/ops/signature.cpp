@@ -6,6 +6,10 @@
 
 namespace weft::ops {
 
+Argument& Signature::named(std::string_view argument) {
+  return *std::ranges::find(arguments, argument, &Argument::name);
+}
+
 void Signature::check() const {
   for (const Argument& wanted : arguments) {
     const Tensor& given = *wanted.tensor;

@@ -11,7 +11,7 @@ enum class Access : uint8_t {
   kRead,
   kWrite,
   kUpdate,
-  kPrivate,  // Passed from a forward to its backward, laid out as the back end likes.
+  kPrivate,  // Room, or what a forward passes to its backward. The back end uses it as it likes.
 };
 
 // One tensor argument of an operation, and what it must look like.
@@ -31,6 +31,7 @@ struct Signature {
   std::vector<Argument> arguments;
   double flops = 0;  // Of its matmuls, or one for each element.
 
+  Argument& named(std::string_view argument);
   // Fails, with the expected and the actual shape, if an argument doesn't fit.
   void check() const;
   // The least traffic to memory: each input read once, and each output written once.

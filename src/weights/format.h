@@ -10,15 +10,11 @@ namespace weft {
 // What a weight is multiplied with: a linear layer's input, or its output's gradient.
 struct Operand {
   Tensor values;
-  ops::Quantized converted;  // What the format has kept of it for the weight's gradient.
+  ops::Quantized converted;  // If the format converts its operands.
 };
 
-// For a format that converts its operands.
-struct Conversion {
-  ops::Pointwise prologue;  // Computes the operand's values, in the same pass over memory.
-  bool keeps_values;        // Something else reads them, so the prologue must write them out.
-  bool for_weight_gradient;
-};
+// The values around a linear layer that a format may convert. The gradient is the output's.
+enum class Role : uint8_t { kInput, kOutput, kGradient };
 
 // One parameter on the device. This class holds it plainly, and formats derive from it.
 class DeviceParameter {
@@ -44,15 +40,19 @@ class DeviceParameter {
     rows.run(op.is_plain() ? ops::Op(std::move(op.matmul)) : ops::Op(std::move(op)));
   }
 
-  // A linear layer's three matmuls, for the caller to give an output and run: x Wᵀ, grad W, and
-  // gradᵀ x. If the format converts its operands, the first two do that, and the third reads only
-  // what they kept.
+  // If the format converts its operands, the caller does that, into the room that rounding() gives.
+  // The weight's gradient reads only their transposes.
   virtual bool converts_operands() const { return false; }
-  virtual ops::Matmul forward(const Rows& rows, Operand& x, const Conversion& /*how*/) const {
+  virtual ops::Rounding rounding(const Rows& /*rows*/, Role /*role*/, bool /*transposes*/) const {
+    return {};
+  }
+
+  // A linear layer's three matmuls, for the caller to give an output and run: x Wᵀ, grad W, and
+  // gradᵀ x.
+  virtual ops::Matmul forward(const Rows& rows, const Operand& x) const {
     return {.a = x.values, .b = matrix(rows)};
   }
-  virtual ops::Matmul input_gradient(const Rows& rows, Operand& grad_out,
-                                     const Conversion& /*how*/) const {
+  virtual ops::Matmul input_gradient(const Rows& rows, const Operand& grad_out) const {
     return {.form = ops::MatmulForm::kAB, .a = grad_out.values, .b = matrix(rows)};
   }
   virtual ops::Matmul weight_gradient(const Operand& grad_out, const Operand& x) const {

@@ -26,12 +26,12 @@ class Fp8Parameter : public DeviceParameter {
         Tensor::over(arena.take(value.bytes()), value.dtype, value.rows, value.cols);
     backend.run(ops::Copy{value, loaded});
     place(value.memory, value.slice_rows(value.rows / 2, value.rows / 2).memory);
-    backend.run(ops::Quantize{.in = loaded, .last_scale = last_scale(kWeight), .out = weight_});
+    backend.run(ops::Quantize{loaded, {weight_, last_scale(kWeight)}});
   }
   void prepare(Backend& backend, Arena& arena) override {
     if (replaces_value_) return;
     if (!weight_.values) allocate([&](int64_t bytes) { return arena.take(bytes); });
-    backend.run(ops::Quantize{.in = value, .last_scale = last_scale(kWeight), .out = weight_});
+    backend.run(ops::Quantize{value, {weight_, last_scale(kWeight)}});
   }
   void release() override { weight_ = {}; }
   int64_t extra_bytes() const override {
@@ -39,15 +39,27 @@ class Fp8Parameter : public DeviceParameter {
   }
 
   bool converts_operands() const override { return true; }
-  ops::Matmul forward(const Rows& rows, Operand& x, const Conversion& how) const override {
-    const Tensor rounded = quantize(rows, x, how, DType::kE4M3, kInput);
-    return {
-        .a = rounded, .b = weight_.values, .a_scale = x.converted.scale, .b_scale = weight_.scale};
+  ops::Rounding rounding(const Rows& rows, Role role, bool transposes) const override {
+    const DType type = role == Role::kGradient ? DType::kE5M2 : DType::kE4M3;
+    const int64_t cols = role == Role::kInput ? parameter_.cols : parameter_.rows;
+    ops::Quantized out;
+    if (transposes) {
+      const Tensor room = rows.fixed(type, cols, round_up(rows.capacity, kDepthStep));
+      out.transposed = Tensor::over(room.memory, type, cols, round_up(rows.count, kDepthStep));
+    }
+    out.scale = rows.fixed(DType::kF32, 1, 1);
+    out.values = rows.matrix(cols, type);
+    return {out, last_scale(static_cast<int>(role)), !rows.backend->info().repeats};
   }
-  ops::Matmul input_gradient(const Rows& rows, Operand& grad_out,
-                             const Conversion& how) const override {
-    const Tensor rounded = quantize(rows, grad_out, how, DType::kE5M2, kGradient);
-    return {.a = rounded,
+
+  ops::Matmul forward(const Rows& /*rows*/, const Operand& x) const override {
+    return {.a = x.converted.values,
+            .b = weight_.values,
+            .a_scale = x.converted.scale,
+            .b_scale = weight_.scale};
+  }
+  ops::Matmul input_gradient(const Rows& /*rows*/, const Operand& grad_out) const override {
+    return {.a = grad_out.converted.values,
             .b = weight_.transposed,
             .a_scale = grad_out.converted.scale,
             .b_scale = weight_.scale};
@@ -60,8 +72,8 @@ class Fp8Parameter : public DeviceParameter {
   }
 
  private:
-  enum Scale : uint8_t { kWeight, kInput, kGradient, kScales };
-  Tensor last_scale(Scale of) const { return last_scales_.slice_cols(of, 1); }
+  static constexpr int kWeight = 3, kScales = 4;  // Each Role has a scale before the weight's.
+  Tensor last_scale(int of) const { return last_scales_.slice_cols(of, 1); }
 
   // An fp8 matmul has only the form a bᵀ, so the backward pass needs the transpose too.
   void place(Memory values, Memory transposed) {
@@ -76,26 +88,9 @@ class Fp8Parameter : public DeviceParameter {
     weight_.scale = Tensor::over(take(sizeof(float)), DType::kF32, 1, 1);
   }
 
-  // Returns the operand in `type`, and leaves its scale and any transpose in `operand.converted`.
-  Tensor quantize(const Rows& rows, Operand& operand, const Conversion& how, DType type,
-                  Scale of) const {
-    const int64_t cols = operand.values.cols;
-    ops::Quantize op{.prologue = how.prologue, .in = operand.values, .last_scale = last_scale(of)};
-    op.keeps_in = how.keeps_values || op.is_plain();
-    if (how.for_weight_gradient) {
-      const Tensor room = rows.fixed(type, cols, round_up(rows.capacity, kDepthStep));
-      op.out.transposed = Tensor::over(room.memory, type, cols, round_up(rows.count, kDepthStep));
-    }
-    op.out.scale = rows.fixed(DType::kF32, 1, 1);
-    op.out.values = rows.matrix(cols, type);
-    rows.run(op);
-    operand.converted = {.transposed = op.out.transposed, .scale = op.out.scale};
-    return op.out.values;
-  }
-
   const Parameter& parameter_;
   bool has_backward_, replaces_value_;
-  Tensor last_scales_;  // fp32 [1, kScales]: see ops::Quantize::last_scale.
+  Tensor last_scales_;  // fp32 [1, kScales]: see ops::Rounding.
   ops::Quantized weight_;
 };
 

@@ -65,7 +65,7 @@ class PackedParameter : public DeviceParameter {
   }
 
   // It leaves `b` to multiply().
-  ops::Matmul forward(const Rows& /*rows*/, Operand& x, const Conversion& /*how*/) const override {
+  ops::Matmul forward(const Rows& /*rows*/, const Operand& x) const override {
     return {.a = x.values};
   }
 

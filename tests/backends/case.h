@@ -44,6 +44,7 @@ class Case {
   DType dtype;
   std::vector<Tensor> tensors;
   std::vector<ops::Op> ops;
+  std::vector<Tensor> unspecified;  // Left as each back end likes, for a later operation to read.
   bool is_replayed = false;  // The results are those of a second run, which may be a graph's.
 
   // What the error bound is derived from.

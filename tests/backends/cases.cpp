@@ -163,6 +163,7 @@ void add_experts(DType dtype, Cases& cases) {
     const Tensor in_place = c.random(tokens, width);
     const Tensor gates = c.random(kF32, tokens, 1);
     c.ops = {route,
+             ops::Distribute{c.random(tokens, width), route.places, c.output(tokens * k, width)},
              ops::Combine{in, route.places, route.weights, out},
              ops::Combine{in, route.places, {}, c.random(tokens, width), true},
              ops::Combine{in_place, {}, gates, c.random(tokens, width), true},
@@ -187,7 +188,43 @@ void add_experts(DType dtype, Cases& cases) {
   }
 }
 
+// Enough rows for Hopper's kernel. The largest logits make some losses overflow its exponentials.
+void add_logit_losses(DType dtype, Cases& cases) {
+  struct Head {
+    int64_t vocab, padded, width;
+    float spread, cap = 0;
+  };
+  for (const auto& [vocab, padded, width, spread, cap] : {Head{37, 37, 5, 2},
+                                                          {1001, 1024, 72, 3},
+                                                          {9000, 9000, 8, 1},
+                                                          {270, 272, 776, 3, 4},
+                                                          {300, 304, 8, 20},
+                                                          {300, 304, 8, 30, 60}}) {
+    constexpr int64_t kRows = 290;
+    Case& c = cases.emplace_back(
+        fmt::format("head of {}x{}, logits of {}, cap {}", vocab, width, spread, cap), dtype);
+    c.terms = std::max(vocab, width);
+    // The target's logit may go unrounded, and that of 4 spreads moves its probability so much.
+    c.roundings = 2 + static_cast<int64_t>(4 * spread);
+    const auto loss_with = [&, last = vocab - 1](const Tensor& weights) {
+      return ops::LogitLoss{
+          c.random(kRows, width),
+          c.random(padded, width, spread / std::sqrt(static_cast<float>(width))),
+          {last + 1, c.output(kRows, padded), c.random_integers(kRows, 0, static_cast<int32_t>(last)),
+           weights, c.output(kF32, 1, kRows), {}, cap},
+          c.output(kF32, kRows, 1)};
+    };
+    const ops::LogitLoss learning = loss_with(c.floats(std::vector(kRows, 0.001F)));
+    c.ops = {loss_with({}), learning,
+             ops::Combine{.in = learning.loss.logits,
+                          .weights = learning.factors,
+                          .out = c.output(kRows, padded)}};
+    c.unspecified = {learning.loss.logits, learning.factors};
+  }
+}
+
 void add_losses(DType dtype, Cases& cases) {
+  add_logit_losses(dtype, cases);
   struct Head {
     int64_t vocab, padded;
     float cap = 0;

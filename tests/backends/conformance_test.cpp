@@ -70,6 +70,7 @@ std::vector<std::string> disagreements(Backend& backend, const CaseFamily& famil
     const std::vector<Tensor> actual = c.run_on(backend);
     const std::vector<Tensor> expected = c.run_on(*reference);
     std::set<size_t> compared;
+    for (const Tensor& tensor : c.unspecified) compared.insert(c.owner_of(tensor));
     for (size_t i = 0; i < c.ops.size(); ++i) {
       const ops::Signature signature = ops::signature_of(c.ops[i]);
       for (const ops::Argument& argument : signature.arguments) {

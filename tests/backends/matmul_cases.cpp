@@ -263,7 +263,7 @@ void add_decoding_matmuls(DType dtype, Cases& cases) {
 void add_fused_groups(DType dtype, Cases& cases) {
   using enum ops::MatmulForm;
   constexpr std::array kSizes = {0, 1, 300, 64, 0, 129, 7};
-  for (const auto& [count, n, k] : {std::array<int64_t, 3>{7, 136, 72}, {98, 8, 24}}) {
+  for (const auto& [count, n, k] : {std::array<int64_t, 3>{7, 136, 72}, {98, 8, 24}, {4, 1160, 136}, {3, 8, 136}}) {
     std::vector<int32_t> starts = {0};
     for (int64_t g = 0; g < count; ++g) starts.push_back(starts.back() + kSizes[g % kSizes.size()]);
     const int64_t m = starts.back();
@@ -287,12 +287,44 @@ void add_fused_groups(DType dtype, Cases& cases) {
     add_mlp(mlp, {kSizes.begin(), kSizes.end()}, dtype, cases);
 }
 
+ops::Rounding rounding_of(Case& c, const Tensor& matrix, DType type, float last_scale,
+                          bool transposes) {
+  return {{c.output(type, matrix.rows, matrix.cols),
+           transposes ? c.output(type, matrix.cols, round_up(matrix.rows, 16)) : Tensor(),
+           c.output(kF32, 1, 1)},
+          c.floats({last_scale})};
+}
+
+// An MLP's activation over [rows, cols], both ways: as under LoRA if it `keeps`, and otherwise as
+// when all is trained.
+std::pair<ops::Fp8Activation, ops::Fp8ActivationBackward> fp8_activations(
+    Case& c, Shape shape, std::pair<ops::Nonlinearity, int64_t> kind, bool keeps, float last_scale) {
+  const auto [rows, cols] = shape;
+  const int64_t both = kind.second * cols;
+  const Tensor in = c.random(rows, both), out = c.output(rows, cols), room = c.output(rows, both);
+  return {{{kind.first, in, out},
+           rounding_of(c, out, kE4M3, last_scale, !keeps),
+           rounding_of(c, in, kE4M3, 0x1p-6F, false),
+           keeps},
+          {{kind.first, room, c.random(rows, cols), room, keeps ? c.output(rows, cols) : Tensor()},
+           rounding_of(c, room, kE5M2, last_scale, !keeps),
+           {.values = c.random(kE4M3, rows, both, 32), .scale = c.floats({0x1p-5F})},
+           keeps}};
+}
+
+constexpr std::pair<ops::Nonlinearity, int64_t> kUsualActivations[] = {
+    {ops::Nonlinearity::kSilu, 2},
+    {ops::Nonlinearity::kGeluTanh, 1},
+    {ops::Nonlinearity::kGeluTanh, 2},
+    {ops::Nonlinearity::kClampedSwiglu, 2},
+    {ops::Nonlinearity::kRelu2, 1}};
+
 // A layer's two matmuls in fp8, with adapters. On Hopper the first two sizes take the two kinds of
 // block, with depths that end within a stage, and the rest each width of tile.
 void add_fused_fp8(Cases& cases) {
   using enum ops::MatmulForm;
-  for (const auto& [m, n, k] : {std::array<int64_t, 3>{300, 136, 208},
-                                {260, 24, 4112},
+  for (const auto& [m, n, k] : {std::array<int64_t, 3>{300, 272, 208},
+                                {260, 16, 4112},
                                 {2040, 1736, 16},
                                 {2600, 1544, 16}}) {
     Case& c = cases.emplace_back(fmt::format("fused {}x{}x{}", m, n, k), kBF16);
@@ -317,49 +349,40 @@ void add_fused_fp8(Cases& cases) {
              ops::FusedMatmul{matmul(kE5M2, c.output(m, n)), low, a, {}, kAB},
              ops::FusedMatmul{matmul(kE5M2, c.random(m, n), true), low, a, {}, kAB}};
     if (m > 1000) continue;
-    const auto kind = ops::Nonlinearity::kSilu;
-    const Tensor inner = c.output(m, 2 * n), saved = c.random(m, 2 * n), hidden = c.output(m, n);
-    c.ops.emplace_back(ops::FusedMatmul{matmul(kE4M3, inner), low, c.random(2 * n, 24),
-                                        ops::Activation{kind, inner, c.output(m, n)}});
-    c.ops.emplace_back(ops::FusedMatmul{matmul(kE5M2, hidden), low, a,
-                                        ops::ActivationBackward{kind, saved, hidden, saved, hidden},
-                                        kAB});
+    for (const auto& kind : std::span(kUsualActivations, 2)) {
+      for (const bool keeps : {false, true}) {
+        // The first scale is wrong, and the second is right for the gradients.
+        const auto [forward, backward] = fp8_activations(c, {m, n}, kind, keeps, keeps ? 0 : 0x1p-8F);
+        ops::Matmul up = matmul(kE4M3, forward.plain.in);
+        if (!keeps) up.bias = c.random(1, up.out.cols, 0.2F);
+        c.ops.emplace_back(ops::FusedMatmul{up, low, c.random(up.out.cols, 24), forward});
+        c.ops.emplace_back(
+            ops::FusedMatmul{matmul(kE5M2, backward.plain.grad_out), low, a, backward, kAB});
+      }
+    }
   }
 }
 
 void add_fp8(DType dtype, Cases& cases) {
-  using enum ops::Nonlinearity;
   if (dtype != kBF16) return;
   add_fused_fp8(cases);
   for (const auto& [rows, cols] : {Shape{1, 16}, {37, 48}, {260, 272}}) {
     // None yet, one that would clip, right ones for each type, and one that is too coarse.
     for (const float last_scale : {0.0F, 0x1p-30F, 0x1p-6F, 0x1p-8F, 64.0F}) {
       Case& c = cases.emplace_back(fmt::format("{}x{} from {}", rows, cols, last_scale), kBF16);
-      const auto round = [&, count = rows](const ops::Pointwise& prologue, const Tensor& in,
-                                           bool keeps, DType type) {
-        const Tensor transposed =
-            keeps && prologue.index() > 0 ? Tensor() : c.output(type, in.cols, round_up(count, 16));
-        c.ops.emplace_back(
-            ops::Quantize{prologue,
-                          in,
-                          keeps,
-                          c.floats({last_scale}),
-                          {c.output(type, count, in.cols), transposed, c.output(kF32, 1, 1)}});
-      };
-      for (const DType type : {kE4M3, kE5M2}) round({}, c.random(rows, cols), true, type);
-      for (const auto& [kind, parts] : {std::pair(kSilu, int64_t{2}),
-                                        {kGeluTanh, 1},
-                                        {kGeluTanh, 2},
-                                        {kClampedSwiglu, 2},
-                                        {kRelu2, 1}}) {
-        // What a wrong scale does is the same for all activations.
-        if (kind != (parts == 2 ? kSilu : kGeluTanh) && last_scale != 0) continue;
+      for (const DType type : {kE4M3, kE5M2}) {
+        for (const bool may_keep : {false, true}) {
+          const Tensor in = c.random(rows, cols, may_keep ? 0.3F : 1);
+          ops::Quantize op{in, rounding_of(c, in, type, last_scale, true)};
+          op.to.may_keep_scale = may_keep;
+          c.ops.emplace_back(op);
+        }
+      }
+      // What a wrong scale does is the same for all activations.
+      for (const auto& kind : std::span(kUsualActivations).first(last_scale == 0 ? 5 : 2)) {
         for (const bool keeps : {false, true}) {
-          const Tensor out = c.output(rows, cols), in = c.random(rows, parts * cols),
-                       grad = c.random(rows, cols);
-          round(ops::Activation{kind, c.random(rows, parts * cols), out}, out, keeps, kE4M3);
-          round(ops::ActivationBackward{kind, in, grad, in, keeps ? grad : Tensor()}, in, keeps,
-                kE5M2);
+          const auto [forward, backward] = fp8_activations(c, {rows, cols}, kind, keeps, last_scale);
+          c.ops.insert(c.ops.end(), {forward, backward});
         }
       }
     }

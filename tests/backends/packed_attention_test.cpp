@@ -175,14 +175,11 @@ std::string name_of_test(const testing::TestParamInfo<std::tuple<CudaSettings, H
 
 class PackedAttention : public testing::TestWithParam<std::tuple<CudaSettings, HeadShape>> {};
 
-TEST_P(PackedAttention, EveryGradientIsWithinItsRoundings) {
-  const auto& [settings, shape] = GetParam();
+void expect_exact_gradients(const CudaSettings& settings, const HeadShape& shape,
+                            const std::vector<int32_t>& lengths) {
   std::string absence;
   const auto backend = open_cuda_as(settings, absence);
   if (!backend) GTEST_SKIP() << absence;
-  // Lengths on both sides of the tiles' edges, and enough for several padded batches.
-  std::vector<int32_t> lengths = {70, 1, 600, 129, 2, 128, 257, 64, 191};
-  for (int32_t i = 0; i < 40; ++i) lengths.push_back(3 + 7 * i % 45);
   Case c("packed", DType::kBF16);
   const ops::AttentionBackward op = add_packed_attention(c, shape, lengths);
 
@@ -196,10 +193,33 @@ TEST_P(PackedAttention, EveryGradientIsWithinItsRoundings) {
                                               {"grad_k", &op.grad_k, &exact.grad_k},
                                               {"grad_v", &op.grad_v, &exact.grad_v}}) {
     const double worst = worst_error(c.view_in(after, *tensor), *entries);
-    RecordProperty(name, fmt::format("{:.2f}", worst));
+    testing::Test::RecordProperty(name, fmt::format("{:.2f}", worst));
     EXPECT_LE(worst, 1) << name;
   }
 }
+
+TEST_P(PackedAttention, EveryGradientIsWithinItsRoundings) {
+  // Lengths on both sides of the tiles' edges, and enough for several padded batches.
+  std::vector<int32_t> lengths = {70, 1, 600, 129, 2, 128, 257, 64, 191};
+  for (int32_t i = 0; i < 40; ++i) lengths.push_back(3 + 7 * i % 45);
+  expect_exact_gradients(std::get<0>(GetParam()), std::get<1>(GetParam()), lengths);
+}
+
+class OnePassAttention : public testing::TestWithParam<std::tuple<CudaSettings, HeadShape>> {};
+
+// Odd and even counts of key tiles, whose last has one tile of queries or two.
+TEST_P(OnePassAttention, EveryGradientIsWithinItsRoundings) {
+  const auto& [settings, shape] = GetParam();
+  expect_exact_gradients(settings, shape, {70, 1, 830, 129, 257, 64, 600, 511});
+  expect_exact_gradients(settings, shape, {384, 384});
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    , OnePassAttention,
+    testing::Combine(testing::Values(CudaSettings{.sm = 90, .one_pass = true}),
+                     testing::Values(HeadShape{2, 2, 64, 64}, HeadShape{7, 1, 64, 64, 0, 0, true},
+                                     HeadShape{2, 2, 128, 128}, HeadShape{3, 1, 128, 128})),
+    name_of_test);
 
 INSTANTIATE_TEST_SUITE_P(
     Flash, PackedAttention,

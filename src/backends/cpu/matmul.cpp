@@ -170,8 +170,7 @@ void execute(const ops::Matmul& op) {
 
 bool execute(const ops::FusedMatmul& op) {
   const auto* activation = std::get_if<ops::Activation>(&op.epilogue);
-  const bool is_forward =
-      op.lora_form == kABt && !std::holds_alternative<ops::ActivationBackward>(op.epilogue);
+  const bool is_forward = op.lora_form == kABt && (activation != nullptr || !op.has_epilogue());
   if (!is_forward || op.matmul.scale != 1 || !has_few_rows(op.matmul)) return false;
   multiply_few_rows(op.matmul, {op.lora_a, op.lora_b});
   if (activation != nullptr) execute(*activation);

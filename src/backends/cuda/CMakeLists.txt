@@ -26,8 +26,8 @@ endif()
 set_source_files_properties(quantize.cu PROPERTIES COMPILE_OPTIONS -gencode=arch=compute_89,code=sm_89)
 
 # Hopper's own instructions need a target of their own, which no other GPU can run.
-add_library(weft_hopper OBJECT hopper/attention.cu hopper/matmul.cu hopper/expert_gradients.cu hopper/low_rank.cu
-            hopper/thin_matmul.cu)
+file(GLOB hopper_sources CONFIGURE_DEPENDS hopper/*.cu)
+add_library(weft_hopper OBJECT ${hopper_sources})
 target_link_libraries(weft_hopper PRIVATE weft_ops)
 target_compile_options(weft_hopper PRIVATE ${flags} -gencode=arch=compute_90a,code=sm_90a)
 set_target_properties(weft_hopper PROPERTIES CUDA_ARCHITECTURES OFF)

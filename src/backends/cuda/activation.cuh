@@ -14,6 +14,12 @@ __device__ inline float fast_sigmoid(float x) {
   return result;
 }
 
+// A logit under a soft cap. tanh(y) is 2 sigmoid(2y) - 1 in two instructions. Its error is a few of
+// fp32's steps at 1, where that of tanh.approx would be 2^-11.
+__device__ inline float fast_capped(float cap, float inverse_cap, float x) {
+  return 2 * cap * fast_sigmoid(2 * inverse_cap * x) - cap;
+}
+
 template <int N>
 struct ActivationGradients {
   Floats<N> result, grad_x, grad_up;

@@ -52,6 +52,22 @@ inline int64_t flash_workspace(const ops::Heads& heads, int64_t tokens, int64_t 
   return tokens * ((parts > 1 ? 2 * parts * heads.cache_width() : 0) + 8 * heads.query_heads);
 }
 
+// On Hopper, the backward of long sequences may take one pass. It then keeps q's gradient in fp32
+// too, in tiles of queries, and each sequence may add a tile.
+constexpr int kOnePassKeys = 128, kOnePassQueries = 64;
+constexpr int64_t kLeastOnePassLength = 256;  // The sequences' mean.
+
+inline bool one_pass_takes(const ops::Heads& heads) {
+  return (heads.dim == 64 || heads.dim == 128) && heads.v_dim() == heads.dim && heads.cap == 0 &&
+         heads.window == 0;
+}
+constexpr int64_t one_pass_tile_bytes(int64_t dim) { return 4 * (dim + 2) * kOnePassQueries; }
+inline int64_t one_pass_workspace(const ops::Heads& heads, int64_t tokens, int64_t sequences,
+                                  int64_t parts) {
+  return flash_workspace(heads, tokens, parts) +
+         (tokens / kOnePassQueries + sequences) * heads.query_heads * one_pass_tile_bytes(heads.dim);
+}
+
 // Whether our kernel runs whatever the GPU and the sequences.
 template <class Op>
 bool is_always_flash(const Op& op) {
@@ -76,7 +92,11 @@ inline int64_t attention_workspace(const ops::Attention& op, const BatchLimits& 
 inline int64_t attention_workspace(const ops::AttentionBackward& op, const BatchLimits& limits) {
   const int64_t q = op.q.cols, statistics = 4 * op.heads.query_heads;
   if (op.q.dtype != DType::kBF16) return 4 * q * limits.tokens;  // The plain kernel's sums.
-  const int64_t flash = flash_workspace(op.heads, limits.tokens, most_group_parts(op.heads));
+  const int64_t parts = most_group_parts(op.heads);
+  const int64_t sequences = limits.tokens / (limits.uneven ? kLeastOnePassLength : std::max(limits.longest, kLeastOnePassLength));
+  const int64_t flash = one_pass_takes(op.heads)
+                            ? one_pass_workspace(op.heads, limits.tokens, sequences, parts)
+                            : flash_workspace(op.heads, limits.tokens, parts);
   if (is_always_flash(op)) return flash;
   // cuDNN sums q's gradient in fp32, and those of k and v for each query head before grouping.
   const bool grouped = op.heads.group() > 1;
@@ -90,8 +110,8 @@ inline int64_t attention_workspace(const ops::AttentionBackward& op, const Batch
   const int64_t ragged = (stages_q ? 8 * q : 4 * op.q.stride) + (grouped ? 4 * q_and_out : 0) +
                          (stages_kv ? 4 * k_and_v : 0) + statistics;
   const int64_t padded = dense + 4 * (q_and_out + k_and_v) + statistics;
-  return std::max(ragged * round_up_to_power(limits.tokens, kLeastBatchTokens),
-                  padded * round_up_to_power(limits.longest, kLeastBatchTokens));
+  return std::max({flash, ragged * round_up_to_power(limits.tokens, kLeastBatchTokens),
+                  padded * round_up_to_power(limits.longest, kLeastBatchTokens)});
 }
 
 }  // namespace weft::cuda

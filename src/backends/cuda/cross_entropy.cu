@@ -3,6 +3,7 @@
 #include <cfloat>
 
 #include "backends/cuda/activation.cuh"
+#include "backends/cuda/hopper/matmul.h"
 
 namespace weft::cuda {
 namespace {
@@ -27,12 +28,10 @@ __device__ float exp_for(float x) {
   return std::is_same_v<T, float> ? expf(x) : fast_exp(x);
 }
 
-// For bf16, tanh(y) is 2 sigmoid(2y) - 1 in two instructions. Its error is a few of fp32's steps at
-// 1, where that of tanh.approx would be 2^-11.
 template <class T>
 __device__ float capped_for(float cap, float inverse_cap, float x) {
   if constexpr (std::is_same_v<T, float>) return ops::capped_logit(cap, x);
-  return 2 * cap * fast_sigmoid(2 * inverse_cap * x) - cap;
+  return fast_capped(cap, inverse_cap, x);
 }
 
 template <class T, int N>
@@ -136,5 +135,7 @@ void execute(Device& device, const ops::ShardLoss& op) {
 }
 
 void execute(Device& device, const ops::CrossEntropy& op) { launch_loss(device, op, {}); }
+
+bool execute(Device& device, const ops::LogitLoss& op) { return hopper::logit_loss(device, op); }
 
 }  // namespace weft::cuda

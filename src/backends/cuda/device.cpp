@@ -120,6 +120,7 @@ Device::Device(int index) : index_(select_device(index)) {
            generation_.has_fp8(),
            generation_.is_hopper()};
   info_.replays = true;
+  info_.repeats = false;
   blas_ = std::make_unique<Blas>(*this);
   fast_paths_ = std::make_unique<FastPaths>(*this);
   fused_attention_ = std::make_unique<FusedAttention>(*this);

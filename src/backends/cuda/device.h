@@ -31,7 +31,7 @@ class Device : public Backend {
   std::unique_ptr<Awaitable> start_copy(const Tensor& from, const Tensor& to,
                                         Toward toward) override;
   void finish() override;
-  void make_deterministic() override { is_deterministic_ = true; }
+  void make_deterministic() override { info_.repeats = true; }
   void* native_queue() override { return stream(); }
   std::unique_ptr<Mark> mark() override;
   std::function<void()> repeatable(std::function<void()> work) override;
@@ -43,7 +43,7 @@ class Device : public Backend {
   int multiprocessors() const { return multiprocessors_; }
   // Whether kernels can start early, and in clusters. See dependent_launch.cuh.
   bool has_sm90_launches() const { return has_sm90_launches_; }
-  bool is_deterministic() const { return is_deterministic_; }
+  bool is_deterministic() const { return info_.repeats; }
   bool capturing() const { return capturing_; }
   // Whether no earlier kernel that may still be running writes to the tensor. That is known only
   // within a graph, which starts when all work before it has ended.
@@ -90,7 +90,7 @@ class Device : public Backend {
   Scratch workspace_, totals_;
   int64_t scratch_moves_ = 0;
   Memory counters_;
-  bool is_deterministic_ = false, capturing_ = false;
+  bool capturing_ = false;
   std::vector<std::span<const std::byte>> captured_writes_;  // By the operations so far.
   std::unique_ptr<Blas> blas_;
   std::unique_ptr<FastPaths> fast_paths_;
@@ -109,7 +109,10 @@ void execute(Device& device, const ops::Matmul& op);
 bool execute(Device& device, const ops::FusedMatmul& op);
 void execute(Device& device, const ops::PackedMatmul& op);
 bool execute(Device& device, const ops::LowRankBackward& op);
-bool execute(Device& device, const ops::Quantize& op);
+bool execute(Device& device, const ops::LogitLoss& op);
+void execute(Device& device, const ops::Quantize& op);
+bool execute(Device& device, const ops::Fp8Activation& op);
+bool execute(Device& device, const ops::Fp8ActivationBackward& op);
 bool execute(Device& device, const ops::Unpack& op);
 void execute(Device& device, const ops::Attention& op);
 void execute(Device& device, const ops::AttentionBackward& op);

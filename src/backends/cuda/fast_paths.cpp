@@ -298,9 +298,12 @@ bool run_cudnn(Device& device, const Op& op) {
 
 FastPaths::FastPaths(Device& device)
     : device_(device), short_length_(usual_short_length(device.generation())) {
-  if (const char* length = std::getenv("WEFT_CUDA_SHORT_ATTENTION");
-      length != nullptr && *length != '\0')
-    short_length_ = std::strtod(length, nullptr);
+  const auto read = [](const char* name, double& number) {
+    if (const char* text = std::getenv(name); text != nullptr && *text != '\0')
+      number = std::strtod(text, nullptr);
+  };
+  read("WEFT_CUDA_SHORT_ATTENTION", short_length_);
+  read("WEFT_CUDA_ONE_PASS", least_one_pass_efficiency_);
   if (const char* name = std::getenv("WEFT_CUDA_FAULT")) faulty_ = name;
 }
 
@@ -372,7 +375,8 @@ void FastPaths::run_attention(const Op& op) {
 void FastPaths::attend(const ops::Attention& op) { run_attention(op); }
 
 void FastPaths::attend(const ops::AttentionBackward& op) {
-  run_attention(op);
+  const bool may_be_own = op.q.dtype == DType::kBF16 && short_length_ > 0;
+  if (!may_be_own || !run_one_pass(device_, op, least_one_pass_efficiency_)) run_attention(op);
   if (op.grad_sinks) add_sink_gradients(device_, op);
 }
 

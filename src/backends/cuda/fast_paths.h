@@ -46,6 +46,7 @@ class FastPaths {
   std::map<std::string, bool> verdicts_;
   // Up to this mean length of a packed token's sequence, our attention beats cuDNN's.
   double short_length_;
+  double least_one_pass_efficiency_ = 0.6;
   // For the tests, from WEFT_CUDA_FAULT: the operation whose fast kernel is to get a row wrong.
   std::string faulty_;
 };
@@ -60,6 +61,8 @@ void run_plain_kernel(Device& device, const ops::PackedMatmul& op);
 bool run_flash_attention(Device& device, const ops::Attention& op);
 bool run_flash_attention(Device& device, const ops::AttentionBackward& op);
 bool run_flash_attention(Device& device, const ops::PagedAttention& op);
+// Hopper's, if at least that share of its time would be useful.
+bool run_one_pass(Device& device, const ops::AttentionBackward& op, double least_efficiency);
 // The rest of the backward needs no change for sinks, since lse has them.
 void add_sink_gradients(Device& device, const ops::AttentionBackward& op);
 bool run_tensor_core_kernel(Device& device, const ops::Matmul& op);

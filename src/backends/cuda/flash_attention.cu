@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kSummaryThreads)
     sum += (out.load(token, col) * grad_out.load(token, col)).sum();
   sum = tiles::across_quad(sum);
   if (token >= a.tokens || threadIdx.x % 4 > 0) return;
-  a.summary(0, head, token) = flash::kLog2E * a.lse(token, head);
+  a.summary(0, head, token) = kLog2E * a.lse(token, head);
   a.summary(1, head, token) = sum;
 }
 
@@ -44,7 +44,7 @@ Arguments arguments_of(const Device& device, const Op& op, const Tensor& lse, in
           .window = static_cast<int>(heads.window > 0 ? std::min(heads.window, longest) : longest),
           .scale = heads.scale,
           .inner = heads.cap > 0 ? heads.scale / heads.cap : 0,
-          .outer = flash::kLog2E * (heads.cap > 0 ? heads.cap : heads.scale),
+          .outer = kLog2E * (heads.cap > 0 ? heads.cap : heads.scale),
           .q = op.q,
           .k = op.k,
           .v = op.v,
@@ -104,6 +104,45 @@ void add_up_parts(Device& device, const Tensor& parts, int count,
       });
 }
 
+// The share of the one-pass kernel's time that would go to pairs that the mask leaves. Time is
+// counted in its steps. Blocks of one length run in waves, and others end at random.
+double one_pass_efficiency(const Device& device, const ops::AttentionBackward& op, int parts) {
+  const double overhead = parts > 1 ? 6 : 4;  // Of a block.
+  const int64_t heads = ceil_div(op.heads.group(), parts);
+  double blocks = 0, steps = 0, longest = 0;
+  for (int64_t s = 0; s < op.sequences.count(); ++s) {
+    const int64_t length = op.sequences.host[s + 1] - op.sequences.host[s];
+    const double count = ceil_div(length, 2 * kOnePassKeys) * op.heads.kv_heads * parts;
+    const double each = (ceil_div(length, kOnePassQueries) + 2) * heads + overhead;
+    blocks += count, steps += count * each, longest = std::max(longest, each);
+  }
+  const double at_once = device.multiprocessors() * (op.heads.dim == 64 ? 2 : 1);
+  const double time = is_dense(op.sequences) ? std::ceil(blocks / at_once) * longest
+                                             : std::max(steps / at_once + longest / 2, longest);
+  const double pairs = ops::attention_flops(op.heads, op.sequences, 1) / 2;
+  return pairs / (kOnePassKeys * kOnePassQueries) / (at_once * time);
+}
+
+bool is_packable(const ops::AttentionBackward& op) {
+  return can_pack({op.q, op.k, op.v, op.out, op.grad_out, op.grad_q, op.grad_k, op.grad_v}, 8);
+}
+
+// Completes `a`, with a workspace of `bytes`, and calls launch().
+template <class Launch>
+void run_backward(Device& device, const ops::AttentionBackward& op, Arguments& a, int64_t bytes,
+                  const Launch& launch) {
+  std::byte* workspace = device.workspace(bytes);
+  const Tensor parts =
+      Tensor::borrow(workspace, DType::kBF16, a.tokens, a.parts * op.heads.cache_width());
+  a.summaries = reinterpret_cast<float*>(workspace + (a.parts > 1 ? parts.bytes() : 0));
+  a.grad_out = op.grad_out;
+  a.grad_q = op.grad_q;
+  a.grad_k = a.parts > 1 ? parts.slice_cols(0, a.parts * op.k.cols) : op.grad_k;
+  a.grad_v = a.parts > 1 ? parts.slice_cols(a.parts * op.k.cols, a.parts * op.v.cols) : op.grad_v;
+  launch();
+  if (a.parts > 1) add_up_parts(device, parts, a.parts, op);
+}
+
 }  // namespace
 
 bool run_flash_attention(Device& device, const ops::Attention& op) {
@@ -126,28 +165,36 @@ bool run_flash_attention(Device& device, const ops::PagedAttention& op) {
 }
 
 bool run_flash_attention(Device& device, const ops::AttentionBackward& op) {
-  if (!flash_takes(op.heads) ||
-      !can_pack({op.q, op.k, op.v, op.out, op.grad_out, op.grad_q, op.grad_k, op.grad_v}, 8))
-    return false;
+  if (!flash_takes(op.heads) || !is_packable(op)) return false;
   Arguments a = arguments_of(device, op, op.lse, op.q.rows);
   const Kernels kernels = kernels_for<Kernels>(device, a);
   a.parts = parts_of_group(device, op, a, kernels);
-  std::byte* workspace = device.workspace(flash_workspace(op.heads, a.tokens, a.parts));
-  const Tensor parts =
-      Tensor::borrow(workspace, DType::kBF16, a.tokens, a.parts * op.heads.cache_width());
-  a.summaries = reinterpret_cast<float*>(workspace + (a.parts > 1 ? parts.bytes() : 0));
-  a.grad_out = op.grad_out;
-  a.grad_q = op.grad_q;
-  a.grad_k = a.parts > 1 ? parts.slice_cols(0, a.parts * op.k.cols) : op.grad_k;
-  a.grad_v = a.parts > 1 ? parts.slice_cols(a.parts * op.k.cols, a.parts * op.v.cols) : op.grad_v;
+  run_backward(device, op, a, flash_workspace(op.heads, a.tokens, a.parts), [&] {
+    summary_kernel<<<ceil_div(4 * op.lse.size(), kSummaryThreads), kSummaryThreads, 0,
+                     device.stream()>>>(a, op.out, op.grad_out);
+    const int blocks =
+        a.tiles(kernels.rows) * (a.heads + kernels.kinds_of_key_block * a.kv_heads * a.parts);
+    allow_shared(device, kernels.backward, kernels.backward_bytes);
+    kernels.backward<<<blocks, kernels.threads, kernels.backward_bytes, device.stream()>>>(a);
+  });
+  return true;
+}
 
-  summary_kernel<<<ceil_div(4 * op.lse.size(), kSummaryThreads), kSummaryThreads, 0,
-                   device.stream()>>>(a, op.out, op.grad_out);
-  const int blocks =
-      a.tiles(kernels.rows) * (a.heads + kernels.kinds_of_key_block * a.kv_heads * a.parts);
-  allow_shared(device, kernels.backward, kernels.backward_bytes);
-  kernels.backward<<<blocks, kernels.threads, kernels.backward_bytes, device.stream()>>>(a);
-  if (a.parts > 1) add_up_parts(device, parts, a.parts, op);
+bool run_one_pass(Device& device, const ops::AttentionBackward& op, double least_efficiency) {
+  const int64_t sequences = op.sequences.count();
+  if (!device.generation().is_hopper() || device.is_deterministic() || !one_pass_takes(op.heads) ||
+      !is_packable(op) || op.q.rows < sequences * kLeastOnePassLength)
+    return false;
+  Arguments a = arguments_of(device, op, op.lse, op.q.rows);
+  double best = 0;
+  for (int parts = 1; parts <= most_group_parts(op.heads); ++parts) {
+    if (const double efficiency = one_pass_efficiency(device, op, parts); efficiency > best)
+      best = efficiency, a.parts = parts;
+  }
+  if (std::getenv("WEFT_X_SAY")) fprintf(stderr, "[%.2f/%d]", best, a.parts), unsetenv("WEFT_X_SAY");
+  if (best < least_efficiency) return false;
+  run_backward(device, op, a, one_pass_workspace(op.heads, a.tokens, sequences, a.parts),
+               [&] { flash::backward_in_one_pass(device, a, op); });
   return true;
 }
 

@@ -24,8 +24,6 @@ namespace weft::cuda::flash {
 
 using namespace tiles;
 
-constexpr float kLog2E = 1.442695041F;
-
 struct Arguments {
   const int32_t* starts;
   int sequences, tokens;
@@ -75,12 +73,6 @@ struct Shape {
   static constexpr int kThreads = kRows / kWarpRows * 32;  // Along x. The slices lie along y.
   static constexpr bool kSumsKeysWithValues = kDim + kValueDim <= 320;
 };
-
-__device__ inline float power_of_two(float x) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
-}
 
 // The tanh instruction errs by 2^-11, which a cap of 50 would make 2% of a probability.
 __device__ inline float fast_tanh(float x) {
@@ -560,6 +552,9 @@ Kind narrowest(const Arguments& a) {
 // With Hopper's matmul instructions, from hopper/attention.cu.
 template <class Kind>
 Kind hopper_kernels(const Arguments& a);
+
+// From hopper/attention_backward.cu. a.summaries is then the room for all that it passes on.
+void backward_in_one_pass(Device& device, const Arguments& a, const ops::AttentionBackward& op);
 
 // Of the first `count` sequences, which have one token each. From decode_attention.cu.
 void decode(Device& device, const Arguments& a, int count);

@@ -77,10 +77,9 @@ struct Matrix {
 
 // The row and column of the index-th of down × across tiles. They go down a band before they go
 // across, so that those in flight at once lie close together both ways.
-template <int kBand = 8>
-__device__ int2 in_bands(int index, int down, int across) {
-  const int first = index / (kBand * across) * kBand, place = index % (kBand * across);
-  const int height = min(kBand, down - first);
+__device__ inline int2 in_bands(int index, int down, int across, int band = 8) {
+  const int first = index / (band * across) * band, place = index % (band * across);
+  const int height = min(band, down - first);
   return {first + place % height, place / height};
 }
 
@@ -108,12 +107,15 @@ void with_packs(std::initializer_list<Tensor> tensors, const Visitor& visit) {
   });
 }
 
+constexpr float kLog2E = 1.442695041F;
+
 // The bare instruction. __expf adds as many again, for denormals.
-__device__ inline float fast_exp(float x) {
+__device__ inline float power_of_two(float x) {
   float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.442695041F * x));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
+__device__ inline float fast_exp(float x) { return power_of_two(kLog2E * x); }
 
 struct Plus {
   static constexpr float kNeutral = 0;

@@ -108,6 +108,13 @@ inline void execute(const ops::RouteBackward& op) {
   }
 }
 
+inline void execute(const ops::Distribute& op) {
+  for (int64_t t = 0; t < op.in.rows; ++t) {
+    for (int64_t j = 0; j < op.places.cols; ++j)
+      put_row(op.out, index_at(op.places, t, j), get_row(op.in, t));
+  }
+}
+
 inline void execute(const ops::Combine& op) {
   const int64_t k = op.in.rows / op.out.rows;
   for (int64_t t = 0; t < op.out.rows; ++t) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "backends/reference/values.h"
+#include "backends/reference/rows.h"
 
 namespace weft::reference {
 
@@ -41,6 +41,18 @@ inline void execute(const ops::CrossEntropy& op) {
     grad.resize(op.logits.cols);
     put_row(op.logits, r, grad);
   }
+}
+
+// The factors are the weights, so that a caller who forgets them gets wrong gradients here too.
+inline void execute(const ops::LogitLoss& op) {
+  ops::CrossEntropy unweighted = op.loss;
+  if (op.loss.weights) {
+    execute(ops::Copy{op.loss.weights.reshape(op.factors.rows, 1), op.factors});
+    unweighted.weights = Tensor::on_host(DType::kF32, 1, op.factors.rows);
+    execute(ops::Fill{unweighted.weights, 1});
+  }
+  multiply(op.matmul());
+  execute(unweighted);
 }
 
 inline void execute(const ops::Divergence& op) {

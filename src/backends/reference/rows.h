@@ -78,17 +78,16 @@ inline void execute(const ops::Matmul& op) {
   }
 }
 
-// One with a prologue is defined by its parts, as a FusedMatmul is.
-inline bool execute(const ops::Quantize& op) {
-  if (!op.is_plain()) return false;
+inline void execute(const ops::Quantize& op) {
+  const auto& [out, last_scale, may_keep] = op.to;
   double peak = 0;
   for (const float value : to_floats(op.in)) peak = std::max<double>(peak, std::abs(value));
-  const float scale = ops::fp8_scale(static_cast<float>(peak), op.out.values.dtype);
-  *op.out.scale.data<float>() = scale;
-  assign(op.out.values, false, [&](int64_t r, int64_t c) { return get(op.in, r, c) / scale; });
-  assign(op.out.transposed, false,
+  float& scale = *last_scale.data<float>();
+  scale = ops::next_fp8_scale(static_cast<float>(peak), out.values.dtype, scale, may_keep);
+  *out.scale.data<float>() = scale;
+  assign(out.values, false, [&](int64_t r, int64_t c) { return get(op.in, r, c) / scale; });
+  assign(out.transposed, false,
          [&](int64_t r, int64_t c) { return c < op.in.rows ? get(op.in, c, r) / scale : 0; });
-  return true;
 }
 
 }  // namespace weft::reference

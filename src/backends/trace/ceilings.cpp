@@ -34,9 +34,8 @@ double measure_flops_per_s(Backend& backend, DType dtype) {
     if (is_fp8(dtype)) {
       matmul.a = matmul.b = backend.allocate(dtype, side, side);
       matmul.a_scale = matmul.b_scale = backend.allocate(DType::kF32, 1, 1);
-      backend.run(ops::Quantize{.in = in,
-                                .last_scale = backend.zeros(DType::kF32, 1, 1),
-                                .out = {.values = matmul.a, .scale = matmul.a_scale}});
+      const ops::Quantized out{.values = matmul.a, .scale = matmul.a_scale};
+      backend.run(ops::Quantize{in, {out, backend.zeros(DType::kF32, 1, 1)}});
     }
     const double seconds = best_seconds(backend, matmul);
     best = std::max(best, matmul.signature().flops / seconds);

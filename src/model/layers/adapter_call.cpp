@@ -35,7 +35,7 @@ void AdapterCall::prepare(const Tensor& x, ops::Matmul frozen) {
   run(ops::FusedMatmul{std::move(frozen), low_rank_, joined_b()});
 }
 
-void AdapterCall::multiply(const ops::Matmul& frozen, const ops::Pointwise& epilogue) const {
+void AdapterCall::multiply(const ops::Matmul& frozen, const ops::Epilogue& epilogue) const {
   if (!has_dora()) return run(ops::FusedMatmul{frozen, low_rank_, joined_b(), epilogue});
   if (drops()) {
     run(ops::FusedMatmul{frozen, low_rank_, joined_b()});
@@ -59,7 +59,7 @@ Tensor AdapterCall::through_gains(const Tensor& grad) const {
 }
 
 void AdapterCall::input_gradient(const Tensor& grad, const ops::Matmul& frozen,
-                                 const ops::Pointwise& epilogue) {
+                                 const ops::Epilogue& epilogue) {
   using enum ops::MatmulForm;
   const Weights& weights = pass_->weights;
   const Tensor a = weights.value(adapters_->a);
@@ -184,8 +184,8 @@ void AdapterCall::run(ops::FusedMatmul op) const {
   pass_->weights[weight_].multiply(rows_, std::move(op));
 }
 
-void AdapterCall::run(const ops::Pointwise& op) const {
-  kernels::run_pointwise(op, [&](const auto& part) { rows_.run(part); });
+void AdapterCall::run(const ops::Epilogue& op) const {
+  ops::visit_epilogue(op, [&](const auto& part) { rows_.run(part); });
 }
 
 }  // namespace weft

@@ -17,21 +17,22 @@ class AdapterCall {
  public:
   AdapterCall(const Adapters& adapters, const Parameter* weight, const Var& x, Tensor groups);
 
+  bool has_dora() const { return adapters_->gains != nullptr; }
+
   // The forward. The backward needs only the first step.
   void prepare(const Tensor& x, ops::Matmul frozen);
-  void multiply(const ops::Matmul& frozen, const ops::Pointwise& epilogue) const;
+  void multiply(const ops::Matmul& frozen, const ops::Epilogue& epilogue) const;
 
   // The backward, in this order. The first returns the gradient of x Wᵀ, and unless the layer has
   // DoRA it doesn't read `grad`.
   Tensor through_gains(const Tensor& grad) const;
   void input_gradient(const Tensor& grad, const ops::Matmul& frozen,
-                      const ops::Pointwise& epilogue);
+                      const ops::Epilogue& epilogue);
   void gradient_of_a(const Tensor& x) const;
 
  private:
   using Adapter = Adapters::Adapter;
 
-  bool has_dora() const { return adapters_->gains != nullptr; }
   bool drops() const { return pass_->dropout.has_value(); }
   // The adapters, or one in their place if the same matmuls serve all.
   std::span<const Adapter> runs() const;
@@ -44,7 +45,7 @@ class AdapterCall {
   Tensor input_of(const Adapter& adapter, const Tensor& x) const;
   void run(ops::Matmul op) const;
   void run(ops::FusedMatmul op) const;
-  void run(const ops::Pointwise& op) const;
+  void run(const ops::Epilogue& op) const;
 
   const Adapters* adapters_;
   const Parameter* weight_;

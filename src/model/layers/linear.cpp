@@ -64,24 +64,36 @@ LinearCall::LinearCall(const Linear& linear, const Var& x, Tensor groups)
   if (linear.adapters_) adapters_.emplace(linear.adapters_, linear.weight_, x, groups_);
 }
 
-void LinearCall::run(ops::Matmul op, const ops::Pointwise& epilogue) const {
+void LinearCall::run(ops::Matmul op, const ops::Epilogue& epilogue) const {
   op.groups = groups_;
   weight().multiply(rows_, {.matmul = std::move(op), .epilogue = epilogue});
 }
 
-ops::Matmul LinearCall::prepare(const Tensor& x, const ops::Pointwise& prologue) {
+ops::Rounding LinearCall::rounding(Role role) {
+  if (role == Role::kOutput) return weight().rounding(rows_, role, false);
+  const bool has_backward = role == Role::kGradient || pass_->tape.records();
+  ops::Rounding room = weight().rounding(rows_, role, learns() && has_backward);
+  converted(role) = room.out;
+  return room;
+}
+
+Operand LinearCall::operand(const Tensor& values, Role role) {
+  ops::Quantized& kept = converted(role);
+  if (converts() && !kept.values) rows_.run(ops::Quantize{values, rounding(role)});
+  Operand whole{values, std::exchange(kept, {})};
+  if (learns()) kept = {.transposed = whole.converted.transposed, .scale = whole.converted.scale};
+  return whole;
+}
+
+ops::Matmul LinearCall::prepare(const Tensor& x) {
   linear_->saved_rows_.copy_into(weight().value, pass_->weights, rows_);
-  Operand operand{x};
-  ops::Matmul matmul = weight().forward(
-      rows_, operand,
-      {.prologue = prologue, .for_weight_gradient = learns() && pass_->tape.records()});
-  if (learns()) converted_x_ = operand.converted;
+  ops::Matmul matmul = weight().forward(rows_, operand(x, Role::kInput));
   if (adapters_) adapters_->prepare(x, matmul);
   return matmul;
 }
 
 void LinearCall::multiply(ops::Matmul matmul, const Tensor& out,
-                          const ops::Pointwise& epilogue) const {
+                          const ops::Epilogue& epilogue) const {
   matmul.out = out;
   if (linear_->adds_bias_) {
     matmul.bias = pass_->weights.value(linear_->bias_);
@@ -93,12 +105,8 @@ void LinearCall::multiply(ops::Matmul matmul, const Tensor& out,
 
 Tensor LinearCall::input_gradient(const Tensor& grad, const InputGradient& how) {
   linear_->saved_rows_.copy_into(weight().value, pass_->weights, rows_);
-  Operand operand{adapters_ ? adapters_->through_gains(grad) : grad};
-  ops::Matmul matmul = weight().input_gradient(rows_, operand,
-                                               {.prologue = how.prologue,
-                                                .keeps_values = linear_->learns_bias(),
-                                                .for_weight_gradient = learns()});
-  if (learns()) converted_grad_ = operand.converted;
+  ops::Matmul matmul = weight().input_gradient(
+      rows_, operand(adapters_ ? adapters_->through_gains(grad) : grad, Role::kGradient));
   matmul.out = how.out ? how.out : rows_.matrix(linear_->weight_->cols);
   matmul.accumulate = how.accumulate;
   if (adapters_) {
@@ -109,10 +117,9 @@ Tensor LinearCall::input_gradient(const Tensor& grad, const InputGradient& how) 
   return matmul.out;
 }
 
-void LinearCall::add_input_gradient(const Tensor& grad, GradientSlot& to_x,
-                                    const ops::Pointwise& prologue) {
+void LinearCall::add_input_gradient(const Tensor& grad, GradientSlot& to_x) {
   const Tensor so_far = to_x.take_to_add_to();
-  to_x.add({input_gradient(grad, {so_far, static_cast<bool>(so_far), prologue})});
+  to_x.add({input_gradient(grad, {so_far, static_cast<bool>(so_far)})});
 }
 
 void LinearCall::parameter_gradients(const Gradient& grad, const Tensor& x) const {

@@ -41,38 +41,41 @@ class LinearCall {
   // `groups` is for experts, as ops::Matmul has it.
   LinearCall(const Linear& linear, const Var& x, Tensor groups = {});
 
-  // Whether the operands go through a pass of their own, which an activation before should join.
-  // An adapter reads them unconverted too, so they may as well come from the matmul before.
-  bool takes_prologue() const { return weight().converts_operands() && !linear_->is_adapted(); }
-  // Whether parameter_gradients() reads x, and whether it reads what prepare() made of x.
-  bool needs_input() const {
-    return linear_->is_adapted() || (learns() && !weight().converts_operands());
-  }
-  bool needs_preparing() const {
-    return linear_->is_adapted() || (learns() && weight().converts_operands());
-  }
+  // Whether x and the gradient are converted for the matmuls just as they are given.
+  bool takes_converted() const { return converts() && !(adapters_ && adapters_->has_dora()); }
+  // Room for a converted value. A caller that asks for the input's or the gradient's fills it too.
+  ops::Rounding rounding(Role role);
+
+  // Whether parameter_gradients() reads x, and whether it may read what prepare() made of x.
+  bool needs_input() const { return linear_->is_adapted() || (learns() && !converts()); }
+  bool needs_preparing() const { return linear_->is_adapted() || converts(); }
+  // Whether the backward reads the gradient itself, beside what it was converted to.
+  bool needs_gradient() const { return linear_->is_adapted() || linear_->learns_bias(); }
   // Whether it can use Gradient::column_sums. Experts' biases need a sum for each group instead.
   bool wants_column_sums() const { return linear_->learns_bias() && !groups_; }
 
   // The forward: all that is done to x first, and then the matmul that this returns.
-  ops::Matmul prepare(const Tensor& x, const ops::Pointwise& prologue = {});
-  void multiply(ops::Matmul matmul, const Tensor& out, const ops::Pointwise& epilogue = {}) const;
+  ops::Matmul prepare(const Tensor& x);
+  void multiply(ops::Matmul matmul, const Tensor& out, const ops::Epilogue& epilogue = {}) const;
 
   // The backward, in this order.
   struct InputGradient {
     Tensor out;  // New memory if it is absent.
     bool accumulate = false;
-    ops::Pointwise prologue, epilogue;
+    ops::Epilogue epilogue;
   };
   Tensor input_gradient(const Tensor& grad, const InputGradient& how);
-  void add_input_gradient(const Tensor& grad, GradientSlot& to_x,
-                          const ops::Pointwise& prologue = {});
+  void add_input_gradient(const Tensor& grad, GradientSlot& to_x);
   void parameter_gradients(const Gradient& grad, const Tensor& x) const;
 
  private:
   const DeviceParameter& weight() const { return pass_->weights[linear_->weight_]; }
+  bool converts() const { return weight().converts_operands(); }
   bool learns() const { return !linear_->weight_->frozen; }
-  void run(ops::Matmul op, const ops::Pointwise& epilogue = {}) const;
+  // Converts `values`, unless the caller has, and keeps only what the weight's gradient needs.
+  Operand operand(const Tensor& values, Role role);
+  ops::Quantized& converted(Role role) { return role == Role::kInput ? converted_x_ : converted_grad_; }
+  void run(ops::Matmul op, const ops::Epilogue& epilogue = {}) const;
 
   const Linear* linear_;
   const Pass* pass_;

@@ -21,19 +21,10 @@ int64_t outer_width(const MlpSpec& spec, const ModelConfig& config) {
   return spec.width > 0 ? spec.width : config.width;
 }
 
-// An activation between two matmuls is the prologue of the second if that takes one, and otherwise
-// the epilogue of the first.
-struct Fusion {
-  Fusion(const ops::Pointwise& activation, const LinearCall& second) {
-    if (second.takes_prologue()) {
-      prologue = activation;
-    } else {
-      epilogue = activation;
-    }
-  }
-
-  ops::Pointwise epilogue, prologue;
-};
+// Whether the activation rounds what it computes and what it saves.
+bool is_in_fp8(const LinearCall& up, const LinearCall& down) {
+  return up.takes_converted() && down.takes_converted();
+}
 
 }  // namespace
 
@@ -66,45 +57,60 @@ Var Mlp::apply(const Var& x, SavedValue input, const Tensor& groups) const {
 
   // What lives longest is allocated first, which leaves fewer holes in the arena.
   Tensor result = needs_result ? rows.matrix(down_.outputs()) : Tensor();
+  ops::Rounding rounded_hidden, saved;
+  if (is_in_fp8(up, down)) {
+    if (x.pass().tape.records()) saved = up.rounding(Role::kOutput);
+    rounded_hidden = down.rounding(Role::kInput);
+  }
   const Tensor preactivation = rows.matrix(up_.outputs());  // [tokens, gate | up]
   if (needs_result || down.needs_preparing()) {
     const Tensor hidden = rows.matrix(intermediate_);
-    const Fusion fusion(ops::Activation{activation_, preactivation, hidden}, down);
-    up.multiply(up.prepare(x.value()), preactivation, fusion.epilogue);
-    const ops::Matmul matmul = down.prepare(hidden, fusion.prologue);
+    const ops::Activation plain{activation_, preactivation, hidden};
+    up.multiply(up.prepare(x.value()), preactivation,
+                is_in_fp8(up, down) ? ops::Epilogue(ops::Fp8Activation{plain, rounded_hidden, saved,
+                                                                       down.needs_input()})
+                                    : plain);
+    const ops::Matmul matmul = down.prepare(hidden);
     if (needs_result) down.multiply(matmul, result);
   } else {
     up.multiply(up.prepare(x.value()), preactivation);
   }
+  const Operand kept{is_in_fp8(up, down) ? Tensor() : preactivation, saved.out};
 
   Var y = x.with(std::move(result));
   y.gradient()->wants_column_sums = down.wants_column_sums();
   if (!up.needs_input()) input = nullptr;
   y.on_backward(Saves::kValues, [=, this, to_x = x.gradient()](const Gradient& grad) mutable {
-    backward(rows, up, down, grad, preactivation, input, *to_x);
+    backward(rows, up, down, grad, kept, input, *to_x);
   });
   return y;
 }
 
-// One pass turns `preactivation` into its gradient, and the hidden values' gradient back into the
-// hidden values, which the weight's gradient needs.
+// One pass turns the preactivation into its gradient, and the hidden values' gradient back into the
+// hidden values, which the weight's gradient needs. In fp8 it may run twice, so it overwrites
+// neither.
 void Mlp::backward(const Rows& rows, LinearCall& up, LinearCall& down, const Gradient& grad,
-                   const Tensor& preactivation, const SavedValue& input, GradientSlot& to_x) const {
-  const Gradient grad_up{
-      preactivation,
-      column_sums_if(up.wants_column_sums() && !up.takes_prologue(), rows, preactivation.cols)};
+                   const Operand& preactivation, const SavedValue& input,
+                   GradientSlot& to_x) const {
+  const bool in_fp8 = is_in_fp8(up, down);
+  const Gradient grad_up{in_fp8 ? rows.matrix(up_.outputs()) : preactivation.values,
+                         column_sums_if(up.wants_column_sums() && !in_fp8, rows, up_.outputs())};
   {
-    const Tensor hidden = rows.matrix(intermediate_);
-    const Fusion fusion(ops::ActivationBackward{.kind = activation_,
-                                                .in = preactivation,
-                                                .grad_out = hidden,
-                                                .grad_in = grad_up.values,
-                                                .out = down.needs_input() ? hidden : Tensor(),
-                                                .grad_in_sum = grad_up.column_sums},
-                        up);
-    down.input_gradient(grad.values, {.out = hidden, .epilogue = fusion.epilogue});
-    up.add_input_gradient(grad_up.values, to_x, fusion.prologue);
-    down.parameter_gradients(grad, hidden);
+    ops::ActivationBackward plain{.kind = activation_,
+                                  .in = grad_up.values,
+                                  .grad_out = rows.matrix(intermediate_),
+                                  .grad_in = grad_up.values,
+                                  .grad_in_sum = grad_up.column_sums};
+    if (down.needs_input()) plain.out = in_fp8 ? rows.matrix(intermediate_) : plain.grad_out;
+    down.input_gradient(
+        grad.values,
+        {.out = plain.grad_out,
+         .epilogue = in_fp8 ? ops::Epilogue(ops::Fp8ActivationBackward{
+                                  plain, up.rounding(Role::kGradient), preactivation.converted,
+                                  up.needs_gradient()})
+                            : plain});
+    up.add_input_gradient(grad_up.values, to_x);
+    down.parameter_gradients(grad, plain.out);
   }
   up.parameter_gradients(grad_up, input ? input() : Tensor());
 }

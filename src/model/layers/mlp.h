@@ -42,7 +42,7 @@ class Mlp {
  private:
   Var apply(const Var& x, SavedValue input, const Tensor& groups) const;
   void backward(const Rows& rows, LinearCall& up, LinearCall& down, const Gradient& grad,
-                const Tensor& preactivation, const SavedValue& input, GradientSlot& to_x) const;
+                const Operand& preactivation, const SavedValue& input, GradientSlot& to_x) const;
 
   ops::Nonlinearity activation_;
   int64_t intermediate_;  // This rank's.

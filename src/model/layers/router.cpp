@@ -88,7 +88,7 @@ Routes Router::operator()(const Var& x) const {
 Var copies_by_expert(const Var& x, const Routes& routes) {
   const Rows copies = x.rows().times(routes.places.cols);
   Var y(x.pass(), copies, copies.matrix(x.cols()));
-  copies.run(ops::GatherRows{x.value(), routes.sources, y.value()});
+  copies.run(ops::Distribute{x.value(), routes.places, y.value()});
   y.on_backward(Saves::kValues, [rows = x.rows(), places = routes.places,
                                  to_x = x.gradient()](const Gradient& grad) {
     const Tensor so_far = to_x->take_to_add_to();

@@ -91,6 +91,8 @@ Tensor Vocabulary::losses(const Pass& pass, const Tensor& hidden, const Tensor& 
   const int64_t chunk = std::min(rows.capacity, round_up(ceil_div(rows.capacity, chunks), 256));
   const Tensor logit_room = rows.fixed(rows.dtype, chunk, shard_.padded);
   const Tensor shard_room = rows.fixed(DType::kF32, tp.size() * chunk, 2);
+  const Tensor factor_room = rows.fixed(DType::kF32, chunk, 1);
+  const bool is_fused = tp.size() == 1 && !criterion;
   const Tensor trained_room =
       trained_ != nullptr ? rows.fixed(rows.dtype, chunk, round_up(trained_->rows, 8)) : Tensor();
   const Tensor head = table(pass.weights, rows);
@@ -105,19 +107,25 @@ Tensor Vocabulary::losses(const Pass& pass, const Tensor& hidden, const Tensor& 
                            .weights = weights ? weights.slice_cols(first, count) : Tensor(),
                            .losses = result.slice_cols(first, count),
                            .cap = logit_cap_ / pass.temperature};
-    rows.run(ops::Matmul{.a = x, .b = head, .out = loss.logits});
-    if (tp.size() > 1) {
-      loss.shards = shard_room.slice_rows(0, tp.size() * count);
-      const Tensor own = loss.shards.slice_rows(tp.rank() * count, count);
-      rows.run(ops::ShardLoss{shard_.count, loss.logits, loss.targets, own, loss.cap});
-      tp.run(comm::AllGather{own, loss.shards});
-    }
-    if (criterion) {
-      criterion(loss, first);
+    const ops::LogitLoss whole{x, head, loss, factor_room.slice_rows(0, count)};
+    if (is_fused) {
+      rows.run(whole);
     } else {
-      rows.run(loss);
+      rows.run(whole.matmul());
+      if (tp.size() > 1) {
+        loss.shards = shard_room.slice_rows(0, tp.size() * count);
+        const Tensor own = loss.shards.slice_rows(tp.rank() * count, count);
+        rows.run(ops::ShardLoss{shard_.count, loss.logits, loss.targets, own, loss.cap});
+        tp.run(comm::AllGather{own, loss.shards});
+      }
+      criterion ? criterion(loss, first) : rows.run(loss);
     }
     if (!weights) continue;
+    // The gradient's factors go to the narrow side of each matmul.
+    const auto apply_factors = [&] {
+      if (is_fused) rows.run(ops::Combine{.in = x, .weights = whole.factors, .out = x});
+    };
+    if (learns()) apply_factors();
     if (trained_ != nullptr) add_trained_gradients(pass, loss.logits, x, trained_room);
     if (!table_->frozen) {
       rows.run(ops::Matmul{.form = ops::MatmulForm::kAtB,
@@ -127,6 +135,7 @@ Tensor Vocabulary::losses(const Pass& pass, const Tensor& hidden, const Tensor& 
                            .accumulate = true});
     }
     rows.run(ops::Matmul{.form = ops::MatmulForm::kAB, .a = loss.logits, .b = head, .out = x});
+    apply_factors();
   }
   return result;
 }

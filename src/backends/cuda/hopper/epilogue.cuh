@@ -5,7 +5,7 @@
 // `width` columns apart. Rows past the end are computed too, and not stored, which leaves no branch
 // between one row's arithmetic and the next's. finish() returns what goes into the columns' sums.
 
-#include "backends/cuda/activation.cuh"
+#include "backends/cuda/fp8.cuh"
 
 namespace weft::cuda::hopper {
 
@@ -101,5 +101,19 @@ struct Differentiate {
     return all.grad_x;
   }
 };
+
+// This one takes its results in squares instead. See fp8.cuh.
+template <class Round>
+struct Rounded {
+  static constexpr int kParts = Round::kParts;
+  static constexpr bool kIsLong = kParts == 1;
+  Round round;
+  fp8::Scales scales;
+};
+
+template <class Epilogue>
+constexpr bool kRounds = false;
+template <class Round>
+constexpr bool kRounds<Rounded<Round>> = true;
 
 }  // namespace weft::cuda::hopper

@@ -21,6 +21,11 @@ __device__ inline uint32_t start_of_room() {
 }
 
 template <class T>
+__device__ uint32_t address_of(const T& shared) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(&shared));
+}
+
+template <class T>
 __device__ T& in_room(uint32_t address) {
   return reinterpret_cast<T&>(room[address - __cvta_generic_to_shared(room)]);
 }
@@ -42,6 +47,11 @@ __device__ inline uint32_t rank_in_cluster() {
 
 __device__ inline void sync_cluster() {
   asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+// As __syncthreads(), for `threads` that name the same barrier, from 1 to 15.
+__device__ inline void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 struct Barrier {
@@ -96,18 +106,26 @@ __device__ inline void stream_box(const CUtensorMap& map, int row, int col, uint
       : "memory");
 }
 
+// The same for plain bytes. Both ends and the size are multiples of 16.
+__device__ inline void copy_bytes(const void* from, uint32_t to, int bytes, Barrier arrival) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(arrival.address)
+      : "memory");
+}
+
 __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// As copy_box, to the same place in both blocks of the cluster.
-__device__ inline void copy_box_to_both(const CUtensorMap& map, int row, int col, uint32_t to,
-                                        Barrier arrival) {
+// As copy_box, to the same place in each block of the cluster that has a bit in `blocks`.
+__device__ inline void multicast_box(const CUtensorMap& map, int row, int col, uint32_t to,
+                                     Barrier arrival, uint16_t blocks) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::"
       "cluster"
       " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-      "l"(&map), "r"(col), "r"(row), "r"(arrival.address), "h"(uint16_t{3})
+      "l"(&map), "r"(col), "r"(row), "r"(arrival.address), "h"(blocks)
       : "memory");
 }
 
@@ -125,6 +143,12 @@ __device__ inline void send_floats(uint32_t from, float* to, int bytes, bool add
                  : "memory");
   }
   asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// An atomic addition whose result nothing waits for.
+__device__ inline void add_to(float4& to, const float (&x)[4]) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&to), "f"(x[0]), "f"(x[1]),
+               "f"(x[2]), "f"(x[3]));
 }
 
 // An operand in rows of 128 swizzled bytes, 8 rows to a group. Where the depth runs down the rows,

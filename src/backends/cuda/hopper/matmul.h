@@ -14,6 +14,7 @@ bool multiply_thin(Device& device, const ops::FusedMatmul& op);
 bool multiply_down_groups(Device& device, const ops::Matmul& op);
 // The same, for kAtB that adds to a few rows of fp32, as the gradient of LoRA's A does.
 bool add_few_rows(Device& device, const ops::Matmul& op);
+bool logit_loss(Device& device, const ops::LogitLoss& op);
 bool low_rank_backward(Device& device, const ops::LowRankBackward& op);
 
 }  // namespace weft::cuda::hopper

@@ -302,7 +302,7 @@ bool is_possible(const ops::FusedMatmul& op) {
       !can_pack({main.a, main.b, op.lora_a, op.lora_b}, 8) || !can_pack({main.out, main.bias}, 4))
     return false;
   const auto* after = std::get_if<ops::Activation>(&op.epilogue);
-  if (after == nullptr) return std::holds_alternative<std::monostate>(op.epilogue);
+  if (after == nullptr) return !op.has_epilogue();
   return main.out.dtype == DType::kBF16 && can_pack({after->out}, 4) &&
          with_usual_activation(*after, [&]<Nonlinearity, bool>() {});
 }

@@ -1,0 +1,297 @@
+#pragma once
+
+// Rounding to fp8, both ways round, for its own kernel and for the epilogue of a matmul.
+//
+// Such a kernel is launched twice. The attempt rounds with the last call's scales, and finds the
+// largest magnitudes. The correction checks those scales, and usually ends at once; otherwise it
+// does everything again.
+//
+// A lane takes a square of 8 × 8 values, which it transposes in its registers. A warp's squares
+// make a patch, whose rows and columns are both written in whole sectors.
+
+#include <cuda_fp8.h>
+
+#include "backends/cuda/activation.cuh"
+
+namespace weft::cuda::fp8 {
+
+using Pack = Packed<Bf16, 8>;
+using Bytes = Matrix<uint8_t>;
+
+constexpr int kPatchRows = 32, kPatchCols = 64;
+
+struct Square {
+  int top, left;
+  int rows;  // Of the matrix, from `top` on. There may be none.
+
+  // This lane's, in the patch with that corner.
+  static __device__ Square in_patch(int top, int left, int all_rows) {
+    const int lane = threadIdx.x % 32, own = top + lane / 8 * 8;
+    return {own, left + lane % 8 * 8, all_rows - own};
+  }
+  // The nearest row that exists. Under a condition, loads spill registers and wait for each other.
+  __device__ int nearest(int row) const { return top + min(row, rows - 1); }
+};
+
+// One thread's part in rounding one matrix.
+struct Rounder {
+  float factor = 0, peak = 0;
+
+  template <DType kType>
+  __device__ uint2 round(const Floats<8>& x) {
+    uint32_t pairs[4];
+#pragma unroll
+    for (int i = 0; i < 8; i += 2) {
+      peak = fmaxf(peak, fmaxf(fabsf(x[i]), fabsf(x[i + 1])));
+      pairs[i / 2] = __nv_cvt_float2_to_fp8x2({x[i] * factor, x[i + 1] * factor}, __NV_SATFINITE,
+                                              kType == DType::kE4M3 ? __NV_E4M3 : __NV_E5M2);
+    }
+    return {__byte_perm(pairs[0], pairs[1], 0x5410), __byte_perm(pairs[2], pairs[3], 0x5410)};
+  }
+};
+
+struct Rounders {
+  Rounder each[2];  // Of the result, and of what is saved.
+};
+
+// The scales of a kernel's one or two roundings.
+class Scales {
+ public:
+  Scales(const Device& device, const ops::Rounding& result, const ops::Rounding& saved = {})
+      : each_{of(result), of(saved)}, counters_(device.counters()) {}
+
+  // Calls launch(scales) for the attempt and then for the correction.
+  template <class Launch>
+  void launch_twice(const Launch& launch) {
+    for (const bool corrects : {false, true}) {
+      corrects_ = corrects;
+      launch(*this);
+    }
+  }
+  __host__ __device__ bool corrects() const { return corrects_; }
+
+  // By the whole block. False if there is nothing to correct. The last block to read the peaks
+  // stores the scales, and clears the counters.
+  __device__ bool begin(Rounders& rounders) const {
+    float chosen[2] = {};
+    bool changed = false;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const Scale& own = each_[i];
+      if (own.last == nullptr) continue;
+      const float last = chosen[i] = *own.last;
+      if (corrects_)
+        chosen[i] = ops::next_fp8_scale(__uint_as_float(counters_[i]), own.type, last, own.may_keep);
+      changed |= chosen[i] != last;
+      rounders.each[i].factor = 1 / chosen[i];
+    }
+    if (!corrects_) return true;
+    changed = __syncthreads_or(changed);
+    if (threadIdx.x > 0 || atomicInc(&counters_[2], gridDim.x - 1) < gridDim.x - 1) return changed;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (each_[i].last != nullptr) *each_[i].last = *each_[i].scale = chosen[i];
+      counters_[i] = 0;
+    }
+    return changed;
+  }
+
+  // By each warp that has rounded. The bits of magnitudes are in the same order as they are.
+  __device__ void end(const Rounders& rounders) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const unsigned peak = __reduce_max_sync(kAllLanes, __float_as_uint(rounders.each[i].peak));
+      if (!corrects_ && threadIdx.x % 32 == 0 && peak > 0) atomicMax(&counters_[i], peak);
+    }
+  }
+
+ private:
+  struct Scale {
+    float *scale, *last;
+    DType type;
+    bool may_keep;
+  };
+  static Scale of(const ops::Rounding& to) {
+    return {to.out.scale.data<float>(), to.last_scale.data<float>(), to.out.values.dtype,
+            to.may_keep_scale};
+  }
+
+  Scale each_[2];
+  unsigned* counters_;  // The two peaks, and the correction's blocks so far.
+  bool corrects_ = false;
+};
+
+__device__ inline uint2& eight(const Bytes& matrix, int row, int col) {
+  return reinterpret_cast<uint2&>(matrix(row, col));
+}
+
+__device__ inline Floats<8> widen_e4m3(uint2 bytes, float scale) {
+  Floats<8> values;
+#pragma unroll
+  for (int i = 0; i < 8; i += 2) {
+    const __nv_fp8x2_storage_t pair = (i < 4 ? bytes.x : bytes.y) >> (i % 4 * 8);
+    const float2 wide = __half22float2(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3));
+    values[i] = wide.x * scale, values[i + 1] = wide.y * scale;
+  }
+  return values;
+}
+
+// Transposes 4 × 4 bytes.
+__device__ inline void turn(uint32_t (&w)[4]) {
+  const uint32_t a = __byte_perm(w[0], w[1], 0x5140), b = __byte_perm(w[2], w[3], 0x5140);
+  const uint32_t c = __byte_perm(w[0], w[1], 0x7362), d = __byte_perm(w[2], w[3], 0x7362);
+  w[0] = __byte_perm(a, b, 0x5410), w[1] = __byte_perm(a, b, 0x7632);
+  w[2] = __byte_perm(c, d, 0x5410), w[3] = __byte_perm(c, d, 0x7632);
+}
+
+// Writes a square's rows as columns, if the transpose is wanted and its padded rows reach this far.
+__device__ inline void store_transposed(const Bytes& to, int top, int left,
+                                        const uint2 (&rows)[8]) {
+  if (!to || top >= to.stride) return;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    uint32_t words[2][4];
+#pragma unroll
+    for (int r = 0; r < 8; ++r) words[r / 4][r % 4] = half == 0 ? rows[r].x : rows[r].y;
+    turn(words[0]);
+    turn(words[1]);
+#pragma unroll
+    for (int c = 0; c < 4; ++c) eight(to, left + 4 * half + c, top) = {words[0][c], words[1][c]};
+  }
+}
+
+// Each of these rounds one square, of which in(row, part) gives the input. One with two kParts has
+// them `width` columns apart.
+
+template <DType kType>
+struct RoundValues {
+  static constexpr int kParts = 1;
+  Bytes values, transposed;
+
+  __device__ void prefetch(Square) const {}
+  template <class In>
+  __device__ void operator()(Square at, const In& in, Rounders& rounders) const {
+    uint2 rounded[8] = {};
+#pragma unroll
+    for (int r = 0; r < 8; ++r) {
+      if (r >= at.rows) break;
+      rounded[r] = rounders.each[0].round<kType>(unpack(in(r, 0)));
+      eight(values, at.top + r, at.left) = rounded[r];
+    }
+    store_transposed(transposed, at.top, at.left, rounded);
+  }
+};
+
+template <Nonlinearity kKind, bool kGated>
+struct RoundActivation {
+  static constexpr int kParts = kGated ? 2 : 1;
+  Bytes values, transposed, saved;
+  Matrix<Bf16, 8> kept;
+  int width;
+
+  explicit RoundActivation(const ops::Fp8Activation& op)
+      : values(op.result.out.values),
+        transposed(op.result.out.transposed),
+        saved(op.saved.out.values),
+        kept(op.keeps ? op.plain.out : Tensor()),
+        width(static_cast<int>(op.plain.out.cols)) {}
+
+  __device__ void prefetch(Square) const {}
+  template <class In>
+  __device__ void operator()(Square at, const In& in, Rounders& rounders) const {
+    uint2 rounded[8] = {};
+#pragma unroll
+    for (int r = 0; r < 8; ++r) {
+      if (r >= at.rows) break;
+      const int row = at.top + r;
+      Floats<8> parts[kParts];
+#pragma unroll
+      for (int p = 0; p < kParts; ++p) {
+        parts[p] = unpack(in(r, p));
+        if (saved)
+          eight(saved, row, p * width + at.left) = rounders.each[1].round<DType::kE4M3>(parts[p]);
+      }
+      const Floats<8> result = Activator<kKind>().forward(kGated, parts[0], parts[kParts - 1]);
+      if (kept) kept.store(row, at.left, result);
+      eight(values, row, at.left) = rounded[r] = rounders.each[0].round<DType::kE4M3>(result);
+    }
+    store_transposed(transposed, at.top, at.left, rounded);
+  }
+};
+
+template <Nonlinearity kKind, bool kGated>
+struct RoundGradient {
+  static constexpr int kParts = 1, kSides = kGated ? 2 : 1;
+  Bytes values, transposed, saved;
+  const float* saved_scale;
+  Matrix<Bf16, 8> kept, activated;
+  int width;
+
+  explicit RoundGradient(const ops::Fp8ActivationBackward& op)
+      : values(op.result.out.values),
+        transposed(op.result.out.transposed),
+        saved(op.saved.values),
+        saved_scale(op.saved.scale.data<float>()),
+        kept(op.keeps ? op.plain.grad_in : Tensor()),
+        activated(op.plain.out),
+        width(static_cast<int>(op.plain.grad_out.cols)) {}
+
+  // The eight lanes that share these rows take one each.
+  __device__ void prefetch(Square at) const {
+    const int row = at.nearest(threadIdx.x % 8), left = at.left / kPatchCols * kPatchCols;
+#pragma unroll
+    for (int side = 0; side < kSides; ++side) saved.prefetch(row, side * width + left);
+  }
+  template <class In>
+  __device__ void operator()(Square at, const In& in, Rounders& rounders) const {
+    uint2 bytes[kSides][8];  // What was saved, and then its gradient.
+#pragma unroll
+    for (int i = 0; i < 8 * kSides; ++i)
+      bytes[i % kSides][i / kSides] = eight(saved, at.nearest(i / kSides), i % kSides * width + at.left);
+    const float scale = __ldg(saved_scale);
+#pragma unroll
+    for (int r = 0; r < 8; ++r) {
+      if (r >= at.rows) {
+        bytes[0][r] = bytes[kSides - 1][r] = {};
+        continue;
+      }
+      const int row = at.top + r;
+      const auto all = Activator<kKind>().backward(kGated, widen_e4m3(bytes[0][r], scale),
+                                                   widen_e4m3(bytes[kSides - 1][r], scale),
+                                                   unpack(in(r, 0)));
+#pragma unroll
+      for (int side = 0; side < kSides; ++side) {
+        const Floats<8>& grad = side == 0 ? all.grad_x : all.grad_up;
+        const int col = side * width + at.left;
+        if (kept) kept.store(row, col, grad);
+        eight(values, row, col) = bytes[side][r] = rounders.each[0].round<DType::kE5M2>(grad);
+      }
+      if (activated) activated.store(row, at.left, all.result);
+    }
+#pragma unroll
+    for (int side = 0; side < kSides; ++side)
+      store_transposed(transposed, at.top, side * width + at.left, bytes[side]);
+  }
+};
+
+// Each calls visit(what rounds a square, its scales) and returns true, if there are kernels for the
+// operation.
+
+template <class Visitor>
+bool with_rounding(const Device& device, const ops::Fp8Activation& op, const Visitor& visit) {
+  return can_pack({op.plain.in, op.plain.out}, 8) &&
+         with_usual_activation(op.plain, [&]<Nonlinearity kKind, bool kGated>() {
+           visit(RoundActivation<kKind, kGated>(op), Scales(device, op.result, op.saved));
+         });
+}
+
+template <class Visitor>
+bool with_rounding(const Device& device, const ops::Fp8ActivationBackward& op,
+                   const Visitor& visit) {
+  return can_pack({op.plain.grad_out, op.plain.grad_in, op.plain.out}, 8) &&
+         with_usual_activation(op.plain, [&]<Nonlinearity kKind, bool kGated>() {
+           visit(RoundGradient<kKind, kGated>(op), Scales(device, op.result));
+         });
+}
+
+}  // namespace weft::cuda::fp8
