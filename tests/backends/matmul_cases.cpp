@@ -302,13 +302,16 @@ std::pair<ops::Fp8Activation, ops::Fp8ActivationBackward> fp8_activations(
   const auto [rows, cols] = shape;
   const int64_t both = kind.second * cols;
   const Tensor in = c.random(rows, both), out = c.output(rows, cols), room = c.output(rows, both);
+  const ops::Quantized slopes{.values = c.random(kE4M3, rows, both, 32), .scale = c.floats({0x1p-5F})};
+  c.unspecified.push_back(in);
   return {{{kind.first, in, out},
            rounding_of(c, out, kE4M3, last_scale, !keeps),
            rounding_of(c, in, kE4M3, 0x1p-6F, false),
            keeps},
-          {{kind.first, room, c.random(rows, cols), room, keeps ? c.output(rows, cols) : Tensor()},
+          {c.random(rows, cols),
+slopes,
+           room,
            rounding_of(c, room, kE5M2, last_scale, !keeps),
-           {.values = c.random(kE4M3, rows, both, 32), .scale = c.floats({0x1p-5F})},
            keeps}};
 }
 
@@ -357,7 +360,7 @@ void add_fused_fp8(Cases& cases) {
         if (!keeps) up.bias = c.random(1, up.out.cols, 0.2F);
         c.ops.emplace_back(ops::FusedMatmul{up, low, c.random(up.out.cols, 24), forward});
         c.ops.emplace_back(
-            ops::FusedMatmul{matmul(kE5M2, backward.plain.grad_out), low, a, backward, kAB});
+            ops::FusedMatmul{matmul(kE5M2, backward.grad_out), low, a, backward, kAB});
       }
     }
   }

@@ -218,7 +218,7 @@ INSTANTIATE_TEST_SUITE_P(
     , OnePassAttention,
     testing::Combine(testing::Values(CudaSettings{.sm = 90, .one_pass = true}),
                      testing::Values(HeadShape{2, 2, 64, 64}, HeadShape{7, 1, 64, 64, 0, 0, true},
-                                     HeadShape{2, 2, 128, 128}, HeadShape{3, 1, 128, 128})),
+                                     HeadShape{2, 2, 128, 128}, HeadShape{3, 1, 128, 128, 0, 0, true})),
     name_of_test);
 
 INSTANTIATE_TEST_SUITE_P(

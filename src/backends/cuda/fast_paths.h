@@ -46,7 +46,7 @@ class FastPaths {
   std::map<std::string, bool> verdicts_;
   // Up to this mean length of a packed token's sequence, our attention beats cuDNN's.
   double short_length_;
-  double least_one_pass_efficiency_ = 0.6;
+  double least_one_pass_efficiency_ = 0.75;
   // For the tests, from WEFT_CUDA_FAULT: the operation whose fast kernel is to get a row wrong.
   std::string faulty_;
 };

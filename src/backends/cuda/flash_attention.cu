@@ -21,6 +21,7 @@ __global__ void __launch_bounds__(kSummaryThreads)
   const int token = pair / a.heads, head = pair % a.heads;
   const int end = token < a.tokens ? (head + 1) * a.value_dim : 0;
   float sum = 0;
+  take_turn();
 #pragma unroll 4
   for (int col = head * a.value_dim + threadIdx.x % 4 * 8; col < end; col += 32)
     sum += (out.load(token, col) * grad_out.load(token, col)).sum();
@@ -70,7 +71,7 @@ void run_forward(Device& device, const Arguments& a, int singles) {
   const Kind kernel = kernels_for<Kind>(device, a);
   const int blocks = (a.tiles(kernel.rows) - singles / kernel.rows - singles) * a.heads;
   allow_shared(device, kernel.forward, kernel.forward_bytes);
-  kernel.forward<<<blocks, kernel.threads, kernel.forward_bytes, device.stream()>>>(a);
+  launch_dependent(device, kernel.forward, {dim3(blocks), kernel.threads, kernel.forward_bytes}, a);
 }
 
 // A block that owns early keys meets all the later queries of its whole group. With few KV heads it
@@ -107,7 +108,8 @@ void add_up_parts(Device& device, const Tensor& parts, int count,
 // The share of the one-pass kernel's time that would go to pairs that the mask leaves. Time is
 // counted in its steps. Blocks of one length run in waves, and others end at random.
 double one_pass_efficiency(const Device& device, const ops::AttentionBackward& op, int parts) {
-  const double overhead = parts > 1 ? 6 : 4;  // Of a block.
+  const int resident = op.heads.dim == 64 ? 2 : 1;
+  const double overhead = 4.0 / resident + (parts > 1 ? 2 : 0);  // Of a block.
   const int64_t heads = ceil_div(op.heads.group(), parts);
   double blocks = 0, steps = 0, longest = 0;
   for (int64_t s = 0; s < op.sequences.count(); ++s) {
@@ -116,7 +118,7 @@ double one_pass_efficiency(const Device& device, const ops::AttentionBackward& o
     const double each = (ceil_div(length, kOnePassQueries) + 2) * heads + overhead;
     blocks += count, steps += count * each, longest = std::max(longest, each);
   }
-  const double at_once = device.multiprocessors() * (op.heads.dim == 64 ? 2 : 1);
+  const double at_once = device.multiprocessors() * resident;
   const double time = is_dense(op.sequences) ? std::ceil(blocks / at_once) * longest
                                              : std::max(steps / at_once + longest / 2, longest);
   const double pairs = ops::attention_flops(op.heads, op.sequences, 1) / 2;
@@ -170,12 +172,11 @@ bool run_flash_attention(Device& device, const ops::AttentionBackward& op) {
   const Kernels kernels = kernels_for<Kernels>(device, a);
   a.parts = parts_of_group(device, op, a, kernels);
   run_backward(device, op, a, flash_workspace(op.heads, a.tokens, a.parts), [&] {
-    summary_kernel<<<ceil_div(4 * op.lse.size(), kSummaryThreads), kSummaryThreads, 0,
-                     device.stream()>>>(a, op.out, op.grad_out);
+    launch_dependent(device, summary_kernel, {dim3(ceil_div(4 * op.lse.size(), kSummaryThreads)), kSummaryThreads}, a, op.out, op.grad_out);
     const int blocks =
         a.tiles(kernels.rows) * (a.heads + kernels.kinds_of_key_block * a.kv_heads * a.parts);
     allow_shared(device, kernels.backward, kernels.backward_bytes);
-    kernels.backward<<<blocks, kernels.threads, kernels.backward_bytes, device.stream()>>>(a);
+    launch_dependent(device, kernels.backward, {dim3(blocks), kernels.threads, kernels.backward_bytes}, a);
   });
   return true;
 }

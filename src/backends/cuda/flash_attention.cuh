@@ -318,6 +318,7 @@ template <class S, class Queries>
 __global__ void __launch_bounds__(S::kThreads* S::kSlices, S::kBlocks)
     forward_kernel(const __grid_constant__ Arguments a) {
   using Units = typename S::Units;
+  take_turn();
   const Queries share(a, blockIdx.x);
   if (share.first >= share.length) return;
   auto& room = Room<S, false>::of_block();
@@ -485,6 +486,7 @@ __global__ void __launch_bounds__(S::kThreads* S::kSlices, S::kBackwardBlocks)
     backward_kernel(const __grid_constant__ Arguments a) {
   constexpr bool kTogether = S::kSumsKeysWithValues;
   const int block = blockIdx.x, of_keys = a.tiles(S::kRows) * a.kv_heads * a.parts;
+  take_turn();
   if (block < of_keys) return find_key_gradients<S, true, kTogether>(a, block);
   if constexpr (!kTogether) {
     if (block < 2 * of_keys) return find_key_gradients<S, false, true>(a, block - of_keys);

@@ -29,7 +29,8 @@ struct Square {
     const int lane = threadIdx.x % 32, own = top + lane / 8 * 8;
     return {own, left + lane % 8 * 8, all_rows - own};
   }
-  // The nearest row that exists. Under a condition, loads spill registers and wait for each other.
+  // Rows past the end repeat the last one, and aren't stored. A branch would keep the compiler from
+  // starting one row's loads during another's arithmetic.
   __device__ int nearest(int row) const { return top + min(row, rows - 1); }
 };
 
@@ -51,14 +52,14 @@ struct Rounder {
 };
 
 struct Rounders {
-  Rounder each[2];  // Of the result, and of what is saved.
+  Rounder each[2];  // Of the result, and of the slopes.
 };
 
 // The scales of a kernel's one or two roundings.
 class Scales {
  public:
-  Scales(const Device& device, const ops::Rounding& result, const ops::Rounding& saved = {})
-      : each_{of(result), of(saved)}, counters_(device.counters()) {}
+  Scales(const Device& device, const ops::Rounding& result, const ops::Rounding& slopes = {})
+      : each_{of(result), of(slopes)}, counters_(device.counters()) {}
 
   // Calls launch(scales) for the attempt and then for the correction.
   template <class Launch>
@@ -125,13 +126,28 @@ __device__ inline uint2& eight(const Bytes& matrix, int row, int col) {
   return reinterpret_cast<uint2&>(matrix(row, col));
 }
 
-__device__ inline Floats<8> widen_e4m3(uint2 bytes, float scale) {
+// The compiler would put a branch around the store and all that only it needs.
+__device__ inline void store_if(bool wanted, void* to, uint2 x) {
+  asm volatile(
+      "{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %0, 0;\n@wanted st.global.v2.b32 [%1], {%2, %3};\n}" ::"r"(
+          wanted ? 1 : 0),
+      "l"(to), "r"(x.x), "r"(x.y));
+}
+__device__ inline void store_if(bool wanted, void* to, Pack values) {
+  const auto& x = reinterpret_cast<const uint4&>(values);
+  asm volatile(
+      "{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %0, 0;\n"
+      "@wanted st.global.v4.b32 [%1], {%2, %3, %4, %5};\n}" ::"r"(wanted ? 1 : 0),
+      "l"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w));
+}
+
+__device__ inline Floats<8> widen_e4m3(uint2 bytes) {
   Floats<8> values;
 #pragma unroll
   for (int i = 0; i < 8; i += 2) {
     const __nv_fp8x2_storage_t pair = (i < 4 ? bytes.x : bytes.y) >> (i % 4 * 8);
     const float2 wide = __half22float2(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3));
-    values[i] = wide.x * scale, values[i + 1] = wide.y * scale;
+    values[i] = wide.x, values[i + 1] = wide.y;
   }
   return values;
 }
@@ -144,133 +160,138 @@ __device__ inline void turn(uint32_t (&w)[4]) {
   w[2] = __byte_perm(c, d, 0x5410), w[3] = __byte_perm(c, d, 0x7632);
 }
 
-// Writes a square's rows as columns, if the transpose is wanted and its padded rows reach this far.
-__device__ inline void store_transposed(const Bytes& to, int top, int left,
-                                        const uint2 (&rows)[8]) {
-  if (!to || top >= to.stride) return;
+// Writes a square `offset` columns to the right, and its transpose if that is wanted.
+__device__ inline void store(const uint2 (&rows)[8], Square at, int offset, const Bytes& values,
+                             const Bytes& transposed) {
+#pragma unroll
+  for (int r = 0; r < 8; ++r) {
+    if (r < at.rows) eight(values, at.top + r, at.left + offset) = rows[r];
+  }
+  if (!transposed || at.top >= transposed.stride) return;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     uint32_t words[2][4];
 #pragma unroll
-    for (int r = 0; r < 8; ++r) words[r / 4][r % 4] = half == 0 ? rows[r].x : rows[r].y;
+    for (int r = 0; r < 8; ++r)
+      words[r / 4][r % 4] = r >= at.rows ? 0 : half == 0 ? rows[r].x : rows[r].y;
     turn(words[0]);
     turn(words[1]);
 #pragma unroll
-    for (int c = 0; c < 4; ++c) eight(to, left + 4 * half + c, top) = {words[0][c], words[1][c]};
+    for (int c = 0; c < 4; ++c)
+      eight(transposed, at.left + offset + 4 * half + c, at.top) = {words[0][c], words[1][c]};
   }
 }
 
 // Each of these rounds one square, of which in(row, part) gives the input. One with two kParts has
-// them `width` columns apart.
+// them `width` columns apart. fetch() loads whatever else it needs.
+
+struct LoadsNothing {
+  struct Loaded {};
+  __device__ void prefetch(Square) const {}
+  __device__ Loaded fetch(Square) const { return {}; }
+};
 
 template <DType kType>
-struct RoundValues {
+struct RoundValues : LoadsNothing {
   static constexpr int kParts = 1;
   Bytes values, transposed;
 
-  __device__ void prefetch(Square) const {}
   template <class In>
-  __device__ void operator()(Square at, const In& in, Rounders& rounders) const {
-    uint2 rounded[8] = {};
+  __device__ void operator()(Square at, const In& in, Loaded, Rounders& rounders) const {
+    uint2 rounded[8];
 #pragma unroll
-    for (int r = 0; r < 8; ++r) {
-      if (r >= at.rows) break;
-      rounded[r] = rounders.each[0].round<kType>(unpack(in(r, 0)));
-      eight(values, at.top + r, at.left) = rounded[r];
-    }
-    store_transposed(transposed, at.top, at.left, rounded);
+    for (int r = 0; r < 8; ++r) rounded[r] = rounders.each[0].round<kType>(unpack(in(r, 0)));
+    store(rounded, at, 0, values, transposed);
   }
 };
 
 template <Nonlinearity kKind, bool kGated>
-struct RoundActivation {
+struct RoundActivation : LoadsNothing {
   static constexpr int kParts = kGated ? 2 : 1;
-  Bytes values, transposed, saved;
+  Bytes values, transposed, slopes;
   Matrix<Bf16, 8> kept;
   int width;
 
   explicit RoundActivation(const ops::Fp8Activation& op)
       : values(op.result.out.values),
         transposed(op.result.out.transposed),
-        saved(op.saved.out.values),
+        slopes(op.slopes.out.values),
         kept(op.keeps ? op.plain.out : Tensor()),
         width(static_cast<int>(op.plain.out.cols)) {}
 
-  __device__ void prefetch(Square) const {}
   template <class In>
-  __device__ void operator()(Square at, const In& in, Rounders& rounders) const {
-    uint2 rounded[8] = {};
+  __device__ void operator()(Square at, const In& in, Loaded, Rounders& rounders) const {
+    uint2 rounded[8];
+    Floats<8> ones = {};
+    ones += 1;
 #pragma unroll
     for (int r = 0; r < 8; ++r) {
-      if (r >= at.rows) break;
-      const int row = at.top + r;
-      Floats<8> parts[kParts];
+      const auto all = Activator<kKind>().backward(kGated, unpack(in(r, 0)),
+                                                   unpack(in(r, kParts - 1)), ones);
+      rounded[r] = rounders.each[0].round<DType::kE4M3>(all.result);
+      store_if(kept && r < at.rows, &kept(at.top + r, at.left), pack<Bf16>(all.result));
 #pragma unroll
       for (int p = 0; p < kParts; ++p) {
-        parts[p] = unpack(in(r, p));
-        if (saved)
-          eight(saved, row, p * width + at.left) = rounders.each[1].round<DType::kE4M3>(parts[p]);
+        store_if(slopes && r < at.rows, &slopes(at.top + r, p * width + at.left),
+                 rounders.each[1].round<DType::kE4M3>(p == 0 ? all.grad_x : all.grad_up));
       }
-      const Floats<8> result = Activator<kKind>().forward(kGated, parts[0], parts[kParts - 1]);
-      if (kept) kept.store(row, at.left, result);
-      eight(values, row, at.left) = rounded[r] = rounders.each[0].round<DType::kE4M3>(result);
     }
-    store_transposed(transposed, at.top, at.left, rounded);
+    store(rounded, at, 0, values, transposed);
   }
 };
 
-template <Nonlinearity kKind, bool kGated>
+template <int kSides>
 struct RoundGradient {
-  static constexpr int kParts = 1, kSides = kGated ? 2 : 1;
-  Bytes values, transposed, saved;
-  const float* saved_scale;
-  Matrix<Bf16, 8> kept, activated;
+  static constexpr int kParts = 1;
+  struct Loaded {
+    uint2 slopes[kSides][8];
+    float scale;
+  };
+  Bytes values, transposed, slopes;
+  const float* scale;
+  Matrix<Bf16, 8> kept;
   int width;
 
   explicit RoundGradient(const ops::Fp8ActivationBackward& op)
       : values(op.result.out.values),
         transposed(op.result.out.transposed),
-        saved(op.saved.values),
-        saved_scale(op.saved.scale.data<float>()),
-        kept(op.keeps ? op.plain.grad_in : Tensor()),
-        activated(op.plain.out),
-        width(static_cast<int>(op.plain.grad_out.cols)) {}
+        slopes(op.slopes.values),
+        scale(op.slopes.scale.data<float>()),
+        kept(op.keeps ? op.out : Tensor()),
+        width(static_cast<int>(op.grad_out.cols)) {}
 
-  // The eight lanes that share these rows take one each.
+  // Into the L2 cache. The eight lanes that share these rows take one each.
   __device__ void prefetch(Square at) const {
     const int row = at.nearest(threadIdx.x % 8), left = at.left / kPatchCols * kPatchCols;
 #pragma unroll
-    for (int side = 0; side < kSides; ++side) saved.prefetch(row, side * width + left);
+    for (int side = 0; side < kSides; ++side) slopes.prefetch(row, side * width + left);
+  }
+  __device__ Loaded fetch(Square at) const {
+    Loaded loaded;
+#pragma unroll
+    for (int i = 0; i < 8 * kSides; ++i) {
+      const int side = i % kSides, r = i / kSides;
+      loaded.slopes[side][r] = eight(slopes, at.nearest(r), side * width + at.left);
+    }
+    loaded.scale = *scale;
+    return loaded;
   }
   template <class In>
-  __device__ void operator()(Square at, const In& in, Rounders& rounders) const {
-    uint2 bytes[kSides][8];  // What was saved, and then its gradient.
-#pragma unroll
-    for (int i = 0; i < 8 * kSides; ++i)
-      bytes[i % kSides][i / kSides] = eight(saved, at.nearest(i / kSides), i % kSides * width + at.left);
-    const float scale = __ldg(saved_scale);
+  __device__ void operator()(Square at, const In& in, const Loaded& loaded,
+                             Rounders& rounders) const {
+    uint2 rounded[kSides][8];
 #pragma unroll
     for (int r = 0; r < 8; ++r) {
-      if (r >= at.rows) {
-        bytes[0][r] = bytes[kSides - 1][r] = {};
-        continue;
-      }
-      const int row = at.top + r;
-      const auto all = Activator<kKind>().backward(kGated, widen_e4m3(bytes[0][r], scale),
-                                                   widen_e4m3(bytes[kSides - 1][r], scale),
-                                                   unpack(in(r, 0)));
+      const Floats<8> grad_out = unpack(in(r, 0)) * loaded.scale;
 #pragma unroll
       for (int side = 0; side < kSides; ++side) {
-        const Floats<8>& grad = side == 0 ? all.grad_x : all.grad_up;
-        const int col = side * width + at.left;
-        if (kept) kept.store(row, col, grad);
-        eight(values, row, col) = bytes[side][r] = rounders.each[0].round<DType::kE5M2>(grad);
+        const Floats<8> grad = widen_e4m3(loaded.slopes[side][r]) * grad_out;
+        store_if(kept && r < at.rows, &kept(at.top + r, side * width + at.left), pack<Bf16>(grad));
+        rounded[side][r] = rounders.each[0].round<DType::kE5M2>(grad);
       }
-      if (activated) activated.store(row, at.left, all.result);
     }
 #pragma unroll
-    for (int side = 0; side < kSides; ++side)
-      store_transposed(transposed, at.top, side * width + at.left, bytes[side]);
+    for (int side = 0; side < kSides; ++side) store(rounded[side], at, side * width, values, transposed);
   }
 };
 
@@ -281,17 +302,20 @@ template <class Visitor>
 bool with_rounding(const Device& device, const ops::Fp8Activation& op, const Visitor& visit) {
   return can_pack({op.plain.in, op.plain.out}, 8) &&
          with_usual_activation(op.plain, [&]<Nonlinearity kKind, bool kGated>() {
-           visit(RoundActivation<kKind, kGated>(op), Scales(device, op.result, op.saved));
+           visit(RoundActivation<kKind, kGated>(op), Scales(device, op.result, op.slopes));
          });
 }
 
 template <class Visitor>
 bool with_rounding(const Device& device, const ops::Fp8ActivationBackward& op,
                    const Visitor& visit) {
-  return can_pack({op.plain.grad_out, op.plain.grad_in, op.plain.out}, 8) &&
-         with_usual_activation(op.plain, [&]<Nonlinearity kKind, bool kGated>() {
-           visit(RoundGradient<kKind, kGated>(op), Scales(device, op.result));
-         });
+  if (!can_pack({op.grad_out, op.out}, 8)) return false;
+  if (op.gated()) {
+    visit(RoundGradient<2>(op), Scales(device, op.result));
+  } else {
+    visit(RoundGradient<1>(op), Scales(device, op.result));
+  }
+  return true;
 }
 
 }  // namespace weft::cuda::fp8

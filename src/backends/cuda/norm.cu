@@ -88,6 +88,7 @@ __global__ void __launch_bounds__(kThreads, K == 0       ? 4 - P
     norm_backward_kernel(Backward<T, N> a) {
   const float share = 1.0F / a.cols;
   Floats<N> sums[3][P] = {};
+  take_turn();
   for (int64_t start = blockIdx.x * blockDim.y * R; start < a.rows;
        start += gridDim.x * blockDim.y * R) {
     const int64_t first = start + threadIdx.y * R;
@@ -198,7 +199,7 @@ bool execute(Device& device, const ops::NormBackward& op) {
     }
     with_totals(device, blocks, {op.grad_weight, op.grad_bias, op.grad_in_sum},
                 [&](const Totals* to) {
-                  kernel<<<blocks, block, 0, device.stream()>>>({op.in,
+                  launch_dependent(device, kernel, {dim3(blocks), block}, {op.in,
                                                                  op.weight,
                                                                  op.grad_out,
                                                                  op.grad_residual,

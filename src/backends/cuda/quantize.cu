@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       for (int p = 0; p < Round::kParts; ++p)
         loaded[r][p] = in.load_packed(at.nearest(r), p * width + at.left);
     }
-    round(at, [&](int r, int p) { return loaded[r][p]; }, rounders);
+    round(at, [&](int r, int p) { return loaded[r][p]; }, round.fetch(at), rounders);
   }
   const Floats<2> peaks =
       across_row<Larger>(Floats<2>{{rounders.each[0].peak, rounders.each[1].peak}});
@@ -60,8 +60,8 @@ void execute(Device& device, const ops::Quantize& op) {
   const auto& [values, transposed, scale] = op.to.out;
   const fp8::Scales scales(device, op.to);
   if (values.dtype == DType::kE4M3)
-    return launch_rounding(device, op.in, fp8::RoundValues<DType::kE4M3>{values, transposed}, scales);
-  launch_rounding(device, op.in, fp8::RoundValues<DType::kE5M2>{values, transposed}, scales);
+    return launch_rounding(device, op.in, fp8::RoundValues<DType::kE4M3>{{}, values, transposed}, scales);
+  launch_rounding(device, op.in, fp8::RoundValues<DType::kE5M2>{{}, values, transposed}, scales);
 }
 
 bool execute(Device& device, const ops::Fp8Activation& op) {
@@ -69,7 +69,7 @@ bool execute(Device& device, const ops::Fp8Activation& op) {
 }
 
 bool execute(Device& device, const ops::Fp8ActivationBackward& op) {
-  return run_activation(device, op, op.plain.grad_out);
+  return run_activation(device, op, op.grad_out);
 }
 
 }  // namespace weft::cuda

@@ -173,6 +173,7 @@ __global__ void __launch_bounds__(kThreads, kLearns ? 2 : 3)
   const int first = blockIdx.x * blockDim.y, head = (first + threadIdx.y) % a.heads;
   const int apart = gridDim.x * blockDim.y;
   Floats<N> weight[P][2] = {}, sums[P][2] = {};
+  take_turn();
   a.load_weight(head, weight);
   int64_t token = (first + threadIdx.y) / a.heads;
   for (int64_t item = first; item < a.count; item += apart, token += apart / a.heads) {
@@ -250,15 +251,13 @@ bool execute(Device& device, const ops::RopeBackward& op) {
     const NormedHeads<T, N, kMostPairs / N> heads(op, -1);
     const dim3 block = heads.block();
     if (!op.grad_q_weight && !op.grad_k_weight) {
-      normed_backward_kernel<false>
-          <<<ceil_div(heads.count, block.y), block, 0, device.stream()>>>(heads, {op.grad}, {}, {});
-      return;
+      return launch_dependent(device, normed_backward_kernel<false, T, N, kMostPairs / N>,
+          {dim3(ceil_div(heads.count, block.y)), block}, heads, op.grad, {}, {});
     }
     const int resident = 2 * device.multiprocessors();
     const int blocks = std::max(resident / heads.heads, 1) * heads.heads;
     with_totals(device, blocks, {op.grad_q_weight, op.grad_k_weight}, [&](const Totals* to) {
-      normed_backward_kernel<true>
-          <<<blocks, block, 0, device.stream()>>>(heads, {op.grad}, to[0], to[1]);
+      launch_dependent(device, normed_backward_kernel<true, T, N, kMostPairs / N>, {dim3(blocks), block}, heads, op.grad, to[0], to[1]);
     });
   });
 }

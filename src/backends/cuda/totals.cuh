@@ -47,6 +47,7 @@ __global__ void __launch_bounds__(256)
   const int64_t first = int64_t{blockIdx.x} * 32 * N;
   const int64_t col = first + threadIdx.x * N;
   Floats<N> sums = {};
+  take_turn();
   if (col < cols) {
 #pragma unroll 2
     for (int64_t row = blockIdx.y * 8 + threadIdx.y; row < rows; row += gridDim.y * 8)
@@ -65,7 +66,7 @@ void for_each_pack_summing(Device& device, int64_t rows, int64_t cols, float* to
                   std::min(ceil_div(rows, 64), ceil_div(48 * device.multiprocessors(), across)));
   with_totals(
       device, grid.y, {Tensor::borrow(totals, DType::kF32, 1, cols)}, [&](const Totals* to) {
-        summing_kernel<N><<<grid, dim3(32, 8), 0, device.stream()>>>(rows, cols, to[0], body);
+        launch_dependent(device, summing_kernel<N, Body>, {grid, dim3(32, 8)}, rows, cols, to[0], body);
       });
 }
 

@@ -70,7 +70,7 @@ void LinearCall::run(ops::Matmul op, const ops::Epilogue& epilogue) const {
 }
 
 ops::Rounding LinearCall::rounding(Role role) {
-  if (role == Role::kOutput) return weight().rounding(rows_, role, false);
+  if (role == Role::kSlopes) return weight().rounding(rows_, role, false);
   const bool has_backward = role == Role::kGradient || pass_->tape.records();
   ops::Rounding room = weight().rounding(rows_, role, learns() && has_backward);
   converted(role) = room.out;

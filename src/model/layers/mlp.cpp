@@ -21,11 +21,6 @@ int64_t outer_width(const MlpSpec& spec, const ModelConfig& config) {
   return spec.width > 0 ? spec.width : config.width;
 }
 
-// Whether the activation rounds what it computes and what it saves.
-bool is_in_fp8(const LinearCall& up, const LinearCall& down) {
-  return up.takes_converted() && down.takes_converted();
-}
-
 }  // namespace
 
 Mlp::Mlp(const Builder& builder, const MlpSpec& spec, const std::vector<std::string>& prefixes,
@@ -57,62 +52,78 @@ Var Mlp::apply(const Var& x, SavedValue input, const Tensor& groups) const {
 
   // What lives longest is allocated first, which leaves fewer holes in the arena.
   Tensor result = needs_result ? rows.matrix(down_.outputs()) : Tensor();
-  ops::Rounding rounded_hidden, saved;
-  if (is_in_fp8(up, down)) {
-    if (x.pass().tape.records()) saved = up.rounding(Role::kOutput);
-    rounded_hidden = down.rounding(Role::kInput);
-  }
-  const Tensor preactivation = rows.matrix(up_.outputs());  // [tokens, gate | up]
-  if (needs_result || down.needs_preparing()) {
-    const Tensor hidden = rows.matrix(intermediate_);
-    const ops::Activation plain{activation_, preactivation, hidden};
-    up.multiply(up.prepare(x.value()), preactivation,
-                is_in_fp8(up, down) ? ops::Epilogue(ops::Fp8Activation{plain, rounded_hidden, saved,
-                                                                       down.needs_input()})
-                                    : plain);
-    const ops::Matmul matmul = down.prepare(hidden);
-    if (needs_result) down.multiply(matmul, result);
-  } else {
-    up.multiply(up.prepare(x.value()), preactivation);
-  }
-  const Operand kept{is_in_fp8(up, down) ? Tensor() : preactivation, saved.out};
-
+  const Saved saved = up.takes_converted() && down.takes_converted()
+                          ? forward_in_fp8(x, up, down, result)
+                          : forward(x, up, down, result);
   Var y = x.with(std::move(result));
   y.gradient()->wants_column_sums = down.wants_column_sums();
   if (!up.needs_input()) input = nullptr;
   y.on_backward(Saves::kValues, [=, this, to_x = x.gradient()](const Gradient& grad) mutable {
-    backward(rows, up, down, grad, kept, input, *to_x);
+    const Gradient grad_up = saved.slopes.values ? backward_in_fp8(rows, up, down, grad, saved, *to_x)
+                                                 : backward(rows, up, down, grad, saved, *to_x);
+    up.parameter_gradients(grad_up, input ? input() : Tensor());
   });
   return y;
 }
 
-// One pass turns the preactivation into its gradient, and the hidden values' gradient back into the
-// hidden values, which the weight's gradient needs. In fp8 it may run twice, so it overwrites
-// neither.
-void Mlp::backward(const Rows& rows, LinearCall& up, LinearCall& down, const Gradient& grad,
-                   const Operand& preactivation, const SavedValue& input,
-                   GradientSlot& to_x) const {
-  const bool in_fp8 = is_in_fp8(up, down);
-  const Gradient grad_up{in_fp8 ? rows.matrix(up_.outputs()) : preactivation.values,
-                         column_sums_if(up.wants_column_sums() && !in_fp8, rows, up_.outputs())};
-  {
-    ops::ActivationBackward plain{.kind = activation_,
-                                  .in = grad_up.values,
-                                  .grad_out = rows.matrix(intermediate_),
-                                  .grad_in = grad_up.values,
-                                  .grad_in_sum = grad_up.column_sums};
-    if (down.needs_input()) plain.out = in_fp8 ? rows.matrix(intermediate_) : plain.grad_out;
-    down.input_gradient(
-        grad.values,
-        {.out = plain.grad_out,
-         .epilogue = in_fp8 ? ops::Epilogue(ops::Fp8ActivationBackward{
-                                  plain, up.rounding(Role::kGradient), preactivation.converted,
-                                  up.needs_gradient()})
-                            : plain});
-    up.add_input_gradient(grad_up.values, to_x);
-    down.parameter_gradients(grad, plain.out);
+Mlp::Saved Mlp::forward(const Var& x, LinearCall& up, LinearCall& down, const Tensor& result) const {
+  const Tensor preactivation = x.rows().matrix(up_.outputs());
+  if (result || down.needs_preparing()) {
+    const Tensor hidden = x.rows().matrix(intermediate_);
+    up.multiply(up.prepare(x.value()), preactivation,
+                ops::Activation{activation_, preactivation, hidden});
+    const ops::Matmul matmul = down.prepare(hidden);
+    if (result) down.multiply(matmul, result);
+  } else {
+    up.multiply(up.prepare(x.value()), preactivation);
   }
-  up.parameter_gradients(grad_up, input ? input() : Tensor());
+  return {.preactivation = preactivation};
+}
+
+// One pass turns the preactivation into its gradient, and the hidden values' gradient back into the
+// hidden values, which the weight's gradient needs.
+Gradient Mlp::backward(const Rows& rows, LinearCall& up, LinearCall& down, const Gradient& grad,
+                       const Saved& saved, GradientSlot& to_x) const {
+  Gradient grad_up{saved.preactivation, column_sums_if(up.wants_column_sums(), rows, up_.outputs())};
+  const Tensor hidden = rows.matrix(intermediate_);
+  const ops::ActivationBackward activation{.kind = activation_,
+                                           .in = saved.preactivation,
+                                           .grad_out = hidden,
+                                           .grad_in = grad_up.values,
+                                           .out = down.needs_input() ? hidden : Tensor(),
+                                           .grad_in_sum = grad_up.column_sums};
+  down.input_gradient(grad.values, {.out = hidden, .epilogue = activation});
+  up.add_input_gradient(grad_up.values, to_x);
+  down.parameter_gradients(grad, hidden);
+  return grad_up;
+}
+
+Mlp::Saved Mlp::forward_in_fp8(const Var& x, LinearCall& up, LinearCall& down,
+                               const Tensor& result) const {
+  ops::Fp8Activation activation{.plain = {activation_}, .keeps = down.needs_input()};
+  if (x.pass().tape.records()) activation.slopes = up.rounding(Role::kSlopes);
+  if (activation.keeps) activation.plain.out = x.rows().matrix(intermediate_);
+  const Saved saved{.slopes = activation.slopes.out, .hidden = activation.plain.out};
+  activation.result = down.rounding(Role::kInput);
+  if (!activation.keeps) activation.plain.out = x.rows().matrix(intermediate_);
+  activation.plain.in = x.rows().matrix(up_.outputs());
+
+  up.multiply(up.prepare(x.value()), activation.plain.in, activation);
+  const ops::Matmul matmul = down.prepare(activation.plain.out);
+  if (result) down.multiply(matmul, result);
+  return saved;
+}
+
+Gradient Mlp::backward_in_fp8(const Rows& rows, LinearCall& up, LinearCall& down,
+                              const Gradient& grad, const Saved& saved, GradientSlot& to_x) const {
+  Gradient grad_up{rows.matrix(up_.outputs())};
+  const ops::Fp8ActivationBackward activation{rows.matrix(intermediate_), saved.slopes,
+                                              grad_up.values, up.rounding(Role::kGradient),
+                                              up.needs_gradient()};
+  down.input_gradient(grad.values, {.out = activation.grad_out, .epilogue = activation});
+  up.add_input_gradient(grad_up.values, to_x);
+  down.parameter_gradients(grad, saved.hidden);
+  return grad_up;
 }
 
 }  // namespace weft

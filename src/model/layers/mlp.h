@@ -27,7 +27,7 @@ struct MlpSpec {
 };
 
 // down(f(gate(x)) * up(x)), or down(f(up(x))). It is one function on the tape, because its
-// activation runs inside the matmuls' kernels, and its result is computed again and not saved.
+// activation runs inside the matmuls' kernels, and the backward needs only what went into that.
 class Mlp {
  public:
   Mlp(const Builder& builder, const MlpSpec& spec) : Mlp(builder, spec, {""}, {}) {}
@@ -40,9 +40,22 @@ class Mlp {
   Var partial(const Var& x, const Tensor& groups = {}) const { return apply(x, x.saved(), groups); }
 
  private:
+  // For the backward: either the first, or in fp8 the others.
+  struct Saved {
+    Tensor preactivation;  // [tokens, gate | up]
+    ops::Quantized slopes;
+    Tensor hidden;  // Only for an adapter.
+  };
+
   Var apply(const Var& x, SavedValue input, const Tensor& groups) const;
-  void backward(const Rows& rows, LinearCall& up, LinearCall& down, const Gradient& grad,
-                const Operand& preactivation, const SavedValue& input, GradientSlot& to_x) const;
+  // `result` may be absent. A backward does all but the gradients of `up`'s parameters, and returns
+  // that of its output.
+  Saved forward(const Var& x, LinearCall& up, LinearCall& down, const Tensor& result) const;
+  Gradient backward(const Rows& rows, LinearCall& up, LinearCall& down, const Gradient& grad,
+                    const Saved& saved, GradientSlot& to_x) const;
+  Saved forward_in_fp8(const Var& x, LinearCall& up, LinearCall& down, const Tensor& result) const;
+  Gradient backward_in_fp8(const Rows& rows, LinearCall& up, LinearCall& down, const Gradient& grad,
+                           const Saved& saved, GradientSlot& to_x) const;
 
   ops::Nonlinearity activation_;
   int64_t intermediate_;  // This rank's.

@@ -18,7 +18,10 @@ struct WarpGroups {
 
   template <class Meanwhile, class... Products>
   static __device__ void multiply_transposed(const Meanwhile& meanwhile, Products... products) {
-    start_batch([&] { (start_product(products), ...); }, products.sums...);
+    const auto start = [](auto p) {
+      start_product(p, describe(p.a.at(threadIdx.x / 128 * kRowsTogether, 0)), describe(p.b.at(0, 0)));
+    };
+    start_batch([&] { (start(products), ...); }, products.sums...);
     meanwhile();
     await_batches(products.sums...);
   }
@@ -27,7 +30,8 @@ struct WarpGroups {
   static __device__ void add_matmul(Sums<kCols>& sums, const Sums<kRows>& a,
                                     Tile<kRows, kCols>& b) {
     const InRegisters left(a);
-    start_batch([&] { start_matmul(sums, left, b); }, sums);
+    const uint64_t right = describe(b.at(0, 0));
+    start_batch([&] { start_matmul(sums, left, right); }, sums);
     await_batches(sums);
   }
 };

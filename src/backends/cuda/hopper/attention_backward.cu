@@ -15,7 +15,7 @@
 namespace weft::cuda::flash {
 namespace {
 
-using hopper::address_of, hopper::Barrier;
+using hopper::Barrier;
 
 constexpr int kKeys = kOnePassKeys, kQueries = kOnePassQueries;
 
@@ -125,28 +125,12 @@ struct Route {
     int query, head, direction;
   };
   __device__ Place start() const { return {last_query, first_head, -kQueries}; }
-  __device__ void advance(Place& at) const {
-    if (++at.head < first_head + heads) return;
-    at.head = first_head;
-    at.query += at.direction;
-    if (at.query < early) at = {late, first_head, kQueries};
+  __device__ Place after(Place at) const {
+    if (at.head + 1 < first_head + heads) return {at.query, at.head + 1, at.direction};
+    if (at.query + at.direction < early) return {late, first_head, kQueries};
+    return {at.query + at.direction, first_head, at.direction};
   }
 };
-
-// By the whole block, once each warp has stored its scores' gradients. Each group of four warps takes
-// one panel of the columns, over all the keys.
-template <class S>
-__device__ void start_grad_q(Sums<64>& grad_q, OnePassRoom<S>& room, int parity) {
-  const uint64_t left = describe(room.grads[parity][0].at(0, 0));
-  const uint64_t right = describe(room.keys[0].at(0, threadIdx.x / 128 * 8));
-  hopper::publish_stores();
-  __syncthreads();
-  start_batch([&] {
-#pragma unroll
-    for (int k = 0; k < kKeys; k += 16)
-      start_square<true>(grad_q.values, left + 8 * k, right + 8 * k, k > 0);
-  });
-}
 
 template <class S>
 __global__ void __launch_bounds__(S::kThreads, S::kBlocks)
@@ -160,9 +144,14 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocks)
   const typename S::template ShareOf<2 * kKeys, Owner::kKeys> share(a, blockIdx.x);
   if (share.first >= share.length) return;
 
+  // As in start_of_room(), the compiler then keeps it.
+  const uint32_t base = __shfl_sync(kAllLanes, hopper::address_of(room), 0);
+  const auto address = [&](const auto& part) -> uint32_t {
+    return base + (reinterpret_cast<const char*>(&part) - reinterpret_cast<const char*>(&room));
+  };
   // They follow the tiles, whose alignment would otherwise pad them.
   auto* summaries = reinterpret_cast<Summaries*>(&room + 1);
-  const auto filled = [&](int stage) { return Barrier{address_of(summaries[kStages]) + 8 * stage}; };
+  const auto filled = [&](int stage) { return Barrier{address(summaries[kStages]) + 8 * stage}; };
   const Barrier keys_filled = filled(kStages);
   const int first_head = share.head * a.group() / a.parts;
   const Route route{share.first / 2, (share.length - 1) / kKeys * kKeys - share.first / 2,
@@ -171,40 +160,40 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocks)
   const int all_steps =
       route.steps_from(route.early) + (route.late > route.early ? route.steps_from(route.late) : 0);
 
-  // By thread 0.
+  // By one thread.
   const auto fetch_keys = [&](int key) {
     keys_filled.arrive_expecting(sizeof room.keys + sizeof room.values);
     for (int panel = 0; panel < kDim / 64; ++panel) {
       const int row = share.start + key, col = share.head / a.parts * kDim + 64 * panel;
-      hopper::copy_box(p.k, row, col, address_of(room.keys[0].runs[panel]), keys_filled);
-      hopper::copy_box(p.v, row, col, address_of(room.values[0].runs[panel]), keys_filled);
+      hopper::copy_box(p.k, row, col, address(room.keys[0].runs[panel]), keys_filled);
+      hopper::copy_box(p.v, row, col, address(room.values[0].runs[panel]), keys_filled);
     }
   };
-  Route::Place fetched = route.start();
-  const auto fetch_queries = [&](int step) {
-    if (step >= all_steps) return;
+  const auto fetch_queries = [&](int step, Route::Place fetched) {
     const int stage = step % kStages;
     auto& to = room.stages[stage];
     filled(stage).arrive_expecting(sizeof to + sizeof(Summaries));
     for (int panel = 0; panel < kDim / 64; ++panel) {
       const int row = share.start + fetched.query, col = fetched.head * kDim + 64 * panel;
-      hopper::copy_box(p.q, row, col, address_of(to.q.runs[panel]), filled(stage));
-      hopper::copy_box(p.grad_out, row, col, address_of(to.grad_out.runs[panel]), filled(stage));
+      hopper::copy_box(p.q, row, col, address(to.q.runs[panel]), filled(stage));
+      hopper::copy_box(p.grad_out, row, col, address(to.grad_out.runs[panel]), filled(stage));
     }
-    hopper::copy_bytes(&p.tile(share, fetched.head, fetched.query), address_of(summaries[stage]),
+    hopper::copy_bytes(&p.tile(share, fetched.head, fetched.query), address(summaries[stage]),
                        sizeof(Summaries), filled(stage));
-    route.advance(fetched);
   };
   if (threadIdx.x == 0) {
     for (int i = 0; i <= kStages; ++i) filled(i).init(1);
     hopper::publish_barriers();
     fetch_keys(route.early);
-    fetch_queries(0);
+    fetch_queries(0, route.start());
   }
   __syncthreads();
 
-  const int group = threadIdx.x / 128, lane = threadIdx.x % 32;
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const int group = S::kGroups > 1 ? warp / 4 : 0;
+  const auto operand = [&](const auto& tile) { return hopper::describe_operand(address(tile)); };
   Route::Place at = route.start();
+  filled(0).wait(0);
   for (int step = 0; step < all_steps;) {
     const int key = step == 0 ? route.early : route.late;
     keys_filled.wait(step == 0 ? 0 : 1);
@@ -216,47 +205,67 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocks)
     pin_all();
 
 #pragma unroll 1
-    for (const int end = step + route.steps_from(key); step < end; ++step, route.advance(at)) {
+    for (const int end = step + route.steps_from(key); step < end; ++step, at = route.after(at)) {
       const int stage = step % kStages;
       auto& [queries, grad_outs] = room.stages[stage];
-      const Summaries& of_queries = summaries[stage];
-      filled(stage).wait(step / kStages % 2);
 #pragma unroll
       for (int turn = 0; turn < kTurns; ++turn) {
         // Both are [keys, queries]. Each matmul runs while the result of the one before is used.
         Sums<kQueries> scores, grads;
-        start_batch([&] { start_product(Product{scores, room.keys[turn], queries}); });
-        start_batch([&] { start_product(Product{grads, room.values[turn], grad_outs}); });
-        if (turn == 0 && threadIdx.x == 0) fetch_queries(step + 1);
+        const auto start = [&](auto& sums, auto& own, auto& streamed) {
+          start_batch([&] {
+            start_product(Product{sums, own, streamed}, operand(own.runs[0][64 * group]),
+                          operand(streamed));
+          });
+        };
+        start(scores, room.keys[turn], queries);
+        start(grads, room.values[turn], grad_outs);
+        if (turn == 0 && step + 1 < all_steps && warp == 0 && hopper::is_elected())
+ fetch_queries(step + 1, route.after(at));
 
         await_batches<1>(scores);
-        scores.each([&](int, int col, float& x) { x = power_of_two(a.outer * x - of_queries.lse[col]); });
+        scores.each([&](int, int col, float& x) { x = power_of_two(a.outer * x - summaries[stage].lse[col]); });
         if (const int ahead = key + turn * S::kTogether - at.query; ahead > -S::kTogether) {
           scores.each([&](int half, int col, float& x) { x = ahead + scores.row(half) > col ? 0 : x; });
         }
         const InRegisters probabilities(scores);
-        start_batch([&] { start_matmul(grad_v[turn], probabilities, grad_outs); });
+        start_batch([&] { start_matmul(grad_v[turn], probabilities, operand(grad_outs)); });
 
         await_batches<1>(grads);
-        grads.each([&](int, int col, float& grad, float x) { grad = x * (grad - of_queries.along[col]); }, scores);
+        grads.each([&](int, int col, float& grad, float x) { grad = x * (grad - summaries[stage].along[col]); }, scores);
         const InRegisters rounded(grads);
-        auto& stored = room.grads[step % 2][turn];
+        const int row = threadIdx.x / 32 * kWarpRows + lane % 16;
 #pragma unroll
         for (int k = 0; k < kQueries / 16; ++k) {
-          hopper::store_matrices(
-              address_of(stored.at(threadIdx.x / 32 * kWarpRows + lane % 16, 2 * k + lane / 16)),
-              rounded.runs[k]);
+          hopper::store_matrices(address(room.grads[step % 2][turn].at(row, 2 * k + lane / 16)),
+                                 rounded.runs[k]);
         }
-        Sums<64> grad_q;
-        if (turn == kTurns - 1) start_grad_q(grad_q, room, step % 2);
-        start_batch([&] { start_matmul(grad_k[turn], rounded, queries); });
-        if (turn < kTurns - 1) continue;
+        const auto start_grad_k = [&] {
+          start_batch([&] { start_matmul(grad_k[turn], rounded, operand(queries)); });
+        };
+        if (turn < kTurns - 1) {
+          start_grad_k();
+          continue;
+        }
 
+        // Each group of four warps takes one panel of the queries' gradient, over all the keys.
+        Sums<64> grad_q;
+        hopper::publish_stores();
+        __syncthreads();
+        start_batch([&] {
+#pragma unroll
+          for (int k = 0; k < kKeys; k += 16) {
+            start_square<true>(grad_q.values, operand(room.grads[step % 2]) + 8 * k,
+                               operand(room.keys[0].runs[group]) + 8 * k, k > 0);
+          }
+        });
+        start_grad_k();
         auto& sums = p.tile(share, at.head, at.query).sums[group];
         await_batches<1>(grad_q);
 #pragma unroll
         for (int i = 0; i < 8; ++i) hopper::add_to(sums[i][threadIdx.x % 128], grad_q.values[i]);
       }
+      if (step + 1 < all_steps) filled((step + 1) % kStages).wait((step + 1) / kStages % 2);
       await_batches();
       pin_all();
       if (kStages == 2) __syncthreads();  // Of three, one was free at the last barrier.

@@ -33,7 +33,7 @@ struct LoadsNothing {
 
 struct Store : LoadsNothing {
   static constexpr int kParts = 1;
-  static constexpr bool kIsLong = false;
+  static constexpr int kLongerThan = 0;
   Rows out;
 
   __device__ Floats<8> finish(Spot at, Nothing, const Pack* results) const {
@@ -43,8 +43,8 @@ struct Store : LoadsNothing {
 };
 
 struct Accumulate {
-  static constexpr int kParts = 1, kInFlight = 11;
-  static constexpr bool kSums = false, kIsLong = false;
+  static constexpr int kParts = 1, kInFlight = 11, kLongerThan = 0;
+  static constexpr bool kSums = false;
   Rows out;
 
   __device__ void prefetch(int64_t r, int c) const { out.prefetch(r, c); }
@@ -58,7 +58,7 @@ struct Accumulate {
 template <Nonlinearity kKind, bool kGated>
 struct Activate : LoadsNothing {
   static constexpr int kParts = kGated ? 2 : 1;
-  static constexpr bool kIsLong = !kGated && kKind != Nonlinearity::kRelu2;
+  static constexpr int kLongerThan = !kGated && kKind != Nonlinearity::kRelu2 ? 32 : 0;
   Rows pre_activation, out;
   int width;
 
@@ -77,7 +77,7 @@ struct Differentiate {
   static constexpr int kInFlight = kGated ? 9 : 11;
   static constexpr bool kSums = !kGated;
   // The clamped SwiGLU's arithmetic needs more registers than each of many finishers has.
-  static constexpr bool kIsLong = kKind != Nonlinearity::kClampedSwiglu;
+  static constexpr int kLongerThan = kKind != Nonlinearity::kClampedSwiglu ? 32 : 0;
   struct Loaded {
     Pack x, up;
   };
@@ -106,7 +106,7 @@ struct Differentiate {
 template <class Round>
 struct Rounded {
   static constexpr int kParts = Round::kParts;
-  static constexpr bool kIsLong = kParts == 1;
+  static constexpr int kLongerThan = kParts == 1 ? 32 : 0;
   Round round;
   fp8::Scales scales;
 };

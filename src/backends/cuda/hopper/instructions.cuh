@@ -15,9 +15,10 @@ constexpr int kSquareBytes = 2 * 64 * kDepth;
 
 extern __shared__ uint8_t room[];
 
-// Swizzled operands start at multiples of 1024, so a launch asks for that much more.
+// Swizzled operands start at multiples of 1024, so a launch asks for that much more. The shuffle
+// keeps the compiler from finding the address again in each loop, which is slow while matmuls run.
 __device__ inline uint32_t start_of_room() {
-  return (__cvta_generic_to_shared(room) + 1023) & ~1023U;
+  return __shfl_sync(0xffffffffU, (static_cast<uint32_t>(__cvta_generic_to_shared(room)) + 1023) & ~1023U, 0);
 }
 
 template <class T>
@@ -43,6 +44,13 @@ __device__ inline uint32_t rank_in_cluster() {
   uint32_t rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
   return rank;
+}
+
+// True in one lane of the warp. What only that lane does may use the warp's uniform registers.
+__device__ inline bool is_elected() {
+  uint32_t elected;
+  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\nselp.b32 %0, 1, 0, one;\n}" : "=r"(elected));
+  return elected != 0;
 }
 
 __device__ inline void sync_cluster() {
@@ -129,23 +137,31 @@ __device__ inline void multicast_box(const CUtensorMap& map, int row, int col, u
       : "memory");
 }
 
-// to (+)= the floats at `from`. It returns once they have been read. Both ends and the size are
-// multiples of 16 bytes.
-__device__ inline void send_floats(uint32_t from, float* to, int bytes, bool add) {
+// Starts box (+)= what is at `from`, for one of a stack of matrices.
+__device__ inline void send_box(uint32_t from, const CUtensorMap& map, int matrix, int row, int col,
+                                bool add) {
   if (add) {
     asm volatile(
-        "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
-        "r"(from), "r"(bytes)
+        "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+        "r"(col), "r"(row), "r"(matrix), "r"(from)
         : "memory");
   } else {
-    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from),
-                 "r"(bytes)
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+        "r"(col), "r"(row), "r"(matrix), "r"(from)
+        : "memory");
   }
+}
+
+// Until all that this thread has sent has been read.
+__device__ inline void await_sending() {
   asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-// An atomic addition whose result nothing waits for.
+// Atomic additions whose results nothing waits for.
+__device__ inline void add_to(float& to, float x) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(&to), "f"(x));
+}
 __device__ inline void add_to(float4& to, const float (&x)[4]) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&to), "f"(x[0]), "f"(x[1]),
                "f"(x[2]), "f"(x[3]));
@@ -241,48 +257,36 @@ __device__ inline void multiply_add(float (&sums)[64], uint64_t a, uint64_t b) {
   multiply_add<128, DType::kBF16, false, false>(sums, a, b, 1);
 }
 
-__device__ inline void begin_wgmma(float (&sums)[128]) {
-  asm volatile("wgmma.fence.sync.aligned;" : WEFT_SIXTY_FOUR(0), WEFT_SIXTY_FOUR(64)::"memory");
-}
-__device__ inline void await_wgmma(float (&sums)[128]) {
-  asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;"
-               : WEFT_SIXTY_FOUR(0), WEFT_SIXTY_FOUR(64)::"memory");
-}
-
-__device__ inline void begin_wgmma(float (&sums)[96]) {
-  asm volatile("wgmma.fence.sync.aligned;" : WEFT_NINETY_SIX::"memory");
-}
-__device__ inline void await_wgmma(float (&sums)[96]) {
-  asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;"
-               : WEFT_NINETY_SIX::"memory");
-}
-
-__device__ inline void begin_wgmma(float (&sums)[64]) {
-  asm volatile("wgmma.fence.sync.aligned;" : WEFT_SIXTY_FOUR(0)::"memory");
-}
-__device__ inline void await_wgmma(float (&sums)[64]) {
-  asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;"
-               : WEFT_SIXTY_FOUR(0)::"memory");
-}
-
 // The compiler may not move a use of the sums past this.
 template <int kCount>
 __device__ void pin(float (&sums)[kCount]) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
+
+// What start() starts is one batch. `sums` are those that have been written to since the last.
+template <class Start, class... AllSums>
+__device__ void start_batch(const Start& start, AllSums&... sums) {
+  (pin(sums), ...);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  start();
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits for all batches but the last kLater. `sums` may then be read.
+template <int kLater = 0, class... AllSums>
+__device__ void await_batches(AllSums&... sums) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLater) : "memory");
+  (pin(sums), ...);
+}
+
 // Starts sums += a [64, kDepth] · bᵀ.
 template <int kCount>
 __device__ void start_panel(float (&sums)[kCount], uint64_t a, uint64_t b) {
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  start_batch([&] {
 #pragma unroll
-  for (int k = 0; k < kDepth / 16; ++k) multiply_add(sums, a + 2 * k, b + 2 * k);
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-template <int kCount>
-__device__ void await_panels(float (&sums)[kCount]) {
-  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-  pin(sums);
+    for (int k = 0; k < kDepth / 16; ++k) multiply_add(sums, a + 2 * k, b + 2 * k);
+  });
 }
 
 #undef WEFT_FOUR

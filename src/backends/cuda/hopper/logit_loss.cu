@@ -16,6 +16,15 @@ namespace {
 constexpr float kTargetPower = -50, kLargestSum = 0x1p70F;
 constexpr int kWarps = 32;  // In a block of the small kernels. Each has a row.
 
+struct alignas(8) Target {
+  int id;
+  float logit;
+};
+
+__device__ float slope_at(float inverse_cap, float capped) {
+  return 1 - (capped * inverse_cap) * (capped * inverse_cap);
+}
+
 struct Softmax {
   Rows hidden, table, exponentials;
   int rows, width, vocab;
@@ -23,15 +32,11 @@ struct Softmax {
   const int32_t* targets;
   const float* weights;
   float *losses, *factors;
-  float* target_logits;  // [rows]
-  float* sums;           // [rows, tiles]
-  int tiles;
+  float (*sums)[32];  // Of each row's exponentials, in parts.
+  Target* found;      // For each row.
 
   __device__ float capped(float logit) const {
     return cap > 0 ? fast_capped(cap, inverse_cap, logit) : logit;
-  }
-  __device__ float slope(float logit) const {
-    return cap > 0 ? 1 - (logit * inverse_cap) * (logit * inverse_cap) : 1;
   }
   // By a warp.
   __device__ float logit(int row, int id) const {
@@ -46,7 +51,7 @@ struct Softmax {
     const float own = exp2f(power), ratio = others / own;
     losses[row] = ratio < kLargestSum ? log1pf(ratio) : logf(others) - power / kLog2E;
     if (weights == nullptr) return;
-    exponentials(row, targets[row]) = -others * slope(target_logits[row]);
+    exponentials(row, targets[row]) = -others * slope_at(inverse_cap, found[row].logit);
     factors[row] = weights[row] / (own + others);
   }
 };
@@ -56,40 +61,35 @@ __global__ void __launch_bounds__(32 * kWarps) target_kernel(const __grid_consta
   take_turn();
   if (row >= s.rows) return;
   const float logit = s.logit(row, s.targets[row]);
-  if (threadIdx.x % 32 == 0) s.target_logits[row] = logit;
+  s.sums[row][threadIdx.x % 32] = 0;
+  if (threadIdx.x % 32 == 0) s.found[row] = {s.targets[row], logit};
 }
 
+// A shuffle takes hundreds of cycles while matmuls run, so each lane adds to a sum of its own.
 template <bool kCapped>
 struct Exponentiate {
-  static constexpr int kParts = 1, kInFlight = 6;
-  static constexpr bool kSums = false, kIsLong = false;
-  struct Target {
-    int id;
-    float logit;
-  };
+  static constexpr int kParts = 1, kInFlight = 11, kLongerThan = 0;
+  static constexpr bool kSums = false;
   Softmax s;
 
   __device__ void prefetch(int64_t, int) const {}
-  __device__ Target fetch(int64_t row, int) const { return {s.targets[row], s.target_logits[row]}; }
+  __device__ Target fetch(int64_t row, int) const { return s.found[row]; }
   __device__ Floats<8> finish(Spot at, Target target, const Pack* results) const {
     Floats<8> logits = unpack(results[0]), terms;
     const float shift = kTargetPower - kLog2E * target.logit;
+    // A bit for each column that is the target or padding. These shifts give 0 from 32 on.
+    const unsigned left_out = __funnelshift_lc(0, 1, target.id - at.col) |
+                              __funnelshift_lc(0, ~0U, max(s.vocab - at.col, 0));
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       if (kCapped) logits[i] = fast_capped(s.cap, s.inverse_cap, logits[i]);
-      terms[i] = power_of_two(kLog2E * logits[i] + shift);
+      terms[i] = power_of_two(left_out >> i & 1 ? -INFINITY : kLog2E * logits[i] + shift);
     }
-    if (static_cast<unsigned>(target.id - at.col) < 8 || at.col + 8 > s.vocab) {
+    add_to(s.sums[min(static_cast<int>(at.row), s.rows - 1)][threadIdx.x % 32],
+           at.exists ? terms.sum() : 0);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        if (at.col + i == target.id || at.col + i >= s.vocab) terms[i] = 0;
-      }
-    }
-    const float sum = across_warp(at.exists ? terms.sum() : 0);
-    if (at.exists && at.col % kFullTile == 0) s.sums[at.row * s.tiles + at.col / kFullTile] = sum;
-#pragma unroll
-    for (int i = 0; i < 8 && kCapped; ++i) terms[i] *= s.slope(logits[i]);
-    if (s.weights != nullptr) at.store(s.exponentials, pack<Bf16>(terms));
+    for (int i = 0; i < 8 && kCapped; ++i) terms[i] *= slope_at(s.inverse_cap, logits[i]);
+    fp8::store_if(at.exists && s.weights != nullptr, &s.exponentials(at.row, at.col), pack<Bf16>(terms));
     return {};
   }
 };
@@ -108,21 +108,18 @@ __device__ void repeat_row(const Softmax& s, int row) {
   for (int id = threadIdx.x; id < s.vocab; id += blockDim.x) {
     const float logit = s.exponentials(row, id);
     const float term = id == s.targets[row] ? 0 : fast_exp(logit - peak);
-    s.exponentials(row, id) = term * s.slope(logit);
+    s.exponentials(row, id) = term * slope_at(s.inverse_cap, logit);
     others += term;
   }
   others = across_row(others);
-  if (threadIdx.x == 0) s.conclude(row, kLog2E * (s.target_logits[row] - peak), others);
+  if (threadIdx.x == 0) s.conclude(row, kLog2E * (s.found[row].logit - peak), others);
 }
 
 __global__ void __launch_bounds__(32 * kWarps) conclusion_kernel(const __grid_constant__ Softmax s) {
   __shared__ bool overflows[kWarps];
   const int first = blockIdx.x * kWarps, warp = threadIdx.x / 32, row = first + warp;
   take_turn();
-  float others = 0;
-  for (int tile = threadIdx.x % 32; tile < s.tiles && row < s.rows; tile += 32)
-    others += s.sums[int64_t{row} * s.tiles + tile];
-  others = across_warp(others);
+  const float others = across_warp(row < s.rows ? s.sums[row][threadIdx.x % 32] : 0);
   if (threadIdx.x % 32 == 0) {
     overflows[warp] = others > kLargestSum;
     if (row < s.rows && !overflows[warp]) s.conclude(row, kTargetPower, others);
@@ -136,12 +133,10 @@ __global__ void __launch_bounds__(32 * kWarps) conclusion_kernel(const __grid_co
 }  // namespace
 
 bool logit_loss(Device& device, const ops::LogitLoss& op) {
-  constexpr int64_t kMostBytes = 32 * kMiB;  // The workspace that cuBLAS has anyway.
   const ops::CrossEntropy& loss = op.loss;
-  const int64_t rows = op.hidden.rows, tiles = ceil_div(loss.logits.cols, kFullTile);
-  const int64_t bytes = rows * (1 + tiles) * sizeof(float);
-  if (!takes(device, op.matmul()) || bytes > kMostBytes) return false;
-  auto* room = reinterpret_cast<float*>(device.workspace(bytes));
+  const int64_t rows = op.hidden.rows;
+  if (!takes(device, op.matmul()) || device.is_deterministic()) return false;
+  auto* sums = reinterpret_cast<float(*)[32]>(device.workspace(rows * (32 * sizeof(float) + sizeof(Target))));
   const Softmax softmax{.hidden = op.hidden,
                         .table = op.table,
                         .exponentials = loss.logits,
@@ -149,14 +144,12 @@ bool logit_loss(Device& device, const ops::LogitLoss& op) {
                         .width = static_cast<int>(op.hidden.cols),
                         .vocab = static_cast<int>(loss.vocab),
                         .cap = loss.cap,
-                        .inverse_cap = 1 / loss.cap,
+                        .inverse_cap = loss.cap > 0 ? 1 / loss.cap : 0,
                         .targets = loss.targets.data<int32_t>(),
                         .weights = loss.weights.data<float>(),
                         .losses = loss.losses.data<float>(),
                         .factors = op.factors.data<float>(),
-                        .target_logits = room,
-                        .sums = room + rows,
-                        .tiles = static_cast<int>(tiles)};
+.sums = sums, .found = reinterpret_cast<Target*>(sums + rows)};
   const Grid by_rows{dim3(ceil_div(rows, kWarps)), 32 * kWarps};
   launch_dependent(device, target_kernel, by_rows, softmax);
   if (loss.cap > 0) {

@@ -102,6 +102,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     staged.thin[stage].start_loading(from_corner(p.thin, top, 0));
   };
 
+  take_turn();
   start_loading(begin, 0);
   if constexpr (kFactor == Factor::kB) staged.b.start_loading(from_corner(p.b, left, 0));
   tiles::Sums<kRank> down[kWarpCols / 16];
@@ -146,8 +147,8 @@ void launch_low_rank(Device& device, const Adapters& adapters) {
   const int rows_of_block = round_up(ceil_div(rows, pieces), kBlockRows);
   constexpr int kBytes = sizeof(Staged<kFactor, kRank>);
   allow_shared(device, low_rank_kernel<kFactor, kRank>, kBytes);
-  low_rank_kernel<kFactor, kRank>
-      <<<dim3(strips, ceil_div(rows, rows_of_block)), kBlockThreads, kBytes, device.stream()>>>(
+  launch_dependent(device, low_rank_kernel<kFactor, kRank>,
+      {dim3(strips, ceil_div(rows, rows_of_block)), kBlockThreads, kBytes},
           adapters, rows_of_block);
 }
 
@@ -192,7 +193,7 @@ bool low_rank_backward(Device& device, const ops::LowRankBackward& op) {
   }
   if (most_rank > 32 || !can_pack({op.b}, 8)) return false;
 
-  check(cudaMemsetAsync(sums.data(), 0, bytes, device.stream()), "clearing sums");
+  dispatch(device, ops::Fill{sums});
   (most_rank <= 16 ? launch_low_rank<Factor::kB, 16> : launch_low_rank<Factor::kB, 32>)(device,
                                                                                         adapters);
   dispatch(device, ops::Copy{.in = sums, .out = op.low_rank, .scale = op.scale});

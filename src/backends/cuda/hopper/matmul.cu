@@ -19,7 +19,7 @@ void launch_plain(Device& device, const ops::FusedMatmul& op, const Epilogue& ep
     return ceil_div(ceil_div(out.rows, kRows) * across, device.multiprocessors() / 2 * 2);
   };
   const double full = waves(kFullTile), middle = (grouped ? 0.78 : 0.82) * waves(kMiddleTile),
-               half = 0.63 * waves(kHalfTile);
+               half = kHalfTileTime * waves(kHalfTile);
   if (out.cols <= kHalfTile || half < std::min(middle, full))
     return launch_matmul<F, kHalfTile>(device, op, epilogue);
   if (middle < full) return launch_matmul<F, kMiddleTile>(device, op, epilogue);

@@ -20,11 +20,11 @@ namespace weft::cuda::hopper {
 
 constexpr int kRows = 128;  // Of a tile, which has one of three widths.
 constexpr int kFullTile = 256, kMiddleTile = 192, kHalfTile = 128;
+constexpr double kHalfTileTime = 0.63;  // As a share of a full one's.
 constexpr int kMultipliers = 8;  // Warps.
 // With seven finishers, a block starts with too few registers for the widest instruction, and two
-// of half the width run 7% slower. That pays where the epilogue is long and the depth short.
+// of half the width run 7% slower. That pays up to an epilogue's kLongerThan steps of depth.
 constexpr int kFewFinishers = 3, kManyFinishers = 7;
-constexpr int kFewSteps = 32;
 constexpr int threads_with(int finishers) { return 32 * (kMultipliers + finishers + 1); }
 
 constexpr int kBytesOfA = 2 * kRows * kDepth;
@@ -60,6 +60,16 @@ struct Shared {
   __device__ Barrier emptied(int stage) const { return barrier(kStages + stage); }
   __device__ Barrier result_filled() const { return barrier(2 * kStages); }
   __device__ Barrier result_emptied() const { return barrier(2 * kStages + 1); }
+
+  __device__ void init_barriers(int finishers) const {
+    for (int stage = 0; stage < kStages; ++stage) {
+      filled(stage).init(1);
+      emptied(stage).init(2 * kMultipliers);
+    }
+    result_filled().init(kMultipliers);
+    result_emptied().init(finishers);
+    publish_barriers();
+  }
 };
 
 template <int kStages>
@@ -92,24 +102,39 @@ struct Tile {
   bool shares_b;  // With the cluster's other block.
 };
 
-// visit(tile) for each of this block's. A tile covers kWidth columns of each part. The two blocks
-// move in step, so an odd number of tiles is followed by one that lies right of the result.
+// This block's tiles, which cover kWidth columns of each part. The two blocks move in step, so an
+// odd number of tiles is followed by one that lies right of the result.
+template <int kWidth>
+class OwnTiles {
+ public:
+  __device__ explicit OwnTiles(const Problem& p) : p_(p) {}
+
+  // One with no rows comes after the last.
+  __device__ Tile next() {
+    const int across = ceil_div(p_.width, kWidth), rank = rank_in_cluster();
+    const auto down = [&] { return ceil_div(end_ - begin_, kRows); };
+    while (pair_ >= ceil_div(down() * across, 2)) {
+      pair_ -= ceil_div(down() * across, 2);
+      if (++group_ == p_.groups) return {};
+      begin_ = end_;
+      end_ = p_.starts != nullptr ? __ldg(&p_.starts[group_ + 1]) : p_.rows;
+    }
+    const auto [row, col] = in_bands(2 * pair_ + rank, down(), across, p_.band);
+    const bool shares_b = col == in_bands(2 * pair_ + 1 - rank, down(), across, p_.band).y;
+    const int top = begin_ + row * kRows;
+    pair_ += gridDim.x / 2;
+    return {group_, top, col * kWidth, min(kRows, end_ - top), shares_b};
+  }
+
+ private:
+  const Problem& p_;
+  int pair_ = blockIdx.x / 2, group_ = -1, begin_ = 0, end_ = 0;
+};
+
 template <int kWidth, class Visitor>
 __device__ void for_own_tiles(const Problem& p, const Visitor& visit) {
-  const int across = ceil_div(p.width, kWidth), rank = rank_in_cluster();
-  int index = blockIdx.x / 2;
-  for (int group = 0, begin = 0; group < p.groups; ++group) {
-    const int end = p.starts != nullptr ? __ldg(&p.starts[group + 1]) : p.rows;
-    const int down = ceil_div(end - begin, kRows), pairs = ceil_div(down * across, 2);
-    for (; index < pairs; index += gridDim.x / 2) {
-      const auto [row, col] = in_bands(2 * index + rank, down, across, p.band);
-      const int top = begin + row * kRows;
-      const bool shares_b = col == in_bands(2 * index + 1 - rank, down, across, p.band).y;
-      visit(Tile{group, top, col * kWidth, min(kRows, end - top), shares_b});
-    }
-    index -= pairs;
-    begin = end;
-  }
+  OwnTiles<kWidth> tiles(p);
+  for (Tile tile = tiles.next(); tile.rows > 0; tile = tiles.next()) visit(tile);
 }
 
 template <class F, int kParts, int kCols>
@@ -153,6 +178,8 @@ __device__ void multiply_tiles(const Problem& p, Shared<kCols> shared, int warp,
   Ring<Shared<kCols>::kStages> ring;
   uint32_t parity = 0;
   float sums[kCols / 2];
+  // The shuffle keeps the compiler from loading them again for each tile.
+  const float scale = F::kFp8 ? __shfl_sync(kAllLanes, p.scale * *p.a_scale * *p.b_scale, 0) : p.scale;
   // Adds the i-th 32 bytes of the stage's depth. Descriptors count in 16 bytes.
   const auto add_slice = [&]<class Of>(Of, int i, int accumulate) {
     constexpr bool kDepthDownB = Of::kDepthDownB;
@@ -171,20 +198,23 @@ __device__ void multiply_tiles(const Problem& p, Shared<kCols> shared, int warp,
     if (lane < 2) shared.emptied(ring.stage).arrive_in_block(lane);
     ring.advance();
   };
-  for_own_tiles<kCols / kParts>(p, [&](Tile tile) {
+  OwnTiles<kCols / kParts> tiles(p);
+  for (int rows = tiles.next().rows; rows > 0;) {
     // Warps whose rows all lie past the end only pass the stages on, which saves time and power.
-    const int steps = warp / 4 * kRows / 2 < tile.rows ? p.steps : 0;
+    const int steps = warp / 4 * kRows / 2 < rows ? p.steps : 0;
     for (int step = steps; step < p.steps; ++step) with_stage([] {});
+    if (steps == 0) rows = tiles.next().rows;
     for (int step = 0; step < steps; ++step) {
       with_stage([&] {
-        begin_wgmma(sums);
+        start_batch([&] {
 #pragma unroll
         for (int i = 0; i < kDepth / 16; ++i) add_slice(F(), i, i > 0 ? 1 : step);
-        await_wgmma(sums);
+        }, sums);
+        if (step == 0) rows = tiles.next().rows;  // Its divisions are slow.
+        await_batches(sums);
       });
     }
     if (F::kFp8 || kCols == kHalfTile) {
-      const float scale = F::kFp8 ? p.scale * __ldg(p.a_scale) * __ldg(p.b_scale) : p.scale;
 #pragma unroll
       for (float& sum : sums) sum *= scale;
     }
@@ -192,9 +222,8 @@ __device__ void multiply_tiles(const Problem& p, Shared<kCols> shared, int warp,
       with_stage([&] {
 #pragma unroll 1
         for (int i = 0; 16 * i < min(left, kDepth); ++i) {
-          begin_wgmma(sums);
-          add_slice(Form<F::kBackward, false>(), i, 1);
-          await_wgmma(sums);
+          start_batch([&] { add_slice(Form<F::kBackward, false>(), i, 1); }, sums);
+          await_batches(sums);
         }
       });
     }
@@ -207,7 +236,7 @@ __device__ void multiply_tiles(const Problem& p, Shared<kCols> shared, int warp,
     }
     __syncwarp();
     if (lane == 0) shared.result_filled().arrive();
-  });
+  }
 }
 
 // A warp takes as many whole rows at a time as it has lanes for.
@@ -275,30 +304,43 @@ __device__ void round_tiles(const Problem& p, const Rounded<Round>& epilogue,
   constexpr int kWidth = kCols / Round::kParts, kDown = kRows / fp8::kPatchRows;
   constexpr int kPatches = kDown * kWidth / fp8::kPatchCols;
   uint32_t parity = 0;
+  int first = warp;  // The turns go on from one tile to the next, which evens them out.
   for_own_tiles<kWidth>(p, [&](Tile tile) {
     const auto square = [&](int patch) {
       return fp8::Square::in_patch(tile.top + patch % kDown * fp8::kPatchRows,
                                    tile.left + patch / kDown * fp8::kPatchCols, p.rows);
     };
-    for (int patch = warp; patch < kPatches; patch += kFinishers) {
+    for (int patch = first; patch < kPatches; patch += kFinishers) {
       if (tile.left + patch / kDown * fp8::kPatchCols < p.width)
         epilogue.round.prefetch(square(patch));
     }
-    shared.result_filled().wait(parity);
-    parity ^= 1;
+    int patch = first;
 #pragma unroll 1
-    for (int patch = warp; patch < kPatches; patch += kFinishers) {
-      const fp8::Square at = square(patch);
-      if (at.left >= p.width) continue;
+    for (; patch < kPatches; patch += kFinishers) {
+      fp8::Square at = square(patch);
+      const bool is_inside = at.left < p.width;
+      const int run = (at.left - tile.left) / 8;
+      if (!is_inside) at.left = 0;
+      const auto loaded = epilogue.round.fetch(at);
+      Pack bias[Round::kParts], results[8][Round::kParts];
+      for (int part = 0; part < Round::kParts && kBiased; ++part)
+        bias[part] = p.bias.load_packed(0, part * p.width + at.left);
+      if (patch == first) shared.result_filled().wait(parity);
+#pragma unroll
+      for (int row = 0; row < 8; ++row) {
+#pragma unroll
+        for (int part = 0; part < Round::kParts; ++part)
+          results[row][part] = shared.load_result(at.nearest(row) - tile.top, part * kWidth / 8 + run);
+      }
+      __syncwarp();
+      if (lane == 0 && patch + kFinishers >= kPatches) shared.result_emptied().arrive();
       const auto result = [&](int row, int part) {
-        const Pack sums = shared.load_result((at.top - tile.top) / 8 * 8 + row,
-                                             (part * kWidth + at.left - tile.left) / 8);
-        return kBiased ? pack<Bf16>(unpack(sums) += p.bias.load(0, part * p.width + at.left)) : sums;
+        return kBiased ? pack<Bf16>(unpack(results[row][part]) += unpack(bias[part])) : results[row][part];
       };
-      epilogue.round(at, result, rounders);
+      if (is_inside) epilogue.round(at, result, loaded, rounders);
     }
-    __syncwarp();
-    if (lane == 0) shared.result_emptied().arrive();
+    first = patch - kPatches;
+    parity ^= 1;
   });
   epilogue.scales.end(rounders);
 }
@@ -309,15 +351,7 @@ __global__ void __launch_bounds__(threads_with(kFinishers), 1)
   constexpr bool kCrowded = kFinishers == kManyFinishers;
   const Shared<kCols> shared{start_of_room()};
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  if (threadIdx.x == 0) {
-    for (int stage = 0; stage < Shared<kCols>::kStages; ++stage) {
-      shared.filled(stage).init(1);
-      shared.emptied(stage).init(2 * kMultipliers);
-    }
-    shared.result_filled().init(kMultipliers);
-    shared.result_emptied().init(kFinishers);
-    publish_barriers();
-  }
+  if (threadIdx.x == 0) shared.init_barriers(kFinishers);
   if (threadIdx.x == 32) prefetch_map(p.a), prefetch_map(p.b);
   sync_cluster();
   take_turn();
@@ -338,7 +372,7 @@ __global__ void __launch_bounds__(threads_with(kFinishers), 1)
   } else {
     if constexpr (kCrowded) asm volatile("setmaxnreg.dec.sync.aligned.u32 96;");
     if (warp == kMultipliers + kFinishers) {
-      if (lane == 0) fetch_operands<F, Epilogue::kParts>(p, shared);
+      if (is_elected()) fetch_operands<F, Epilogue::kParts>(p, shared);
     } else if (F::kBackward || !p.bias) {
       finish.template operator()<false>();
     } else {
@@ -346,6 +380,15 @@ __global__ void __launch_bounds__(threads_with(kFinishers), 1)
     }
   }
   sync_cluster();  // The other block still signals this one's barriers.
+}
+
+// A block on each multiprocessor, in clusters of two.
+template <class Kernel, class... Arguments>
+void launch_in_pairs(Device& device, Kernel kernel, int threads, int bytes,
+                     const Arguments&... arguments) {
+  allow_shared(device, kernel, bytes);
+  launch_dependent(device, kernel, {dim3(device.multiprocessors() / 2 * 2), dim3(threads), bytes, 2},
+                   arguments...);
 }
 
 // All of b is read for each band, so bands are as tall as lets their rows of `a` stay in the cache.
@@ -376,14 +419,10 @@ void launch_matmul(Device& device, const ops::FusedMatmul& op, const Epilogue& e
                         main.a_scale.data<float>(),
                         main.b_scale.data<float>()};
   const auto launch = [&](auto kernel, int finishers) {
-    allow_shared(device, kernel, Shared<kCols>::kBytes);
-    launch_dependent(device, kernel,
-                     {dim3(device.multiprocessors() / 2 * 2), dim3(threads_with(finishers)),
-                      Shared<kCols>::kBytes, 2},
-                     problem, epilogue);
+    launch_in_pairs(device, kernel, threads_with(finishers), Shared<kCols>::kBytes, problem, epilogue);
   };
-  if constexpr (Epilogue::kIsLong) {
-    if (problem.steps <= kFewSteps)
+  if constexpr (Epilogue::kLongerThan > 0) {
+    if (problem.steps <= Epilogue::kLongerThan)
       return launch(matmul_kernel<F, kManyFinishers, kCols, Epilogue>, kManyFinishers);
   }
   launch(matmul_kernel<F, kFewFinishers, kCols, Epilogue>, kFewFinishers);

@@ -107,7 +107,7 @@ __device__ void multiply_panels(PanelRing<kRows> ring, int group, float (&sums)[
       start_panel(sums, describe_operand(ring.weight(i) + group * kSquareBytes),
                   describe_operand(ring.input(i)));
     }
-    await_panels(sums);
+    await_batches(sums);
     if (threadIdx.x % 32 == 0) ring.emptied().arrive();
   });
 }

@@ -87,11 +87,10 @@ struct InRegisters {
   }
 };
 
-// Starts this group's rows of a · bᵀ. The sums must be zeros, unless they are 64 wide.
+// Starts this group's rows of a · bᵀ, which `left` and `right` describe. The sums must be zeros,
+// unless they are 64 wide.
 template <int kOwn, int kRows, int kCols>
-__device__ void start_product(Product<kOwn, kRows, kCols> p) {
-  const uint64_t left = describe(p.a.at(threadIdx.x / 128 * 64, 0));
-  const uint64_t right = describe(p.b.at(0, 0));
+__device__ void start_product(Product<kOwn, kRows, kCols> p, uint64_t left, uint64_t right) {
 #pragma unroll
   for (int run = 0; run < kCols / 8; run += 2) {
     const uint64_t a = left + run / 8 * 8 * kOwn + run % 8, b = right + run / 8 * 8 * kRows + run % 8;
@@ -103,11 +102,9 @@ __device__ void start_product(Product<kOwn, kRows, kCols> p) {
   }
 }
 
-// Starts sums += a · b.
+// Starts sums += a · the tile that `right` describes.
 template <int kRows, int kCols>
-__device__ void start_matmul(Sums<kCols>& sums, const InRegisters<kRows>& a,
-                             Tile<kRows, kCols>& b) {
-  const uint64_t right = describe(b.at(0, 0));
+__device__ void start_matmul(Sums<kCols>& sums, const InRegisters<kRows>& a, uint64_t right) {
 #pragma unroll
   for (int k = 0; k < kRows / 16; ++k) {
 #pragma unroll
@@ -116,20 +113,6 @@ __device__ void start_matmul(Sums<kCols>& sums, const InRegisters<kRows>& a,
   }
 }
 
-// What start() starts is one batch. `sums` are those that have been written to since the last.
-template <class Start, class... AllSums>
-__device__ void start_batch(const Start& start, AllSums&... sums) {
-  (pin(sums), ...);
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  start();
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
-
-// Waits for all batches but the last kLater. `sums` may then be read.
-template <int kLater = 0, class... AllSums>
-__device__ void await_batches(AllSums&... sums) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLater) : "memory");
-  (pin(sums), ...);
-}
+using hopper::start_batch, hopper::await_batches;
 
 }  // namespace weft::cuda::tiles
