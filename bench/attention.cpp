@@ -1,6 +1,6 @@
 // Times bf16 attention on CUDA at the heads of real models, over 4,096 tokens. Beside the kernels
-// that weft chooses, it times cuDNN's where cuDNN can do the job. A second table has the backward of
-// whole micro-batches, with each of the kernels that Hopper has.
+// that weft chooses, it times cuDNN's where cuDNN can do the job. A second table has the backward
+// of whole micro-batches, with each of the kernels that Hopper has.
 
 #include <fmt/core.h>
 
@@ -98,7 +98,8 @@ void time_micro_batches(Backend& usual, Backend& cudnn) {
   };
   const auto rows = [](int count, int32_t length) { return std::vector<int32_t>(count, length); };
   std::vector<int32_t> documents(16);
-  for (size_t i = 0; i < documents.size(); ++i) documents[i] = static_cast<int32_t>(200 + i * 577 % 1700);
+  for (size_t i = 0; i < documents.size(); ++i)
+    documents[i] = static_cast<int32_t>(200 + i * 577 % 1700);
   const MicroBatch batches[] = {{{"GPT-2, 64 × 1024", 12, 12, 64, 64}, rows(64, 1024)},
                                 {{"Qwen2.5-0.5B, 32 × 1024", 14, 2, 64, 64}, rows(32, 1024)},
                                 {{"Qwen2.5-1.5B, 16 × 1024", 12, 2, 128, 128}, rows(16, 1024)},
@@ -107,13 +108,12 @@ void time_micro_batches(Backend& usual, Backend& cudnn) {
                                 {{"Llama 3, 2 × 2048", 32, 8, 128, 128}, rows(2, 2048)},
                                 {{"Llama 3, 1 × 16384", 32, 8, 128, 128}, rows(1, 16384)},
                                 {{"Llama 3, 16 of 200 to 1900", 32, 8, 128, 128}, documents}};
-  const auto one_pass = open_with("", "0"), two_passes = open_with("1e9", "1");
+  const auto one_pass = open_with("1e9", "0"), two_passes = open_with("1e9", "1");
   fmt::print("\n| Backward of | Chosen | One pass | Two passes | cuDNN |\n");
   for (const auto& [heads, lengths] : batches) {
     std::vector<int32_t> starts = {0};
     for (const int32_t length : lengths) starts.push_back(starts.back() + length);
     fmt::print("| {} |", heads.name);
-    setenv("WEFT_X_SAY", "1", 1);
     for (Backend* backend : {&usual, one_pass.get(), two_passes.get(), &cudnn})
       fmt::print(" {:.0f} |", time_both_ways(*backend, heads, starts).backward);
     fmt::print("\n");
@@ -127,7 +127,6 @@ int main() try {
   using namespace weft;
   const auto usual = open_device("cuda");
   const auto cudnn = open_with("0", "");
-  if (getenv("WEFT_X_B")) return time_micro_batches(*usual, *cudnn), 0;
   fmt::print("TFLOP/s forward and backward, on {}\n", usual->info().description);
   fmt::print("| Heads of | 2 × 2048 | cuDNN alone | Packed | cuDNN alone |\n");
   for (const ModelHeads& model : kModels) {

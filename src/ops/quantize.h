@@ -28,14 +28,13 @@ struct Rounding {
 
   void add_to(Signature& whole, const Tensor& matrix) {
     const DType type = out.values.dtype == kE5M2 ? kE5M2 : kE4M3;
-    whole.arguments.insert(
-        whole.arguments.end(),
-        {shaped("last_scale", last_scale, kUpdate, kF32, 1, 1),
-         shaped("values", out.values, kWrite, type, matrix.rows,
-                round_up(matrix.cols, Quantized::kDepthStep)),
-         optional(shaped("transposed", out.transposed, kWrite, type, matrix.cols,
-                         round_up(matrix.rows, Quantized::kDepthStep))),
-         shaped("scale", out.scale, kWrite, kF32, 1, 1)});
+    whole.arguments.insert(whole.arguments.end(),
+                           {shaped("last_scale", last_scale, kUpdate, kF32, 1, 1),
+                            shaped("values", out.values, kWrite, type, matrix.rows,
+                                   round_up(matrix.cols, Quantized::kDepthStep)),
+                            optional(shaped("transposed", out.transposed, kWrite, type, matrix.cols,
+                                            round_up(matrix.rows, Quantized::kDepthStep))),
+                            shaped("scale", out.scale, kWrite, kF32, 1, 1)});
   }
 };
 

@@ -13,8 +13,8 @@ struct Operand {
   ops::Quantized converted;  // If the format converts its operands.
 };
 
-// The values around a linear layer that a format may convert: its input, the slopes of an activation
-// that follows it, and its output's gradient.
+// The values around a linear layer that a format may convert: its input, the slopes of an
+// activation that follows it, and its output's gradient.
 enum class Role : uint8_t { kInput, kSlopes, kGradient };
 
 // One parameter on the device. This class holds it plainly, and formats derive from it.

@@ -207,12 +207,16 @@ void add_logit_losses(DType dtype, Cases& cases) {
     // The target's logit may go unrounded, and that of 4 spreads moves its probability so much.
     c.roundings = 2 + static_cast<int64_t>(4 * spread);
     const auto loss_with = [&, last = vocab - 1](const Tensor& weights) {
-      return ops::LogitLoss{
-          c.random(kRows, width),
-          c.random(padded, width, spread / std::sqrt(static_cast<float>(width))),
-          {last + 1, c.output(kRows, padded), c.random_integers(kRows, 0, static_cast<int32_t>(last)),
-           weights, c.output(kF32, 1, kRows), {}, cap},
-          c.output(kF32, kRows, 1)};
+      return ops::LogitLoss{c.random(kRows, width),
+                            c.random(padded, width, spread / std::sqrt(static_cast<float>(width))),
+                            {last + 1,
+                             c.output(kRows, padded),
+                             c.random_integers(kRows, 0, static_cast<int32_t>(last)),
+                             weights,
+                             c.output(kF32, 1, kRows),
+                             {},
+                             cap},
+                            c.output(kF32, kRows, 1)};
     };
     const ops::LogitLoss learning = loss_with(c.floats(std::vector(kRows, 0.001F)));
     c.ops = {loss_with({}), learning,

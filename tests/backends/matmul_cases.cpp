@@ -263,7 +263,8 @@ void add_decoding_matmuls(DType dtype, Cases& cases) {
 void add_fused_groups(DType dtype, Cases& cases) {
   using enum ops::MatmulForm;
   constexpr std::array kSizes = {0, 1, 300, 64, 0, 129, 7};
-  for (const auto& [count, n, k] : {std::array<int64_t, 3>{7, 136, 72}, {98, 8, 24}, {4, 1160, 136}, {3, 8, 136}}) {
+  for (const auto& [count, n, k] :
+       {std::array<int64_t, 3>{7, 136, 72}, {98, 8, 24}, {4, 1160, 136}, {3, 8, 136}}) {
     std::vector<int32_t> starts = {0};
     for (int64_t g = 0; g < count; ++g) starts.push_back(starts.back() + kSizes[g % kSizes.size()]);
     const int64_t m = starts.back();
@@ -298,21 +299,20 @@ ops::Rounding rounding_of(Case& c, const Tensor& matrix, DType type, float last_
 // An MLP's activation over [rows, cols], both ways: as under LoRA if it `keeps`, and otherwise as
 // when all is trained.
 std::pair<ops::Fp8Activation, ops::Fp8ActivationBackward> fp8_activations(
-    Case& c, Shape shape, std::pair<ops::Nonlinearity, int64_t> kind, bool keeps, float last_scale) {
+    Case& c, Shape shape, std::pair<ops::Nonlinearity, int64_t> kind, bool keeps,
+    float last_scale) {
   const auto [rows, cols] = shape;
   const int64_t both = kind.second * cols;
   const Tensor in = c.random(rows, both), out = c.output(rows, cols), room = c.output(rows, both);
-  const ops::Quantized slopes{.values = c.random(kE4M3, rows, both, 32), .scale = c.floats({0x1p-5F})};
+  const ops::Quantized slopes{.values = c.random(kE4M3, rows, both, 32),
+                              .scale = c.floats({0x1p-5F})};
   c.unspecified.push_back(in);
-  return {{{kind.first, in, out},
-           rounding_of(c, out, kE4M3, last_scale, !keeps),
-           rounding_of(c, in, kE4M3, 0x1p-6F, false),
-           keeps},
-          {c.random(rows, cols),
-slopes,
-           room,
-           rounding_of(c, room, kE5M2, last_scale, !keeps),
-           keeps}};
+  return {
+      {{kind.first, in, out},
+       rounding_of(c, out, kE4M3, last_scale, !keeps),
+       rounding_of(c, in, kE4M3, 0x1p-6F, false),
+       keeps},
+      {c.random(rows, cols), slopes, room, rounding_of(c, room, kE5M2, last_scale, !keeps), keeps}};
 }
 
 constexpr std::pair<ops::Nonlinearity, int64_t> kUsualActivations[] = {
@@ -355,9 +355,10 @@ void add_fused_fp8(Cases& cases) {
     for (const auto& kind : std::span(kUsualActivations, 2)) {
       for (const bool keeps : {false, true}) {
         // The first scale is wrong, and the second is right for the gradients.
-        const auto [forward, backward] = fp8_activations(c, {m, n}, kind, keeps, keeps ? 0 : 0x1p-8F);
+        const auto [forward, backward] =
+            fp8_activations(c, {m, n}, kind, keeps, keeps ? 0 : 0x1p-8F);
         ops::Matmul up = matmul(kE4M3, forward.plain.in);
-        if (!keeps) up.bias = c.random(1, up.out.cols, 0.2F);
+        if (kind.second == (keeps ? 2 : 1)) up.bias = c.random(1, up.out.cols, 0.2F);
         c.ops.emplace_back(ops::FusedMatmul{up, low, c.random(up.out.cols, 24), forward});
         c.ops.emplace_back(
             ops::FusedMatmul{matmul(kE5M2, backward.grad_out), low, a, backward, kAB});
@@ -384,7 +385,8 @@ void add_fp8(DType dtype, Cases& cases) {
       // What a wrong scale does is the same for all activations.
       for (const auto& kind : std::span(kUsualActivations).first(last_scale == 0 ? 5 : 2)) {
         for (const bool keeps : {false, true}) {
-          const auto [forward, backward] = fp8_activations(c, {rows, cols}, kind, keeps, last_scale);
+          const auto [forward, backward] =
+              fp8_activations(c, {rows, cols}, kind, keeps, last_scale);
           c.ops.insert(c.ops.end(), {forward, backward});
         }
       }

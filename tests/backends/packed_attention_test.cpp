@@ -214,12 +214,13 @@ TEST_P(OnePassAttention, EveryGradientIsWithinItsRoundings) {
   expect_exact_gradients(settings, shape, {384, 384});
 }
 
-INSTANTIATE_TEST_SUITE_P(
-    , OnePassAttention,
-    testing::Combine(testing::Values(CudaSettings{.sm = 90, .one_pass = true}),
-                     testing::Values(HeadShape{2, 2, 64, 64}, HeadShape{7, 1, 64, 64, 0, 0, true},
-                                     HeadShape{2, 2, 128, 128}, HeadShape{3, 1, 128, 128, 0, 0, true})),
-    name_of_test);
+INSTANTIATE_TEST_SUITE_P(, OnePassAttention,
+                         testing::Combine(testing::Values(CudaSettings{.sm = 90, .one_pass = true}),
+                                          testing::Values(HeadShape{2, 2, 64, 64},
+                                                          HeadShape{7, 1, 64, 64, 0, 0, true},
+                                                          HeadShape{2, 2, 128, 128},
+                                                          HeadShape{3, 1, 128, 128, 0, 0, true})),
+                         name_of_test);
 
 INSTANTIATE_TEST_SUITE_P(
     Flash, PackedAttention,

@@ -64,8 +64,9 @@ inline bool one_pass_takes(const ops::Heads& heads) {
 constexpr int64_t one_pass_tile_bytes(int64_t dim) { return 4 * (dim + 2) * kOnePassQueries; }
 inline int64_t one_pass_workspace(const ops::Heads& heads, int64_t tokens, int64_t sequences,
                                   int64_t parts) {
-  return flash_workspace(heads, tokens, parts) +
-         (tokens / kOnePassQueries + sequences) * heads.query_heads * one_pass_tile_bytes(heads.dim);
+  return flash_workspace(heads, tokens, parts) + (tokens / kOnePassQueries + sequences) *
+                                                     heads.query_heads *
+                                                     one_pass_tile_bytes(heads.dim);
 }
 
 // Whether our kernel runs whatever the GPU and the sequences.
@@ -93,7 +94,9 @@ inline int64_t attention_workspace(const ops::AttentionBackward& op, const Batch
   const int64_t q = op.q.cols, statistics = 4 * op.heads.query_heads;
   if (op.q.dtype != DType::kBF16) return 4 * q * limits.tokens;  // The plain kernel's sums.
   const int64_t parts = most_group_parts(op.heads);
-  const int64_t sequences = limits.tokens / (limits.uneven ? kLeastOnePassLength : std::max(limits.longest, kLeastOnePassLength));
+  const int64_t sequences =
+      limits.tokens /
+      (limits.uneven ? kLeastOnePassLength : std::max(limits.longest, kLeastOnePassLength));
   const int64_t flash = one_pass_takes(op.heads)
                             ? one_pass_workspace(op.heads, limits.tokens, sequences, parts)
                             : flash_workspace(op.heads, limits.tokens, parts);
@@ -111,7 +114,7 @@ inline int64_t attention_workspace(const ops::AttentionBackward& op, const Batch
                          (stages_kv ? 4 * k_and_v : 0) + statistics;
   const int64_t padded = dense + 4 * (q_and_out + k_and_v) + statistics;
   return std::max({flash, ragged * round_up_to_power(limits.tokens, kLeastBatchTokens),
-                  padded * round_up_to_power(limits.longest, kLeastBatchTokens)});
+                   padded * round_up_to_power(limits.longest, kLeastBatchTokens)});
 }
 
 }  // namespace weft::cuda

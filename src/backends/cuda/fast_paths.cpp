@@ -375,7 +375,7 @@ void FastPaths::run_attention(const Op& op) {
 void FastPaths::attend(const ops::Attention& op) { run_attention(op); }
 
 void FastPaths::attend(const ops::AttentionBackward& op) {
-  const bool may_be_own = op.q.dtype == DType::kBF16 && short_length_ > 0;
+  const bool may_be_own = op.q.dtype == DType::kBF16 && mean_length(op.sequences) <= short_length_;
   if (!may_be_own || !run_one_pass(device_, op, least_one_pass_efficiency_)) run_attention(op);
   if (op.grad_sinks) add_sink_gradients(device_, op);
 }

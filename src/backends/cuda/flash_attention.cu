@@ -172,11 +172,14 @@ bool run_flash_attention(Device& device, const ops::AttentionBackward& op) {
   const Kernels kernels = kernels_for<Kernels>(device, a);
   a.parts = parts_of_group(device, op, a, kernels);
   run_backward(device, op, a, flash_workspace(op.heads, a.tokens, a.parts), [&] {
-    launch_dependent(device, summary_kernel, {dim3(ceil_div(4 * op.lse.size(), kSummaryThreads)), kSummaryThreads}, a, op.out, op.grad_out);
+    launch_dependent(device, summary_kernel,
+                     {dim3(ceil_div(4 * op.lse.size(), kSummaryThreads)), kSummaryThreads}, a,
+                     op.out, op.grad_out);
     const int blocks =
         a.tiles(kernels.rows) * (a.heads + kernels.kinds_of_key_block * a.kv_heads * a.parts);
     allow_shared(device, kernels.backward, kernels.backward_bytes);
-    launch_dependent(device, kernels.backward, {dim3(blocks), kernels.threads, kernels.backward_bytes}, a);
+    launch_dependent(device, kernels.backward,
+                     {dim3(blocks), kernels.threads, kernels.backward_bytes}, a);
   });
   return true;
 }
@@ -192,7 +195,6 @@ bool run_one_pass(Device& device, const ops::AttentionBackward& op, double least
     if (const double efficiency = one_pass_efficiency(device, op, parts); efficiency > best)
       best = efficiency, a.parts = parts;
   }
-  if (std::getenv("WEFT_X_SAY")) fprintf(stderr, "[%.2f/%d]", best, a.parts), unsetenv("WEFT_X_SAY");
   if (best < least_efficiency) return false;
   run_backward(device, op, a, one_pass_workspace(op.heads, a.tokens, sequences, a.parts),
                [&] { flash::backward_in_one_pass(device, a, op); });

@@ -16,7 +16,8 @@
 namespace weft::cuda::fp8 {
 
 using Pack = Packed<Bf16, 8>;
-using Bytes = Matrix<uint8_t>;
+using Rows = Matrix<Bf16, 8, int>;
+using Bytes = Matrix<uint8_t, 1, int>;
 
 constexpr int kPatchRows = 32, kPatchCols = 64;
 
@@ -29,8 +30,7 @@ struct Square {
     const int lane = threadIdx.x % 32, own = top + lane / 8 * 8;
     return {own, left + lane % 8 * 8, all_rows - own};
   }
-  // Rows past the end repeat the last one, and aren't stored. A branch would keep the compiler from
-  // starting one row's loads during another's arithmetic.
+  // Rows past the end repeat the last one, and aren't stored.
   __device__ int nearest(int row) const { return top + min(row, rows - 1); }
 };
 
@@ -52,14 +52,18 @@ struct Rounder {
 };
 
 struct Rounders {
-  Rounder each[2];  // Of the result, and of the slopes.
+  Rounder each[2];        // Of the result, and of the slopes.
+  float input_scale = 1;  // Of what the kernel reads in fp8.
 };
 
 // The scales of a kernel's one or two roundings.
 class Scales {
  public:
-  Scales(const Device& device, const ops::Rounding& result, const ops::Rounding& slopes = {})
-      : each_{of(result), of(slopes)}, counters_(device.counters()) {}
+  Scales(const Device& device, const ops::Rounding& result, const ops::Rounding& slopes = {},
+         const Tensor& of_input = {})
+      : each_{of(result), of(slopes)},
+        of_input_(of_input.data<float>()),
+        counters_(device.counters()) {}
 
   // Calls launch(scales) for the attempt and then for the correction.
   template <class Launch>
@@ -82,10 +86,12 @@ class Scales {
       if (own.last == nullptr) continue;
       const float last = chosen[i] = *own.last;
       if (corrects_)
-        chosen[i] = ops::next_fp8_scale(__uint_as_float(counters_[i]), own.type, last, own.may_keep);
+        chosen[i] =
+            ops::next_fp8_scale(__uint_as_float(counters_[i]), own.type, last, own.may_keep);
       changed |= chosen[i] != last;
       rounders.each[i].factor = 1 / chosen[i];
     }
+    if (of_input_ != nullptr) rounders.input_scale = *of_input_;
     if (!corrects_) return true;
     changed = __syncthreads_or(changed);
     if (threadIdx.x > 0 || atomicInc(&counters_[2], gridDim.x - 1) < gridDim.x - 1) return changed;
@@ -118,27 +124,13 @@ class Scales {
   }
 
   Scale each_[2];
+  const float* of_input_;
   unsigned* counters_;  // The two peaks, and the correction's blocks so far.
   bool corrects_ = false;
 };
 
 __device__ inline uint2& eight(const Bytes& matrix, int row, int col) {
   return reinterpret_cast<uint2&>(matrix(row, col));
-}
-
-// The compiler would put a branch around the store and all that only it needs.
-__device__ inline void store_if(bool wanted, void* to, uint2 x) {
-  asm volatile(
-      "{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %0, 0;\n@wanted st.global.v2.b32 [%1], {%2, %3};\n}" ::"r"(
-          wanted ? 1 : 0),
-      "l"(to), "r"(x.x), "r"(x.y));
-}
-__device__ inline void store_if(bool wanted, void* to, Pack values) {
-  const auto& x = reinterpret_cast<const uint4&>(values);
-  asm volatile(
-      "{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %0, 0;\n"
-      "@wanted st.global.v4.b32 [%1], {%2, %3, %4, %5};\n}" ::"r"(wanted ? 1 : 0),
-      "l"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w));
 }
 
 __device__ inline Floats<8> widen_e4m3(uint2 bytes) {
@@ -160,13 +152,15 @@ __device__ inline void turn(uint32_t (&w)[4]) {
   w[2] = __byte_perm(c, d, 0x5410), w[3] = __byte_perm(c, d, 0x7632);
 }
 
-// Writes a square `offset` columns to the right, and its transpose if that is wanted.
-__device__ inline void store(const uint2 (&rows)[8], Square at, int offset, const Bytes& values,
-                             const Bytes& transposed) {
-#pragma unroll
-  for (int r = 0; r < 8; ++r) {
-    if (r < at.rows) eight(values, at.top + r, at.left + offset) = rows[r];
-  }
+// These write a square `offset` columns to the right. The first returns what it was given.
+
+__device__ inline uint2 store_row(const Bytes& to, Square at, int row, int offset, uint2 bytes) {
+  if (row < at.rows) eight(to, at.top + row, at.left + offset) = bytes;
+  return bytes;
+}
+
+__device__ inline void store_transposed(const Bytes& transposed, Square at, int offset,
+                                        const uint2 (&rows)[8]) {
   if (!transposed || at.top >= transposed.stride) return;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -183,7 +177,8 @@ __device__ inline void store(const uint2 (&rows)[8], Square at, int offset, cons
 }
 
 // Each of these rounds one square, of which in(row, part) gives the input. One with two kParts has
-// them `width` columns apart. fetch() loads whatever else it needs.
+// them `width` columns apart. fetch() loads whatever else it needs. kUsual promises that
+// is_usual(), which leaves the code without conditions.
 
 struct LoadsNothing {
   struct Loaded {};
@@ -196,12 +191,13 @@ struct RoundValues : LoadsNothing {
   static constexpr int kParts = 1;
   Bytes values, transposed;
 
-  template <class In>
-  __device__ void operator()(Square at, const In& in, Loaded, Rounders& rounders) const {
+  template <bool kUsual, class In>
+  __device__ void round(Square at, const In& in, Loaded, Rounders& rounders) const {
     uint2 rounded[8];
 #pragma unroll
-    for (int r = 0; r < 8; ++r) rounded[r] = rounders.each[0].round<kType>(unpack(in(r, 0)));
-    store(rounded, at, 0, values, transposed);
+    for (int r = 0; r < 8; ++r)
+      rounded[r] = store_row(values, at, r, 0, rounders.each[0].round<kType>(unpack(in(r, 0))));
+    store_transposed(transposed, at, 0, rounded);
   }
 };
 
@@ -209,7 +205,7 @@ template <Nonlinearity kKind, bool kGated>
 struct RoundActivation : LoadsNothing {
   static constexpr int kParts = kGated ? 2 : 1;
   Bytes values, transposed, slopes;
-  Matrix<Bf16, 8> kept;
+  Rows kept;
   int width;
 
   explicit RoundActivation(const ops::Fp8Activation& op)
@@ -219,24 +215,25 @@ struct RoundActivation : LoadsNothing {
         kept(op.keeps ? op.plain.out : Tensor()),
         width(static_cast<int>(op.plain.out.cols)) {}
 
-  template <class In>
-  __device__ void operator()(Square at, const In& in, Loaded, Rounders& rounders) const {
+  __device__ bool is_usual() const { return slopes && !kept; }
+  template <bool kUsual, class In>
+  __device__ void round(Square at, const In& in, Loaded, Rounders& rounders) const {
     uint2 rounded[8];
     Floats<8> ones = {};
     ones += 1;
 #pragma unroll
     for (int r = 0; r < 8; ++r) {
-      const auto all = Activator<kKind>().backward(kGated, unpack(in(r, 0)),
-                                                   unpack(in(r, kParts - 1)), ones);
-      rounded[r] = rounders.each[0].round<DType::kE4M3>(all.result);
-      store_if(kept && r < at.rows, &kept(at.top + r, at.left), pack<Bf16>(all.result));
+      const auto all =
+          Activator<kKind>().backward(kGated, unpack(in(r, 0)), unpack(in(r, kParts - 1)), ones);
+      rounded[r] = store_row(values, at, r, 0, rounders.each[0].round<DType::kE4M3>(all.result));
+      if (!kUsual && kept && r < at.rows) kept.store(at.top + r, at.left, all.result);
 #pragma unroll
       for (int p = 0; p < kParts; ++p) {
-        store_if(slopes && r < at.rows, &slopes(at.top + r, p * width + at.left),
-                 rounders.each[1].round<DType::kE4M3>(p == 0 ? all.grad_x : all.grad_up));
+        const uint2 own = rounders.each[1].round<DType::kE4M3>(p == 0 ? all.grad_x : all.grad_up);
+        if (kUsual || slopes) store_row(slopes, at, r, p * width, own);
       }
     }
-    store(rounded, at, 0, values, transposed);
+    store_transposed(transposed, at, 0, rounded);
   }
 };
 
@@ -245,21 +242,19 @@ struct RoundGradient {
   static constexpr int kParts = 1;
   struct Loaded {
     uint2 slopes[kSides][8];
-    float scale;
   };
   Bytes values, transposed, slopes;
-  const float* scale;
-  Matrix<Bf16, 8> kept;
+  Rows kept;
   int width;
 
   explicit RoundGradient(const ops::Fp8ActivationBackward& op)
       : values(op.result.out.values),
         transposed(op.result.out.transposed),
         slopes(op.slopes.values),
-        scale(op.slopes.scale.data<float>()),
         kept(op.keeps ? op.out : Tensor()),
         width(static_cast<int>(op.grad_out.cols)) {}
 
+  __device__ bool is_usual() const { return !kept; }
   // Into the L2 cache. The eight lanes that share these rows take one each.
   __device__ void prefetch(Square at) const {
     const int row = at.nearest(threadIdx.x % 8), left = at.left / kPatchCols * kPatchCols;
@@ -273,25 +268,25 @@ struct RoundGradient {
       const int side = i % kSides, r = i / kSides;
       loaded.slopes[side][r] = eight(slopes, at.nearest(r), side * width + at.left);
     }
-    loaded.scale = *scale;
     return loaded;
   }
-  template <class In>
-  __device__ void operator()(Square at, const In& in, const Loaded& loaded,
-                             Rounders& rounders) const {
+  template <bool kUsual, class In>
+  __device__ void round(Square at, const In& in, const Loaded& loaded, Rounders& rounders) const {
     uint2 rounded[kSides][8];
 #pragma unroll
     for (int r = 0; r < 8; ++r) {
-      const Floats<8> grad_out = unpack(in(r, 0)) * loaded.scale;
+      const Floats<8> grad_out = unpack(in(r, 0)) * rounders.input_scale;
 #pragma unroll
       for (int side = 0; side < kSides; ++side) {
         const Floats<8> grad = widen_e4m3(loaded.slopes[side][r]) * grad_out;
-        store_if(kept && r < at.rows, &kept(at.top + r, side * width + at.left), pack<Bf16>(grad));
-        rounded[side][r] = rounders.each[0].round<DType::kE5M2>(grad);
+        if (!kUsual && kept && r < at.rows) kept.store(at.top + r, side * width + at.left, grad);
+        rounded[side][r] =
+            store_row(values, at, r, side * width, rounders.each[0].round<DType::kE5M2>(grad));
       }
     }
 #pragma unroll
-    for (int side = 0; side < kSides; ++side) store(rounded[side], at, side * width, values, transposed);
+    for (int side = 0; side < kSides; ++side)
+      store_transposed(transposed, at, side * width, rounded[side]);
   }
 };
 
@@ -310,11 +305,8 @@ template <class Visitor>
 bool with_rounding(const Device& device, const ops::Fp8ActivationBackward& op,
                    const Visitor& visit) {
   if (!can_pack({op.grad_out, op.out}, 8)) return false;
-  if (op.gated()) {
-    visit(RoundGradient<2>(op), Scales(device, op.result));
-  } else {
-    visit(RoundGradient<1>(op), Scales(device, op.result));
-  }
+  const Scales scales(device, op.result, {}, op.slopes.scale);
+  op.gated() ? visit(RoundGradient<2>(op), scales) : visit(RoundGradient<1>(op), scales);
   return true;
 }
 

@@ -41,36 +41,40 @@ __device__ Packed<T, N> pack(const Floats<N>& values) {
   return result;
 }
 
-// A Tensor as a kernel sees it, N values at a time.
-template <class T, int N = 1>
+// A Tensor as a kernel sees it, N values at a time. With `int` for the Index, another row of the
+// same column costs one instruction and not five.
+template <class T, int N = 1, class Index = int64_t>
 struct Matrix {
   static constexpr int kWidth = N;
   using Pack = Floats<N>;
 
   T* data;
-  int64_t stride;
+  Index stride;
 
-  Matrix(const Tensor& tensor) : data(tensor ? tensor.data<T>() : nullptr), stride(tensor.stride) {}
+  Matrix(const Tensor& tensor)
+      : data(tensor ? tensor.data<T>() : nullptr), stride(static_cast<Index>(tensor.stride)) {}
   __device__ explicit operator bool() const { return data != nullptr; }
-  __device__ T& operator()(int64_t row, int64_t col) const { return data[row * stride + col]; }
+  __device__ T& operator()(Index row, Index col) const {
+    if constexpr (std::is_same_v<Index, int64_t>) return data[row * stride + col];
+    const int pitch = stride * sizeof(T);
+    return *reinterpret_cast<T*>(reinterpret_cast<char*>(data + col) + int64_t{row} * pitch);
+  }
 
   // Through a plain 16-byte type, which the compiler won't split into narrower accesses.
   using Raw = std::conditional_t<sizeof(T) * N == 16, uint4, Packed<T, N>>;
-  __device__ Packed<T, N> load_packed(int64_t row, int64_t col) const {
+  __device__ Packed<T, N> load_packed(Index row, Index col) const {
     const Raw raw = reinterpret_cast<const Raw&>((*this)(row, col));
     return reinterpret_cast<const Packed<T, N>&>(raw);
   }
-  __device__ void store_packed(int64_t row, int64_t col, Packed<T, N> packed) const {
+  __device__ void store_packed(Index row, Index col, Packed<T, N> packed) const {
     reinterpret_cast<Raw&>((*this)(row, col)) = reinterpret_cast<const Raw&>(packed);
   }
   // Into the L2 cache.
-  __device__ void prefetch(int64_t row, int64_t col) const {
+  __device__ void prefetch(Index row, Index col) const {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(&(*this)(row, col)));
   }
-  __device__ Floats<N> load(int64_t row, int64_t col) const {
-    return unpack(load_packed(row, col));
-  }
-  __device__ void store(int64_t row, int64_t col, const Floats<N>& values) const {
+  __device__ Floats<N> load(Index row, Index col) const { return unpack(load_packed(row, col)); }
+  __device__ void store(Index row, Index col, const Floats<N>& values) const {
     store_packed(row, col, pack<T>(values));
   }
 };

@@ -199,17 +199,18 @@ bool execute(Device& device, const ops::NormBackward& op) {
     }
     with_totals(device, blocks, {op.grad_weight, op.grad_bias, op.grad_in_sum},
                 [&](const Totals* to) {
-                  launch_dependent(device, kernel, {dim3(blocks), block}, {op.in,
-                                                                 op.weight,
-                                                                 op.grad_out,
-                                                                 op.grad_residual,
-                                                                 op.grad_in,
-                                                                 op.stats,
-                                                                 {to[0], to[1], to[2]},
-                                                                 op.in.rows,
-                                                                 static_cast<int>(op.in.cols),
-                                                                 op.kind == ops::NormKind::kLayer,
-                                                                 op.weight_offset});
+                  launch_dependent(device, kernel, {dim3(blocks), block},
+                                   {op.in,
+                                    op.weight,
+                                    op.grad_out,
+                                    op.grad_residual,
+                                    op.grad_in,
+                                    op.stats,
+                                    {to[0], to[1], to[2]},
+                                    op.in.rows,
+                                    static_cast<int>(op.in.cols),
+                                    op.kind == ops::NormKind::kLayer,
+                                    op.weight_offset});
                 });
   };
   return with_row_shape({op.in, op.weight, op.grad_out, op.grad_residual, op.grad_in}, launch);

@@ -11,7 +11,7 @@ constexpr int kThreads = 32 * kSide / fp8::kPatchRows * kSide / fp8::kPatchCols;
 // `width` is that of each part of `in`.
 template <class Round>
 __global__ void __launch_bounds__(kThreads, 2)
-    rounding_kernel(Matrix<Bf16, 8> in, int rows, int width, Round round, fp8::Scales scales) {
+    rounding_kernel(fp8::Rows in, int rows, int width, Round round, fp8::Scales scales) {
   take_turn();
   fp8::Rounders rounders;
   if (!scales.begin(rounders)) return;
@@ -29,7 +29,8 @@ __global__ void __launch_bounds__(kThreads, 2)
       for (int p = 0; p < Round::kParts; ++p)
         loaded[r][p] = in.load_packed(at.nearest(r), p * width + at.left);
     }
-    round(at, [&](int r, int p) { return loaded[r][p]; }, round.fetch(at), rounders);
+    round.template round<false>(
+        at, [&](int r, int p) { return loaded[r][p]; }, round.fetch(at), rounders);
   }
   const Floats<2> peaks =
       across_row<Larger>(Floats<2>{{rounders.each[0].peak, rounders.each[1].peak}});
@@ -60,7 +61,8 @@ void execute(Device& device, const ops::Quantize& op) {
   const auto& [values, transposed, scale] = op.to.out;
   const fp8::Scales scales(device, op.to);
   if (values.dtype == DType::kE4M3)
-    return launch_rounding(device, op.in, fp8::RoundValues<DType::kE4M3>{{}, values, transposed}, scales);
+    return launch_rounding(device, op.in, fp8::RoundValues<DType::kE4M3>{{}, values, transposed},
+                           scales);
   launch_rounding(device, op.in, fp8::RoundValues<DType::kE5M2>{{}, values, transposed}, scales);
 }
 

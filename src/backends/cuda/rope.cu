@@ -252,12 +252,14 @@ bool execute(Device& device, const ops::RopeBackward& op) {
     const dim3 block = heads.block();
     if (!op.grad_q_weight && !op.grad_k_weight) {
       return launch_dependent(device, normed_backward_kernel<false, T, N, kMostPairs / N>,
-          {dim3(ceil_div(heads.count, block.y)), block}, heads, op.grad, {}, {});
+                              {dim3(ceil_div(heads.count, block.y)), block}, heads, op.grad, {},
+                              {});
     }
     const int resident = 2 * device.multiprocessors();
     const int blocks = std::max(resident / heads.heads, 1) * heads.heads;
     with_totals(device, blocks, {op.grad_q_weight, op.grad_k_weight}, [&](const Totals* to) {
-      launch_dependent(device, normed_backward_kernel<true, T, N, kMostPairs / N>, {dim3(blocks), block}, heads, op.grad, to[0], to[1]);
+      launch_dependent(device, normed_backward_kernel<true, T, N, kMostPairs / N>,
+                       {dim3(blocks), block}, heads, op.grad, to[0], to[1]);
     });
   });
 }

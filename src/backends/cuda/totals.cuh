@@ -64,10 +64,11 @@ void for_each_pack_summing(Device& device, int64_t rows, int64_t cols, float* to
   const int64_t across = ceil_div(cols, 32 * N);
   const dim3 grid(across,
                   std::min(ceil_div(rows, 64), ceil_div(48 * device.multiprocessors(), across)));
-  with_totals(
-      device, grid.y, {Tensor::borrow(totals, DType::kF32, 1, cols)}, [&](const Totals* to) {
-        launch_dependent(device, summing_kernel<N, Body>, {grid, dim3(32, 8)}, rows, cols, to[0], body);
-      });
+  with_totals(device, grid.y, {Tensor::borrow(totals, DType::kF32, 1, cols)},
+              [&](const Totals* to) {
+                launch_dependent(device, summing_kernel<N, Body>, {grid, dim3(32, 8)}, rows, cols,
+                                 to[0], body);
+              });
 }
 
 }  // namespace weft::cuda

@@ -26,8 +26,7 @@ class AdapterCall {
   // The backward, in this order. The first returns the gradient of x Wᵀ, and unless the layer has
   // DoRA it doesn't read `grad`.
   Tensor through_gains(const Tensor& grad) const;
-  void input_gradient(const Tensor& grad, const ops::Matmul& frozen,
-                      const ops::Epilogue& epilogue);
+  void input_gradient(const Tensor& grad, const ops::Matmul& frozen, const ops::Epilogue& epilogue);
   void gradient_of_a(const Tensor& x) const;
 
  private:

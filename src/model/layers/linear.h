@@ -74,7 +74,9 @@ class LinearCall {
   bool learns() const { return !linear_->weight_->frozen; }
   // Converts `values`, unless the caller has, and keeps only what the weight's gradient needs.
   Operand operand(const Tensor& values, Role role);
-  ops::Quantized& converted(Role role) { return role == Role::kInput ? converted_x_ : converted_grad_; }
+  ops::Quantized& converted(Role role) {
+    return role == Role::kInput ? converted_x_ : converted_grad_;
+  }
   void run(ops::Matmul op, const ops::Epilogue& epilogue = {}) const;
 
   const Linear* linear_;

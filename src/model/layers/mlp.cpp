@@ -59,14 +59,16 @@ Var Mlp::apply(const Var& x, SavedValue input, const Tensor& groups) const {
   y.gradient()->wants_column_sums = down.wants_column_sums();
   if (!up.needs_input()) input = nullptr;
   y.on_backward(Saves::kValues, [=, this, to_x = x.gradient()](const Gradient& grad) mutable {
-    const Gradient grad_up = saved.slopes.values ? backward_in_fp8(rows, up, down, grad, saved, *to_x)
-                                                 : backward(rows, up, down, grad, saved, *to_x);
+    const Gradient grad_up = saved.slopes.values
+                                 ? backward_in_fp8(rows, up, down, grad, saved, *to_x)
+                                 : backward(rows, up, down, grad, saved, *to_x);
     up.parameter_gradients(grad_up, input ? input() : Tensor());
   });
   return y;
 }
 
-Mlp::Saved Mlp::forward(const Var& x, LinearCall& up, LinearCall& down, const Tensor& result) const {
+Mlp::Saved Mlp::forward(const Var& x, LinearCall& up, LinearCall& down,
+                        const Tensor& result) const {
   const Tensor preactivation = x.rows().matrix(up_.outputs());
   if (result || down.needs_preparing()) {
     const Tensor hidden = x.rows().matrix(intermediate_);
@@ -84,7 +86,8 @@ Mlp::Saved Mlp::forward(const Var& x, LinearCall& up, LinearCall& down, const Te
 // hidden values, which the weight's gradient needs.
 Gradient Mlp::backward(const Rows& rows, LinearCall& up, LinearCall& down, const Gradient& grad,
                        const Saved& saved, GradientSlot& to_x) const {
-  Gradient grad_up{saved.preactivation, column_sums_if(up.wants_column_sums(), rows, up_.outputs())};
+  Gradient grad_up{saved.preactivation,
+                   column_sums_if(up.wants_column_sums(), rows, up_.outputs())};
   const Tensor hidden = rows.matrix(intermediate_);
   const ops::ActivationBackward activation{.kind = activation_,
                                            .in = saved.preactivation,

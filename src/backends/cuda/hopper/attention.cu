@@ -19,7 +19,8 @@ struct WarpGroups {
   template <class Meanwhile, class... Products>
   static __device__ void multiply_transposed(const Meanwhile& meanwhile, Products... products) {
     const auto start = [](auto p) {
-      start_product(p, describe(p.a.at(threadIdx.x / 128 * kRowsTogether, 0)), describe(p.b.at(0, 0)));
+      start_product(p, describe(p.a.at(threadIdx.x / 128 * kRowsTogether, 0)),
+                    describe(p.b.at(0, 0)));
     };
     start_batch([&] { (start(products), ...); }, products.sums...);
     meanwhile();

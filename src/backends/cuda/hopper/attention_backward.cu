@@ -94,7 +94,8 @@ __global__ void __launch_bounds__(128) clearing_kernel(const __grid_constant__ O
   for (int i = 0; i < kLanes / 2; ++i) {
     float sum = (unpack(loaded[i][0]) * unpack(loaded[i][1])).sum();
 #pragma unroll
-    for (int apart = kLanes / 2; apart > 0; apart /= 2) sum += __shfl_xor_sync(kAllLanes, sum, apart);
+    for (int apart = kLanes / 2; apart > 0; apart /= 2)
+      sum += __shfl_xor_sync(kAllLanes, sum, apart);
     if (threadIdx.x % kLanes == 0) tile.summaries.along[(128 * i + threadIdx.x) / kLanes] = sum;
   }
 }
@@ -221,18 +222,23 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocks)
         start(scores, room.keys[turn], queries);
         start(grads, room.values[turn], grad_outs);
         if (turn == 0 && step + 1 < all_steps && warp == 0 && hopper::is_elected())
- fetch_queries(step + 1, route.after(at));
+          fetch_queries(step + 1, route.after(at));
 
         await_batches<1>(scores);
-        scores.each([&](int, int col, float& x) { x = power_of_two(a.outer * x - summaries[stage].lse[col]); });
+        scores.each([&](int, int col, float& x) {
+          x = power_of_two(a.outer * x - summaries[stage].lse[col]);
+        });
         if (const int ahead = key + turn * S::kTogether - at.query; ahead > -S::kTogether) {
-          scores.each([&](int half, int col, float& x) { x = ahead + scores.row(half) > col ? 0 : x; });
+          scores.each(
+              [&](int half, int col, float& x) { x = ahead + scores.row(half) > col ? 0 : x; });
         }
         const InRegisters probabilities(scores);
         start_batch([&] { start_matmul(grad_v[turn], probabilities, operand(grad_outs)); });
 
         await_batches<1>(grads);
-        grads.each([&](int, int col, float& grad, float x) { grad = x * (grad - summaries[stage].along[col]); }, scores);
+        grads.each([&](int, int col, float& grad,
+                       float x) { grad = x * (grad - summaries[stage].along[col]); },
+                   scores);
         const InRegisters rounded(grads);
         const int row = threadIdx.x / 32 * kWarpRows + lane % 16;
 #pragma unroll

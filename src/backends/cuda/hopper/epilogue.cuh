@@ -9,12 +9,11 @@
 
 namespace weft::cuda::hopper {
 
-using Pack = Packed<Bf16, 8>;
-using Rows = Matrix<Bf16, 8>;
+using fp8::Pack, fp8::Rows;
 struct Nothing {};
 
 struct Spot {
-  int64_t row;
+  int row;
   int col;
   bool exists;
 
@@ -27,8 +26,8 @@ struct LoadsNothing {
   static constexpr int kInFlight = 11;
   static constexpr bool kSums = false;
 
-  __device__ void prefetch(int64_t, int) const {}
-  __device__ Nothing fetch(int64_t, int) const { return {}; }
+  __device__ void prefetch(int, int) const {}
+  __device__ Nothing fetch(int, int) const { return {}; }
 };
 
 struct Store : LoadsNothing {
@@ -47,8 +46,8 @@ struct Accumulate {
   static constexpr bool kSums = false;
   Rows out;
 
-  __device__ void prefetch(int64_t r, int c) const { out.prefetch(r, c); }
-  __device__ Pack fetch(int64_t r, int c) const { return out.load_packed(r, c); }
+  __device__ void prefetch(int r, int c) const { out.prefetch(r, c); }
+  __device__ Pack fetch(int r, int c) const { return out.load_packed(r, c); }
   __device__ Floats<8> finish(Spot at, const Pack& before, const Pack* results) const {
     at.store(out, pack<Bf16>(unpack(before) += unpack(results[0])));
     return {};
@@ -85,11 +84,11 @@ struct Differentiate {
   int width;
   float* sums;
 
-  __device__ void prefetch(int64_t r, int c) const {
+  __device__ void prefetch(int r, int c) const {
     in.prefetch(r, c);
     if (kGated) in.prefetch(r, width + c);
   }
-  __device__ Loaded fetch(int64_t r, int c) const {
+  __device__ Loaded fetch(int r, int c) const {
     return {in.load_packed(r, c), kGated ? in.load_packed(r, width + c) : Pack{}};
   }
   __device__ Floats<8> finish(Spot at, const Loaded& loaded, const Pack* results) const {

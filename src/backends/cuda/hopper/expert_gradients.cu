@@ -12,7 +12,8 @@ namespace {
 constexpr int kBoxRows = 16, kBoxCols = 32, kBoxBytes = 4 * kBoxRows * kBoxCols;  // Of the result.
 
 constexpr int kMostGroups = 512;
-constexpr int kThreads = threads_with(3);  // Whole groups of warps, for those that give up registers.
+constexpr int kThreads =
+    threads_with(3);  // Whole groups of warps, for those that give up registers.
 
 struct Gradients {
   CUtensorMap a, b, out;
@@ -93,8 +94,8 @@ __device__ void clear_rows_from(int first, uint32_t square) {
 }
 
 // A warp's rows of a finished tile. The copy engine adds them to the result a box at a time, spread
-// over the next tile's steps, since its loads would wait behind a long queue. Shared memory has room
-// for half of them, and the rest wait in registers.
+// over the next tile's steps, since its loads would wait behind a long queue. Shared memory has
+// room for half of them, and the rest wait in registers.
 template <int kCols>
 class Outbox {
  public:
@@ -154,11 +155,13 @@ __device__ void multiply_down(const Gradients& p, Shared<kCols> shared, int warp
       if (left < kDepth) clear_rows_from(left, square);
       const uint64_t a = describe_operand(square, kSquareBytes);
       const uint64_t b = describe_operand(shared.b(ring.stage), kSquareBytes);
-      start_batch([&] {
+      start_batch(
+          [&] {
 #pragma unroll
-      for (int i = 0; i < kDepth / 16; ++i)
-        multiply_add<kCols, DType::kBF16, true, true>(sums, a + 128 * i, b + 128 * i, 1);
-}, sums);
+            for (int i = 0; i < kDepth / 16; ++i)
+              multiply_add<kCols, DType::kBF16, true, true>(sums, a + 128 * i, b + 128 * i, 1);
+          },
+          sums);
       outbox.send_while(
           [&](int sent) { return sent * tile.depth <= (outbox.kBoxes + 1) * (tile.depth - left); });
       await_batches(sums);
@@ -192,14 +195,16 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 template <int kCols>
 void launch_gradients(Device& device, const Gradients& problem) {
-  launch_in_pairs(device, gradients_kernel<kCols>, kThreads, Shared<kCols>::kBytes + 2 * kMostGroups, problem);
+  launch_in_pairs(device, gradients_kernel<kCols>, kThreads,
+                  Shared<kCols>::kBytes + 2 * kMostGroups, problem);
 }
 
 }  // namespace
 
 bool multiply_down_groups(Device& device, const ops::Matmul& op) {
   if (!device.info().fuses || op.form != ops::MatmulForm::kAtB || op.a.dtype != DType::kBF16 ||
-      op.scale != 1 || op.bias || op.group_count() > kMostGroups || !can_pack({op.a, op.b, op.out}, 8))
+      op.scale != 1 || op.bias || op.group_count() > kMostGroups ||
+      !can_pack({op.a, op.b, op.out}, 8))
     return false;
   const Gradients problem{map_of(op.a, kDepth),
                           map_of(op.b, kDepth),
@@ -209,7 +214,8 @@ bool multiply_down_groups(Device& device, const ops::Matmul& op) {
                           static_cast<int>(op.a.cols),
                           static_cast<int>(op.b.cols),
                           op.accumulate};
-  const bool is_narrow = kHalfTileTime * ceil_div(op.b.cols, kHalfTile) < ceil_div(op.b.cols, kFullTile);
+  const bool is_narrow =
+      kHalfTileTime * ceil_div(op.b.cols, kHalfTile) < ceil_div(op.b.cols, kFullTile);
   (is_narrow ? launch_gradients<kHalfTile> : launch_gradients<kFullTile>)(device, problem);
   return true;
 }

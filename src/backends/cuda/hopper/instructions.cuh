@@ -18,7 +18,8 @@ extern __shared__ uint8_t room[];
 // Swizzled operands start at multiples of 1024, so a launch asks for that much more. The shuffle
 // keeps the compiler from finding the address again in each loop, which is slow while matmuls run.
 __device__ inline uint32_t start_of_room() {
-  return __shfl_sync(0xffffffffU, (static_cast<uint32_t>(__cvta_generic_to_shared(room)) + 1023) & ~1023U, 0);
+  return __shfl_sync(0xffffffffU,
+                     (static_cast<uint32_t>(__cvta_generic_to_shared(room)) + 1023) & ~1023U, 0);
 }
 
 template <class T>
@@ -49,7 +50,8 @@ __device__ inline uint32_t rank_in_cluster() {
 // True in one lane of the warp. What only that lane does may use the warp's uniform registers.
 __device__ inline bool is_elected() {
   uint32_t elected;
-  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\nselp.b32 %0, 1, 0, one;\n}" : "=r"(elected));
+  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\nselp.b32 %0, 1, 0, one;\n}"
+               : "=r"(elected));
   return elected != 0;
 }
 
@@ -117,7 +119,8 @@ __device__ inline void stream_box(const CUtensorMap& map, int row, int col, uint
 // The same for plain bytes. Both ends and the size are multiples of 16.
 __device__ inline void copy_bytes(const void* from, uint32_t to, int bytes, Barrier arrival) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(to),
       "l"(from), "r"(bytes), "r"(arrival.address)
       : "memory");
 }
@@ -142,12 +145,14 @@ __device__ inline void send_box(uint32_t from, const CUtensorMap& map, int matri
                                 bool add) {
   if (add) {
     asm volatile(
-        "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+        "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], "
+        "[%4];" ::"l"(&map),
         "r"(col), "r"(row), "r"(matrix), "r"(from)
         : "memory");
   } else {
     asm volatile(
-        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+        "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(
+            &map),
         "r"(col), "r"(row), "r"(matrix), "r"(from)
         : "memory");
   }

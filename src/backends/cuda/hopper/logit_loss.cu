@@ -72,8 +72,8 @@ struct Exponentiate {
   static constexpr bool kSums = false;
   Softmax s;
 
-  __device__ void prefetch(int64_t, int) const {}
-  __device__ Target fetch(int64_t row, int) const { return s.found[row]; }
+  __device__ void prefetch(int, int) const {}
+  __device__ Target fetch(int row, int) const { return s.found[row]; }
   __device__ Floats<8> finish(Spot at, Target target, const Pack* results) const {
     Floats<8> logits = unpack(results[0]), terms;
     const float shift = kTargetPower - kLog2E * target.logit;
@@ -85,11 +85,10 @@ struct Exponentiate {
       if (kCapped) logits[i] = fast_capped(s.cap, s.inverse_cap, logits[i]);
       terms[i] = power_of_two(left_out >> i & 1 ? -INFINITY : kLog2E * logits[i] + shift);
     }
-    add_to(s.sums[min(static_cast<int>(at.row), s.rows - 1)][threadIdx.x % 32],
-           at.exists ? terms.sum() : 0);
+    add_to(s.sums[min(at.row, s.rows - 1)][threadIdx.x % 32], at.exists ? terms.sum() : 0);
 #pragma unroll
     for (int i = 0; i < 8 && kCapped; ++i) terms[i] *= slope_at(s.inverse_cap, logits[i]);
-    fp8::store_if(at.exists && s.weights != nullptr, &s.exponentials(at.row, at.col), pack<Bf16>(terms));
+    at.store(s.exponentials, pack<Bf16>(terms));
     return {};
   }
 };
@@ -115,7 +114,8 @@ __device__ void repeat_row(const Softmax& s, int row) {
   if (threadIdx.x == 0) s.conclude(row, kLog2E * (s.found[row].logit - peak), others);
 }
 
-__global__ void __launch_bounds__(32 * kWarps) conclusion_kernel(const __grid_constant__ Softmax s) {
+__global__ void __launch_bounds__(32 * kWarps)
+    conclusion_kernel(const __grid_constant__ Softmax s) {
   __shared__ bool overflows[kWarps];
   const int first = blockIdx.x * kWarps, warp = threadIdx.x / 32, row = first + warp;
   take_turn();
@@ -136,7 +136,8 @@ bool logit_loss(Device& device, const ops::LogitLoss& op) {
   const ops::CrossEntropy& loss = op.loss;
   const int64_t rows = op.hidden.rows;
   if (!takes(device, op.matmul()) || device.is_deterministic()) return false;
-  auto* sums = reinterpret_cast<float(*)[32]>(device.workspace(rows * (32 * sizeof(float) + sizeof(Target))));
+  auto* sums = reinterpret_cast<float(*)[32]>(
+      device.workspace(rows * (32 * sizeof(float) + sizeof(Target))));
   const Softmax softmax{.hidden = op.hidden,
                         .table = op.table,
                         .exponentials = loss.logits,
@@ -149,7 +150,8 @@ bool logit_loss(Device& device, const ops::LogitLoss& op) {
                         .weights = loss.weights.data<float>(),
                         .losses = loss.losses.data<float>(),
                         .factors = op.factors.data<float>(),
-.sums = sums, .found = reinterpret_cast<Target*>(sums + rows)};
+                        .sums = sums,
+                        .found = reinterpret_cast<Target*>(sums + rows)};
   const Grid by_rows{dim3(ceil_div(rows, kWarps)), 32 * kWarps};
   launch_dependent(device, target_kernel, by_rows, softmax);
   if (loss.cap > 0) {

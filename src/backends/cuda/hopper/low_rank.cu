@@ -148,8 +148,8 @@ void launch_low_rank(Device& device, const Adapters& adapters) {
   constexpr int kBytes = sizeof(Staged<kFactor, kRank>);
   allow_shared(device, low_rank_kernel<kFactor, kRank>, kBytes);
   launch_dependent(device, low_rank_kernel<kFactor, kRank>,
-      {dim3(strips, ceil_div(rows, rows_of_block)), kBlockThreads, kBytes},
-          adapters, rows_of_block);
+                   {dim3(strips, ceil_div(rows, rows_of_block)), kBlockThreads, kBytes}, adapters,
+                   rows_of_block);
 }
 
 Region region_of(const Tensor& t) {

@@ -66,15 +66,15 @@ bool launch_with(Device& device, const ops::FusedMatmul& op, const ops::Activati
 }
 
 template <class F, class Op>
-  requires(F::kFp8 &&
-           std::same_as<Op, std::conditional_t<F::kBackward, ops::Fp8ActivationBackward,
-                                               ops::Fp8Activation>>)
+  requires(F::kFp8 && std::same_as<Op, std::conditional_t<F::kBackward, ops::Fp8ActivationBackward,
+                                                          ops::Fp8Activation>>)
 bool launch_with(Device& device, const ops::FusedMatmul& op, const Op& after) {
-  return fp8::with_rounding(device, after, [&]<class Round>(const Round& round, fp8::Scales scales) {
-    scales.launch_twice([&](const fp8::Scales& now) {
-      launch_matmul<F>(device, op, Rounded<Round>{round, now});
-    });
-  });
+  return fp8::with_rounding(device, after,
+                            [&]<class Round>(const Round& round, fp8::Scales scales) {
+                              scales.launch_twice([&](const fp8::Scales& now) {
+                                launch_matmul<F>(device, op, Rounded<Round>{round, now});
+                              });
+                            });
 }
 
 template <class F>
@@ -108,8 +108,10 @@ bool multiply(Device& device, const ops::FusedMatmul& op) {
     return false;
   if ((main.scale != 1 || main.accumulate) && op.has_epilogue()) return false;
   if (is_fp8(main.a.dtype))
-    return (is_backward(main) ? launch_as<Form<true, true>> : launch_as<Form<false, true>>)(device, op);
-  return (is_backward(main) ? launch_as<Form<true, false>> : launch_as<Form<false, false>>)(device, op);
+    return (is_backward(main) ? launch_as<Form<true, true>> : launch_as<Form<false, true>>)(device,
+                                                                                            op);
+  return (is_backward(main) ? launch_as<Form<true, false>> : launch_as<Form<false, false>>)(device,
+                                                                                            op);
 }
 
 }  // namespace weft::cuda::hopper

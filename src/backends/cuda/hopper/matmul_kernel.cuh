@@ -21,7 +21,7 @@ namespace weft::cuda::hopper {
 constexpr int kRows = 128;  // Of a tile, which has one of three widths.
 constexpr int kFullTile = 256, kMiddleTile = 192, kHalfTile = 128;
 constexpr double kHalfTileTime = 0.63;  // As a share of a full one's.
-constexpr int kMultipliers = 8;  // Warps.
+constexpr int kMultipliers = 8;         // Warps.
 // With seven finishers, a block starts with too few registers for the widest instruction, and two
 // of half the width run 7% slower. That pays up to an epilogue's kLongerThan steps of depth.
 constexpr int kFewFinishers = 3, kManyFinishers = 7;
@@ -91,7 +91,7 @@ struct Problem {
   int rows, width;                // Of the result, or of each of its parts.
   int steps;                      // Stages for a tile, before the adapter's.
   int lora_depth;
-  int band;  // See in_bands().
+  int band;                        // See in_bands().
   float scale;                     // Only half tiles apply it.
   const float *a_scale, *b_scale;  // In fp8.
 };
@@ -179,7 +179,8 @@ __device__ void multiply_tiles(const Problem& p, Shared<kCols> shared, int warp,
   uint32_t parity = 0;
   float sums[kCols / 2];
   // The shuffle keeps the compiler from loading them again for each tile.
-  const float scale = F::kFp8 ? __shfl_sync(kAllLanes, p.scale * *p.a_scale * *p.b_scale, 0) : p.scale;
+  const float scale =
+      F::kFp8 ? __shfl_sync(kAllLanes, p.scale * *p.a_scale * *p.b_scale, 0) : p.scale;
   // Adds the i-th 32 bytes of the stage's depth. Descriptors count in 16 bytes.
   const auto add_slice = [&]<class Of>(Of, int i, int accumulate) {
     constexpr bool kDepthDownB = Of::kDepthDownB;
@@ -206,10 +207,12 @@ __device__ void multiply_tiles(const Problem& p, Shared<kCols> shared, int warp,
     if (steps == 0) rows = tiles.next().rows;
     for (int step = 0; step < steps; ++step) {
       with_stage([&] {
-        start_batch([&] {
+        start_batch(
+            [&] {
 #pragma unroll
-        for (int i = 0; i < kDepth / 16; ++i) add_slice(F(), i, i > 0 ? 1 : step);
-        }, sums);
+              for (int i = 0; i < kDepth / 16; ++i) add_slice(F(), i, i > 0 ? 1 : step);
+            },
+            sums);
         if (step == 0) rows = tiles.next().rows;  // Its divisions are slow.
         await_batches(sums);
       });
@@ -281,7 +284,8 @@ __device__ void finish_tiles(const Problem& p, const Epilogue& epilogue, Shared<
           results[part] = shared.load_result(row & (kRows - 1), part * kRuns + run);
           if (kBiased) results[part] = pack<Bf16>(unpack(results[part]) += bias[part]);
         }
-        const Floats<8> terms = epilogue.finish({top + row, col, is_inside && row < rows}, loaded[i], results);
+        const Floats<8> terms =
+            epilogue.finish({top + row, col, is_inside && row < rows}, loaded[i], results);
         if (Epilogue::kSums && row < rows) sums += terms;
       }
     }
@@ -297,50 +301,75 @@ __device__ void finish_tiles(const Problem& p, const Epilogue& epilogue, Shared<
   });
 }
 
-// The same for an epilogue that rounds, where a warp takes one patch at a time.
-template <bool kBiased, int kFinishers, class Round, int kCols>
-__device__ void round_tiles(const Problem& p, const Rounded<Round>& epilogue,
-                            fp8::Rounders rounders, Shared<kCols> shared, int warp, int lane) {
-  constexpr int kWidth = kCols / Round::kParts, kDown = kRows / fp8::kPatchRows;
+// Rounds this warp's patches of a tile, from `first` on. Returns its first of the next tile, as the
+// turns go on from one to the next. A kUsual tile is whole, and has no bias.
+template <bool kUsual, int kFinishers, class Round, int kCols>
+__device__ int round_patches(const Problem& p, const Round& round, fp8::Rounders& rounders,
+                             Shared<kCols> shared, Tile tile, int first, uint32_t parity) {
+  constexpr int kParts = Round::kParts, kWidth = kCols / kParts, kDown = kRows / fp8::kPatchRows;
   constexpr int kPatches = kDown * kWidth / fp8::kPatchCols;
-  uint32_t parity = 0;
-  int first = warp;  // The turns go on from one tile to the next, which evens them out.
-  for_own_tiles<kWidth>(p, [&](Tile tile) {
-    const auto square = [&](int patch) {
-      return fp8::Square::in_patch(tile.top + patch % kDown * fp8::kPatchRows,
-                                   tile.left + patch / kDown * fp8::kPatchCols, p.rows);
-    };
-    for (int patch = first; patch < kPatches; patch += kFinishers) {
-      if (tile.left + patch / kDown * fp8::kPatchCols < p.width)
-        epilogue.round.prefetch(square(patch));
-    }
-    int patch = first;
+  // With registers for a whole patch, the next tile's results can come in during the last one.
+  constexpr bool kLoadsAll = kUsual && kFinishers == kFewFinishers;
+  const auto square = [&](int patch) {
+    fp8::Square at = fp8::Square::in_patch(tile.top + patch % kDown * fp8::kPatchRows,
+                                           tile.left + patch / kDown * fp8::kPatchCols, p.rows);
+    if (kUsual) at.rows = 8;
+    return at;
+  };
+  for (int patch = first; patch < kPatches; patch += kFinishers) {
+    if (tile.left + patch / kDown * fp8::kPatchCols < p.width) round.prefetch(square(patch));
+  }
+  int patch = first;
 #pragma unroll 1
-    for (; patch < kPatches; patch += kFinishers) {
-      fp8::Square at = square(patch);
-      const bool is_inside = at.left < p.width;
-      const int run = (at.left - tile.left) / 8;
-      if (!is_inside) at.left = 0;
-      const auto loaded = epilogue.round.fetch(at);
-      Pack bias[Round::kParts], results[8][Round::kParts];
-      for (int part = 0; part < Round::kParts && kBiased; ++part)
-        bias[part] = p.bias.load_packed(0, part * p.width + at.left);
-      if (patch == first) shared.result_filled().wait(parity);
-#pragma unroll
-      for (int row = 0; row < 8; ++row) {
-#pragma unroll
-        for (int part = 0; part < Round::kParts; ++part)
-          results[row][part] = shared.load_result(at.nearest(row) - tile.top, part * kWidth / 8 + run);
-      }
+  for (; patch < kPatches; patch += kFinishers) {
+    fp8::Square at = square(patch);
+    const bool is_inside = kUsual || at.left < p.width;
+    const int run = (at.left - tile.left) / 8;
+    if (!is_inside) at.left = 0;
+    const auto loaded = round.fetch(at);
+    Pack bias[kParts] = {}, results[8][kParts] = {};
+    const bool is_biased = !kUsual && p.bias;
+    for (int part = 0; part < kParts && is_biased; ++part)
+      bias[part] = p.bias.load_packed(0, part * p.width + at.left);
+    if (patch == first) shared.result_filled().wait(parity);
+
+    const auto load = [&](int row, int part) {
+      const int own = kUsual ? (at.top - tile.top) / 8 * 8 + row : at.nearest(row) - tile.top;
+      return shared.load_result(own, part * kWidth / 8 + run);
+    };
+    const auto release = [&] {
       __syncwarp();
-      if (lane == 0 && patch + kFinishers >= kPatches) shared.result_emptied().arrive();
-      const auto result = [&](int row, int part) {
-        return kBiased ? pack<Bf16>(unpack(results[row][part]) += unpack(bias[part])) : results[row][part];
-      };
-      if (is_inside) epilogue.round(at, result, loaded, rounders);
+      if (threadIdx.x % 32 == 0 && patch + kFinishers >= kPatches) shared.result_emptied().arrive();
+    };
+    if constexpr (kLoadsAll) {
+#pragma unroll
+      for (int i = 0; i < 8 * kParts; ++i)
+        results[i / kParts][i % kParts] = load(i / kParts, i % kParts);
+      release();
     }
-    first = patch - kPatches;
+    const auto result = [&](int row, int part) {
+      const Pack sums = kLoadsAll ? results[row][part] : load(row, part);
+      return is_biased ? pack<Bf16>(unpack(sums) += unpack(bias[part])) : sums;
+    };
+    if (is_inside) round.template round<kUsual>(at, result, loaded, rounders);
+    if (!kLoadsAll) release();
+  }
+  return patch - kPatches;
+}
+
+// finish_tiles() for an epilogue that rounds.
+template <int kFinishers, class Round, int kCols>
+__device__ void round_tiles(const Problem& p, const Rounded<Round>& epilogue,
+                            fp8::Rounders rounders, Shared<kCols> shared, int warp) {
+  constexpr int kWidth = kCols / Round::kParts;
+  int first = warp;
+  uint32_t parity = 1;
+  for_own_tiles<kWidth>(p, [&](Tile tile) {
+    const Round& round = epilogue.round;
     parity ^= 1;
+    first = tile.rows == kRows && tile.left + kWidth <= p.width && !p.bias && round.is_usual()
+                ? round_patches<true, kFinishers>(p, round, rounders, shared, tile, first, parity)
+                : round_patches<false, kFinishers>(p, round, rounders, shared, tile, first, parity);
   });
   epilogue.scales.end(rounders);
 }
@@ -359,13 +388,6 @@ __global__ void __launch_bounds__(threads_with(kFinishers), 1)
   if constexpr (kRounds<Epilogue>) {
     if (!epilogue.scales.begin(rounders)) return;
   }
-  const auto finish = [&]<bool kBiased>() {
-    if constexpr (kRounds<Epilogue>) {
-      round_tiles<kBiased, kFinishers>(p, epilogue, rounders, shared, warp - kMultipliers, lane);
-    } else {
-      finish_tiles<kBiased, kFinishers>(p, epilogue, shared, warp - kMultipliers, lane);
-    }
-  };
   if (warp < kMultipliers) {
     if constexpr (kCrowded) asm volatile("setmaxnreg.inc.sync.aligned.u32 160;");
     multiply_tiles<F, Epilogue::kParts, kCrowded>(p, shared, warp, lane);
@@ -373,10 +395,12 @@ __global__ void __launch_bounds__(threads_with(kFinishers), 1)
     if constexpr (kCrowded) asm volatile("setmaxnreg.dec.sync.aligned.u32 96;");
     if (warp == kMultipliers + kFinishers) {
       if (is_elected()) fetch_operands<F, Epilogue::kParts>(p, shared);
+    } else if constexpr (kRounds<Epilogue>) {
+      round_tiles<kFinishers>(p, epilogue, rounders, shared, warp - kMultipliers);
     } else if (F::kBackward || !p.bias) {
-      finish.template operator()<false>();
+      finish_tiles<false, kFinishers>(p, epilogue, shared, warp - kMultipliers, lane);
     } else {
-      finish.template operator()<true>();
+      finish_tiles<true, kFinishers>(p, epilogue, shared, warp - kMultipliers, lane);
     }
   }
   sync_cluster();  // The other block still signals this one's barriers.
@@ -387,8 +411,8 @@ template <class Kernel, class... Arguments>
 void launch_in_pairs(Device& device, Kernel kernel, int threads, int bytes,
                      const Arguments&... arguments) {
   allow_shared(device, kernel, bytes);
-  launch_dependent(device, kernel, {dim3(device.multiprocessors() / 2 * 2), dim3(threads), bytes, 2},
-                   arguments...);
+  launch_dependent(device, kernel,
+                   {dim3(device.multiprocessors() / 2 * 2), dim3(threads), bytes, 2}, arguments...);
 }
 
 // All of b is read for each band, so bands are as tall as lets their rows of `a` stay in the cache.
@@ -419,7 +443,8 @@ void launch_matmul(Device& device, const ops::FusedMatmul& op, const Epilogue& e
                         main.a_scale.data<float>(),
                         main.b_scale.data<float>()};
   const auto launch = [&](auto kernel, int finishers) {
-    launch_in_pairs(device, kernel, threads_with(finishers), Shared<kCols>::kBytes, problem, epilogue);
+    launch_in_pairs(device, kernel, threads_with(finishers), Shared<kCols>::kBytes, problem,
+                    epilogue);
   };
   if constexpr (Epilogue::kLongerThan > 0) {
     if (problem.steps <= Epilogue::kLongerThan)

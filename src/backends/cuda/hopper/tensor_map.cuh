@@ -26,8 +26,8 @@ inline CUtensorMap map_of(const Tensor& tensor, uint32_t box_rows, int64_t stack
   const bool is_fp32 = tensor.dtype == DType::kF32;
   const cuuint32_t unit = is_fp32 ? 4 : 2;
   const cuuint64_t rows = tensor.rows / std::max<int64_t>(stacked, 1);
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(tensor.cols * size_of(tensor.dtype) / unit), rows,
-                              static_cast<cuuint64_t>(stacked)};
+  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(tensor.cols * size_of(tensor.dtype) / unit),
+                              rows, static_cast<cuuint64_t>(stacked)};
   const cuuint64_t pitch = size_of(tensor.dtype) * tensor.stride, pitches[] = {pitch, rows * pitch};
   const cuuint32_t box[] = {128 / unit, box_rows, 1}, steps[] = {1, 1, 1};
   const CUresult status =

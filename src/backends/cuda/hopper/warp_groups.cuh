@@ -37,8 +37,8 @@ __device__ void start_transposed(float (*sums)[4], uint64_t a, uint64_t b) {
   }
 }
 
-// Starts sums [64, 64] (+)= a [64, 16] · bᵀ, or aᵀ · b if the depth runs down the rows of both. Zeros
-// that are written for one matmul while another runs make the compiler wait for that other.
+// Starts sums [64, 64] (+)= a [64, 16] · bᵀ, or aᵀ · b if the depth runs down the rows of both.
+// Zeros that are written for one matmul while another runs make the compiler wait for that other.
 template <bool kDepthDown>
 __device__ void start_square(float (*sums)[4], uint64_t a, uint64_t b, bool adds) {
   if (adds) {
@@ -93,7 +93,8 @@ template <int kOwn, int kRows, int kCols>
 __device__ void start_product(Product<kOwn, kRows, kCols> p, uint64_t left, uint64_t right) {
 #pragma unroll
   for (int run = 0; run < kCols / 8; run += 2) {
-    const uint64_t a = left + run / 8 * 8 * kOwn + run % 8, b = right + run / 8 * 8 * kRows + run % 8;
+    const uint64_t a = left + run / 8 * 8 * kOwn + run % 8,
+                   b = right + run / 8 * 8 * kRows + run % 8;
     if constexpr (kRows == 64) {
       start_square<false>(p.sums.values, a, b, run > 0);
     } else {
@@ -109,7 +110,8 @@ __device__ void start_matmul(Sums<kCols>& sums, const InRegisters<kRows>& a, uin
   for (int k = 0; k < kRows / 16; ++k) {
 #pragma unroll
     for (int panel = 0; panel < kCols / 64; ++panel)
-      start_from_registers(&sums.values[8 * panel], a.runs[k], right + 8 * (panel * kRows + 16 * k));
+      start_from_registers(&sums.values[8 * panel], a.runs[k],
+                           right + 8 * (panel * kRows + 16 * k));
   }
 }
 
