@@ -13,6 +13,7 @@ import torch
 import transformers
 
 HERE = Path(__file__).resolve().parent
+WINDOW = 50
 
 
 def torch_losses(args: argparse.Namespace, start: Path) -> list[float]:
@@ -52,6 +53,7 @@ def main() -> None:
     parser.add_argument("--model", type=Path, default=HERE / "workloads/gpt2-124m")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--precisions", nargs="+", default=["bf16"])
+    parser.add_argument("--twice", action="store_true", help="PyTorch too drifts from run to run")
     for name, value in {"batch": 4, "seq": 1024, "steps": 500, "warmup": 100}.items():
         parser.add_argument(f"--{name}", type=int, default=value)
     parser.add_argument("--lr", type=float, default=1e-4)
@@ -64,6 +66,8 @@ def main() -> None:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         model.save_pretrained(start)
         curves = {"PyTorch": np.array(torch_losses(args, start))}
+        if args.twice:
+            curves["PyTorch again"] = np.array(torch_losses(args, start))
         for precision in args.precisions:
             curves[f"weft, {precision}"] = np.array(weft_losses(args, start, precision))
     names = list(curves)
@@ -74,6 +78,9 @@ def main() -> None:
             f"{loss:.3f}" for loss in curve[np.linspace(0, -1 % len(curve), 6, dtype=int)]
         )
         gap = f"{gaps.mean():.2%} on average, {gaps.max():.2%} at most"
+        window = np.ones(WINDOW)
+        lasting = np.convolve(curve, window, "valid") / np.convolve(curves[before], window, "valid")
+        gap += f", and {np.abs(lasting - 1).max():.2%} at most over {WINDOW} steps"
         print(f"{name}: {samples}; gap to {before}: {gap}")
 
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Training speed and memory of weft beside its peers, one after the other on the same machine.
 
-Ratios are to the fastest peer. A trainer that fails or runs out of time is reported, and the rest
+Ratios are to the fastest peer in bf16 or fp32. A trainer that fails or runs out of time is reported, and the rest
 go on.
 """
 
@@ -54,6 +54,7 @@ WORKLOADS = {
 PEERS = {
     "eager": ["torch_train.py"],
     "compile": ["torch_train.py", "--compile"],
+    "torchao": ["torch_train.py", "--compile", "--fp8"],
     "unsloth": ["unsloth_train.py"],
 }
 
@@ -119,7 +120,7 @@ def commands_for(workload: Workload, args: argparse.Namespace) -> Iterator[tuple
         yield f"weft, {precision}", [*ours, "--precision", precision]
     for peer in ["compile" if on_gpu else "eager"] if args.peers is None else args.peers:
         script, *flags = PEERS[peer]
-        if peer == "unsloth" and not workload.lora:
+        if peer == ("torchao" if workload.lora else "unsloth"):
             continue
         flags += ["--autocast"] if args.autocast and peer != "unsloth" else []
         yield peer, [sys.executable, HERE / script, workload.folder(), *options, *flags]
@@ -136,7 +137,7 @@ def utilization_per_rate(workload: Workload, args: argparse.Namespace) -> float 
 
 
 def print_rows(workload: Workload, results: dict[str, Result], args: argparse.Namespace) -> None:
-    peers = [result for result in results.values() if "peer" in result]
+    peers = [row for name, row in results.items() if name in PEERS and name != "torchao"]
     best = max(peers, key=lambda result: result["tokens_per_s"], default={})
     per_rate = utilization_per_rate(workload, args)
     for trainer, row in results.items():

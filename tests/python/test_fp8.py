@@ -84,7 +84,7 @@ class RoundedProduct(torch.autograd.Function):
         return grad @ weight.T, x.flatten(0, 1).T @ grad.flatten(0, 1)
 
 
-def torch_gradients(folder, scratch, in_fp8):
+def torch_gradients(folder, rows, scratch, in_fp8):
     model = families.load(folder)
     for module in model.base_model.modules() if in_fp8 else ():
         if type(module).__name__ in {"Linear", "Conv1D"}:
@@ -94,17 +94,15 @@ def torch_gradients(folder, scratch, in_fp8):
                 return RoundedProduct.apply(x, weight) + (0 if own.bias is None else own.bias)
 
             module.forward = forward
-    families.token_loss(model, ROWS)[1].backward()
+    families.token_loss(model, rows)[1].backward()
     return families.stored_gradients(model, scratch)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2"])
-def test_gradients_err_as_much_as_the_roundings_must(train, aligned, tmp_path, family):
-    start = families.weights(aligned(family))
-    out = train(family, "--batch", BATCH, *GRADIENT_STEP)
+def expect_the_roundings_error(model, rows, out, scratch):
+    start = families.weights(model)
     ours = {name: start[name] - end for name, end in families.master_weights(out, start).items()}
-    exact = torch_gradients(aligned(family), tmp_path / "exact", False)
-    peer = torch_gradients(aligned(family), tmp_path / "peer", True)
+    exact = torch_gradients(model, rows, scratch / "exact", False)
+    peer = torch_gradients(model, rows, scratch / "peer", True)
 
     def error(gradients):
         return torch.cat([(gradients[name] - exact[name]).flatten() for name in exact]).norm()
@@ -112,6 +110,26 @@ def test_gradients_err_as_much_as_the_roundings_must(train, aligned, tmp_path, f
     # bf16's roundings are 16 times finer, and add nothing that shows; less would not be fp8.
     print(f"fp8 error over the emulation's: {error(ours) / error(peer):.2f}")
     assert error(peer) / 2 <= error(ours) <= 2 * error(peer)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen2"])
+def test_gradients_err_as_much_as_the_roundings_must(train, aligned, tmp_path, family):
+    out = train(family, "--batch", BATCH, *GRADIENT_STEP)
+    expect_the_roundings_error(aligned(family), ROWS, out, tmp_path)
+
+
+def test_gradients_at_a_published_width_on_a_gpu(weft, working, shard, tmp_path):
+    """With so many rows, Hopper rounds inside its matmuls."""
+    if "cuda:0" not in working or not has_fp8("cuda"):
+        pytest.skip("there is no cuda device with fp8")
+    sizes = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14}
+    sizes |= {"num_key_value_heads": 2, "max_position_embeddings": 256, "initializer_range": 0.02}
+    model = families.make_model(tmp_path / "model", "qwen2", **sizes)
+    job = ["--model", model, "--data", shard, "--no-shuffle", "--seq", 200, "--batch", BATCH]
+    out = tmp_path / "out"
+    weft("train", *job, "--device", "cuda", "--precision", "fp8", *GRADIENT_STEP, "--out", out)
+    rows = families.rows_of(families.random_tokens(2001), 200)[:BATCH]
+    expect_the_roundings_error(model, rows, out, tmp_path)
 
 
 @pytest.mark.parametrize("lora", [0, 8])
