@@ -46,6 +46,17 @@ def weft_losses(args: argparse.Namespace, start: Path, precision: str) -> list[f
     return [json.loads(line)["loss"] for line in (out / "metrics.jsonl").read_text().splitlines()]
 
 
+def compare(name: str, losses: list[float], other_name: str, others: list[float]) -> None:
+    gaps = np.abs(np.divide(losses, others) - 1)
+    sums, other_sums = (np.convolve(curve, np.ones(WINDOW), "valid") for curve in (losses, others))
+    print(
+        f"{name}: from {losses[0]:.3f} to {losses[-1]:.3f}; gap to {other_name}: "
+        f"{gaps.mean():.2%} on average, {gaps.max():.2%} at most in a step, and "
+        f"{np.abs(sums / other_sums - 1).max():.2%} at most over {WINDOW} steps",
+        flush=True,
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shard", type=Path, help="GPT-2 tokens, from `weft tokenize --out`")
@@ -65,23 +76,13 @@ def main() -> None:
         config = transformers.AutoConfig.from_pretrained(args.model)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         model.save_pretrained(start)
-        curves = {"PyTorch": np.array(torch_losses(args, start))}
-        if args.twice:
-            curves["PyTorch again"] = np.array(torch_losses(args, start))
+        first = before = ("PyTorch", torch_losses(args, start))
         for precision in args.precisions:
-            curves[f"weft, {precision}"] = np.array(weft_losses(args, start, precision))
-    names = list(curves)
-    for name, before in zip(names, names[:1] + names, strict=False):
-        curve = curves[name]
-        gaps = np.abs(curve / curves[before] - 1)
-        samples = " ".join(
-            f"{loss:.3f}" for loss in curve[np.linspace(0, -1 % len(curve), 6, dtype=int)]
-        )
-        gap = f"{gaps.mean():.2%} on average, {gaps.max():.2%} at most"
-        window = np.ones(WINDOW)
-        lasting = np.convolve(curve, window, "valid") / np.convolve(curves[before], window, "valid")
-        gap += f", and {np.abs(lasting - 1).max():.2%} at most over {WINDOW} steps"
-        print(f"{name}: {samples}; gap to {before}: {gap}")
+            own = (f"weft, {precision}", weft_losses(args, start, precision))
+            compare(*own, *before)
+            before = own
+        if args.twice:
+            compare("PyTorch again", torch_losses(args, start), *first)
 
 
 if __name__ == "__main__":

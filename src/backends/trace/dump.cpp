@@ -36,12 +36,25 @@ class Dump : public Wrapper {
       return;
     const std::string call = path() + std::string(signature.name);
     const int64_t number = calls_[call]++;
+    const bool has_gradient = apply_factors(op);
     for (const ops::Argument& argument : signature.arguments) {
-      const bool written =
-          argument.access == ops::Access::kWrite || argument.access == ops::Access::kUpdate;
+      const bool written = argument.access == ops::Access::kWrite ||
+                           argument.access == ops::Access::kUpdate ||
+                           (has_gradient && argument.name == "logits");
       const std::string name = fmt::format("{}.{}.{}", call, number, argument.name);
       if (*argument.tensor && written && wanted(name)) write(name, *argument.tensor);
     }
+  }
+
+  // Each back end leaves other factors beside the logits' gradient, so nothing after it would
+  // compare. Returns whether the operation has such a gradient, which is then whole.
+  bool apply_factors(const ops::Op& op) {
+    const auto* head = std::get_if<ops::LogitLoss>(&op);
+    if (head == nullptr || !head->loss.weights) return false;
+    const Tensor& logits = head->loss.logits;
+    inner().run(ops::Combine{.in = logits, .weights = head->factors, .out = logits});
+    inner().run(ops::Fill{head->factors, 1});
+    return true;
   }
 
   bool wanted(const std::string& name) const {

@@ -4,12 +4,13 @@
 // kInFlight rows, and then finishes them. One with two kParts gets two packs of results,
 // `width` columns apart. Rows past the end are computed too, and not stored, which leaves no branch
 // between one row's arithmetic and the next's. finish() returns what goes into the columns' sums.
+// It takes longer than kLongerThan steps of the matmul's depth, unless more warps share it.
 
 #include "backends/cuda/fp8.cuh"
+#include "backends/cuda/hopper/matmul_tiles.cuh"
 
 namespace weft::cuda::hopper {
 
-using fp8::Pack, fp8::Rows;
 struct Nothing {};
 
 struct Spot {

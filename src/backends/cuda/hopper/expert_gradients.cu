@@ -4,7 +4,7 @@
 // so the groups are taken from the largest to the smallest, which gives the blocks even shares.
 
 #include "backends/cuda/hopper/matmul.h"
-#include "backends/cuda/hopper/matmul_kernel.cuh"
+#include "backends/cuda/hopper/matmul_tiles.cuh"
 
 namespace weft::cuda::hopper {
 namespace {
