@@ -69,7 +69,8 @@ template <class F, class Op>
   requires(F::kFp8 && std::same_as<Op, std::conditional_t<F::kBackward, ops::Fp8ActivationBackward,
                                                           ops::Fp8Activation>>)
 bool launch_with(Device& device, const ops::FusedMatmul& op, const Op& after) {
-  return !op.matmul.groups && fp8::with_rounding(device, after,
+  return !op.matmul.groups &&
+         fp8::with_rounding(device, after,
                             [&]<class Round>(const Round& round, fp8::Scales scales) {
                               scales.launch_twice([&](const fp8::Scales& now) {
                                 launch_matmul<F>(device, op, Rounded<Round>{round, now});

@@ -2,8 +2,9 @@
 
 // The warps of matmul_kernel.cuh that take a finished tile from shared memory through an epilogue.
 //
-// While matmuls run, such a warp issues an instruction only every third cycle or so, and a shuffle or
-// a spilled register costs it hundreds. So an epilogue's length in instructions decides its time.
+// While matmuls run, such a warp issues an instruction only every third cycle or so, and a shuffle
+// or a spilled register costs it hundreds. So an epilogue's length in instructions decides its
+// time.
 
 #include "backends/cuda/hopper/epilogue.cuh"
 
