@@ -125,6 +125,7 @@ void time_micro_batches(Backend& usual, Backend& cudnn) {
 
 int main() try {
   using namespace weft;
+  setlinebuf(stdout);
   const auto usual = open_device("cuda");
   const auto cudnn = open_with("0", "");
   fmt::print("TFLOP/s forward and backward, on {}\n", usual->info().description);

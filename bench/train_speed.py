@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Training speed and memory of weft beside its peers, one after the other on the same machine.
 
-Ratios are to the fastest peer in bf16 or fp32. A trainer that fails or runs out of time is reported, and the rest
-go on.
+Ratios are to the fastest peer in bf16 or fp32. A trainer that fails or runs out of time is
+reported, and the rest go on.
 """
 
 import argparse

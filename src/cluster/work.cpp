@@ -196,11 +196,12 @@ double correction(const Work& work, const DeviceModel& device) {
   return weights > 0 ? std::exp(sum / weights) : 1;
 }
 
-// The time of a matmul's epilogue, which is zero where weft fuses it into the matmul.
+// The time of a matmul's epilogue. Where weft fuses it, the matmul hides it, but for about half of
+// one that rounds to fp8.
 double epilogue_seconds(const Work& work, const DeviceModel& device, const Software& software) {
-  if (device.fuses && software.memory_bound == 1 && work.dtype != DType::kF32) return 0;
-  return software.memory_bound * work.epilogue_bytes /
-         (device.bandwidth * device.memory_efficiency);
+  const bool is_fused = device.fuses && software.memory_bound == 1 && work.dtype != DType::kF32;
+  const double share = !is_fused ? software.memory_bound : work.name.starts_with("matmul_fp8") ? 0.5 : 0;
+  return share * work.epilogue_bytes / (device.bandwidth * device.memory_efficiency);
 }
 
 double slowdown(const Work& work, const Software& software) {

@@ -31,30 +31,36 @@ class Dump : public Wrapper {
 
  private:
   void observe(const ops::Op& op, const ops::Signature& signature) override {
+    if (const auto* head = std::get_if<ops::LogitLoss>(&op)) return observe_in_parts(*head);
     inner().execute(op);
-    if (std::ranges::count(settings_.steps, step()) == 0 || std::holds_alternative<ops::Fill>(op))
-      return;
+    if (!std::holds_alternative<ops::Fill>(op)) write_results(signature);
+  }
+
+  // A back end may never write the logits, and leaves factors of its own beside their gradient. So
+  // the logits are computed once more, and the factors are applied at once.
+  void observe_in_parts(ops::LogitLoss op) {
+    if (!is_dumping()) return inner().execute(op);
+    run(op.matmul());
+    inner().execute(op);
+    if (op.loss.weights) {
+      inner().run(ops::Combine{.in = op.loss.logits, .weights = op.factors, .out = op.loss.logits});
+      inner().run(ops::Fill{op.factors, 1});
+    }
+    write_results(op.loss.signature());
+  }
+
+  bool is_dumping() const { return std::ranges::count(settings_.steps, step()) > 0; }
+
+  void write_results(const ops::Signature& signature) {
+    if (!is_dumping()) return;
     const std::string call = path() + std::string(signature.name);
     const int64_t number = calls_[call]++;
-    const bool has_gradient = apply_factors(op);
     for (const ops::Argument& argument : signature.arguments) {
-      const bool written = argument.access == ops::Access::kWrite ||
-                           argument.access == ops::Access::kUpdate ||
-                           (has_gradient && argument.name == "logits");
+      const bool written =
+          argument.access == ops::Access::kWrite || argument.access == ops::Access::kUpdate;
       const std::string name = fmt::format("{}.{}.{}", call, number, argument.name);
       if (*argument.tensor && written && wanted(name)) write(name, *argument.tensor);
     }
-  }
-
-  // Each back end leaves other factors beside the logits' gradient, so nothing after it would
-  // compare. Returns whether the operation has such a gradient, which is then whole.
-  bool apply_factors(const ops::Op& op) {
-    const auto* head = std::get_if<ops::LogitLoss>(&op);
-    if (head == nullptr || !head->loss.weights) return false;
-    const Tensor& logits = head->loss.logits;
-    inner().run(ops::Combine{.in = logits, .weights = head->factors, .out = logits});
-    inner().run(ops::Fill{head->factors, 1});
-    return true;
   }
 
   bool wanted(const std::string& name) const {

@@ -145,8 +145,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kBlocks)
   const typename S::template ShareOf<2 * kKeys, Owner::kKeys> share(a, blockIdx.x);
   if (share.first >= share.length) return;
 
-  // As in start_of_room(), the compiler then keeps it.
-  const uint32_t base = __shfl_sync(kAllLanes, hopper::address_of(room), 0);
+  const uint32_t base = hopper::kept_by_warp(hopper::address_of(room));
   const auto address = [&](const auto& part) -> uint32_t {
     return base + (reinterpret_cast<const char*>(&part) - reinterpret_cast<const char*>(&room));
   };

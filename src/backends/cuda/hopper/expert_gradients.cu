@@ -177,7 +177,7 @@ __device__ void multiply_down(const Gradients& p, Shared<kCols> shared, int warp
 template <int kCols>
 __global__ void __launch_bounds__(kThreads, 1)
     gradients_kernel(const __grid_constant__ Gradients p) {
-  const Shared<kCols> shared{start_of_room()};
+  const Shared<kCols> shared{kept_by_warp(start_of_room())};
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   if (threadIdx.x == 0) shared.init_barriers(1);
   sync_cluster();

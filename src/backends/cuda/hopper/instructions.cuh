@@ -15,11 +15,15 @@ constexpr int kSquareBytes = 2 * 64 * kDepth;
 
 extern __shared__ uint8_t room[];
 
-// Swizzled operands start at multiples of 1024, so a launch asks for that much more. The shuffle
-// keeps the compiler from finding the address again in each loop, which is slow while matmuls run.
+// Swizzled operands start at multiples of 1024, so a launch asks for that much more.
 __device__ inline uint32_t start_of_room() {
-  return __shfl_sync(0xffffffffU,
-                     (static_cast<uint32_t>(__cvta_generic_to_shared(room)) + 1023) & ~1023U, 0);
+  return (static_cast<uint32_t>(__cvta_generic_to_shared(room)) + 1023) & ~1023U;
+}
+
+// Makes the compiler keep an address, where it would find it again in each loop, which is slow
+// while matmuls run. The whole warp must call it.
+__device__ inline uint32_t kept_by_warp(uint32_t address) {
+  return __shfl_sync(0xffffffffU, address, 0);
 }
 
 template <class T>

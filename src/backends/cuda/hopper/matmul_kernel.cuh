@@ -124,7 +124,7 @@ template <class F, int kFinishers, int kCols, class Epilogue>
 __global__ void __launch_bounds__(threads_with(kFinishers), 1)
     matmul_kernel(const __grid_constant__ Problem p, const __grid_constant__ Epilogue epilogue) {
   constexpr bool kCrowded = kFinishers == kManyFinishers;
-  const Shared<kCols> shared{start_of_room()};
+  const Shared<kCols> shared{kept_by_warp(start_of_room())};
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   if (threadIdx.x == 0) shared.init_barriers(kFinishers);
   if (threadIdx.x == 32) prefetch_map(p.a), prefetch_map(p.b);
