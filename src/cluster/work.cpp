@@ -200,7 +200,9 @@ double correction(const Work& work, const DeviceModel& device) {
 // one that rounds to fp8.
 double epilogue_seconds(const Work& work, const DeviceModel& device, const Software& software) {
   const bool is_fused = device.fuses && software.memory_bound == 1 && work.dtype != DType::kF32;
-  const double share = !is_fused ? software.memory_bound : work.name.starts_with("matmul_fp8") ? 0.5 : 0;
+  const double share = !is_fused                             ? software.memory_bound
+                       : work.name.starts_with("matmul_fp8") ? 0.5
+                                                             : 0;
   return share * work.epilogue_bytes / (device.bandwidth * device.memory_efficiency);
 }
 

@@ -46,6 +46,7 @@ class FastPaths {
   std::map<std::string, bool> verdicts_;
   // Up to this mean length of a packed token's sequence, our attention beats cuDNN's.
   double short_length_;
+  // Below this, the two passes were measured to be faster.
   double least_one_pass_efficiency_ = 0.75;
   // For the tests, from WEFT_CUDA_FAULT: the operation whose fast kernel is to get a row wrong.
   std::string faulty_;
