@@ -20,6 +20,11 @@ __device__ inline float fast_capped(float cap, float inverse_cap, float x) {
   return 2 * cap * fast_sigmoid(2 * inverse_cap * x) - cap;
 }
 
+// The cap's slope where its result is `capped`.
+__device__ inline float cap_slope(float inverse_cap, float capped) {
+  return 1 - (capped * inverse_cap) * (capped * inverse_cap);
+}
+
 template <int N>
 struct ActivationGradients {
   Floats<N> result, grad_x, grad_up;

@@ -105,8 +105,7 @@ __global__ void __launch_bounds__(kThreads) loss_kernel(Loss<T, N> a) {
           for (int i = 0; i < N; ++i) grad[i] -= col + i == target ? weight : 0;
         }
         if (a.cap > 0) {  // The maximum keeps the padding's slope finite.
-          for (int i = 0; i < N; ++i)
-            grad[i] *= fmaxf(0, 1 - (x[i] * inverse_cap) * (x[i] * inverse_cap));
+          for (int i = 0; i < N; ++i) grad[i] *= fmaxf(0, cap_slope(inverse_cap, x[i]));
         }
         a.logits.store(row, col, grad);
       });

@@ -177,8 +177,8 @@ __device__ inline void store_transposed(const Bytes& transposed, Square at, int 
 }
 
 // Each of these rounds one square, of which in(row, part) gives the input. One with two kParts has
-// them `width` columns apart. fetch() loads whatever else it needs. kUsual promises that
-// is_usual(), which leaves the code without conditions.
+// them `width` columns apart. fetch() loads whatever else it needs. A caller that has checked
+// is_usual() may pass kUsual, which compiles the square without conditions.
 
 struct LoadsNothing {
   struct Loaded {};

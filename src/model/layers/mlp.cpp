@@ -104,6 +104,7 @@ Gradient Mlp::backward(const Rows& rows, LinearCall& up, LinearCall& down, const
 Mlp::Saved Mlp::forward_in_fp8(const Var& x, LinearCall& up, LinearCall& down,
                                const Tensor& result) const {
   ops::Fp8Activation activation{.plain = {activation_}, .keeps = down.needs_input()};
+  // What is saved is allocated first, and the hidden values are among that only for an adapter.
   if (x.pass().tape.records()) activation.slopes = up.rounding(Role::kSlopes);
   if (activation.keeps) activation.plain.out = x.rows().matrix(intermediate_);
   const Saved saved{.slopes = activation.slopes.out, .hidden = activation.plain.out};

@@ -12,8 +12,9 @@ namespace {
 constexpr int kBoxRows = 16, kBoxCols = 32, kBoxBytes = 4 * kBoxRows * kBoxCols;  // Of the result.
 
 constexpr int kMostGroups = 512;
-constexpr int kThreads =
-    threads_with(3);  // Whole groups of warps, for those that give up registers.
+// Only whole groups of four warps can give up registers, so the warp that fetches has three idle
+// ones.
+constexpr int kThreads = threads_with(3);
 
 struct Gradients {
   CUtensorMap a, b, out;
@@ -77,7 +78,7 @@ __device__ void fetch_squares(const Gradients& p, Shared<kCols> shared) {
         if (!tile.shares_b) {
           copy_box(p.b, row, tile.left + 64 * i, to, filled);
         } else if (i % 2 == rank) {
-          multicast_box(p.b, row, tile.left + 64 * i, to, filled, 0b11);
+          copy_box_to_both(p.b, row, tile.left + 64 * i, to, filled);
         }
       }
     }

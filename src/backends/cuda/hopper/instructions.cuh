@@ -120,7 +120,7 @@ __device__ inline void stream_box(const CUtensorMap& map, int row, int col, uint
       : "memory");
 }
 
-// The same for plain bytes. Both ends and the size are multiples of 16.
+// As copy_box, for plain bytes. Both ends and the size are multiples of 16.
 __device__ inline void copy_bytes(const void* from, uint32_t to, int bytes, Barrier arrival) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
@@ -133,14 +133,14 @@ __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// As copy_box, to the same place in each block of the cluster that has a bit in `blocks`.
-__device__ inline void multicast_box(const CUtensorMap& map, int row, int col, uint32_t to,
-                                     Barrier arrival, uint16_t blocks) {
+// As copy_box, to the same place in both blocks of the cluster.
+__device__ inline void copy_box_to_both(const CUtensorMap& map, int row, int col, uint32_t to,
+                                        Barrier arrival) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::"
       "cluster"
       " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
-      "l"(&map), "r"(col), "r"(row), "r"(arrival.address), "h"(blocks)
+      "l"(&map), "r"(col), "r"(row), "r"(arrival.address), "h"(uint16_t{3})
       : "memory");
 }
 

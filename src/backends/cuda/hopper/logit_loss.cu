@@ -21,10 +21,6 @@ struct alignas(8) Target {
   float logit;
 };
 
-__device__ float slope_at(float inverse_cap, float capped) {
-  return 1 - (capped * inverse_cap) * (capped * inverse_cap);
-}
-
 struct Softmax {
   Rows hidden, table, exponentials;
   int rows, width, vocab;
@@ -51,7 +47,7 @@ struct Softmax {
     const float own = exp2f(power), ratio = others / own;
     losses[row] = ratio < kLargestSum ? log1pf(ratio) : logf(others) - power / kLog2E;
     if (weights == nullptr) return;
-    exponentials(row, targets[row]) = -others * slope_at(inverse_cap, found[row].logit);
+    exponentials(row, targets[row]) = -others * cap_slope(inverse_cap, found[row].logit);
     factors[row] = weights[row] / (own + others);
   }
 };
@@ -87,7 +83,7 @@ struct Exponentiate {
     }
     add_to(s.sums[min(at.row, s.rows - 1)][threadIdx.x % 32], at.exists ? terms.sum() : 0);
 #pragma unroll
-    for (int i = 0; i < 8 && kCapped; ++i) terms[i] *= slope_at(s.inverse_cap, logits[i]);
+    for (int i = 0; i < 8 && kCapped; ++i) terms[i] *= cap_slope(s.inverse_cap, logits[i]);
     at.store(s.exponentials, pack<Bf16>(terms));
     return {};
   }
@@ -107,7 +103,7 @@ __device__ void repeat_row(const Softmax& s, int row) {
   for (int id = threadIdx.x; id < s.vocab; id += blockDim.x) {
     const float logit = s.exponentials(row, id);
     const float term = id == s.targets[row] ? 0 : fast_exp(logit - peak);
-    s.exponentials(row, id) = term * slope_at(s.inverse_cap, logit);
+    s.exponentials(row, id) = term * cap_slope(s.inverse_cap, logit);
     others += term;
   }
   others = across_row(others);

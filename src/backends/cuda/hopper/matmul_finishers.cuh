@@ -21,7 +21,7 @@ __device__ void finish_tiles(const Problem& p, const Epilogue& epilogue, Shared<
   const int run = lane % kRuns, start = warp * kAtOnce + lane / kRuns;
   uint32_t parity = 0;
   for_own_tiles<kCols / kParts>(p, [&](Tile tile) {
-    // Lanes past the last column go along, since an epilogue may join a row's values.
+    // Lanes past the last column work on column 0, and store nothing.
     const bool is_inside = tile.left + 8 * run < p.width && lane < kAtOnce * kRuns;
     const int top = tile.top, col = is_inside ? tile.left + 8 * run : 0, rows = tile.rows;
     const auto prefetch_round = [&](int first) {

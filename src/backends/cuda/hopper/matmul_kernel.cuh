@@ -28,7 +28,7 @@ __device__ void fetch_operands(const Problem& p, Shared<kCols> shared) {
       const CUtensorMap& b = lora ? p.lora_b : p.b;
       const Barrier filled = shared.filled(ring.stage);
       const auto copy_b = [&](int row, int col, uint32_t to) {
-        if (tile.shares_b) return multicast_box(b, row, col, to, filled, 0b11);
+        if (tile.shares_b) return copy_box_to_both(b, row, col, to, filled);
         copy_box(b, row, col, to, filled);
       };
       const auto fetch_half_of_b = [&](int half) {
