@@ -122,20 +122,23 @@ void time_mlp(MatmulTimer& t, const MlpShape& s) {
   const Tensor up = weight(both, s.width), up_a = weight(kRank, s.width),
                up_b = weight(both, kRank);
   const Tensor down = weight(s.width, s.inner);
+  const bool in_place = ops::result_replaces_up(s.kind, s.parts == 2);
 
-  t.report(s.name, "up, activation",
-           {{kABt, x, up, inner, bias(both), groups},
-            low_rank,
-            up_b,
-            ops::Activation{s.kind, inner, hidden}});
+  t.report(
+      s.name, "up, activation",
+      {{kABt, x, up, inner, bias(both), groups},
+       low_rank,
+       up_b,
+       ops::Activation{s.kind, inner, in_place ? inner.slice_cols(s.inner, s.inner) : hidden}});
   t.report(s.name, "down",
            {{kABt, hidden, down, y, bias(s.width), groups}, low_rank, weight(s.width, kRank)});
-  t.report(s.name, "down's and the activation's backward",
-           {{kAB, x, down, hidden, {}, groups},
-            low_rank,
-            weight(kRank, s.inner),
-            ops::ActivationBackward{s.kind, inner, hidden, grad_inner, hidden},
-            kAB});
+  t.report(
+      s.name, "down's and the activation's backward",
+      {{kAB, x, down, hidden, {}, groups},
+       low_rank,
+       weight(kRank, s.inner),
+       ops::ActivationBackward{s.kind, inner, hidden, grad_inner, in_place ? Tensor() : hidden},
+       kAB});
   t.report(s.name, "up's backward",
            {{kAB, grad_inner, up, y, {}, groups}, low_rank, up_a, {}, kAB});
   if (!groups) return;

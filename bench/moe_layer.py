@@ -13,7 +13,7 @@ from pathlib import Path
 
 from train_speed import HERE, result_of
 
-WARMUP, STEPS = 4, 8
+WARMUP, STEPS = 30, 10  # The router's matmuls are tuned in the first 27 steps.
 
 
 def main() -> None:

@@ -80,10 +80,12 @@ Builder Decoder::new_unit(std::string prefix, int64_t layer) {
 Decoder::Decoder(ModelConfig config, Lora lora, const MeshCoordinate& place, bool trainable)
     : config_(std::move(config)), lora_(std::move(lora)), place_(place), trainable_(trainable) {
   const ModelNames& names = config_.names;
+  const bool holds_head = place.holds_chunk(place.layout.chunks() - 1);
   const auto new_table = [&](const Weight& table, std::span<const int32_t> trained, Unit::Tie tie) {
     const Builder builder = new_unit("");
     if (config_.tied && place.layout.pp > 1) builder.unit.tie = tie;
-    return std::make_shared<Vocabulary>(builder, table, trained);
+    const bool is_head = tie == Unit::Tie::kCopy || (config_.tied && holds_head);
+    return std::make_shared<Vocabulary>(builder, table, trained, is_head);
   };
   if (place.holds_chunk(0))
     embedding_ = new_table(config_.embedding(), lora_.embedding_tokens, Unit::Tie::kOriginal);
@@ -108,7 +110,7 @@ Decoder::Decoder(ModelConfig config, Lora lora, const MeshCoordinate& place, boo
           {fmt::format("layers.{}", i), &builder.unit, config_.layers[i].build(builder)});
     }
   }
-  if (!place.holds_chunk(place.layout.chunks() - 1)) return;
+  if (!holds_head) return;
   final_norm_ = Norm(new_unit(names.body), names.final_norm, config_.final_norm);
   final_unit_ = &units_.back();
   head_ = config_.tied && embedding_

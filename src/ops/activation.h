@@ -100,8 +100,22 @@ WEFT_SCALAR T up_slope(Nonlinearity kind, T up) {
   return kind == Nonlinearity::kClampedSwiglu && std::fabs(up) > T(kSwigluLimit) ? T(0) : T(1);
 }
 
-// out = f(in). If `in` is twice as wide as `out`, it is [gate | up], and out = f(gate) *
-// up_value(up).
+// A factor that a backward can divide out again. The change is far too small for any sum to show.
+template <class T>
+WEFT_SCALAR T away_from_zero(T x) {
+  constexpr T kLeast = T(0x1p-60);
+  return std::fabs(x) < kLeast ? kLeast : x;
+}
+
+// A floating-point product keeps its relative precision however small a factor is, so these gated
+// activations find `up` again by dividing their result by f(gate). An MLP then saves the result in
+// up's place, and neither writes `up` nor computes the result a second time.
+WEFT_SCALAR constexpr bool result_replaces_up(Nonlinearity kind, bool gated) {
+  return gated && (kind == Nonlinearity::kSilu || kind == Nonlinearity::kGeluTanh);
+}
+
+// out = f(in). If `in` is twice as wide as `out`, it is [gate | up], and out =
+// away_from_zero(f(gate)) * up_value(up), which may overwrite `up`.
 struct Activation {
   Nonlinearity kind = Nonlinearity::kSilu;
   Tensor in, out;
@@ -110,7 +124,7 @@ struct Activation {
   Signature signature() {
     return {"activation",
             {shaped("in", in, kRead, out.dtype, out.rows, out.cols * (gated() ? 2 : 1)),
-             like("out", out, kWrite, out)},
+             strided(like("out", out, kWrite, out))},
             elements(out)};
   }
 };
@@ -118,18 +132,23 @@ struct Activation {
 // grad_in may overwrite `in`, and `out` may overwrite grad_out.
 struct ActivationBackward {
   Nonlinearity kind = Nonlinearity::kSilu;
-  Tensor in, grad_out, grad_in;
-  Tensor out;          // Optional: the forward result again, so that it needn't be kept.
+  Tensor in;  // The forward's, but [gate | result] if has_result().
+  Tensor grad_out, grad_in;
+  Tensor out;          // Optional: the forward's result again, so that it needn't be kept.
   Tensor grad_in_sum;  // Optional, as in NormBackward.
+  Tensor dots;         // Optional, fp32 [rows, 1]: += each row's grad_out · result.
 
   bool gated() const { return in.cols != grad_out.cols; }
+  bool has_result() const { return result_replaces_up(kind, gated()); }
   Signature signature() {
+    require(!(has_result() && out), "activation_backward: `in` has the result already");
     return {
         "activation_backward",
         {shaped("in", in, kRead, grad_out.dtype, grad_out.rows, grad_out.cols * (gated() ? 2 : 1)),
          like("grad_out", grad_out, kRead, grad_out), like("grad_in", grad_in, kWrite, in),
          optional(like("out", out, kWrite, grad_out)),
-         parameter_gradient("grad_in_sum", grad_in_sum, in.cols)},
+         parameter_gradient("grad_in_sum", grad_in_sum, in.cols),
+         optional(shaped("dots", dots, kUpdate, kF32, in.rows, 1))},
         elements(grad_out)};
   }
 };
@@ -164,6 +183,30 @@ WEFT_DEVICE ValuesAndSlopes<N> up_factors(ops::Nonlinearity kind, const Floats<N
   return u;
 }
 
+template <int N>
+WEFT_DEVICE Floats<N> away_from_zero(Floats<N> x) {
+  for (int i = 0; i < N; ++i) x[i] = ops::away_from_zero(x[i]);
+  return x;
+}
+
+// An activation's result, and its slopes by each half of its input.
+template <int N>
+struct ResultAndSlopes {
+  Floats<N> result, by_gate, by_up;
+};
+
+// `up` is the result instead if `is_result`, and is ignored unless `gated`.
+template <int N>
+WEFT_DEVICE ResultAndSlopes<N> differentiate(ops::Nonlinearity kind, const Floats<N>& x,
+                                             Floats<N> up, bool gated, bool is_result) {
+  const ValuesAndSlopes<N> f = activate(kind, x);
+  if (!gated) return {f.values, f.slopes, {}};
+  const Floats<N> values = away_from_zero(f.values);
+  for (int i = 0; i < N && is_result; ++i) up[i] /= values[i];
+  const ValuesAndSlopes<N> u = up_factors(kind, up);
+  return {values * u.values, f.slopes * u.values, values * u.slopes};
+}
+
 template <class Launcher>
 void launch(Launcher& launcher, const ops::Activation& op) {
   const ops::Nonlinearity kind = op.kind;
@@ -172,35 +215,61 @@ void launch(Launcher& launcher, const ops::Activation& op) {
   for_each_pack(launcher, op.out.rows, width, {op.in, op.out},
                 [=] WEFT_DEVICE(int64_t r, int64_t c, auto in, auto out) {
                   auto values = activate(kind, in.load(r, c)).values;
-                  if (gated) values = values * up_factors(kind, in.load(r, width + c)).values;
+                  if (gated)
+                    values =
+                        away_from_zero(values) * up_factors(kind, in.load(r, width + c)).values;
                   out.store(r, c, values);
                 });
 }
 
+// Differentiates at a pack of what an ActivationBackward has as `in`.
+class SavedActivation {
+ public:
+  explicit SavedActivation(const ops::ActivationBackward& op)
+      : kind_(op.kind), up_(op.in.cols - op.grad_out.cols), has_result_(op.has_result()) {}
+
+  template <class In>
+  WEFT_DEVICE auto operator()(const In& in, int64_t row, int64_t col) const {
+    return differentiate(kind_, in.load(row, col), in.load(row, up_ + col), up_ > 0, has_result_);
+  }
+
+ private:
+  ops::Nonlinearity kind_;
+  int64_t up_;  // Its first column, or 0.
+  bool has_result_;
+};
+
 template <class Launcher>
 void launch(Launcher& launcher, const ops::ActivationBackward& op) {
-  const ops::Nonlinearity kind = op.kind;
+  const SavedActivation at(op);
   const int64_t width = op.grad_out.cols;
   const bool gated = op.gated();
   // The sums come first, from the inputs: grad_in is rounded, and may overwrite them.
   add_column_sums(launcher, op.in.rows, op.grad_in_sum, {op.in, op.grad_out},
                   [=] WEFT_DEVICE(int64_t r, int64_t col, auto in, auto grad_out) {
                     const int64_t c = col < width ? col : col - width;
-                    const auto f = activate(kind, in.load(r, c));
-                    const auto grad = grad_out.load(r, c);
-                    if (!gated) return grad * f.slopes;
-                    const auto up = up_factors(kind, in.load(r, width + c));
-                    return col < width ? grad * up.values * f.slopes : grad * f.values * up.slopes;
+                    const auto f = at(in, r, c);
+                    return grad_out.load(r, c) * (col < width ? f.by_gate : f.by_up);
                   });
+  if (op.dots) {
+    const TypedView<float> dots = op.dots;
+    for_each_row(launcher, op.in.rows, width, {op.in, op.grad_out},
+                 [=] WEFT_DEVICE(auto team, int64_t r, auto in, auto grad_out) {
+                   constexpr int N = decltype(in)::kWidth;
+                   const float dot = team.sum(static_cast<int>(width / N), [&](int i) {
+                     return (grad_out.load(r, i * N) * at(in, r, i * N).result).sum();
+                   });
+                   if (team.leads()) dots[r] += dot;
+                 });
+  }
   for_each_pack(
       launcher, op.in.rows, width, {op.in, op.grad_out, op.grad_in, op.out},
       [=] WEFT_DEVICE(int64_t r, int64_t c, auto in, auto grad_out, auto grad_in, auto out) {
-        const auto x = in.load(r, c), grad = grad_out.load(r, c);
-        const auto up = up_factors(kind, gated ? in.load(r, width + c) : x);
-        const auto f = activate(kind, x);
-        grad_in.store(r, c, (gated ? grad * up.values : grad) * f.slopes);
-        if (gated) grad_in.store(r, width + c, grad * f.values * up.slopes);
-        if (out) out.store(r, c, gated ? f.values * up.values : f.values);
+        const auto grad = grad_out.load(r, c);
+        const auto f = at(in, r, c);
+        grad_in.store(r, c, grad * f.by_gate);
+        if (gated) grad_in.store(r, width + c, grad * f.by_up);
+        if (out) out.store(r, c, f.result);
       });
 }
 

@@ -4,19 +4,22 @@
 // ops/route.h.
 
 #include "kernels/launch.h"
-#include "ops/signature.h"
+#include "ops/activation.h"
 
 namespace weft::ops {
 
-// out[places[t, j]] = in[t]. Unlike a look-up in the sorted order, it reads each token once.
+// out[places[t, j]] = away_from_zero(weights[t, j]) * in[t]. Unlike a look-up in the sorted order,
+// it reads each token once.
 struct Distribute {
   Tensor in;      // [tokens, width]
   Tensor places;  // int32 [tokens, k]
   Tensor out;
+  Tensor weights;  // Optional: without it, all are 1.
 
   Signature signature() {
     return {"distribute",
             {like("in", in, kRead, in), shaped("places", places, kRead, kI32, in.rows, places.cols),
+             optional(shaped("weights", weights, kRead, kF32, in.rows, places.cols)),
              shaped("out", out, kWrite, in.dtype, places.size(), in.cols)}};
   }
 };
@@ -58,6 +61,22 @@ struct CombineBackward {
   }
 };
 
+// CombineBackward's grad_weights without its `in`. Distribute gives its grad_in, and each row's
+// grad_in · in is then its weight times that weight's gradient.
+struct WeightsBackward {
+  Tensor dots;  // fp32 [tokens * k, 1], in the sorted order.
+  Tensor places, weights, grad_weights;
+
+  Signature signature() {
+    return {"weights_backward",
+            {shaped("dots", dots, kRead, kF32, places.size(), 1),
+             shaped("places", places, kRead, kI32, places.rows, places.cols),
+             shaped("weights", weights, kRead, kF32, places.rows, places.cols),
+             like("grad_weights", grad_weights, kWrite, weights)},
+            elements(weights)};
+  }
+};
+
 }  // namespace weft::ops
 
 namespace weft::kernels {
@@ -65,12 +84,25 @@ namespace weft::kernels {
 template <class Launcher>
 void launch(Launcher& launcher, const ops::Distribute& op) {
   const TypedView<int32_t> places = op.places;
+  const TypedView<float> weights = op.weights;
   const int k = op.places.cols;
   for_each_pack(launcher, op.in.rows, op.in.cols, {op.in, op.out},
                 [=] WEFT_DEVICE(int64_t t, int64_t c, auto in, auto out) {
                   const auto values = in.load(t, c);
-                  for (int j = 0; j < k; ++j) out.store(places(t, j), c, values);
+                  for (int j = 0; j < k; ++j) {
+                    const float weight = weights ? ops::away_from_zero(weights(t, j)) : 1;
+                    out.store(places(t, j), c, values * weight);
+                  }
                 });
+}
+
+template <class Launcher>
+void launch(Launcher& launcher, const ops::WeightsBackward& op) {
+  const TypedView<int32_t> places = op.places;
+  const TypedView<float> dots = op.dots, weights = op.weights, grad_weights = op.grad_weights;
+  for_each_element(launcher, 1, op.places.size(), [=] WEFT_DEVICE(int64_t, int64_t copy) {
+    grad_weights[copy] = dots[places[copy]] / ops::away_from_zero(weights[copy]);
+  });
 }
 
 template <class Launcher>

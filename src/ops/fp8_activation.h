@@ -8,7 +8,7 @@
 
 namespace weft::ops {
 
-// It leaves plain.in undefined.
+// It leaves plain.in undefined, and plain.out must lie elsewhere.
 struct Fp8Activation {
   Activation plain;
   Rounding result;     // Of plain.out, to e4m3.
@@ -62,14 +62,13 @@ void replace_by_slopes(Launcher& launcher, const ops::Activation& op) {
   const ops::Nonlinearity kind = op.kind;
   const int64_t width = op.out.cols;
   const bool gated = op.gated();
-  for_each_pack(launcher, op.out.rows, width, {op.in},
-                [=] WEFT_DEVICE(int64_t r, int64_t c, auto in) {
-                  const auto f = activate(kind, in.load(r, c));
-                  if (!gated) return in.store(r, c, f.slopes);
-                  const auto up = up_factors(kind, in.load(r, width + c));
-                  in.store(r, c, f.slopes * up.values);
-                  in.store(r, width + c, f.values * up.slopes);
-                });
+  for_each_pack(
+      launcher, op.out.rows, width, {op.in}, [=] WEFT_DEVICE(int64_t r, int64_t c, auto in) {
+        const auto x = in.load(r, c);
+        const auto f = differentiate(kind, x, gated ? in.load(r, width + c) : x, gated, false);
+        in.store(r, c, f.by_gate);
+        if (gated) in.store(r, width + c, f.by_up);
+      });
 }
 
 template <class Launcher, class Run>

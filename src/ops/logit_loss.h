@@ -32,6 +32,23 @@ struct LogitLoss {
   }
 };
 
+// Without a soft cap, the largest entry in a row of LogitLoss's gradient is its target's. In units
+// of that entry, all rows suit one scale in fp8, and the entry itself is rounded exactly.
+// Afterwards, a row of the gradient is factors[i] * multipliers[i] * gradient[i].
+struct TargetUnits {
+  Tensor gradient, targets;
+  Tensor factors, multipliers;  // fp32 [rows, 1]
+
+  Signature signature() {
+    return {
+        "target_units",
+        {like("gradient", gradient, kRead, gradient), indices("targets", targets, gradient.rows),
+         shaped("factors", factors, kUpdate, kF32, gradient.rows, 1),
+         like("multipliers", multipliers, kWrite, factors)},
+        elements(factors)};
+  }
+};
+
 }  // namespace weft::ops
 
 namespace weft::kernels {
@@ -41,6 +58,19 @@ void launch(Launcher& /*launcher*/, const ops::LogitLoss& op, const Run& run) {
   run(op.matmul());
   run(op.loss);
   run(ops::Fill{op.factors, 1});
+}
+
+template <class Launcher>
+void launch(Launcher& launcher, const ops::TargetUnits& op) {
+  const View gradient = op.gradient;
+  const TypedView<int32_t> targets = op.targets;
+  const TypedView<float> factors = op.factors, multipliers = op.multipliers;
+  for_each_element(launcher, 1, op.gradient.rows, [=] WEFT_DEVICE(int64_t, int64_t r) {
+    const float entry = fabsf(gradient(r, targets[r]));
+    const float unit = entry < 0x1p-120F ? 1 : entry;  // Such a row is as good as zero.
+    factors[r] *= unit;
+    multipliers[r] = 1 / unit;
+  });
 }
 
 }  // namespace weft::kernels

@@ -41,10 +41,12 @@ struct Rounding {
 struct Quantize {
   Tensor in;
   Rounding to;
+  Tensor multipliers;  // Optional, fp32 [rows, 1]: of each row, before it is rounded.
 
   Signature signature() {
     Signature whole{"quantize",
-                    {shaped("unrounded", in, kRead, kBF16, in.rows, to.out.values.cols)},
+                    {strided(shaped("unrounded", in, kRead, kBF16, in.rows, to.out.values.cols)),
+                     optional(shaped("multipliers", multipliers, kRead, kF32, in.rows, 1))},
                     elements(in)};
     to.add_to(whole, in);
     return whole;
@@ -79,6 +81,7 @@ namespace weft::kernels {
 template <class Fp8, class Launcher>
 void round_to_fp8(Launcher& launcher, const ops::Quantize& op) {
   const View in = op.in;
+  const TypedView<float> multipliers = op.multipliers;
   const TypedView<Fp8> values = op.to.out.values, transposed = op.to.out.transposed;
   const int rows = op.in.rows, cols = op.in.cols;
   const DType type = op.to.out.values.dtype;
@@ -88,7 +91,7 @@ void round_to_fp8(Launcher& launcher, const ops::Quantize& op) {
   float* peaks = scratch<float>(launcher, rows);
   for_each_row(launcher, rows, cols, [=] WEFT_DEVICE(auto team, int64_t r) {
     const float peak = team.largest(cols, [&](int c) { return fabsf(in(r, c)); });
-    if (team.leads()) peaks[r] = peak;
+    if (team.leads()) peaks[r] = peak * (multipliers ? fabsf(multipliers[r]) : 1);
   });
   for_each_row(launcher, 1, rows, [=] WEFT_DEVICE(auto team, int64_t) {
     const float peak = team.largest(rows, [&](int r) { return peaks[r]; });
@@ -96,7 +99,7 @@ void round_to_fp8(Launcher& launcher, const ops::Quantize& op) {
   });
   const int64_t padded_rows = std::max<int64_t>(rows, op.to.out.transposed.cols);
   for_each_element(launcher, padded_rows, cols, [=] WEFT_DEVICE(int64_t r, int64_t c) {
-    const Fp8 value(r < rows ? in(r, c) / *scale : 0);
+    const Fp8 value(r < rows ? in(r, c) * (multipliers ? multipliers[r] : 1) / *scale : 0);
     if (r < rows) values(r, c) = value;
     if (transposed) transposed(c, r) = value;
   });

@@ -19,6 +19,8 @@ inline int64_t traffic_of(const Op& op, const Signature& signature) {
   if (const auto* scatter = std::get_if<ScatterRows>(&op)) {
     return scatter->in.bytes() + 2 * 4 * scatter->in.size();
   }
+  if (const auto* units = std::get_if<TargetUnits>(&op))
+    return signature.bytes() - units->gradient.bytes();
   if (std::holds_alternative<FusedMatmul>(op) || std::holds_alternative<Fp8Activation>(op) ||
       std::holds_alternative<Fp8ActivationBackward>(op))
     return bytes_without_room(signature);

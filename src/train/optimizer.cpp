@@ -58,6 +58,7 @@ void Optimizer::apply(int64_t update, double lr, double gradient_norm) {
   for (Bucket& bucket : weights_.buckets()) {
     if (bucket.frozen) continue;
     update_bucket(bucket, adamw, muon);
+    bucket.note_cleared_grads();
     weights_.all_gather(bucket);
   }
 }

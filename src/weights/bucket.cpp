@@ -111,4 +111,8 @@ void Bucket::set_grads(const Tensor& whole) {
   for (Member& member : members) member.held->grad = place_in(whole, member);
 }
 
+void Bucket::note_cleared_grads() {
+  for (Member& member : members) member.held->grad_is_zero = true;
+}
+
 }  // namespace weft

@@ -83,6 +83,8 @@ struct Bucket {
   // Each points the members into a whole run, or at nothing.
   void set_values(const Tensor& whole);
   void set_grads(const Tensor& whole);
+  // To be called once all of `grads` is zero again.
+  void note_cleared_grads();
 
   const Unit* unit;
   Communicator* replicas;

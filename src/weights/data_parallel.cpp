@@ -48,6 +48,7 @@ void Weights::open(const Unit& unit, bool with_gradients) {
     if (!with_gradients || bucket->frozen || bucket->grads) continue;
     bucket->set_grads(take_run(arena_, DType::kF32, bucket->size));
     backend_.run(ops::Fill{bucket->grads});
+    bucket->note_cleared_grads();
   }
 }
 

@@ -24,6 +24,7 @@ class DeviceParameter {
 
   // Both are set while the parameter's unit is open. A frozen one has no gradient.
   Tensor value, grad;
+  bool grad_is_zero = true;  // See Weights::must_add_to_grad().
 
   // Called once, when a frozen parameter has been loaded. A format may then overwrite `value`.
   virtual void settle(Backend& /*backend*/, Arena& /*arena*/) {}

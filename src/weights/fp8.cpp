@@ -30,8 +30,10 @@ class Fp8Parameter : public DeviceParameter {
   }
   void prepare(Backend& backend, Arena& arena) override {
     if (replaces_value_) return;
-    if (!weight_.values) allocate([&](int64_t bytes) { return arena.take(bytes); });
-    backend.run(ops::Quantize{value, {weight_, last_scale(kWeight)}});
+    if (!weight_.scale) allocate([&](int64_t bytes) { return arena.take(bytes); });
+    ops::Quantized out = weight_;
+    if (!out.values) out.values = as_matrix(arena.take(parameter_.size()));
+    backend.run(ops::Quantize{value, {out, last_scale(kWeight)}});
   }
   void release() override { weight_ = {}; }
   int64_t extra_bytes() const override {
@@ -75,15 +77,19 @@ class Fp8Parameter : public DeviceParameter {
   static constexpr int kWeight = 3, kScales = 4;  // Each Role has a scale before the weight's.
   Tensor last_scale(int of) const { return last_scales_.slice_cols(of, 1); }
 
-  // An fp8 matmul has only the form a bᵀ, so the backward pass needs the transpose too.
+  Tensor as_matrix(Memory memory) const {
+    return Tensor::over(std::move(memory), DType::kE4M3, parameter_.rows, parameter_.cols);
+  }
+  // An fp8 matmul has only the form a bᵀ, so the backward pass needs the transpose too. A head
+  // keeps nothing else.
   void place(Memory values, Memory transposed) {
     const Parameter& p = parameter_;
-    weight_.values = Tensor::over(std::move(values), DType::kE4M3, p.rows, p.cols);
+    if (!p.is_head) weight_.values = as_matrix(std::move(values));
     if (has_backward_)
       weight_.transposed = Tensor::over(std::move(transposed), DType::kE4M3, p.cols, p.rows);
   }
   void allocate(const std::function<Memory(int64_t)>& take) {
-    Memory values = take(parameter_.size());
+    Memory values = parameter_.is_head ? Memory() : take(parameter_.size());
     place(std::move(values), has_backward_ ? take(parameter_.size()) : Memory());
     weight_.scale = Tensor::over(take(sizeof(float)), DType::kF32, 1, 1);
   }
@@ -98,7 +104,10 @@ class Fp8Parameter : public DeviceParameter {
 
 std::unique_ptr<DeviceParameter> hold_with_fp8_copy(const Parameter& parameter, Backend& backend,
                                                     Format::Use use) {
-  if (parameter.is_projection && parameter.rows % kDepthStep == 0 &&
+  // A pass has to round the logits' gradient, which only the two matmuls of a wide head make up
+  // for.
+  const bool is_costly_head = parameter.is_head && !parameter.frozen && parameter.cols > 768;
+  if ((parameter.is_projection || is_costly_head) && parameter.rows % kDepthStep == 0 &&
       parameter.cols % kDepthStep == 0)
     return std::make_unique<Fp8Parameter>(parameter, backend, use);
   return std::make_unique<DeviceParameter>();

@@ -65,7 +65,8 @@ struct Parameter {
   bool is_expert = false;
   // A dense linear layer's matrix, which a format may hold in its own way.
   bool is_projection = false;
-  bool may_be_packed = false;      // The same, or a matrix of experts.
+  bool is_head = false;            // The same for the head's table, but only for the backward.
+  bool may_be_packed = false;      // A projection, or a matrix of experts.
   bool is_read_as_matrix = false;  // Besides being multiplied with, as for DoRA's norms.
   Packing packing;                 // Only a frozen one has any.
 

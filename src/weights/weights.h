@@ -30,6 +30,11 @@ class Weights {
   // Both are absent for a null parameter, which is how a layer leaves out its bias.
   Tensor value(const Parameter* p) const { return p != nullptr ? (*this)[p].value : Tensor(); }
   Tensor grad(const Parameter* p) const { return p != nullptr ? (*this)[p].grad : Tensor(); }
+  // Asked before each matmul into a linear layer's gradient. The first since the gradient was
+  // cleared may overwrite it, which saves reading it.
+  bool must_add_to_grad(const Parameter* p) {
+    return !std::exchange(held_.at(p)->grad_is_zero, false);
+  }
 
   // It starts as zeros. compute(tensor) is called first if any value has changed since the last
   // call.
@@ -84,7 +89,7 @@ class Weights {
   DType activation_type_;
   std::deque<Bucket> buckets_;
   std::unordered_map<const Unit*, std::vector<Bucket*>> buckets_of_;
-  std::unordered_map<const Parameter*, const DeviceParameter*> held_;
+  std::unordered_map<const Parameter*, DeviceParameter*> held_;
 
   struct Kept {
     Tensor values;

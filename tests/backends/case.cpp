@@ -1,5 +1,7 @@
 #include "backends/case.h"
 
+#include "backends/devices.h"
+
 #include "core/error.h"
 
 namespace weft::test {
@@ -77,6 +79,26 @@ std::vector<Tensor> Case::run_on(Backend& backend) const {
   }
   for (Tensor& copy : copies) copy = backend.to_host(copy);
   return copies;
+}
+
+ops::Activation activation_over(Case& c, ops::Nonlinearity kind, const Tensor& both,
+                                int64_t parts) {
+  const int64_t width = both.cols / parts;
+  return {kind, both,
+          ops::result_replaces_up(kind, parts == 2) ? both.slice_cols(width, width)
+                                                    : c.output(both.rows, width)};
+}
+
+ops::ActivationBackward activation_backward(Case& c, ops::Nonlinearity kind, const Tensor& grad_out,
+                                            int64_t parts, float stddev) {
+  const Tensor saved = c.random(grad_out.rows, parts * grad_out.cols, stddev);
+  ops::ActivationBackward op{kind, saved, grad_out, saved};
+  if (op.has_result()) {
+    open_device("reference")->run(activation_over(c, kind, saved, parts));
+  } else {
+    op.out = grad_out;
+  }
+  return op;
 }
 
 }  // namespace weft::test

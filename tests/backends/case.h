@@ -67,6 +67,13 @@ using enum DType;
 using Cases = std::deque<Case>;
 using Shape = std::pair<int64_t, int64_t>;
 
+// An MLP's activation over `both` = [gate | up], or over `up` alone, with its result where the MLP
+// has it.
+ops::Activation activation_over(Case& c, ops::Nonlinearity kind, const Tensor& both, int64_t parts);
+// The backward of one such, in place, from `grad_out` and a saved input of this deviation.
+ops::ActivationBackward activation_backward(Case& c, ops::Nonlinearity kind, const Tensor& grad_out,
+                                            int64_t parts, float stddev = 1);
+
 struct CaseFamily {
   std::string name;
   std::function<void(DType, Cases&)> add_cases;

@@ -93,19 +93,29 @@ void add_activation(DType dtype, Cases& cases) {
       for (const auto& [rows, cols] : {Shape{3, 1}, {5, 37}, {70, 520}}) {
         Case& c = cases.emplace_back(
             fmt::format("kind {} {}x{}x{}", static_cast<int>(kind), rows, parts, cols), dtype);
-        c.terms = rows;
+        c.terms = std::max(rows, cols);
         const Tensor in = c.random(rows, parts * cols, 3);
         const Tensor out = c.output(rows, cols);
         const Tensor grad_out = c.random(rows, cols);
         const Tensor grad_in = c.output(rows, parts * cols);
         // Out to where exponentials overflow. 1 - sigmoid has an absolute error, so the bound needs
         // some values that aren't saturated, and the smallest shape would have none.
-        const Tensor far_in = c.random(rows, parts * cols, cols > 1 ? 60 : 1);
-        const Tensor reused = c.random(rows, cols);
+        ops::ActivationBackward far =
+            activation_backward(c, kind, c.random(rows, cols), parts, cols > 1 ? 60 : 1);
+        far.grad_in_sum = c.random(kF32, 1, parts * cols);
+        ops::ActivationBackward with_dots =
+            activation_backward(c, kind, c.random(rows, cols), parts);
+        with_dots.dots = c.random(kF32, rows, 1);
+        const Tensor saved = c.output(rows, parts * cols);
+        const ops::Activation in_place = activation_over(c, kind, saved, parts);
         c.ops = {ops::Activation{kind, in, out},
-                 ops::ActivationBackward{kind, in, grad_out, grad_in},
-                 ops::ActivationBackward{kind, far_in, reused, far_in, reused,
-                                         c.random(kF32, 1, parts * cols)}};
+                 ops::Copy{in, saved},
+                 in_place,
+                 ops::ActivationBackward{kind, saved, grad_out, grad_in},
+                 far,
+                 with_dots};
+        // The backward reads a result that each side has rounded for itself.
+        if (far.has_result()) c.roundings = 2;
         if (kind == kRelu || kind == kClampedSwiglu) continue;  // Differences fail at corners.
         c.results = {{out, grad_out}};
         c.gradients = {{in, grad_in}};
@@ -164,6 +174,10 @@ void add_experts(DType dtype, Cases& cases) {
     const Tensor gates = c.random(kF32, tokens, 1);
     c.ops = {route,
              ops::Distribute{c.random(tokens, width), route.places, c.output(tokens * k, width)},
+             ops::Distribute{backward.grad_out, route.places, c.output(tokens * k, width),
+                             route.weights},
+             ops::WeightsBackward{c.random(kF32, tokens * k, 1), route.places,
+                                  c.random(kF32, tokens, k), c.output(kF32, tokens, k)},
              ops::Combine{in, route.places, route.weights, out},
              ops::Combine{in, route.places, {}, c.random(tokens, width), true},
              ops::Combine{in_place, {}, gates, c.random(tokens, width), true},
@@ -219,11 +233,19 @@ void add_logit_losses(DType dtype, Cases& cases) {
                             c.output(kF32, kRows, 1)};
     };
     const ops::LogitLoss learning = loss_with(c.floats(std::vector(kRows, 0.001F)));
-    c.ops = {loss_with({}), learning,
-             ops::Combine{.in = learning.loss.logits,
-                          .weights = learning.factors,
-                          .out = c.output(kRows, padded)}};
-    c.unspecified = {learning.loss.logits, learning.factors};
+    const Tensor &gradient = learning.loss.logits, multipliers = c.output(kF32, kRows, 1);
+    c.ops = {
+        loss_with({}), learning,
+        ops::Combine{.in = gradient, .weights = learning.factors, .out = c.output(kRows, padded)}};
+    c.unspecified = {gradient, learning.factors, multipliers};
+    if (cap > 0) continue;
+    c.ops.insert(
+        c.ops.end(),
+        {ops::TargetUnits{gradient, learning.loss.targets, learning.factors, multipliers},
+         ops::Combine{.in = gradient, .weights = multipliers, .out = gradient},
+         ops::Combine{
+             .in = gradient, .weights = learning.factors, .out = c.output(kRows, padded)}});
+    ++c.roundings;
   }
 }
 

@@ -479,6 +479,28 @@ TEST(Reference, RoutingByGroupsChoosesWithTheBiasAndWeighsWithout) {
   for (int j = 0; j < 3; ++j) EXPECT_NEAR(route.weights.data<float>()[j], expected[j], 1e-6);
 }
 
+// A gate of zero leaves a result of zero, as it seems, and yet its gradient depends on `up`.
+TEST(GatedActivations, FindUpAgainFromTheirResult) {
+  for (const char* device : {"reference", "cpu", "cuda", "sycl"}) {
+    if (!absence_of(device).empty()) continue;
+    for (const auto kind : {ops::Nonlinearity::kSilu, ops::Nonlinearity::kGeluTanh}) {
+      Case c("", DType::kBF16);
+      const Tensor saved = c.output(1, 16), ones = c.output(1, 8);
+      const ops::Activation forward = activation_over(c, kind, saved, 2);
+      c.ops = {ops::Fill{ones, 1},
+               ops::Copy{c.floats({0, -0.0F, 1e-30F, -1e-30F, 1e-10F, -200, 200, 0, /* up */ 6, 6,
+                                   6, 6, 6, 6, 6, 0}),
+                         saved},
+               forward, ops::ActivationBackward{kind, saved, ones, saved}};
+      const std::vector<float> grad = to_floats(c.view_in(c.run_on(*open_device(device)), saved));
+      const float expected[] = {3, 3, 3, 3, 3, 0, 6, 0, /* up */ 0, 0, 0, 0, 0, 0, 200, 0};
+      // The result and the gradient are each rounded once.
+      for (int i = 0; i < 16; ++i)
+        EXPECT_NEAR(grad[i], expected[i], 1e-10 + 0x1p-7 * expected[i]) << device << ", " << i;
+    }
+  }
+}
+
 // Beyond a limit there is no gradient, and at it there is, as in torch.clamp.
 TEST(Reference, TheClampedSwigluHasNoGradientBeyondItsLimits) {
   std::vector<float> in = {-9, 1, 7, 8, /* up */ 7, -8, -7, 2}, out = {1, 1, 1, 1}, grad(8);

@@ -92,22 +92,20 @@ void add_fused_matmul(DType dtype, Cases& cases) {
       const auto kind = parts == 2 ? kSilu : kGeluTanh;
       const float small = 1 / std::sqrt(static_cast<float>(k));
       const Tensor x = c.random(m, k, small), inner = c.output(m, parts * n);
-      const Tensor saved = c.random(m, parts * n), hidden = c.output(m, n);
+      ops::ActivationBackward backward = activation_backward(c, kind, c.output(m, n), parts);
       const Tensor lora = m < 1000 ? c.random(m, 72, 0.1F) : Tensor();
       const auto factor = [&](int64_t rows, int64_t cols) {
         return lora ? c.random(rows, cols) : Tensor();
       };
-      const Tensor bias = parts == 1 ? c.random(1, n) : Tensor(),
-                   sums = bias ? c.random(kF32, 1, n) : Tensor();
-      c.ops = {ops::FusedMatmul{{kABt, x, c.random(parts * n, k), inner, bias},
-                                lora,
-                                factor(parts * n, 72),
-                                ops::Activation{kind, inner, c.output(m, n)}},
-               ops::FusedMatmul{{kAB, x, c.random(k, n), hidden},
-                                lora,
-                                factor(72, n),
-                                ops::ActivationBackward{kind, saved, hidden, saved, hidden, sums},
-                                kAB}};
+      const Tensor bias = parts == 1 ? c.random(1, n) : Tensor();
+      if (bias) backward.grad_in_sum = c.random(kF32, 1, n);
+      c.ops = {
+          ops::FusedMatmul{{kABt, x, c.random(parts * n, k), inner, bias},
+                           lora,
+                           factor(parts * n, 72),
+                           activation_over(c, kind, inner, parts)},
+          ops::FusedMatmul{
+              {kAB, x, c.random(k, n), backward.grad_out}, lora, factor(72, n), backward, kAB}};
       if (!lora) continue;
       const Tensor low_rank = lora.slice_cols(0, 16);
       c.ops.emplace_back(ops::FusedMatmul{
@@ -162,32 +160,34 @@ void add_mlp(const MlpSize& mlp, const std::vector<int32_t>& sizes, DType dtype,
   const auto bias = [&](int64_t cols) { return mlp.bias ? c.random(count, cols, 2) : Tensor(); };
   const Tensor x = input(width), low = input(kRank), up = stack(both, width),
                down = stack(width, n);
-  const Tensor inner = c.output(m, both), saved = c.random(m, both, 4), hidden = c.output(m, n);
-  c.ops = {ops::FusedMatmul{{kABt, x, up, inner, bias(both), groups},
-                            low,
-                            stack(both, kRank),
-                            ops::Activation{mlp.kind, inner, c.output(m, n)}},
-           ops::FusedMatmul{{kABt, input(n), down, c.output(m, width), bias(width), groups},
-                            low,
-                            stack(width, kRank)},
-           ops::FusedMatmul{{kAB, x, down, hidden, {}, groups},
-                            low,
-                            stack(kRank, n),
-                            ops::ActivationBackward{mlp.kind, saved, hidden, saved, hidden},
-                            kAB},
-           ops::FusedMatmul{{kAB, input(both), up, c.output(m, width), {}, groups},
-                            low,
-                            stack(kRank, width),
-                            {},
-                            kAB},
-           ops::Matmul{kABt, x, stack(2 * kRank, width), c.output(m, 2 * kRank), {}, groups, 0.5F},
-           ops::Matmul{kAB,
-                       x,
-                       stack(width, kRank),
-                       c.output(m, 2 * kRank).slice_cols(kRank, kRank),
+  const Tensor inner = c.output(m, both);
+  ops::ActivationBackward backward = activation_backward(c, mlp.kind, c.output(m, n), mlp.parts, 4);
+  if (groups) backward.dots = c.random(kF32, m, 1);
+  c.ops = {
+      ops::FusedMatmul{{kABt, x, up, inner, bias(both), groups},
+                       low,
+                       stack(both, kRank),
+                       activation_over(c, mlp.kind, inner, mlp.parts)},
+      ops::FusedMatmul{
+          {kABt, c.random(m, both, 2 / std::sqrt(static_cast<float>(n))).slice_cols(both - n, n),
+           down, c.output(m, width), bias(width), groups},
+          low,
+          stack(width, kRank)},
+      ops::FusedMatmul{
+          {kAB, x, down, backward.grad_out, {}, groups}, low, stack(kRank, n), backward, kAB},
+      ops::FusedMatmul{{kAB, input(both), up, c.output(m, width), {}, groups},
+                       low,
+                       stack(kRank, width),
                        {},
-                       groups,
-                       0.5F}};
+                       kAB},
+      ops::Matmul{kABt, x, stack(2 * kRank, width), c.output(m, 2 * kRank), {}, groups, 0.5F},
+      ops::Matmul{kAB,
+                  x,
+                  stack(width, kRank),
+                  c.output(m, 2 * kRank).slice_cols(kRank, kRank),
+                  {},
+                  groups,
+                  0.5F}};
 }
 
 // Each of a published model's two sizes, beside a small one that keeps the reference quick.
@@ -272,14 +272,20 @@ void add_fused_groups(DType dtype, Cases& cases) {
     c.terms = 300;
     c.roundings = 2;  // The matmul, through a slope above 1.
     const Tensor groups = c.integers(starts), x = c.random(m, k, 0.125F);
-    const Tensor inner = c.output(m, 2 * n), saved = c.random(m, 2 * n), hidden = c.output(m, n);
     const auto kind = ops::Nonlinearity::kSilu;
+    const Tensor inner = c.output(m, 2 * n), hidden = c.output(m, n);
     c.ops = {
         ops::FusedMatmul{.matmul = {kABt, x, c.random(count * 2 * n, k), inner, {}, groups},
-                         .epilogue = ops::Activation{kind, inner, c.output(m, n)}},
+                         .epilogue = activation_over(c, kind, inner, 2)},
         ops::FusedMatmul{.matmul = {kAB, x, c.random(count * k, n), hidden, {}, groups},
-                         .epilogue = ops::ActivationBackward{kind, saved, hidden, saved, hidden}},
-        ops::Matmul{kAtB, c.random(m, n), x, c.random(kF32, count * n, k), {}, groups, 1, true}};
+                         .epilogue = activation_backward(c, kind, hidden, 2)},
+        ops::Matmul{kAtB, c.random(m, n), x, c.random(kF32, count * n, k), {}, groups, 1, true},
+        ops::Matmul{kAtB,
+                    x,
+                    c.random(m, 2 * n).slice_cols(n, n),
+                    c.output(kF32, count * k, n),
+                    {},
+                    groups}};
   }
   using enum ops::Nonlinearity;
   for (const MlpSize& mlp : {MlpSize{kGeluTanh, 2, 24, 136},
@@ -371,8 +377,9 @@ void add_fp8(DType dtype, Cases& cases) {
   if (dtype != kBF16) return;
   add_fused_fp8(cases);
   for (const auto& [rows, cols] : {Shape{1, 16}, {37, 48}, {260, 272}}) {
-    // None yet, one that would clip, right ones for each type, and one that is too coarse.
-    for (const float last_scale : {0.0F, 0x1p-30F, 0x1p-6F, 0x1p-8F, 64.0F}) {
+    // None yet, one that would clip, right ones for each type, one that is too coarse, and that of
+    // an overflow.
+    for (const float last_scale : {0.0F, 0x1p-30F, 0x1p-6F, 0x1p-8F, 64.0F, INFINITY}) {
       Case& c = cases.emplace_back(fmt::format("{}x{} from {}", rows, cols, last_scale), kBF16);
       for (const DType type : {kE4M3, kE5M2}) {
         for (const bool may_keep : {false, true}) {
@@ -381,6 +388,9 @@ void add_fp8(DType dtype, Cases& cases) {
           op.to.may_keep_scale = may_keep;
           c.ops.emplace_back(op);
         }
+        const Tensor half = c.random(rows, 2 * cols).slice_cols(cols, cols);
+        c.ops.emplace_back(ops::Quantize{half, rounding_of(c, half, type, last_scale, true),
+                                         c.random(kF32, rows, 1)});
       }
       // What a wrong scale does is the same for all activations.
       for (const auto& kind : std::span(kUsualActivations).first(last_scale == 0 ? 5 : 2)) {

@@ -61,12 +61,13 @@ void add_packed_layer(const std::string& name, const Packing& packing, Shape inn
   c.is_replayed = true;
   const ops::PackedWeight weight = random_packed_weight(c, packing, count * 2 * n, k);
   const Tensor groups = count > 1 ? c.integers(starts) : Tensor();
-  const Tensor x = c.random(m, k, 1 / std::sqrt(static_cast<float>(k))), inner = c.output(m, 2 * n);
+  const Tensor x = c.random(m, 2 * k, 1 / std::sqrt(static_cast<float>(k))).slice_cols(k, k);
+  const Tensor inner = c.output(m, 2 * n);
   c.ops = {
       ops::PackedMatmul{{{.a = x, .out = inner, .bias = c.random(count, 2 * n), .groups = groups},
                          c.random(m, 40, 0.2F),
                          c.random(count * 2 * n, 40),
-                         ops::Activation{ops::Nonlinearity::kSilu, inner, c.output(m, n)}},
+                         activation_over(c, ops::Nonlinearity::kSilu, inner, 2)},
                         weight},
       ops::PackedMatmul{{{.a = x, .out = c.output(m, 2 * n), .groups = groups}}, weight}};
 }

@@ -120,9 +120,10 @@ void execute(const ops::Activation& op) {
     for (int64_t r = begin; r < end; ++r) {
       const float* x = in.load(r);
       float* y = out.blank(r);
+      if (op.gated()) v.up_factors(op.kind, x + n, up.data(), nullptr, n);  // y may overwrite it.
       v.activate(op.kind, x, y, nullptr, n);
       if (op.gated()) {
-        v.up_factors(op.kind, x + n, up.data(), nullptr, n);
+        v.keep_from_zero(y, n);
         v.multiply(y, up.data(), y, n);
       }
       out.store(r);
@@ -140,6 +141,7 @@ void execute(const ops::ActivationBackward& op) {
     RowBuffer out(op.out);
     Floats values(n);
     Floats up(op.in.cols - n);
+    Floats recovered(up.size());
     Floats grad(op.in.cols);
     for (int64_t r = begin; r < end; ++r) {
       const float* x = in.load(r);
@@ -148,12 +150,15 @@ void execute(const ops::ActivationBackward& op) {
       v.multiply(grad.data(), dy, grad.data(), n);
       if (op.gated()) {
         float* grad_up = grad.data() + n;
-        v.up_factors(op.kind, x + n, up.data(), grad_up, n);
+        v.keep_from_zero(values.data(), n);
+        if (op.has_result()) v.divide(x + n, values.data(), recovered.data(), n);
+        v.up_factors(op.kind, op.has_result() ? recovered.data() : x + n, up.data(), grad_up, n);
         v.multiply(grad.data(), up.data(), grad.data(), n);
         v.multiply(grad_up, dy, grad_up, n);
         v.multiply(grad_up, values.data(), grad_up, n);
         v.multiply(values.data(), up.data(), values.data(), n);
       }
+      if (op.dots) *op.dots.row<float>(r) += v.dot(dy, values.data(), n);
       add_to(sums[0], grad.data());
       grad_in.store(r, grad.data());
       if (op.out) out.store(r, values.data());

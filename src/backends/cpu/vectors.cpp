@@ -153,6 +153,16 @@ void up_factors(ops::Nonlinearity kind, const float* up, float* values, float* s
   for (int64_t i = 0; i < n; ++i) slopes[i] = ops::up_slope(kind, up[i]);
 }
 
+void keep_from_zero(float* x, int64_t n) {
+#pragma omp simd
+  for (int64_t i = 0; i < n; ++i) x[i] = ops::away_from_zero(x[i]);
+}
+
+void divide(const float* x, const float* y, float* out, int64_t n) {
+#pragma omp simd
+  for (int64_t i = 0; i < n; ++i) out[i] = x[i] / y[i];
+}
+
 void soft_cap(float cap, const float* x, float* values, float* slopes, int64_t n) {
   for_each_vector(n, [&](auto d, int64_t i) HWY_ATTR {
     const auto ratio = hn::Div(hn::LoadU(d, x + i), hn::Set(d, cap));
@@ -245,6 +255,8 @@ Vectors table() {
           exponentials,
           activate,
           up_factors,
+          keep_from_zero,
+          divide,
           soft_cap,
           keep_between,
           gumbel_scores,

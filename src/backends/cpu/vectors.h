@@ -31,6 +31,10 @@ struct Vectors {
   // The same for what a gated activation makes of `up`.
   void (*up_factors)(ops::Nonlinearity kind, const float* up, float* values, float* slopes,
                      int64_t n);
+  // x = ops::away_from_zero(x)
+  void (*keep_from_zero)(float* x, int64_t n);
+  // out = x / y
+  void (*divide)(const float* x, const float* y, float* out, int64_t n);
   // values = cap * tanh(x / cap), which may overwrite x.
   void (*soft_cap)(float cap, const float* x, float* values, float* slopes, int64_t n);
   // Copies the values with low < x < high, and returns how many. `out` has room for n, and may be

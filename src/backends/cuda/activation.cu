@@ -29,7 +29,7 @@ struct Backward {
   __device__ Floats<N> operator()(int64_t r, int64_t c) const {
     const Floats<N> x = in.load(r, c), grad = grad_out.load(r, c);
     const auto [result, grad_x, grad_up] =
-        Activator<kKind>().backward(gated, x, gated ? in.load(r, width + c) : x, grad);
+        Activator<kKind>().backward_from_saved(gated, x, gated ? in.load(r, width + c) : x, grad);
     if (only_up) return grad_up;
     grad_in.store(r, c, grad_x);
     if (gated) grad_in.store(r, width + c, grad_up);
@@ -76,7 +76,7 @@ bool execute(Device& device, const ops::ActivationBackward& op) {
     }
     for_each_pack_summing<N>(device, op.in.rows, body.width, sums, body);
   };
-  return with_kind(op.kind, {op.in, op.grad_out, op.grad_in, op.out}, launch);
+  return !op.dots && with_kind(op.kind, {op.in, op.grad_out, op.grad_in, op.out}, launch);
 }
 
 }  // namespace weft::cuda

@@ -8,11 +8,13 @@ namespace weft::cuda {
 
 using ops::Nonlinearity;
 
-__device__ inline float fast_sigmoid(float x) {
+__device__ inline float fast_reciprocal(float x) {
   float result;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + fast_exp(-x)));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
+
+__device__ inline float fast_sigmoid(float x) { return fast_reciprocal(1 + fast_exp(-x)); }
 
 // A logit under a soft cap. tanh(y) is 2 sigmoid(2y) - 1 in two instructions. Its error is a few of
 // fp32's steps at 1, where that of tanh.approx would be 2^-11.
@@ -38,10 +40,29 @@ struct Activator {
   template <int N>
   __device__ Floats<N> forward(bool gated, Floats<N> x, const Floats<N>& up) const {
 #pragma unroll
-    for (int i = 0; i < N; ++i)
-      x[i] = ops::activation_value(kKind, x[i], gate(x[i])) *
-             (gated ? ops::up_value(kKind, up[i]) : 1);
+    for (int i = 0; i < N; ++i) {
+      x[i] = ops::activation_value(kKind, x[i], gate(x[i]));
+      if (gated) x[i] = ops::away_from_zero(x[i]) * ops::up_value(kKind, up[i]);
+    }
     return x;
+  }
+
+  // `second` is the second half of ActivationBackward::in.
+  template <int N>
+  __device__ ActivationGradients<N> backward_from_saved(bool gated, const Floats<N>& x,
+                                                        const Floats<N>& second,
+                                                        const Floats<N>& grad) const {
+    if (!ops::result_replaces_up(kKind, gated)) return backward(gated, x, second, grad);
+    ActivationGradients<N> all{second};
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const float own_gate = gate(x[i]);
+      const float value = ops::away_from_zero(ops::activation_value(kKind, x[i], own_gate));
+      const float up = second[i] * fast_reciprocal(value);
+      all.grad_x[i] = grad[i] * up * ops::activation_slope(kKind, x[i], own_gate);
+      all.grad_up[i] = grad[i] * value;
+    }
+    return all;
   }
 
   template <int N>

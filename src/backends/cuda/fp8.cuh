@@ -36,15 +36,21 @@ struct Square {
 
 // One thread's part in rounding one matrix.
 struct Rounder {
-  float factor = 0, peak = 0;
+  float factor = 1;  // A power of two.
+  float peak = 0;    // With the factor.
 
   template <DType kType>
   __device__ uint2 round(const Floats<8>& x) {
+    return round_scaled<kType>(x * factor);
+  }
+  // For a caller that can put the factor where it costs less.
+  template <DType kType>
+  __device__ uint2 round_scaled(const Floats<8>& x) {
     uint32_t pairs[4];
 #pragma unroll
     for (int i = 0; i < 8; i += 2) {
       peak = fmaxf(peak, fmaxf(fabsf(x[i]), fabsf(x[i + 1])));
-      pairs[i / 2] = __nv_cvt_float2_to_fp8x2({x[i] * factor, x[i + 1] * factor}, __NV_SATFINITE,
+      pairs[i / 2] = __nv_cvt_float2_to_fp8x2({x[i], x[i + 1]}, __NV_SATFINITE,
                                               kType == DType::kE4M3 ? __NV_E4M3 : __NV_E5M2);
     }
     return {__byte_perm(pairs[0], pairs[1], 0x5410), __byte_perm(pairs[2], pairs[3], 0x5410)};
@@ -89,7 +95,8 @@ class Scales {
         chosen[i] =
             ops::next_fp8_scale(__uint_as_float(counters_[i]), own.type, last, own.may_keep);
       changed |= chosen[i] != last;
-      rounders.each[i].factor = 1 / chosen[i];
+      // There is no scale at first, and none after an overflow.
+      if (chosen[i] > 0 && chosen[i] < INFINITY) rounders.each[i].factor = 1 / chosen[i];
     }
     if (of_input_ != nullptr) rounders.input_scale = *of_input_;
     if (!corrects_) return true;
@@ -107,7 +114,8 @@ class Scales {
   __device__ void end(const Rounders& rounders) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const unsigned peak = __reduce_max_sync(kAllLanes, __float_as_uint(rounders.each[i].peak));
+      const auto [factor, scaled_peak] = rounders.each[i];
+      const unsigned peak = __reduce_max_sync(kAllLanes, __float_as_uint(scaled_peak / factor));
       if (!corrects_ && threadIdx.x % 32 == 0 && peak > 0) atomicMax(&counters_[i], peak);
     }
   }
@@ -180,30 +188,40 @@ __device__ inline void store_transposed(const Bytes& transposed, Square at, int 
 // them `width` columns apart. fetch() loads whatever else it needs. A caller that has checked
 // is_usual() may pass kUsual, which compiles the square without conditions.
 
-struct LoadsNothing {
-  struct Loaded {};
-  __device__ void prefetch(Square) const {}
-  __device__ Loaded fetch(Square) const { return {}; }
-};
-
 template <DType kType>
-struct RoundValues : LoadsNothing {
+struct RoundValues {
   static constexpr int kParts = 1;
   Bytes values, transposed;
+  const float* multipliers;
 
+  explicit RoundValues(const ops::Quantize& op)
+      : values(op.to.out.values),
+        transposed(op.to.out.transposed),
+        multipliers(op.multipliers.data<float>()) {}
+
+  __device__ Floats<8> fetch(Square at) const {
+    Floats<8> loaded;
+#pragma unroll
+    for (int r = 0; r < 8; ++r) loaded[r] = multipliers != nullptr ? multipliers[at.nearest(r)] : 1;
+    return loaded;
+  }
   template <bool kUsual, class In>
-  __device__ void round(Square at, const In& in, Loaded, Rounders& rounders) const {
+  __device__ void round(Square at, const In& in, const Floats<8>& loaded,
+                        Rounders& rounders) const {
     uint2 rounded[8];
 #pragma unroll
-    for (int r = 0; r < 8; ++r)
-      rounded[r] = store_row(values, at, r, 0, rounders.each[0].round<kType>(unpack(in(r, 0))));
+    for (int r = 0; r < 8; ++r) {
+      rounded[r] =
+          store_row(values, at, r, 0, rounders.each[0].round<kType>(unpack(in(r, 0)) * loaded[r]));
+    }
     store_transposed(transposed, at, 0, rounded);
   }
 };
 
 template <Nonlinearity kKind, bool kGated>
-struct RoundActivation : LoadsNothing {
+struct RoundActivation {
   static constexpr int kParts = kGated ? 2 : 1;
+  struct Loaded {};
   Bytes values, transposed, slopes;
   Rows kept;
   int width;
@@ -216,6 +234,8 @@ struct RoundActivation : LoadsNothing {
         width(static_cast<int>(op.plain.out.cols)) {}
 
   __device__ bool is_usual() const { return slopes && !kept; }
+  __device__ void prefetch(Square) const {}
+  __device__ Loaded fetch(Square) const { return {}; }
   template <bool kUsual, class In>
   __device__ void round(Square at, const In& in, Loaded, Rounders& rounders) const {
     uint2 rounded[8];
@@ -273,15 +293,17 @@ struct RoundGradient {
   template <bool kUsual, class In>
   __device__ void round(Square at, const In& in, const Loaded& loaded, Rounders& rounders) const {
     uint2 rounded[kSides][8];
+    const float factor = rounders.each[0].factor, inverse = 1 / factor;
 #pragma unroll
     for (int r = 0; r < 8; ++r) {
-      const Floats<8> grad_out = unpack(in(r, 0)) * rounders.input_scale;
+      const Floats<8> grad_out = unpack(in(r, 0)) * (rounders.input_scale * factor);
 #pragma unroll
       for (int side = 0; side < kSides; ++side) {
         const Floats<8> grad = widen_e4m3(loaded.slopes[side][r]) * grad_out;
-        if (!kUsual && kept && r < at.rows) kept.store(at.top + r, side * width + at.left, grad);
-        rounded[side][r] =
-            store_row(values, at, r, side * width, rounders.each[0].round<DType::kE5M2>(grad));
+        if (!kUsual && kept && r < at.rows)
+          kept.store(at.top + r, side * width + at.left, grad * inverse);
+        rounded[side][r] = store_row(values, at, r, side * width,
+                                     rounders.each[0].round_scaled<DType::kE5M2>(grad));
       }
     }
 #pragma unroll

@@ -34,7 +34,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   const Floats<2> peaks =
       across_row<Larger>(Floats<2>{{rounders.each[0].peak, rounders.each[1].peak}});
-  if (warp == 0) scales.end({{{.peak = peaks[0]}, {.peak = peaks[1]}}});
+  rounders.each[0].peak = peaks[0], rounders.each[1].peak = peaks[1];
+  if (warp == 0) scales.end(rounders);
 }
 
 template <class Round>
@@ -58,12 +59,10 @@ bool run_activation(Device& device, const Op& op, const Tensor& in) {
 }  // namespace
 
 void execute(Device& device, const ops::Quantize& op) {
-  const auto& [values, transposed, scale] = op.to.out;
   const fp8::Scales scales(device, op.to);
-  if (values.dtype == DType::kE4M3)
-    return launch_rounding(device, op.in, fp8::RoundValues<DType::kE4M3>{{}, values, transposed},
-                           scales);
-  launch_rounding(device, op.in, fp8::RoundValues<DType::kE5M2>{{}, values, transposed}, scales);
+  if (op.to.out.values.dtype == DType::kE4M3)
+    return launch_rounding(device, op.in, fp8::RoundValues<DType::kE4M3>(op), scales);
+  launch_rounding(device, op.in, fp8::RoundValues<DType::kE5M2>(op), scales);
 }
 
 bool execute(Device& device, const ops::Fp8Activation& op) {

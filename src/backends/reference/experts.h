@@ -110,8 +110,12 @@ inline void execute(const ops::RouteBackward& op) {
 
 inline void execute(const ops::Distribute& op) {
   for (int64_t t = 0; t < op.in.rows; ++t) {
-    for (int64_t j = 0; j < op.places.cols; ++j)
-      put_row(op.out, index_at(op.places, t, j), get_row(op.in, t));
+    for (int64_t j = 0; j < op.places.cols; ++j) {
+      Vector row = get_row(op.in, t);
+      for (double& value : row)
+        value *= op.weights ? ops::away_from_zero(get(op.weights, t, j)) : 1;
+      put_row(op.out, index_at(op.places, t, j), row);
+    }
   }
 }
 

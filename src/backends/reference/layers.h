@@ -110,8 +110,10 @@ inline void execute(const ops::NormBackward& op) {
 inline void execute(const ops::Activation& op) {
   for (int64_t r = 0; r < op.out.rows; ++r) {
     for (int64_t c = 0; c < op.out.cols; ++c) {
-      const double up = op.gated() ? ops::up_value(op.kind, get(op.in, r, op.out.cols + c)) : 1;
-      put(op.out, r, c, activate(op.kind, get(op.in, r, c)).first * up);
+      double value = activate(op.kind, get(op.in, r, c)).first;
+      if (op.gated())
+        value = ops::away_from_zero(value) * ops::up_value(op.kind, get(op.in, r, op.out.cols + c));
+      put(op.out, r, c, value);
     }
   }
 }
@@ -121,15 +123,22 @@ inline void execute(const ops::ActivationBackward& op) {
   Vector grad_in_sum(op.in.cols);
   for (int64_t r = 0; r < op.in.rows; ++r) {
     Vector grad_in(op.in.cols);
+    double dot = 0;
     for (int64_t c = 0; c < width; ++c) {
-      const auto [value, slope] = activate(op.kind, get(op.in, r, c));
-      const double up = op.gated() ? ops::up_value(op.kind, get(op.in, r, width + c)) : 1;
+      auto [value, slope] = activate(op.kind, get(op.in, r, c));
       const double grad = get(op.grad_out, r, c);
-      grad_in[c] = grad * up * slope;
-      if (op.gated())
-        grad_in[width + c] = grad * value * ops::up_slope(op.kind, get(op.in, r, width + c));
-      if (op.out) put(op.out, r, c, value * up);
+      if (op.gated()) {
+        value = ops::away_from_zero(value);
+        const double up = get(op.in, r, width + c) / (op.has_result() ? value : 1);
+        grad_in[width + c] = grad * value * ops::up_slope(op.kind, up);
+        value *= ops::up_value(op.kind, up);
+        slope *= ops::up_value(op.kind, up);
+      }
+      grad_in[c] = grad * slope;
+      dot += grad * value;
+      if (op.out) put(op.out, r, c, value);
     }
+    if (op.dots) put(op.dots, r, 0, dot, true);
     put_row(op.grad_in, r, grad_in);
     for (int64_t c = 0; c < op.in.cols; ++c) grad_in_sum[c] += grad_in[c];
   }

@@ -80,14 +80,18 @@ inline void execute(const ops::Matmul& op) {
 
 inline void execute(const ops::Quantize& op) {
   const auto& [out, last_scale, may_keep] = op.to;
+  const Tensor in = Tensor::on_host(DType::kF32, op.in.rows, op.in.cols);
+  assign(in, false, [&](int64_t r, int64_t c) {
+    return get(op.in, r, c) * (op.multipliers ? get(op.multipliers, r, 0) : 1);
+  });
   double peak = 0;
-  for (const float value : to_floats(op.in)) peak = std::max<double>(peak, std::abs(value));
+  for (const float value : to_floats(in)) peak = std::max<double>(peak, std::abs(value));
   float& scale = *last_scale.data<float>();
   scale = ops::next_fp8_scale(static_cast<float>(peak), out.values.dtype, scale, may_keep);
   *out.scale.data<float>() = scale;
-  assign(out.values, false, [&](int64_t r, int64_t c) { return get(op.in, r, c) / scale; });
+  assign(out.values, false, [&](int64_t r, int64_t c) { return get(in, r, c) / scale; });
   assign(out.transposed, false,
-         [&](int64_t r, int64_t c) { return c < op.in.rows ? get(op.in, c, r) / scale : 0; });
+         [&](int64_t r, int64_t c) { return c < in.rows ? get(in, c, r) / scale : 0; });
 }
 
 }  // namespace weft::reference

@@ -46,8 +46,7 @@ void AdapterCall::multiply(const ops::Matmul& frozen, const ops::Epilogue& epilo
   run(epilogue);
 }
 
-Tensor AdapterCall::through_gains(const Tensor& grad) const {
-  if (!has_dora()) return grad;
+void AdapterCall::through_gains(const Tensor& grad) const {
   const Tensor inverse_norms = gains().slice_rows(1, 1);
   for (const Adapter& adapter : adapters_->each) {
     rows_.run(ops::ColumnDots{adapter.outputs_of(grad), adapter.outputs_of(ungained_),
@@ -55,15 +54,12 @@ Tensor AdapterCall::through_gains(const Tensor& grad) const {
                               pass_->weights.grad(adapter.magnitudes)});
   }
   rows_.run(ops::ScaleColumns{grad, excess(), {}, ungained_, 1});
-  return drops() ? grad : ungained_;
 }
 
-void AdapterCall::input_gradient(const Tensor& grad, const ops::Matmul& frozen,
-                                 const ops::Epilogue& epilogue) {
-  using enum ops::MatmulForm;
+Tensor AdapterCall::prepare_backward(const Tensor& grad) const {
   const Weights& weights = pass_->weights;
-  const Tensor a = weights.value(adapters_->a);
-  const Tensor grad_l = has_dora() ? std::exchange(ungained_, {}) : grad;
+  if (has_dora()) through_gains(grad);
+  const Tensor& grad_l = has_dora() ? ungained_ : grad;
   for (const Adapter& adapter : runs()) {
     const bool is_joined = adapter.b == nullptr;
     ops::LowRankBackward op{.grad_out = adapter.outputs_of(grad_l),
@@ -77,6 +73,14 @@ void AdapterCall::input_gradient(const Tensor& grad, const ops::Matmul& frozen,
     }
     rows_.run(std::move(op));
   }
+  return drops() ? grad : grad_l;
+}
+
+void AdapterCall::input_gradient(const Tensor& grad, const ops::Matmul& frozen,
+                                 const ops::Epilogue& epilogue) {
+  using enum ops::MatmulForm;
+  const Tensor a = pass_->weights.value(adapters_->a);
+  const Tensor grad_l = std::exchange(ungained_, {});  // Under DoRA.
   if (!drops()) return run(ops::FusedMatmul{frozen, low_rank_, a, epilogue, kAB});
 
   // Each adapter's share of the gradient goes back through its own mask.

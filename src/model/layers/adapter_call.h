@@ -23,9 +23,8 @@ class AdapterCall {
   void prepare(const Tensor& x, ops::Matmul frozen);
   void multiply(const ops::Matmul& frozen, const ops::Epilogue& epilogue) const;
 
-  // The backward, in this order. The first returns the gradient of x Wᵀ, and unless the layer has
-  // DoRA it doesn't read `grad`.
-  Tensor through_gains(const Tensor& grad) const;
+  // The backward. The first comes before the others, and returns the gradient of x Wᵀ.
+  Tensor prepare_backward(const Tensor& grad) const;
   void input_gradient(const Tensor& grad, const ops::Matmul& frozen, const ops::Epilogue& epilogue);
   void gradient_of_a(const Tensor& x) const;
 
@@ -38,6 +37,7 @@ class AdapterCall {
   Tensor a_of(const Adapter& adapter, const Tensor& stacked) const;
   Tensor weight_of(const Adapter& adapter) const;
   Tensor joined_b() const;
+  void through_gains(const Tensor& grad) const;
   Tensor gains() const;
   Tensor excess() const { return gains().slice_rows(0, 1); }
   ops::Dropout dropout(const Adapter& adapter, const Tensor& in, const Tensor& out) const;

@@ -202,20 +202,21 @@ class Dispatch {
 
 Var through_experts(const Var& x, const Routes& routes, const Mlp& experts) {
   Pass& pass = x.pass();
-  const Var copies = copies_by_expert(x, routes);
   if (pass.groups().ep->size() == 1) {
+    const Slot to_dots = experts.can_give_dots() ? weights_gradient_from_dots(routes) : nullptr;
     pass.routed_tokens = routes.sources;
-    Var y = experts.partial(copies, routes.groups);
+    const Var y = experts.partial(copies_by_expert(x, routes), routes.groups, to_dots);
     pass.routed_tokens = {};
-    return y;
+    return to_dots ? combine_and_forget(y, routes) : combine(y, routes.weights, routes.places);
   }
+  const Var copies = copies_by_expert(x, routes);
   const auto dispatch = std::make_shared<Dispatch>(x, routes, experts);
-  Var y = copies.with(dispatch->forward(copies.value()));
+  const Var y = copies.with(dispatch->forward(copies.value()));
   y.on_backward(Saves::kValues, [dispatch, rows = copies.rows(),
                                  to_copies = copies.gradient()](const Gradient& grad) {
     to_copies->add({dispatch->backward(grad.to_overwrite(rows))});
   });
-  return y;
+  return combine(y, routes.weights, routes.places);
 }
 
 }  // namespace weft

@@ -5,8 +5,7 @@
 
 namespace weft {
 
-// Each token's copies after their experts, in the routes' order: [tokens * k, width]. `experts` are
-// this rank's.
+// Each token's weighted sum of what its experts make of it. `experts` are this rank's.
 //
 // Under expert parallelism, an all-to-all carries the copies to the ranks that hold their experts,
 // and another brings the results back. A rank has room for a little more than an even share, and

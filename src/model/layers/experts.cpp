@@ -48,8 +48,7 @@ Experts::Experts(const Builder& builder, const ExpertsSpec& spec)
 
 Var Experts::routed(const Var& x, const Var& scored) const {
   const Routes routes = router_(scored);
-  const Var rows = through_experts(to_latent_ ? (*to_latent_)(x) : x, routes, experts_);
-  Var y = combine(rows, routes.weights, routes.places);
+  Var y = through_experts(to_latent_ ? (*to_latent_)(x) : x, routes, experts_);
   return from_latent_ ? (*from_latent_)(y) : y;
 }
 

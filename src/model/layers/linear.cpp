@@ -103,23 +103,26 @@ void LinearCall::multiply(ops::Matmul matmul, const Tensor& out,
   run(std::move(matmul), epilogue);
 }
 
-Tensor LinearCall::input_gradient(const Tensor& grad, const InputGradient& how) {
+ops::Matmul LinearCall::prepare_backward(const Tensor& grad) {
   linear_->saved_rows_.copy_into(weight().value, pass_->weights, rows_);
-  ops::Matmul matmul = weight().input_gradient(
-      rows_, operand(adapters_ ? adapters_->through_gains(grad) : grad, Role::kGradient));
-  matmul.out = how.out ? how.out : rows_.matrix(linear_->weight_->cols);
-  matmul.accumulate = how.accumulate;
-  if (adapters_) {
-    adapters_->input_gradient(grad, matmul, how.epilogue);
-  } else {
-    run(matmul, how.epilogue);
-  }
-  return matmul.out;
+  return weight().input_gradient(
+      rows_, operand(adapters_ ? adapters_->prepare_backward(grad) : grad, Role::kGradient));
+}
+
+void LinearCall::input_gradient(const Tensor& grad, ops::Matmul matmul, const Tensor& out,
+                                const ops::Epilogue& epilogue) {
+  matmul.out = out;
+  if (adapters_) return adapters_->input_gradient(grad, matmul, epilogue);
+  run(std::move(matmul), epilogue);
 }
 
 void LinearCall::add_input_gradient(const Tensor& grad, GradientSlot& to_x) {
   const Tensor so_far = to_x.take_to_add_to();
-  to_x.add({input_gradient(grad, {so_far, static_cast<bool>(so_far)})});
+  ops::Matmul matmul = prepare_backward(grad);
+  matmul.accumulate = static_cast<bool>(so_far);
+  const Tensor out = so_far ? so_far : rows_.matrix(linear_->weight_->cols);
+  input_gradient(grad, std::move(matmul), out);
+  to_x.add({out});
 }
 
 void LinearCall::parameter_gradients(const Gradient& grad, const Tensor& x) const {
@@ -127,7 +130,7 @@ void LinearCall::parameter_gradients(const Gradient& grad, const Tensor& x) cons
     ops::Matmul matmul =
         weight().weight_gradient({grad.values, converted_grad_}, {x, converted_x_});
     matmul.out = weight().grad;
-    matmul.accumulate = true;
+    matmul.accumulate = pass_->weights.must_add_to_grad(linear_->weight_);
     run(std::move(matmul));
   }
   if (adapters_) adapters_->gradient_of_a(x);

@@ -20,6 +20,7 @@ class Linear {
   int64_t outputs() const { return outputs_; }
   // Whether it is frozen, and has parameters beside it that are trained.
   bool is_adapted() const { return adapters_ || saved_rows_; }
+  bool has_bias() const { return bias_ != nullptr; }
   bool learns_bias() const { return bias_ != nullptr && !bias_->frozen; }
 
  private:
@@ -58,15 +59,13 @@ class LinearCall {
   ops::Matmul prepare(const Tensor& x);
   void multiply(ops::Matmul matmul, const Tensor& out, const ops::Epilogue& epilogue = {}) const;
 
-  // The backward, in this order.
-  struct InputGradient {
-    Tensor out;  // New memory if it is absent.
-    bool accumulate = false;
-    ops::Epilogue epilogue;
-  };
-  Tensor input_gradient(const Tensor& grad, const InputGradient& how);
-  void add_input_gradient(const Tensor& grad, GradientSlot& to_x);
+  // The backward: all that is done to the gradient first, and then the other two in either order.
+  ops::Matmul prepare_backward(const Tensor& grad);
+  void input_gradient(const Tensor& grad, ops::Matmul matmul, const Tensor& out,
+                      const ops::Epilogue& epilogue = {});
   void parameter_gradients(const Gradient& grad, const Tensor& x) const;
+  // The first two of those.
+  void add_input_gradient(const Tensor& grad, GradientSlot& to_x);
 
  private:
   const DeviceParameter& weight() const { return pass_->weights[linear_->weight_]; }

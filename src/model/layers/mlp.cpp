@@ -40,11 +40,11 @@ Var Mlp::operator()(const Var& x) const {
     if (const int64_t tile = all.pass().mlp_tile; tile > 0 && tile < all.rows().capacity)
       return sum_over_ranks(in_tiles(all, [this](const Var& some) { return partial(some); }));
     // Under LoRA only a small matmul reads the input again, which isn't worth keeping it for.
-    return sum_over_ranks(apply(all, up_.is_adapted() ? all.saved_by_recipe() : all.saved(), {}));
+    return sum_over_ranks(apply(all, up_.is_adapted() ? all.saved_by_recipe() : all.saved()));
   });
 }
 
-Var Mlp::apply(const Var& x, SavedValue input, const Tensor& groups) const {
+Var Mlp::apply(const Var& x, SavedValue input, const Tensor& groups, const Slot& to_dots) const {
   const TapeScope scope(x.pass(), groups ? "experts" : "mlp");
   const Rows& rows = x.rows();
   const bool needs_result = x.pass().tape.needs_result(Saves::kValues);
@@ -61,7 +61,7 @@ Var Mlp::apply(const Var& x, SavedValue input, const Tensor& groups) const {
   y.on_backward(Saves::kValues, [=, this, to_x = x.gradient()](const Gradient& grad) mutable {
     const Gradient grad_up = saved.slopes.values
                                  ? backward_in_fp8(rows, up, down, grad, saved, *to_x)
-                                 : backward(rows, up, down, grad, saved, *to_x);
+                                 : backward(rows, up, down, grad, saved, *to_x, to_dots);
     up.parameter_gradients(grad_up, input ? input() : Tensor());
   });
   return y;
@@ -70,8 +70,9 @@ Var Mlp::apply(const Var& x, SavedValue input, const Tensor& groups) const {
 Mlp::Saved Mlp::forward(const Var& x, LinearCall& up, LinearCall& down,
                         const Tensor& result) const {
   const Tensor preactivation = x.rows().matrix(up_.outputs());
-  if (result || down.needs_preparing()) {
-    const Tensor hidden = x.rows().matrix(intermediate_);
+  if (result || down.needs_preparing() || hidden_replaces_up()) {
+    const Tensor hidden =
+        hidden_replaces_up() ? second_half(preactivation) : x.rows().matrix(intermediate_);
     up.multiply(up.prepare(x.value()), preactivation,
                 ops::Activation{activation_, preactivation, hidden});
     const ops::Matmul matmul = down.prepare(hidden);
@@ -82,22 +83,30 @@ Mlp::Saved Mlp::forward(const Var& x, LinearCall& up, LinearCall& down,
   return {.preactivation = preactivation};
 }
 
-// One pass turns the preactivation into its gradient, and the hidden values' gradient back into the
-// hidden values, which the weight's gradient needs.
+// One pass turns the preactivation into its gradient. The weight's gradient needs the hidden
+// values. It comes first if they were saved, and otherwise that pass puts them in place of their
+// gradient.
 Gradient Mlp::backward(const Rows& rows, LinearCall& up, LinearCall& down, const Gradient& grad,
-                       const Saved& saved, GradientSlot& to_x) const {
+                       const Saved& saved, GradientSlot& to_x, const Slot& to_dots) const {
+  const bool has_hidden = hidden_replaces_up();
   Gradient grad_up{saved.preactivation,
                    column_sums_if(up.wants_column_sums(), rows, up_.outputs())};
   const Tensor hidden = rows.matrix(intermediate_);
-  const ops::ActivationBackward activation{.kind = activation_,
-                                           .in = saved.preactivation,
-                                           .grad_out = hidden,
-                                           .grad_in = grad_up.values,
-                                           .out = down.needs_input() ? hidden : Tensor(),
-                                           .grad_in_sum = grad_up.column_sums};
-  down.input_gradient(grad.values, {.out = hidden, .epilogue = activation});
+  const ops::ActivationBackward activation{
+      .kind = activation_,
+      .in = saved.preactivation,
+      .grad_out = hidden,
+      .grad_in = grad_up.values,
+      .out = down.needs_input() && !has_hidden ? hidden : Tensor(),
+      .grad_in_sum = grad_up.column_sums,
+      .dots = to_dots ? to_dots->room() : Tensor()};
+  if (to_dots) rows.run(ops::Fill{activation.dots});
+  ops::Matmul matmul = down.prepare_backward(grad.values);
+  if (has_hidden) down.parameter_gradients(grad, second_half(saved.preactivation));
+  down.input_gradient(grad.values, std::move(matmul), hidden, activation);
+  if (!has_hidden) down.parameter_gradients(grad, hidden);
   up.add_input_gradient(grad_up.values, to_x);
-  down.parameter_gradients(grad, hidden);
+  if (to_dots) to_dots->add({activation.dots});
   return grad_up;
 }
 
@@ -124,7 +133,8 @@ Gradient Mlp::backward_in_fp8(const Rows& rows, LinearCall& up, LinearCall& down
   const ops::Fp8ActivationBackward activation{rows.matrix(intermediate_), saved.slopes,
                                               grad_up.values, up.rounding(Role::kGradient),
                                               up.needs_gradient()};
-  down.input_gradient(grad.values, {.out = activation.grad_out, .epilogue = activation});
+  down.input_gradient(grad.values, down.prepare_backward(grad.values), activation.grad_out,
+                      activation);
   up.add_input_gradient(grad_up.values, to_x);
   down.parameter_gradients(grad, saved.hidden);
   return grad_up;

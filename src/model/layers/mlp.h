@@ -27,7 +27,8 @@ struct MlpSpec {
 };
 
 // down(f(gate(x)) * up(x)), or down(f(up(x))). It is one function on the tape, because its
-// activation runs inside the matmuls' kernels, and the backward needs only what went into that.
+// activation runs inside the matmuls' kernels, and the backward needs only as much as went into
+// that.
 class Mlp {
  public:
   Mlp(const Builder& builder, const MlpSpec& spec) : Mlp(builder, spec, {""}, {}) {}
@@ -36,23 +37,35 @@ class Mlp {
       const Routing& routing);
 
   Var operator()(const Var& x) const;
-  // The part between gather_tokens() and sum_over_ranks(). `groups` is for experts.
-  Var partial(const Var& x, const Tensor& groups = {}) const { return apply(x, x.saved(), groups); }
+  // The part between gather_tokens() and sum_over_ranks(). `groups` is for experts, whose backward
+  // gives `to_dots` the dot product of each row of the result with its gradient: fp32 [rows, 1].
+  Var partial(const Var& x, const Tensor& groups = {}, const Slot& to_dots = {}) const {
+    return apply(x, x.saved(), groups, to_dots);
+  }
+  // Those equal the hidden values' own, unless a bias comes between.
+  bool can_give_dots() const { return !down_.has_bias(); }
 
  private:
   // For the backward: either the first, or in fp8 the others.
   struct Saved {
-    Tensor preactivation;  // [tokens, gate | up]
+    Tensor preactivation;  // [tokens, gate | up], or [tokens, gate | hidden]
     ops::Quantized slopes;
     Tensor hidden;  // Only for an adapter.
   };
 
-  Var apply(const Var& x, SavedValue input, const Tensor& groups) const;
+  Var apply(const Var& x, SavedValue input, const Tensor& groups = {},
+            const Slot& to_dots = {}) const;
+  bool hidden_replaces_up() const {
+    return ops::result_replaces_up(activation_, up_.outputs() > intermediate_);
+  }
+  Tensor second_half(const Tensor& both) const {
+    return both.slice_cols(intermediate_, intermediate_);
+  }
   // `result` may be absent. A backward does all but the gradients of `up`'s parameters, and returns
   // that of its output.
   Saved forward(const Var& x, LinearCall& up, LinearCall& down, const Tensor& result) const;
   Gradient backward(const Rows& rows, LinearCall& up, LinearCall& down, const Gradient& grad,
-                    const Saved& saved, GradientSlot& to_x) const;
+                    const Saved& saved, GradientSlot& to_x, const Slot& to_dots) const;
   Saved forward_in_fp8(const Var& x, LinearCall& up, LinearCall& down, const Tensor& result) const;
   Gradient backward_in_fp8(const Rows& rows, LinearCall& up, LinearCall& down, const Gradient& grad,
                            const Saved& saved, GradientSlot& to_x) const;

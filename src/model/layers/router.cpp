@@ -123,4 +123,33 @@ Var combine(const Var& copies, const Var& weights, const Tensor& places,
   return y;
 }
 
+Slot weights_gradient_from_dots(const Routes& routes) {
+  const Var& weights = routes.weights;
+  const Rows& rows = weights.rows();
+  Slot to_dots = std::make_shared<GradientSlot>(rows.times(routes.places.cols), 1, DType::kF32);
+  weights.pass().tape.record(
+      Saves::kValues, [rows, to_dots, places = routes.places, values = weights.value(),
+                       to_weights = weights.gradient()] {
+        const ops::WeightsBackward op{to_dots->take().values, places, values, to_weights->room()};
+        rows.run(op);
+        to_weights->add({op.grad_weights});
+      });
+  return to_dots;
+}
+
+Var combine_and_forget(const Var& copies, const Routes& routes) {
+  const Rows& rows = routes.weights.rows();
+  const Tensor& weights = routes.weights.value();
+  const bool needs_result = copies.pass().tape.needs_result(Saves::kNothing);
+  Var y = routes.weights.with(needs_result ? rows.matrix(copies.cols()) : Tensor());
+  if (needs_result) rows.run(ops::Combine{copies.value(), routes.places, weights, y.value()});
+  y.on_backward(Saves::kNothing, [sorted = copies.rows(), places = routes.places, weights,
+                                  to_copies = copies.gradient()](const Gradient& grad) {
+    const ops::Distribute op{grad.values, places, sorted.matrix(grad.values.cols), weights};
+    sorted.run(op);
+    to_copies->add({op.out});
+  });
+  return y;
+}
+
 }  // namespace weft

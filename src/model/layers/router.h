@@ -49,4 +49,10 @@ Var copies_by_expert(const Var& x, const Routes& routes);
 Var combine(const Var& copies, const Var& weights, const Tensor& places,
             const std::optional<Var>& onto = {});
 
+// combine() with `routes` for experts whose backward can do without their results, which are k
+// times as large as the tokens. It takes two steps. The first comes before the experts, and returns
+// their `to_dots`, as Mlp::partial() has it.
+Slot weights_gradient_from_dots(const Routes& routes);
+Var combine_and_forget(const Var& copies, const Routes& routes);
+
 }  // namespace weft

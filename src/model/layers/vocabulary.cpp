@@ -14,13 +14,15 @@ constexpr int64_t kMostLogitBytes = 1280 * kMiB;
 }  // namespace
 
 Vocabulary::Vocabulary(const Builder& builder, const Weight& table,
-                       std::span<const int32_t> trained_tokens)
+                       std::span<const int32_t> trained_tokens, bool is_head)
     : unit_(builder.unit), shard_(table.rows, builder.place), logit_cap_(builder.config.logit_cap) {
   table_ = builder.add({.rows = shard_.padded,
                         .cols = table.cols,
                         .pieces = {{table, shard_.first, 0, shard_.count, table.cols}},
                         .stddev = builder.config.init_stddev,
-                        .placement = Placement::kSplit});
+                        .placement = Placement::kSplit,
+                        // As ops::TargetUnits needs it.
+                        .is_head = is_head && logit_cap_ == 0 && builder.place.layout.tp == 1});
   if (trained_tokens.empty()) return;
   const Weight rows{Lora::rows_name(table.name), std::ssize(trained_tokens), table.cols};
   trained_ = builder.add({.rows = rows.rows,
@@ -79,6 +81,51 @@ void Vocabulary::add_trained_gradients(const Pass& pass, const Tensor& grad_logi
                        .accumulate = true});
 }
 
+// The gradient's factors, if it has any, go to the narrow side of each matmul.
+void Vocabulary::backward(const Pass& pass, const ops::LogitLoss& loss,
+                          const Tensor& trained_room) const {
+  const Rows rows = pass.supervised();
+  const Tensor &x = loss.hidden, &grad = loss.loss.logits;
+  const auto apply_factors = [&] {
+    if (loss.factors) rows.run(ops::Combine{.in = x, .weights = loss.factors, .out = x});
+  };
+  if (learns()) apply_factors();
+  if (trained_ != nullptr) add_trained_gradients(pass, grad, x, trained_room);
+  if (!table_->frozen) {
+    rows.run(ops::Matmul{.form = ops::MatmulForm::kAtB,
+                         .a = grad,
+                         .b = x,
+                         .out = pass.weights.grad(table_),
+                         .accumulate = true});
+  }
+  rows.run(ops::Matmul{.form = ops::MatmulForm::kAB, .a = grad, .b = loss.table, .out = x});
+  apply_factors();
+}
+
+void Vocabulary::backward_in_fp8(const Pass& pass, const Rows& chunk,
+                                 const ops::LogitLoss& loss) const {
+  const DeviceParameter& head = pass.weights[table_];
+  const auto rounded = [&](const Tensor& values, const Tensor& multipliers, Role role) {
+    const ops::Quantize op{values, head.rounding(chunk, role, true), multipliers};
+    chunk.run(op);
+    return Operand{values, op.to.out};
+  };
+  const Tensor &x = loss.hidden, multipliers = chunk.matrix(1, DType::kF32);
+  chunk.run(ops::TargetUnits{loss.loss.logits, loss.loss.targets, loss.factors, multipliers});
+  const Operand grad = rounded(loss.loss.logits, multipliers, Role::kGradient);
+
+  ops::Matmul of_table = head.weight_gradient(grad, rounded(x, loss.factors, Role::kInput));
+  of_table.out = head.grad;
+  of_table.accumulate = true;
+  chunk.run(std::move(of_table));
+  // A result in bf16 would let the matrix units keep few bits, which a sum this long can't afford.
+  ops::Matmul of_hidden = head.input_gradient(chunk, grad);
+  of_hidden.out = chunk.matrix(x.cols, DType::kF32);
+  chunk.run(of_hidden);
+  chunk.run(ops::Combine{.in = of_hidden.out, .weights = loss.factors, .out = of_hidden.out});
+  chunk.run(ops::Copy{of_hidden.out, x});
+}
+
 Tensor Vocabulary::losses(const Pass& pass, const Tensor& hidden, const Tensor& weights,
                           const Criterion& criterion) const {
   const Rows rows = pass.supervised();
@@ -107,7 +154,8 @@ Tensor Vocabulary::losses(const Pass& pass, const Tensor& hidden, const Tensor& 
                            .weights = weights ? weights.slice_cols(first, count) : Tensor(),
                            .losses = result.slice_cols(first, count),
                            .cap = logit_cap_ / pass.temperature};
-    const ops::LogitLoss whole{x, head, loss, factor_room.slice_rows(0, count)};
+    const ops::LogitLoss whole{x, head, loss,
+                               is_fused ? factor_room.slice_rows(0, count) : Tensor()};
     if (is_fused) {
       rows.run(whole);
     } else {
@@ -121,21 +169,11 @@ Tensor Vocabulary::losses(const Pass& pass, const Tensor& hidden, const Tensor& 
       criterion ? criterion(loss, first) : rows.run(loss);
     }
     if (!weights) continue;
-    // The gradient's factors go to the narrow side of each matmul.
-    const auto apply_factors = [&] {
-      if (is_fused) rows.run(ops::Combine{.in = x, .weights = whole.factors, .out = x});
-    };
-    if (learns()) apply_factors();
-    if (trained_ != nullptr) add_trained_gradients(pass, loss.logits, x, trained_room);
-    if (!table_->frozen) {
-      rows.run(ops::Matmul{.form = ops::MatmulForm::kAtB,
-                           .a = loss.logits,
-                           .b = x,
-                           .out = pass.weights.grad(table_),
-                           .accumulate = true});
+    if (is_fused && pass.weights[table_].converts_operands()) {
+      backward_in_fp8(pass, rows.tile(first, chunk), whole);
+    } else {
+      backward(pass, whole, trained_room);
     }
-    rows.run(ops::Matmul{.form = ops::MatmulForm::kAB, .a = loss.logits, .b = head, .out = x});
-    apply_factors();
   }
   return result;
 }

@@ -14,7 +14,8 @@ using Criterion = std::function<void(const ops::CrossEntropy& rows, int64_t firs
 class Vocabulary {
  public:
   // Under LoRA the table is frozen, but for the rows of `trained_tokens`.
-  Vocabulary(const Builder& builder, const Weight& table, std::span<const int32_t> trained_tokens);
+  Vocabulary(const Builder& builder, const Weight& table, std::span<const int32_t> trained_tokens,
+             bool is_head = false);
 
   // As the embedding: this rank's share of [tokens, width].
   Tensor look_up(const Pass& pass) const;
@@ -40,6 +41,9 @@ class Vocabulary {
   const Parameter* learner() const { return trained_ != nullptr ? trained_ : table_; }
   // The table with the trained rows copied into their places.
   Tensor table(const Weights& weights, const Rows& rows) const;
+  // Each takes the gradient that `loss` has left, and overwrites loss.hidden with that of its own.
+  void backward(const Pass& pass, const ops::LogitLoss& loss, const Tensor& trained_room) const;
+  void backward_in_fp8(const Pass& pass, const Rows& chunk, const ops::LogitLoss& loss) const;
   void add_trained_gradients(const Pass& pass, const Tensor& grad_logits, const Tensor& hidden,
                              const Tensor& room) const;
 

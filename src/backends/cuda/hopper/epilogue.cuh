@@ -3,7 +3,7 @@
 // What becomes of a matmul's results, eight at a time. An epilogue first fetches what it needs for
 // kInFlight rows, and then finishes them. One with two kParts gets two packs of results,
 // `width` columns apart. Rows past the end are computed too, and not stored, which leaves no branch
-// between one row's arithmetic and the next's. finish() returns what goes into the columns' sums.
+// between one row's arithmetic and the next's. finish() returns the terms of its kSums.
 // It takes longer than kLongerThan steps of the matmul's depth, unless more warps share it.
 
 #include "backends/cuda/fp8.cuh"
@@ -23,9 +23,11 @@ struct Spot {
   }
 };
 
+enum class Sums : uint8_t { kNone, kOfColumns, kOfRows };
+
 struct LoadsNothing {
   static constexpr int kInFlight = 11;
-  static constexpr bool kSums = false;
+  static constexpr Sums kSums = Sums::kNone;
 
   __device__ void prefetch(int, int) const {}
   __device__ Nothing fetch(int, int) const { return {}; }
@@ -44,7 +46,7 @@ struct Store : LoadsNothing {
 
 struct Accumulate {
   static constexpr int kParts = 1, kInFlight = 11, kLongerThan = 0;
-  static constexpr bool kSums = false;
+  static constexpr Sums kSums = Sums::kNone;
   Rows out;
 
   __device__ void prefetch(int r, int c) const { out.prefetch(r, c); }
@@ -63,19 +65,21 @@ struct Activate : LoadsNothing {
   int width;
 
   __device__ Floats<8> finish(Spot at, Nothing, const Pack* results) const {
-#pragma unroll
-    for (int p = 0; p < kParts; ++p) at.store(pre_activation, results[p], p * width);
+    at.store(pre_activation, results[0]);
+    if (kGated && !ops::result_replaces_up(kKind, kGated))
+      at.store(pre_activation, results[kParts - 1], width);
     at.store(out, pack<Bf16>(Activator<kKind>().forward(kGated, unpack(results[0]),
                                                         unpack(results[kParts - 1]))));
     return {};
   }
 };
 
-template <Nonlinearity kKind, bool kGated>
+// It sums either the rows' dot products, or else the columns of an ungated gradient.
+template <Nonlinearity kKind, bool kGated, bool kDots>
 struct Differentiate {
   static constexpr int kParts = 1;
-  static constexpr int kInFlight = kGated ? 9 : 11;
-  static constexpr bool kSums = !kGated;
+  static constexpr int kInFlight = kGated ? 6 : kDots ? 8 : 11;
+  static constexpr Sums kSums = kDots ? Sums::kOfRows : kGated ? Sums::kNone : Sums::kOfColumns;
   // The clamped SwiGLU's arithmetic needs more registers than each of many finishers has.
   static constexpr int kLongerThan = kKind != Nonlinearity::kClampedSwiglu ? 32 : 0;
   struct Loaded {
@@ -93,12 +97,13 @@ struct Differentiate {
     return {in.load_packed(r, c), kGated ? in.load_packed(r, width + c) : Pack{}};
   }
   __device__ Floats<8> finish(Spot at, const Loaded& loaded, const Pack* results) const {
-    const auto all = Activator<kKind>().backward(kGated, unpack(loaded.x), unpack(loaded.up),
-                                                 unpack(results[0]));
+    const Floats<8> grad = unpack(results[0]);
+    const auto all =
+        Activator<kKind>().backward_from_saved(kGated, unpack(loaded.x), unpack(loaded.up), grad);
     at.store(grad_in, pack<Bf16>(all.grad_x));
     if (kGated) at.store(grad_in, pack<Bf16>(all.grad_up), width);
-    at.store(out, pack<Bf16>(all.result));
-    return all.grad_x;
+    if (!ops::result_replaces_up(kKind, kGated)) at.store(out, pack<Bf16>(all.result));
+    return kDots ? grad * all.result : all.grad_x;
   }
 };
 

@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(32 * kWarps) target_kernel(const __grid_consta
 template <bool kCapped>
 struct Exponentiate {
   static constexpr int kParts = 1, kInFlight = 11, kLongerThan = 0;
-  static constexpr bool kSums = false;
+  static constexpr Sums kSums = Sums::kNone;
   Softmax s;
 
   __device__ void prefetch(int, int) const {}

@@ -43,25 +43,31 @@ bool launch_with(Device& device, const ops::FusedMatmul& op, const std::monostat
 
 template <std::same_as<Form<false, false>> F>
 bool launch_with(Device& device, const ops::FusedMatmul& op, const ops::Activation& after) {
-  return can_pack({after.out}, 8) &&
+  const int width = static_cast<int>(after.out.cols);
+  const bool is_in_place = after.out.data() == after.in.data<Bf16>() + width;
+  return (is_in_place || !ops::result_replaces_up(after.kind, after.gated())) &&
+         can_pack({after.out}, 8) &&
          with_usual_activation(after, [&]<Nonlinearity kKind, bool kGated>() {
            launch_matmul<F>(device, op,
-                            Activate<kKind, kGated>{
-                                {}, op.matmul.out, after.out, static_cast<int>(after.out.cols)});
+                            Activate<kKind, kGated>{{}, op.matmul.out, after.out, width});
          });
 }
 
 template <std::same_as<Form<true, false>> F>
 bool launch_with(Device& device, const ops::FusedMatmul& op, const ops::ActivationBackward& after) {
   const Tensor& out = op.matmul.out;
-  const bool can_sum = !after.gated() && !device.is_deterministic();
-  return (can_sum || !after.grad_in_sum) &&
+  if (after.grad_in_sum && (after.gated() || after.dots)) return false;
+  const Tensor& sums = after.dots ? after.dots : after.grad_in_sum;
+  return !(sums && device.is_deterministic()) &&
          can_pack({after.in, after.grad_in, after.out, after.grad_in_sum}, 8) &&
          with_usual_activation(after, [&]<Nonlinearity kKind, bool kGated>() {
-           launch_matmul<F>(device, op,
-                            Differentiate<kKind, kGated>{
-                                after.in, after.grad_in, after.out ? after.out : out,
-                                static_cast<int>(out.cols), after.grad_in_sum.data<float>()});
+           const auto launch = [&]<bool kDots>() {
+             launch_matmul<F>(device, op,
+                              Differentiate<kKind, kGated, kDots>{
+                                  after.in, after.grad_in, after.out ? after.out : out,
+                                  static_cast<int>(out.cols), sums.data<float>()});
+           };
+           after.dots ? launch.template operator()<true>() : launch.template operator()<false>();
          });
 }
 

@@ -43,6 +43,7 @@ __device__ void finish_tiles(const Problem& p, const Epilogue& epilogue, Shared<
         loaded[i] =
             epilogue.fetch(top + (first + i * kApart < rows ? first + i * kApart : first), col);
       prefetch_round(first + kRound);
+      float row_sums[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const int row = first + i * kApart;
@@ -52,14 +53,25 @@ __device__ void finish_tiles(const Problem& p, const Epilogue& epilogue, Shared<
           results[part] = shared.load_result(row & (kRows - 1), part * kRuns + run);
           if (kBiased) results[part] = pack<Bf16>(unpack(results[part]) += bias[part]);
         }
-        const Floats<8> terms =
-            epilogue.finish({top + row, col, is_inside && row < rows}, loaded[i], results);
-        if (Epilogue::kSums && row < rows) sums += terms;
+        const Spot at{top + row, col, is_inside && row < rows};
+        const Floats<8> terms = epilogue.finish(at, loaded[i], results);
+        if (Epilogue::kSums == Sums::kOfColumns && row < rows) sums += terms;
+        row_sums[i] = is_inside ? terms.sum() : 0;
+      }
+      if constexpr (Epilogue::kSums == Sums::kOfRows) {
+        static_assert(kAtOnce == 1);
+#pragma unroll
+        for (float& sum : row_sums) sum = across_warp(sum);
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i) {
+          if (const int row = first + i * kApart; lane == 0 && row < rows)
+            add_to(epilogue.sums[top + row], row_sums[i]);
+        }
       }
     }
     __syncwarp();
     if (lane == 0) shared.result_emptied().arrive();
-    if constexpr (Epilogue::kSums) {
+    if constexpr (Epilogue::kSums == Sums::kOfColumns) {
       if (epilogue.sums == nullptr || !is_inside) return;
       for (int i = 0; i < 8; i += 4) {
         atomicAdd(reinterpret_cast<float4*>(epilogue.sums + col + i),

@@ -2,14 +2,13 @@
 
 // How Hopper's matmuls divide their work: tiles among the blocks, and a block's shared memory.
 
+#include "backends/cuda/fp8.cuh"
 #include "backends/cuda/hopper/instructions.cuh"
 #include "backends/cuda/hopper/tensor_map.cuh"
-#include "backends/cuda/kernel.cuh"
 
 namespace weft::cuda::hopper {
 
-using Pack = Packed<Bf16, 8>;
-using Rows = Matrix<Bf16, 8, int>;
+using fp8::Pack, fp8::Rows;
 
 constexpr int kRows = 128;  // Of a tile, which has one of three widths.
 constexpr int kFullTile = 256, kMiddleTile = 192, kHalfTile = 128;
