@@ -81,14 +81,16 @@ Decoder::Decoder(ModelConfig config, Lora lora, const MeshCoordinate& place, boo
     : config_(std::move(config)), lora_(std::move(lora)), place_(place), trainable_(trainable) {
   const ModelNames& names = config_.names;
   const bool holds_head = place.holds_chunk(place.layout.chunks() - 1);
-  const auto new_table = [&](const Weight& table, std::span<const int32_t> trained, Unit::Tie tie) {
+  const auto new_table = [&](const Weight& table, std::span<const int32_t> trained, Unit::Tie tie,
+                             bool is_head) {
     const Builder builder = new_unit("");
     if (config_.tied && place.layout.pp > 1) builder.unit.tie = tie;
-    const bool is_head = tie == Unit::Tie::kCopy || (config_.tied && holds_head);
     return std::make_shared<Vocabulary>(builder, table, trained, is_head);
   };
-  if (place.holds_chunk(0))
-    embedding_ = new_table(config_.embedding(), lora_.embedding_tokens, Unit::Tie::kOriginal);
+  if (place.holds_chunk(0)) {
+    embedding_ = new_table(config_.embedding(), lora_.embedding_tokens, Unit::Tie::kOriginal,
+                           config_.tied && holds_head);
+  }
   if (place.holds_chunk(0) && config_.learned_positions()) {
     const Builder builder = new_unit("");
     const Weight table{names.body + names.positions + ".weight", config_.position_rows,
@@ -116,7 +118,7 @@ Decoder::Decoder(ModelConfig config, Lora lora, const MeshCoordinate& place, boo
   head_ = config_.tied && embedding_
               ? embedding_
               : new_table(config_.head(), config_.tied ? lora_.embedding_tokens : lora_.head_tokens,
-                          Unit::Tie::kCopy);
+                          Unit::Tie::kCopy, true);
 }
 
 std::vector<Tensor> Decoder::rope_tables(Backend& backend, int64_t positions, Arena* arena) const {

@@ -66,10 +66,10 @@ void launch(Launcher& launcher, const ops::TargetUnits& op) {
   const TypedView<int32_t> targets = op.targets;
   const TypedView<float> factors = op.factors, multipliers = op.multipliers;
   for_each_element(launcher, 1, op.gradient.rows, [=] WEFT_DEVICE(int64_t, int64_t r) {
-    const float entry = fabsf(gradient(r, targets[r]));
-    const float unit = entry < 0x1p-120F ? 1 : entry;  // Such a row is as good as zero.
-    factors[r] *= unit;
-    multipliers[r] = 1 / unit;
+    const float unit = fabsf(gradient(r, targets[r]));
+    const bool is_zero = unit < 0x1p-120F;  // Its factor must not set the scale of other rows.
+    factors[r] *= is_zero ? 0 : unit;
+    multipliers[r] = is_zero ? 0 : 1 / unit;
   });
 }
 

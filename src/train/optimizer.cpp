@@ -85,8 +85,10 @@ void Optimizer::update_bucket(const Bucket& bucket, const ops::AdamWRule& adamw,
 }
 
 void Optimizer::discard_gradients() {
-  for (const Bucket& bucket : weights_.buckets()) {
-    if (!bucket.frozen) backend_.run(ops::Fill{bucket.grad_shard});
+  for (Bucket& bucket : weights_.buckets()) {
+    if (bucket.frozen) continue;
+    backend_.run(ops::Fill{bucket.grad_shard});
+    bucket.note_cleared_grads();
   }
 }
 

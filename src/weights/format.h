@@ -31,6 +31,8 @@ class DeviceParameter {
   // Called before the first use of a new `value`, and when `value` has been given up.
   virtual void prepare(Backend& /*backend*/, Arena& /*arena*/) {}
   virtual void release() {}
+  // Called before a head's backward. Most uses of a table have none, and need nothing prepared.
+  virtual void prepare_head(Backend& /*backend*/, Arena& /*arena*/) {}
   // Held between steps, beside `value`.
   virtual int64_t extra_bytes() const { return 0; }
 

@@ -1,9 +1,14 @@
 #include "weights/fp8.h"
 
+#include <utility>
+
 namespace weft {
 namespace {
 
 constexpr int64_t kDepthStep = ops::Quantized::kDepthStep;
+// Up to this width, rounding the logits' gradient takes as long as it saves in a head's two
+// matmuls.
+constexpr int64_t kNarrowHead = 768;
 
 class Fp8Parameter : public DeviceParameter {
  public:
@@ -29,12 +34,10 @@ class Fp8Parameter : public DeviceParameter {
     backend.run(ops::Quantize{loaded, {weight_, last_scale(kWeight)}});
   }
   void prepare(Backend& backend, Arena& arena) override {
-    if (replaces_value_) return;
-    if (!weight_.scale) allocate([&](int64_t bytes) { return arena.take(bytes); });
-    ops::Quantized out = weight_;
-    if (!out.values) out.values = as_matrix(arena.take(parameter_.size()));
-    backend.run(ops::Quantize{value, {out, last_scale(kWeight)}});
+    is_stale_ = !replaces_value_;
+    if (!parameter_.is_head) refresh(backend, arena);
   }
+  void prepare_head(Backend& backend, Arena& arena) override { refresh(backend, arena); }
   void release() override { weight_ = {}; }
   int64_t extra_bytes() const override {
     return replaces_value_ ? 0 : weight_.values.bytes() + weight_.transposed.bytes();
@@ -77,6 +80,13 @@ class Fp8Parameter : public DeviceParameter {
   static constexpr int kWeight = 3, kScales = 4;  // Each Role has a scale before the weight's.
   Tensor last_scale(int of) const { return last_scales_.slice_cols(of, 1); }
 
+  void refresh(Backend& backend, Arena& arena) {
+    if (!std::exchange(is_stale_, false)) return;
+    if (!weight_.scale) allocate([&](int64_t bytes) { return arena.take(bytes); });
+    ops::Quantized out = weight_;
+    if (!out.values) out.values = as_matrix(arena.take(parameter_.size()));
+    backend.run(ops::Quantize{value, {out, last_scale(kWeight)}});
+  }
   Tensor as_matrix(Memory memory) const {
     return Tensor::over(std::move(memory), DType::kE4M3, parameter_.rows, parameter_.cols);
   }
@@ -95,7 +105,7 @@ class Fp8Parameter : public DeviceParameter {
   }
 
   const Parameter& parameter_;
-  bool has_backward_, replaces_value_;
+  bool has_backward_, replaces_value_, is_stale_ = false;
   Tensor last_scales_;  // fp32 [1, kScales]: see ops::Rounding.
   ops::Quantized weight_;
 };
@@ -104,9 +114,8 @@ class Fp8Parameter : public DeviceParameter {
 
 std::unique_ptr<DeviceParameter> hold_with_fp8_copy(const Parameter& parameter, Backend& backend,
                                                     Format::Use use) {
-  // A pass has to round the logits' gradient, which only the two matmuls of a wide head make up
-  // for.
-  const bool is_costly_head = parameter.is_head && !parameter.frozen && parameter.cols > 768;
+  const bool is_costly_head =
+      parameter.is_head && !parameter.frozen && parameter.cols > kNarrowHead;
   if ((parameter.is_projection || is_costly_head) && parameter.rows % kDepthStep == 0 &&
       parameter.cols % kDepthStep == 0)
     return std::make_unique<Fp8Parameter>(parameter, backend, use);

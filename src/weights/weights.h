@@ -69,6 +69,7 @@ class Weights {
   // Starts gathering a unit's values, so that open() finds them there.
   void prefetch(const Unit& unit);
   void open(const Unit& unit, bool with_gradients);
+  void prepare_head(const Parameter* table) { held_.at(table)->prepare_head(backend_, arena_); }
   // `complete` says that nothing more will be added to the unit's gradients in this step.
   void close(const Unit& unit, bool with_gradients, bool complete = false);
   // Waits for the reductions whose memory is the arena's. Comes after each backward pass.

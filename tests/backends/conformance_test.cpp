@@ -501,6 +501,27 @@ TEST(GatedActivations, FindUpAgainFromTheirResult) {
   }
 }
 
+// As a token of no weight has, or one that the model is sure of.
+TEST(Reference, ARowOfNoGradientGetsNoFactor) {
+  Case c("", DType::kF32);
+  const Tensor factors = c.floats({1, 1}).reshape(2, 1), multipliers = c.output(2, 1);
+  c.ops = {ops::TargetUnits{c.floats({0, 0, 0x1p-20F, -0x1p-20F}).reshape(2, 2), c.integers({1, 1}),
+                            factors, multipliers}};
+  const std::vector<Tensor> after = c.run_on(*open_device("reference"));
+  EXPECT_EQ(to_floats(c.view_in(after, factors)), (std::vector{0.0F, 0x1p-20F}));
+  EXPECT_EQ(to_floats(c.view_in(after, multipliers)), (std::vector{0.0F, 0x1p20F}));
+}
+
+TEST(Reference, AnExpertOfNoWeightStillGivesThatWeightsGradient) {
+  Case c("", DType::kF32);
+  const Tensor places = c.integers({0}), weight = c.floats({0}), result = c.floats({2, 5});
+  const Tensor grad = c.output(1, 2), dots = c.output(1, 1), grad_weight = c.output(1, 1);
+  c.ops = {ops::Distribute{c.floats({3, -1}), places, grad, weight},
+           ops::Matmul{.a = grad, .b = result, .out = dots},
+           ops::WeightsBackward{dots, places, weight, grad_weight}};
+  EXPECT_EQ(to_floats(c.view_in(c.run_on(*open_device("reference")), grad_weight))[0], 3 * 2 - 5);
+}
+
 // Beyond a limit there is no gradient, and at it there is, as in torch.clamp.
 TEST(Reference, TheClampedSwigluHasNoGradientBeyondItsLimits) {
   std::vector<float> in = {-9, 1, 7, 8, /* up */ 7, -8, -7, 2}, out = {1, 1, 1, 1}, grad(8);

@@ -70,6 +70,10 @@ def rounded(x, dtype):
     return (x.float() / scale).to(dtype).float() * scale
 
 
+def takes_fp8(weight):
+    return all(size % 16 == 0 for size in weight.shape)
+
+
 class RoundedProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight):
@@ -84,10 +88,27 @@ class RoundedProduct(torch.autograd.Function):
         return grad @ weight.T, x.flatten(0, 1).T @ grad.flatten(0, 1)
 
 
+class RoundedHead(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, table):
+        ctx.save_for_backward(x, table)
+        return x @ table.T
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, table = ctx.saved_tensors
+        units = grad.abs().amax(-1, keepdim=True)
+        grad = rounded(grad / units, torch.float8_e5m2)
+        x, table = rounded(x * units, torch.float8_e4m3fn), rounded(table, torch.float8_e4m3fn)
+        return grad @ table * units, grad.flatten(0, 1).T @ x.flatten(0, 1)
+
+
 def torch_gradients(folder, rows, scratch, in_fp8):
     model = families.load(folder)
+    if in_fp8 and model.config.hidden_size > 768:
+        model.lm_head.forward = lambda x: RoundedHead.apply(x, model.lm_head.weight)
     for module in model.base_model.modules() if in_fp8 else ():
-        if type(module).__name__ in {"Linear", "Conv1D"}:
+        if type(module).__name__ in {"Linear", "Conv1D"} and takes_fp8(module.weight):
 
             def forward(x, own=module):
                 weight = own.weight.T if isinstance(own, torch.nn.Linear) else own.weight
@@ -130,6 +151,21 @@ def test_gradients_at_a_published_width_on_a_gpu(weft, working, shard, tmp_path)
     weft("train", *job, "--device", "cuda", "--precision", "fp8", *GRADIENT_STEP, "--out", out)
     rows = families.rows_of(families.random_tokens(2001), 200)[:BATCH]
     expect_the_roundings_error(model, rows, out, tmp_path)
+
+
+@pytest.mark.parametrize("tied, options", [(False, []), (True, ["--offload", "weights"])])
+def test_a_wide_heads_backward_is_in_fp8(weft, device, tmp_path, tied, options):
+    """No other layer has sizes that fp8 takes. The tokens make two unequal chunks of logits."""
+    if not has_fp8(device):
+        pytest.skip(f"this {device} device has no fp8")
+    sizes = {"hidden_size": 784, "intermediate_size": 20, "num_hidden_layers": 1, "head_dim": 10}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.02}
+    model = families.make_model(tmp_path / "model", "llama", tie_word_embeddings=tied, **sizes)
+    tokens = families.random_tokens(210 * SEQ + 1)
+    job = ["--model", model, "--data", families.write_shard(tmp_path / "tokens.bin", tokens)]
+    job += ["--seq", SEQ, "--batch", 210, "--device", device, "--precision", "fp8", *options]
+    weft("train", *job, *GRADIENT_STEP, "--out", tmp_path / "out")
+    expect_the_roundings_error(model, families.rows_of(tokens, SEQ), tmp_path / "out", tmp_path)
 
 
 @pytest.mark.parametrize("lora", [0, 8])

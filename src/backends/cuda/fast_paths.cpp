@@ -374,9 +374,14 @@ void FastPaths::run_attention(const Op& op) {
 
 void FastPaths::attend(const ops::Attention& op) { run_attention(op); }
 
+bool FastPaths::run_one_pass_if_efficient(Device& device, const ops::AttentionBackward& op) {
+  return run_one_pass(device, op, device.fast_paths().least_one_pass_efficiency_);
+}
+
 void FastPaths::attend(const ops::AttentionBackward& op) {
   const bool may_be_own = op.q.dtype == DType::kBF16 && mean_length(op.sequences) <= short_length_;
-  if (!may_be_own || !run_one_pass(device_, op, least_one_pass_efficiency_)) run_attention(op);
+  if (!may_be_own || !run<ops::AttentionBackward>({kOwnAttention, run_one_pass_if_efficient}, op))
+    run_attention(op);
   if (op.grad_sinks) add_sink_gradients(device_, op);
 }
 

@@ -34,6 +34,7 @@ class FastPaths {
   bool prefers_flash(const Op& op) const;  // To cuDNN.
   template <class Op>
   void run_attention(const Op& op);
+  static bool run_one_pass_if_efficient(Device& device, const ops::AttentionBackward& op);
   // False if the kernel is not to be trusted, or can't do the job.
   template <class Op>
   bool attempt(Kernel<Op> kernel, const Op& op);

@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(256)
   Floats<N> sums = {};
   take_turn();
   if (col < cols) {
-#pragma unroll 2
+#pragma unroll 4
     for (int64_t row = blockIdx.y * 8 + threadIdx.y; row < rows; row += gridDim.y * 8)
       sums += body(row, col);
   }
@@ -63,7 +63,7 @@ void for_each_pack_summing(Device& device, int64_t rows, int64_t cols, float* to
                            const Body& body) {
   const int64_t across = ceil_div(cols, 32 * N);
   const dim3 grid(across,
-                  std::min(ceil_div(rows, 64), ceil_div(48 * device.multiprocessors(), across)));
+                  std::min(ceil_div(rows, 128), ceil_div(48 * device.multiprocessors(), across)));
   with_totals(device, grid.y, {Tensor::borrow(totals, DType::kF32, 1, cols)},
               [&](const Totals* to) {
                 launch_dependent(device, summing_kernel<N, Body>, {grid, dim3(32, 8)}, rows, cols,

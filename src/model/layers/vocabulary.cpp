@@ -136,10 +136,12 @@ Tensor Vocabulary::losses(const Pass& pass, const Tensor& hidden, const Tensor& 
   const int64_t chunks =
       ceil_div(rows.capacity, std::clamp<int64_t>(fitting / 256 * 256, 256, kMostRows));
   const int64_t chunk = std::min(rows.capacity, round_up(ceil_div(rows.capacity, chunks), 256));
+  const bool is_fused = tp.size() == 1 && !criterion;
+  const bool converts = is_fused && weights && pass.weights[table_].converts_operands();
+  if (converts) pass.weights.prepare_head(table_);
   const Tensor logit_room = rows.fixed(rows.dtype, chunk, shard_.padded);
   const Tensor shard_room = rows.fixed(DType::kF32, tp.size() * chunk, 2);
   const Tensor factor_room = rows.fixed(DType::kF32, chunk, 1);
-  const bool is_fused = tp.size() == 1 && !criterion;
   const Tensor trained_room =
       trained_ != nullptr ? rows.fixed(rows.dtype, chunk, round_up(trained_->rows, 8)) : Tensor();
   const Tensor head = table(pass.weights, rows);
@@ -169,7 +171,7 @@ Tensor Vocabulary::losses(const Pass& pass, const Tensor& hidden, const Tensor& 
       criterion ? criterion(loss, first) : rows.run(loss);
     }
     if (!weights) continue;
-    if (is_fused && pass.weights[table_].converts_operands()) {
+    if (converts) {
       backward_in_fp8(pass, rows.tile(first, chunk), whole);
     } else {
       backward(pass, whole, trained_room);

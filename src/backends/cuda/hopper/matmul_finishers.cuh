@@ -88,8 +88,6 @@ __device__ int round_patches(const Problem& p, const Round& round, fp8::Rounders
                              Shared<kCols> shared, Tile tile, int first, uint32_t parity) {
   constexpr int kParts = Round::kParts, kWidth = kCols / kParts, kDown = kRows / fp8::kPatchRows;
   constexpr int kPatches = kDown * kWidth / fp8::kPatchCols;
-  // With registers for a whole patch, the next tile's results can come in during the last one.
-  constexpr bool kLoadsAll = kUsual && kFinishers == kFewFinishers;
   const auto square = [&](int patch) {
     fp8::Square at = fp8::Square::in_patch(tile.top + patch % kDown * fp8::kPatchRows,
                                            tile.left + patch / kDown * fp8::kPatchCols, p.rows);
@@ -97,7 +95,8 @@ __device__ int round_patches(const Problem& p, const Round& round, fp8::Rounders
     return at;
   };
   for (int patch = first; patch < kPatches; patch += kFinishers) {
-    if (tile.left + patch / kDown * fp8::kPatchCols < p.width) round.prefetch(square(patch));
+    const int left = patch / kDown * fp8::kPatchCols;  // Two patches share a cache line.
+    if (left % 128 == 0 && tile.left + left < p.width) round.prefetch(square(patch));
   }
   int patch = first;
 #pragma unroll 1
@@ -121,18 +120,18 @@ __device__ int round_patches(const Problem& p, const Round& round, fp8::Rounders
       __syncwarp();
       if (threadIdx.x % 32 == 0 && patch + kFinishers >= kPatches) shared.result_emptied().arrive();
     };
-    if constexpr (kLoadsAll) {
+    if constexpr (kUsual) {  // The next tile's results can then come in during the last patch.
 #pragma unroll
       for (int i = 0; i < 8 * kParts; ++i)
         results[i / kParts][i % kParts] = load(i / kParts, i % kParts);
       release();
     }
     const auto result = [&](int row, int part) {
-      const Pack sums = kLoadsAll ? results[row][part] : load(row, part);
+      const Pack sums = kUsual ? results[row][part] : load(row, part);
       return is_biased ? pack<Bf16>(unpack(sums) += unpack(bias[part])) : sums;
     };
     if (is_inside) round.template round<kUsual>(at, result, loaded, rounders);
-    if (!kLoadsAll) release();
+    if (!kUsual) release();
   }
   return patch - kPatches;
 }
