@@ -101,8 +101,15 @@ void read_sizes(const Settings& json, const AdapterContents& contents, const Mod
 void read_saved_modules(const Settings& json, const AdapterContents& contents, ModelConfig& base,
                         Lora& lora) {
   const bool was_tied = std::exchange(base.tied, false);
-  for (const std::string& module : json.texts("modules_to_save"))
+  for (const std::string& module : json.texts("modules_to_save")) {
     lora.saved_weights.merge(weights_under(base, module));
+    // Before 0.22, PEFT matched any end of a name, so that "norm" saved input_layernorm too.
+    for (const auto& [weight, rows] : contents) {
+      const std::string owner = parent_of(weight);
+      if (owner.ends_with(module) && !lora.saved_weights.contains(weight))
+        lora.saved_weights.merge(weights_under(base, owner));
+    }
+  }
   const bool saves_table = lora.saves(base.embedding()) || lora.saves(base.head());
   if (was_tied && saves_table && json.flag("ensure_weight_tying", false)) {
     lora.saved_weights.erase(base.head().name);

@@ -141,6 +141,15 @@ def test_going_on_from_pefts_adapter(train, assert_logits, tiny, tmp_path, name)
     assert_logits(out, with_adapter(tiny(family), out))
 
 
+def test_modules_that_an_earlier_peft_saved_by_the_end_of_a_word(assert_logits, tiny, tmp_path):
+    norms = ["input_layernorm", "post_attention_layernorm", "norm"]
+    settings = {"target_modules": ["q_proj"], "modules_to_save": norms}
+    model = write_adapter(families.load(tiny("llama")), tmp_path / "adapter", **settings)
+    config = tmp_path / "adapter" / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"modules_to_save": ["norm"]}))
+    assert_logits(tmp_path / "adapter", model)
+
+
 WEFTS_ADAPTERS = [
     ("mixtral", "--lora-targets all,experts,gate --lora-ranks experts=2,k_proj=3"),
     ("llama", "--dora --modules-to-save lm_head,input_layernorm,k_proj"),
