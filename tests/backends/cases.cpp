@@ -93,32 +93,35 @@ void add_activation(DType dtype, Cases& cases) {
       for (const auto& [rows, cols] : {Shape{3, 1}, {5, 37}, {70, 520}}) {
         Case& c = cases.emplace_back(
             fmt::format("kind {} {}x{}x{}", static_cast<int>(kind), rows, parts, cols), dtype);
-        c.terms = std::max(rows, cols);
-        const Tensor in = c.random(rows, parts * cols, 3);
-        const Tensor out = c.output(rows, cols);
-        const Tensor grad_out = c.random(rows, cols);
-        const Tensor grad_in = c.output(rows, parts * cols);
+        c.terms = rows;
+        const Tensor near_in = c.random(rows, parts * cols, 3);
+        const ops::Activation forward{kind, near_in, c.output(rows, cols)};
+        const ops::ActivationBackward near{kind, near_in, c.random(rows, cols),
+                                           c.output(rows, parts * cols)};
         // Out to where exponentials overflow. 1 - sigmoid has an absolute error, so the bound needs
         // some values that aren't saturated, and the smallest shape would have none.
         ops::ActivationBackward far =
             activation_backward(c, kind, c.random(rows, cols), parts, cols > 1 ? 60 : 1);
         far.grad_in_sum = c.random(kF32, 1, parts * cols);
-        ops::ActivationBackward with_dots =
-            activation_backward(c, kind, c.random(rows, cols), parts);
-        with_dots.dots = c.random(kF32, rows, 1);
-        const Tensor saved = c.output(rows, parts * cols);
-        const ops::Activation in_place = activation_over(c, kind, saved, parts);
-        c.ops = {ops::Activation{kind, in, out},
-                 ops::Copy{in, saved},
-                 in_place,
-                 ops::ActivationBackward{kind, saved, grad_out, grad_in},
-                 far,
-                 with_dots};
+        c.ops = {forward, near, far};
+
+        Case& both = cases.emplace_back(c.name + ", forward and back", dtype);
+        both.terms = std::max(rows, cols);
         // The backward reads a result that each side has rounded for itself.
-        if (far.has_result()) c.roundings = 2;
+        if (far.has_result()) both.roundings = 2;
+        const Tensor in = both.random(rows, parts * cols, 3),
+                     saved = both.output(rows, parts * cols);
+        const ops::ActivationBackward backward{.kind = kind,
+                                               .in = saved,
+                                               .grad_out = both.random(rows, cols),
+                                               .grad_in = both.output(rows, parts * cols),
+                                               .dots = both.random(kF32, rows, 1)};
+        const Tensor out = both.output(rows, cols);
+        both.ops = {ops::Activation{kind, in, out}, ops::Copy{in, saved},
+                    activation_over(both, kind, saved, parts), backward};
         if (kind == kRelu || kind == kClampedSwiglu) continue;  // Differences fail at corners.
-        c.results = {{out, grad_out}};
-        c.gradients = {{in, grad_in}};
+        both.results = {{out, backward.grad_out}};
+        both.gradients = {{in, backward.grad_in}};
       }
     }
   }
@@ -239,13 +242,16 @@ void add_logit_losses(DType dtype, Cases& cases) {
         ops::Combine{.in = gradient, .weights = learning.factors, .out = c.output(kRows, padded)}};
     c.unspecified = {gradient, learning.factors, multipliers};
     if (cap > 0) continue;
-    c.ops.insert(
-        c.ops.end(),
+
+    Case& in_units = cases.emplace_back(c);
+    in_units.name += ", in its targets' units";
+    ++in_units.roundings;  // Of the gradient times its multipliers.
+    in_units.ops.insert(
+        in_units.ops.end(),
         {ops::TargetUnits{gradient, learning.loss.targets, learning.factors, multipliers},
          ops::Combine{.in = gradient, .weights = multipliers, .out = gradient},
          ops::Combine{
-             .in = gradient, .weights = learning.factors, .out = c.output(kRows, padded)}});
-    ++c.roundings;
+             .in = gradient, .weights = learning.factors, .out = in_units.output(kRows, padded)}});
   }
 }
 
