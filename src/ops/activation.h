@@ -232,6 +232,17 @@ class SavedActivation {
   WEFT_DEVICE auto operator()(const In& in, int64_t row, int64_t col) const {
     return differentiate(kind_, in.load(row, col), in.load(row, up_ + col), up_ > 0, has_result_);
   }
+  // Stores the pack's gradients, and returns its part of the row's dot product.
+  template <class View>
+  WEFT_DEVICE float backward(int64_t row, int64_t col, const View& in, const View& grad_out,
+                             const View& grad_in, const View& out) const {
+    const auto grad = grad_out.load(row, col);
+    const auto f = (*this)(in, row, col);
+    grad_in.store(row, col, grad * f.by_gate);
+    if (up_ > 0) grad_in.store(row, up_ + col, grad * f.by_up);
+    if (out) out.store(row, col, f.result);
+    return (grad * f.result).sum();
+  }
 
  private:
   ops::Nonlinearity kind_;
@@ -243,7 +254,6 @@ template <class Launcher>
 void launch(Launcher& launcher, const ops::ActivationBackward& op) {
   const SavedActivation at(op);
   const int64_t width = op.grad_out.cols;
-  const bool gated = op.gated();
   // The sums come first, from the inputs: grad_in is rounded, and may overwrite them.
   add_column_sums(launcher, op.in.rows, op.grad_in_sum, {op.in, op.grad_out},
                   [=] WEFT_DEVICE(int64_t r, int64_t col, auto in, auto grad_out) {
@@ -251,25 +261,22 @@ void launch(Launcher& launcher, const ops::ActivationBackward& op) {
                     const auto f = at(in, r, c);
                     return grad_out.load(r, c) * (col < width ? f.by_gate : f.by_up);
                   });
-  if (op.dots) {
-    const TypedView<float> dots = op.dots;
-    for_each_row(launcher, op.in.rows, width, {op.in, op.grad_out},
-                 [=] WEFT_DEVICE(auto team, int64_t r, auto in, auto grad_out) {
-                   constexpr int N = decltype(in)::kWidth;
-                   const float dot = team.sum(static_cast<int>(width / N), [&](int i) {
-                     return (grad_out.load(r, i * N) * at(in, r, i * N).result).sum();
-                   });
-                   if (team.leads()) dots[r] += dot;
-                 });
+  if (!op.dots) {
+    return for_each_pack(
+        launcher, op.in.rows, width, {op.in, op.grad_out, op.grad_in, op.out},
+        [=] WEFT_DEVICE(int64_t r, int64_t c, auto in, auto grad_out, auto grad_in, auto out) {
+          at.backward(r, c, in, grad_out, grad_in, out);
+        });
   }
-  for_each_pack(
+  const TypedView<float> dots = op.dots;
+  for_each_row(
       launcher, op.in.rows, width, {op.in, op.grad_out, op.grad_in, op.out},
-      [=] WEFT_DEVICE(int64_t r, int64_t c, auto in, auto grad_out, auto grad_in, auto out) {
-        const auto grad = grad_out.load(r, c);
-        const auto f = at(in, r, c);
-        grad_in.store(r, c, grad * f.by_gate);
-        if (gated) grad_in.store(r, width + c, grad * f.by_up);
-        if (out) out.store(r, c, f.result);
+      [=] WEFT_DEVICE(auto team, int64_t r, auto in, auto grad_out, auto grad_in, auto out) {
+        constexpr int N = decltype(in)::kWidth;
+        const float dot = team.sum(static_cast<int>(width / N), [&](int i) {
+          return at.backward(r, i * N, in, grad_out, grad_in, out);
+        });
+        if (team.leads()) dots[r] += dot;
       });
 }
 

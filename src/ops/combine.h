@@ -63,12 +63,12 @@ struct CombineBackward {
 
 // CombineBackward's grad_weights without its `in`. Distribute gives its grad_in, and each row's
 // grad_in · in is then its weight times that weight's gradient.
-struct WeightsBackward {
+struct RouterWeightsBackward {
   Tensor dots;  // fp32 [tokens * k, 1], in the sorted order.
   Tensor places, weights, grad_weights;
 
   Signature signature() {
-    return {"weights_backward",
+    return {"router_weights_backward",
             {shaped("dots", dots, kRead, kF32, places.size(), 1),
              shaped("places", places, kRead, kI32, places.rows, places.cols),
              shaped("weights", weights, kRead, kF32, places.rows, places.cols),
@@ -97,7 +97,7 @@ void launch(Launcher& launcher, const ops::Distribute& op) {
 }
 
 template <class Launcher>
-void launch(Launcher& launcher, const ops::WeightsBackward& op) {
+void launch(Launcher& launcher, const ops::RouterWeightsBackward& op) {
   const TypedView<int32_t> places = op.places;
   const TypedView<float> dots = op.dots, weights = op.weights, grad_weights = op.grad_weights;
   for_each_element(launcher, 1, op.places.size(), [=] WEFT_DEVICE(int64_t, int64_t copy) {

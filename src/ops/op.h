@@ -51,7 +51,7 @@ using Op =
                  ColumnDots, Gate, GateBackward, Scale, ScaleGradient, GroupNorm, GroupNormBackward,
                  TimeStep, TimeStepBackward, EditLogits, LogProbabilities, KeepOwnRanks, Unpack,
                  PackedMatmul, LowRankBackward, AdamW8, Nesterov, Normalize, Fp8Activation,
-                 Fp8ActivationBackward, LogitLoss, Distribute, WeightsBackward, TargetUnits>;
+                 Fp8ActivationBackward, LogitLoss, Distribute, RouterWeightsBackward, TargetUnits>;
 
 // Its arguments point into `op`.
 Signature signature_of(Op& op);

@@ -15,6 +15,8 @@ struct Quantized {
   // Optional: [cols, rows], with zeros after the rows up to a multiple of kDepthStep.
   Tensor transposed;
   Tensor scale;  // fp32 [1, 1]
+
+  DType type() const { return (values ? values : transposed).dtype == kE5M2 ? kE5M2 : kE4M3; }
 };
 
 // Where a matrix goes in fp8. The scale is next_fp8_scale() of its largest magnitude, so nothing is
@@ -26,12 +28,13 @@ struct Rounding {
   Tensor last_scale;
   bool may_keep_scale = false;  // Otherwise the result depends on the matrix alone.
 
-  void add_to(Signature& whole, const Tensor& matrix) {
-    const DType type = out.values.dtype == kE5M2 ? kE5M2 : kE4M3;
+  void add_to(Signature& whole, const Tensor& matrix, bool needs_values = true) {
+    const DType type = out.type();
     whole.arguments.insert(whole.arguments.end(),
                            {shaped("last_scale", last_scale, kUpdate, kF32, 1, 1),
-                            shaped("values", out.values, kWrite, type, matrix.rows,
-                                   round_up(matrix.cols, Quantized::kDepthStep)),
+                            optional(shaped("values", out.values, kWrite, type, matrix.rows,
+                                            round_up(matrix.cols, Quantized::kDepthStep)),
+                                     needs_values),
                             optional(shaped("transposed", out.transposed, kWrite, type, matrix.cols,
                                             round_up(matrix.rows, Quantized::kDepthStep))),
                             shaped("scale", out.scale, kWrite, kF32, 1, 1)});
@@ -40,15 +43,16 @@ struct Rounding {
 
 struct Quantize {
   Tensor in;
-  Rounding to;
+  Rounding to;         // It may have only the transpose.
   Tensor multipliers;  // Optional, fp32 [rows, 1]: of each row, before it is rounded.
 
   Signature signature() {
     Signature whole{"quantize",
-                    {strided(shaped("unrounded", in, kRead, kBF16, in.rows, to.out.values.cols)),
+                    {strided(shaped("unrounded", in, kRead, kBF16, in.rows,
+                                    round_up(in.cols, Quantized::kDepthStep))),
                      optional(shaped("multipliers", multipliers, kRead, kF32, in.rows, 1))},
                     elements(in)};
-    to.add_to(whole, in);
+    to.add_to(whole, in, !to.out.transposed);
     return whole;
   }
 };
@@ -84,7 +88,7 @@ void round_to_fp8(Launcher& launcher, const ops::Quantize& op) {
   const TypedView<float> multipliers = op.multipliers;
   const TypedView<Fp8> values = op.to.out.values, transposed = op.to.out.transposed;
   const int rows = op.in.rows, cols = op.in.cols;
-  const DType type = op.to.out.values.dtype;
+  const DType type = op.to.out.type();
   float* scale = op.to.out.scale.data<float>();
   float* last = op.to.last_scale.data<float>();
   const bool may_keep = op.to.may_keep_scale;
@@ -100,14 +104,14 @@ void round_to_fp8(Launcher& launcher, const ops::Quantize& op) {
   const int64_t padded_rows = std::max<int64_t>(rows, op.to.out.transposed.cols);
   for_each_element(launcher, padded_rows, cols, [=] WEFT_DEVICE(int64_t r, int64_t c) {
     const Fp8 value(r < rows ? in(r, c) * (multipliers ? multipliers[r] : 1) / *scale : 0);
-    if (r < rows) values(r, c) = value;
+    if (values && r < rows) values(r, c) = value;
     if (transposed) transposed(c, r) = value;
   });
 }
 
 template <class Launcher>
 void launch(Launcher& launcher, const ops::Quantize& op) {
-  if (op.to.out.values.dtype == DType::kE4M3) return round_to_fp8<E4M3>(launcher, op);
+  if (op.to.out.type() == DType::kE4M3) return round_to_fp8<E4M3>(launcher, op);
   round_to_fp8<E5M2>(launcher, op);
 }
 

@@ -83,18 +83,13 @@ class Fp8Parameter : public DeviceParameter {
   void refresh(Backend& backend, Arena& arena) {
     if (!std::exchange(is_stale_, false)) return;
     if (!weight_.scale) allocate([&](int64_t bytes) { return arena.take(bytes); });
-    ops::Quantized out = weight_;
-    if (!out.values) out.values = as_matrix(arena.take(parameter_.size()));
-    backend.run(ops::Quantize{value, {out, last_scale(kWeight)}});
-  }
-  Tensor as_matrix(Memory memory) const {
-    return Tensor::over(std::move(memory), DType::kE4M3, parameter_.rows, parameter_.cols);
+    backend.run(ops::Quantize{value, {weight_, last_scale(kWeight)}});
   }
   // An fp8 matmul has only the form a bᵀ, so the backward pass needs the transpose too. A head
   // keeps nothing else.
   void place(Memory values, Memory transposed) {
     const Parameter& p = parameter_;
-    if (!p.is_head) weight_.values = as_matrix(std::move(values));
+    if (!p.is_head) weight_.values = Tensor::over(std::move(values), DType::kE4M3, p.rows, p.cols);
     if (has_backward_)
       weight_.transposed = Tensor::over(std::move(transposed), DType::kE4M3, p.cols, p.rows);
   }

@@ -518,7 +518,7 @@ TEST(Reference, AnExpertOfNoWeightStillGivesThatWeightsGradient) {
   const Tensor grad = c.output(1, 2), dots = c.output(1, 1), grad_weight = c.output(1, 1);
   c.ops = {ops::Distribute{c.floats({3, -1}), places, grad, weight},
            ops::Matmul{.a = grad, .b = result, .out = dots},
-           ops::WeightsBackward{dots, places, weight, grad_weight}};
+           ops::RouterWeightsBackward{dots, places, weight, grad_weight}};
   EXPECT_EQ(to_floats(c.view_in(c.run_on(*open_device("reference")), grad_weight))[0], 3 * 2 - 5);
 }
 

@@ -376,6 +376,13 @@ void add_fused_fp8(Cases& cases) {
 void add_fp8(DType dtype, Cases& cases) {
   if (dtype != kBF16) return;
   add_fused_fp8(cases);
+  Case& turned = cases.emplace_back("only the transpose", kBF16);
+  for (const DType type : {kE4M3, kE5M2}) {
+    const Tensor in = turned.random(260, 272);
+    ops::Quantize op{in, rounding_of(turned, in, type, 0, true)};
+    op.to.out.values = {};
+    turned.ops.emplace_back(op);
+  }
   for (const auto& [rows, cols] : {Shape{1, 16}, {37, 48}, {260, 272}}) {
     // None yet, one that would clip, right ones for each type, one that is too coarse, and that of
     // an overflow.

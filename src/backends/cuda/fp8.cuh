@@ -127,7 +127,7 @@ class Scales {
     bool may_keep;
   };
   static Scale of(const ops::Rounding& to) {
-    return {to.out.scale.data<float>(), to.last_scale.data<float>(), to.out.values.dtype,
+    return {to.out.scale.data<float>(), to.last_scale.data<float>(), to.out.type(),
             to.may_keep_scale};
   }
 
@@ -211,8 +211,8 @@ struct RoundValues {
     uint2 rounded[8];
 #pragma unroll
     for (int r = 0; r < 8; ++r) {
-      rounded[r] =
-          store_row(values, at, r, 0, rounders.each[0].round<kType>(unpack(in(r, 0)) * loaded[r]));
+      rounded[r] = rounders.each[0].round<kType>(unpack(in(r, 0)) * loaded[r]);
+      if (values) store_row(values, at, r, 0, rounded[r]);
     }
     store_transposed(transposed, at, 0, rounded);
   }

@@ -60,7 +60,7 @@ bool run_activation(Device& device, const Op& op, const Tensor& in) {
 
 void execute(Device& device, const ops::Quantize& op) {
   const fp8::Scales scales(device, op.to);
-  if (op.to.out.values.dtype == DType::kE4M3)
+  if (op.to.out.type() == DType::kE4M3)
     return launch_rounding(device, op.in, fp8::RoundValues<DType::kE4M3>(op), scales);
   launch_rounding(device, op.in, fp8::RoundValues<DType::kE5M2>(op), scales);
 }

@@ -87,7 +87,7 @@ inline void execute(const ops::Quantize& op) {
   double peak = 0;
   for (const float value : to_floats(in)) peak = std::max<double>(peak, std::abs(value));
   float& scale = *last_scale.data<float>();
-  scale = ops::next_fp8_scale(static_cast<float>(peak), out.values.dtype, scale, may_keep);
+  scale = ops::next_fp8_scale(static_cast<float>(peak), out.type(), scale, may_keep);
   *out.scale.data<float>() = scale;
   assign(out.values, false, [&](int64_t r, int64_t c) { return get(in, r, c) / scale; });
   assign(out.transposed, false,

@@ -52,7 +52,7 @@ Var Mlp::apply(const Var& x, SavedValue input, const Tensor& groups, const Slot&
 
   // What lives longest is allocated first, which leaves fewer holes in the arena.
   Tensor result = needs_result ? rows.matrix(down_.outputs()) : Tensor();
-  const Saved saved = up.takes_converted() && down.takes_converted() && !to_dots
+  const Saved saved = up.takes_converted() && down.takes_converted()
                           ? forward_in_fp8(x, up, down, result)
                           : forward(x, up, down, result);
   Var y = x.with(std::move(result));

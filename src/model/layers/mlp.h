@@ -42,7 +42,7 @@ class Mlp {
   Var partial(const Var& x, const Tensor& groups = {}, const Slot& to_dots = {}) const {
     return apply(x, x.saved(), groups, to_dots);
   }
-  // Those equal the hidden values' own, unless a bias comes between.
+  // Those equal the hidden values' own, unless a bias comes between. Experts never run in fp8.
   bool can_give_dots() const { return !down_.has_bias(); }
 
  private:

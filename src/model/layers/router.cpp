@@ -20,6 +20,17 @@ Var entries_of(const Parameter* vector, const Tensor& choices, const Var& x) {
   return y;
 }
 
+// Runs `op` into `onto` or a new matrix, unless nothing will read the result.
+Var combined(ops::Combine op, const Var& weights, Saves saves,
+             const std::optional<Var>& onto = {}) {
+  if (weights.pass().tape.needs_result(saves)) {
+    op.out = onto ? onto->value() : weights.rows().matrix(op.in.cols);
+    op.accumulate = onto.has_value();
+    weights.rows().run(op);
+  }
+  return weights.with(std::move(op.out));
+}
+
 }  // namespace
 
 Router::Router(const Builder& builder, const RouterSpec& spec)
@@ -104,14 +115,9 @@ Var copies_by_expert(const Var& x, const Routes& routes) {
 
 Var combine(const Var& copies, const Var& weights, const Tensor& places,
             const std::optional<Var>& onto) {
-  const Rows& rows = weights.rows();
-  ops::Combine op{copies.value(), places, weights.value(), {}, onto.has_value()};
-  if (weights.pass().tape.needs_result(Saves::kValues)) {
-    op.out = onto ? onto->value() : rows.matrix(copies.cols());
-    rows.run(op);
-  }
-  Var y = weights.with(std::exchange(op.out, {}));
-  y.on_backward(Saves::kValues, [op, rows, to_copies = copies.gradient(),
+  const ops::Combine op{copies.value(), places, weights.value()};
+  Var y = combined(op, weights, Saves::kValues, onto);
+  y.on_backward(Saves::kValues, [op, rows = weights.rows(), to_copies = copies.gradient(),
                                  to_weights = weights.gradient(),
                                  to_onto = onto ? onto->gradient() : nullptr](Gradient grad) {
     const Tensor grad_weights = to_weights->room();
@@ -127,22 +133,19 @@ Slot weights_gradient_from_dots(const Routes& routes) {
   const Var& weights = routes.weights;
   const Rows& rows = weights.rows();
   Slot to_dots = std::make_shared<GradientSlot>(rows.times(routes.places.cols), 1, DType::kF32);
-  weights.pass().tape.record(
-      Saves::kValues, [rows, to_dots, places = routes.places, values = weights.value(),
-                       to_weights = weights.gradient()] {
-        const ops::WeightsBackward op{to_dots->take().values, places, values, to_weights->room()};
-        rows.run(op);
-        to_weights->add({op.grad_weights});
-      });
+  weights.pass().tape.record(Saves::kValues, [rows, to_dots, places = routes.places,
+                                              values = weights.value(),
+                                              to_weights = weights.gradient()] {
+    const ops::RouterWeightsBackward op{to_dots->take().values, places, values, to_weights->room()};
+    rows.run(op);
+    to_weights->add({op.grad_weights});
+  });
   return to_dots;
 }
 
 Var combine_and_forget(const Var& copies, const Routes& routes) {
-  const Rows& rows = routes.weights.rows();
   const Tensor& weights = routes.weights.value();
-  const bool needs_result = copies.pass().tape.needs_result(Saves::kNothing);
-  Var y = routes.weights.with(needs_result ? rows.matrix(copies.cols()) : Tensor());
-  if (needs_result) rows.run(ops::Combine{copies.value(), routes.places, weights, y.value()});
+  Var y = combined({copies.value(), routes.places, weights}, routes.weights, Saves::kNothing);
   y.on_backward(Saves::kNothing, [sorted = copies.rows(), places = routes.places, weights,
                                   to_copies = copies.gradient()](const Gradient& grad) {
     const ops::Distribute op{grad.values, places, sorted.matrix(grad.values.cols), weights};

@@ -106,7 +106,8 @@ void Vocabulary::backward_in_fp8(const Pass& pass, const Rows& chunk,
                                  const ops::LogitLoss& loss) const {
   const DeviceParameter& head = pass.weights[table_];
   const auto rounded = [&](const Tensor& values, const Tensor& multipliers, Role role) {
-    const ops::Quantize op{values, head.rounding(chunk, role, true), multipliers};
+    ops::Quantize op{values, head.rounding(chunk, role, true), multipliers};
+    if (role == Role::kInput) op.to.out.values = {};  // The forward stays in bf16.
     chunk.run(op);
     return Operand{values, op.to.out};
   };
