@@ -243,8 +243,8 @@ StepTime Simulation::play(const Machine& machine, int micro_batches, const SpanS
         if (delivery(a, a.chunk).sent < 0) return false;
         ranks[s].receive(delivery(a, a.chunk));
       }
-      const size_t pass = StepTrace::Sweep::index_of(a.chunk / layout.pp, a.backward,
-                                                     a.micro_batch + 1 == micro_batches);
+      const size_t pass = StepTrace::Sweep::index_of(
+          a.chunk / layout.pp, a.backward, StepTrace::place_of(a.micro_batch, micro_batches));
       ranks[s].play_pass(a, stages_[s]->sweeps[number].passes[pass], with_backward);
       return true;
     };
@@ -277,7 +277,8 @@ Demand demand_of(const StepTrace& trace, const Machine& machine) {
   Demand demand;
   for (const bool backward : {false, true}) {
     const Events& events =
-        trace.sweeps.back().passes[StepTrace::Sweep::index_of(0, backward, true)];
+        trace.sweeps.back()
+            .passes[StepTrace::Sweep::index_of(0, backward, StepTrace::Place::kLast)];
     for (size_t i = 0; i < events.size(); ++i) {
       const auto [kind, index] = events[i];
       if (kind == TraceEvent::Kind::kCompute || kind == TraceEvent::Kind::kRecompute)

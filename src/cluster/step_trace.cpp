@@ -188,7 +188,7 @@ class RecordedGroup : public Communicator {
 StepTrace trace_step(const Setup& setup, int stage, const Software& software) {
   const Layout& layout = setup.layout;
   TrainerSettings brief = setup.settings;
-  brief.accum = std::min<int64_t>(brief.accum, 2);
+  brief.accum = std::min<int64_t>(brief.accum, StepTrace::kPlaces);
   if (software.routes_once) brief.balance = BalanceScope::kMicroBatch;
   StepTrace result{.layout = layout};
   Recorder recorder(result, brief, software);
@@ -204,7 +204,7 @@ StepTrace trace_step(const Setup& setup, int stage, const Software& software) {
   const auto direct = [&](bool with_backward, const Trainer::Perform& perform) {
     StepTrace::Sweep& sweep =
         result.sweeps.emplace_back(StepTrace::Sweep{with_backward, recorder.cut()});
-    sweep.passes.resize(size_t{4} * layout.vpp);
+    sweep.passes.resize(size_t{2} * layout.vpp * StepTrace::kPlaces);
     const auto pass = [&](int micro, int turn, bool backward) {
       const auto action = [&](Action::Kind kind) {
         return Action{kind, backward, micro, turn * layout.pp + stage};
@@ -218,8 +218,8 @@ StepTrace trace_step(const Setup& setup, int stage, const Software& software) {
           };
       hand_over(action(Action::Kind::kReceive));
       perform(action(Action::Kind::kCompute));
-      sweep.passes[StepTrace::Sweep::index_of(turn, backward, micro + 1 == brief.accum)] =
-          recorder.cut();
+      sweep.passes[StepTrace::Sweep::index_of(
+          turn, backward, StepTrace::place_of(micro, brief.accum))] = recorder.cut();
       hand_over(action(Action::Kind::kSend));
     };
     for (int micro = 0; micro < brief.accum; ++micro) {

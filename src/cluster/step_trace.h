@@ -26,9 +26,9 @@ struct TraceEvent {
   int index = 0;
 };
 
-// All ranks of a stage do the same work. So do all micro-batches except
-// the last, which also reduces the gradients. Tracing one rank through two micro-batches is
-// therefore enough.
+// All ranks of a stage do the same work. So do all micro-batches except the first, which has no
+// gradients to add to, and the last, which also reduces them. Tracing one rank through three
+// micro-batches is therefore enough.
 struct StepTrace {
   using Events = std::vector<TraceEvent>;
   enum class Payload : uint8_t { kActivations, kRouted, kWeights, kGradients, kOffloaded };
@@ -37,14 +37,21 @@ struct StepTrace {
     int group;  // The messages of a group run in order.
     Payload payload = Payload::kActivations;
   };
+  enum class Place : uint8_t { kFirst, kMiddle, kLast };  // A step's only micro-batch is its last.
+  static constexpr int kPlaces = 3;
+  static Place place_of(int64_t micro_batch, int64_t count) {
+    return micro_batch + 1 == count ? Place::kLast
+           : micro_batch == 0       ? Place::kFirst
+                                    : Place::kMiddle;
+  }
   struct Sweep {
     bool with_backward;
     Events before;
     std::vector<Events> passes;
 
     // `turn` counts the stage's own chunks.
-    static size_t index_of(int turn, bool backward, bool last) {
-      return 4 * turn + (backward ? 2 : 0) + (last ? 1 : 0);
+    static size_t index_of(int turn, bool backward, Place place) {
+      return (2 * turn + (backward ? 1 : 0)) * kPlaces + static_cast<int>(place);
     }
   };
 
