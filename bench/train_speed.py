@@ -33,6 +33,13 @@ class Workload:
     def folder(self) -> Path:
         return HERE / "workloads" / self.model
 
+    def suits(self, peer: str) -> bool:
+        """Unsloth is timed with LoRA, and torchao without. It leaves GPT-2's Conv1D in bf16."""
+        if peer == "torchao":
+            config = json.loads((self.folder() / "config.json").read_text())
+            return not self.lora and config["model_type"] != "gpt2"
+        return peer != "unsloth" or self.lora > 0
+
     def options(self) -> list[str]:
         sizes = {"batch": self.batch, "seq": self.seq, "accum": self.accum, "lora": self.lora}
         targets = [f"--lora-targets={self.lora_targets}"] if self.lora_targets else []
@@ -120,7 +127,7 @@ def commands_for(workload: Workload, args: argparse.Namespace) -> Iterator[tuple
         yield f"weft, {precision}", [*ours, "--precision", precision]
     for peer in ["compile" if on_gpu else "eager"] if args.peers is None else args.peers:
         script, *flags = PEERS[peer]
-        if peer == ("torchao" if workload.lora else "unsloth"):
+        if not workload.suits(peer):
             continue
         flags += ["--autocast"] if args.autocast and peer != "unsloth" else []
         yield peer, [sys.executable, HERE / script, workload.folder(), *options, *flags]
