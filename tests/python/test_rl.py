@@ -229,6 +229,16 @@ def test_the_sampler_keeps_up_with_the_weights(
         assert lines[0]["kl"] < 1e-9 < 1e-4 < lines[2]["kl"]
 
 
+def test_rollouts_fit_beside_an_fp8_head(weft, job, byte_model, command, tmp_path):
+    """The table is far larger than a rollout's activations, so its fp8 copy can't hide in those."""
+    sizes = {"hidden_size": 784, "vocab_size": 16384, "num_hidden_layers": 1, "head_dim": 16}
+    wide = families.make_model(tmp_path / "wide", "llama", tie_word_embeddings=True, **sizes)
+    shutil.copytree(byte_model, wide, dirs_exist_ok=True)
+    arguments = job("--steps", 2, *command(), start=wide)
+    weft(*("fp8" if word == "fp32" else word for word in arguments))
+    assert [line["grad_norm"] > 0 for line in metrics(tmp_path / "out")] == [True, True]
+
+
 def lasting(folder):
     timed = {"tokens_per_s": 0, "peak_gib": 0, "rollout_s": 0}
     return [{**line, **timed} for line in metrics(folder)]
