@@ -119,7 +119,7 @@ class Profile : public Wrapper {
     note("profile of {}: {:.1f} ms on {}, whose ceilings are {:.0f} GFLOP/s in {} and {:.0f} GB/s",
          kPhases[phase], 1e3 * total, info().name, flops_per_s / 1e9, name_of(dtype_),
          bytes_per_s_ / 1e9);
-    note("{:<20}{:>8}{:>11}{:>8}{:>11}{:>9}{:>12}", "operation", "calls", "ms", "share", "GFLOP/s",
+    note("{:<26}{:>8}{:>11}{:>8}{:>11}{:>9}{:>12}", "operation", "calls", "ms", "share", "GFLOP/s",
          "GB/s", "of ceiling");
     Json operations = Json::array();
     for (const auto& [name, cost] : rows) {
@@ -132,7 +132,7 @@ class Profile : public Wrapper {
       if (name == kFp8Matmuls)
         operations.back()["flops_per_s"] = peak = measure_flops_per_s(inner(), DType::kE4M3);
       const double least = std::max(cost.flops / peak, cost.bytes / bytes_per_s_);
-      note("{:<20}{:>8}{:>11.2f}{:>7.1f}%{:>11.1f}{:>9.1f}{:>11.0f}%", name, cost.calls,
+      note("{:<26}{:>8}{:>11.2f}{:>7.1f}%{:>11.1f}{:>9.1f}{:>11.0f}%", name, cost.calls,
            1e3 * cost.seconds, 100 * cost.seconds / total, cost.flops / cost.seconds / 1e9,
            cost.bytes / cost.seconds / 1e9, 100 * least / cost.seconds);
     }
