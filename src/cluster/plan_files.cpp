@@ -53,8 +53,8 @@ Spread spread_of(const Setup& setup, const DeviceModel& device) {
     return {"as weft's runs on a shared CPU were off", 0.7, 1.3};
   if (setup.layout.ranks() == 1) return {"as weft's runs on one GPU were off", 0.9, 1.1};
   if (setup.settings.model.sparse_layers() > 0)
-    return {"as 11 published runs of mixtures were off", 0.77, 1.95};
-  return {"as 9 in 10 published runs were off", 0.89, 1.15};
+    return {"as 11 published runs of mixtures were off", 0.77, 1.97};
+  return {"as 9 in 10 published runs were off", 0.89, 1.16};
 }
 
 bool is_pass(const TimeSpan& span) { return span.work == nullptr && span.message == nullptr; }
