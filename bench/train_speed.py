@@ -34,7 +34,7 @@ class Workload:
         return HERE / "workloads" / self.model
 
     def suits(self, peer: str) -> bool:
-        """Unsloth is timed with LoRA, and torchao without. It leaves GPT-2's Conv1D in bf16."""
+        """Unsloth is timed with LoRA, and torchao without. torchao has no fp8 for GPT-2."""
         if peer == "torchao":
             config = json.loads((self.folder() / "config.json").read_text())
             return not self.lora and config["model_type"] != "gpt2"

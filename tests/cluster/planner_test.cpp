@@ -62,6 +62,18 @@ TEST(Simulator, ManyMicroBatchesAreExtrapolatedExactly) {
   EXPECT_NEAR(seconds(1000), seconds(32) + (seconds(32) - seconds(30)) / 2 * 968, 1e-6);
 }
 
+TEST(Simulator, OnlyTheFirstMicroBatchOverwritesGradients) {
+  for (const int accum : {1, 2, 5}) {
+    weft::Setup setup{small_job("llama", 3)};
+    setup.settings.accum = accum;
+    int overwrites = 0;
+    Simulation(setup, {}).time(ideal_machine(1), [&](const TimeSpan& span) {
+      if (span.work != nullptr && span.work->name == "matmul_atb") ++overwrites;
+    });
+    EXPECT_EQ(overwrites, 3 * 4);  // A block has four matrices.
+  }
+}
+
 TEST(Simulator, GradientsAreReducedBehindTheBackwardPass) {
   Machine machine = load_machine("dgx-h100").for_job(16);
   weft::Setup setup{small_job("llama", 16), {.dp = 16}};
